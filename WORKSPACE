@@ -1,0 +1,87 @@
+workspace(name = "tensorferry")
+
+# Nothing is downloaded: every library is the system's, and `./dev` installs them.
+
+load("//bazel:system.bzl", "system_library", "system_program")
+
+local_repository(
+    name = "rules_cc",
+    path = "bazel/native_rules",
+)
+
+local_repository(
+    name = "rules_java",
+    path = "bazel/native_rules",
+)
+
+system_library(
+    name = "absl",
+    modules = [
+        "absl_any_invocable",
+        "absl_cleanup",
+        "absl_flat_hash_map",
+        "absl_status",
+        "absl_statusor",
+        "absl_str_format",
+        "absl_strings",
+        "absl_time",
+    ],
+)
+
+system_library(
+    name = "cli11",
+    modules = ["CLI11"],
+)
+
+system_library(
+    name = "gloo",
+    linkopts = ["-lgloo"],
+)
+
+system_library(
+    name = "grpc",
+    modules = ["grpc++"],
+)
+
+system_library(
+    name = "grpc_reflection",
+    linkopts = ["-lgrpc++_reflection"],
+)
+
+system_library(
+    name = "gtest",
+    modules = ["gmock"],
+)
+
+system_library(
+    name = "gtest_main",
+    modules = ["gmock_main"],
+)
+
+system_library(
+    name = "highway",
+    modules = [
+        "libhwy",
+        "libhwy-contrib",
+    ],
+)
+
+system_library(
+    name = "json",
+    modules = ["nlohmann_json"],
+)
+
+system_library(
+    name = "protobuf",
+    modules = ["protobuf"],
+)
+
+system_library(
+    name = "spdlog",
+    modules = ["spdlog"],
+)
+
+system_program(
+    name = "clang_tidy",
+    variable = "FERRY_CLANG_TIDY",
+)

@@ -1,0 +1,60 @@
+"""Repository rules for what the system provides."""
+
+def _pkg_config(ctx, option):
+    if not ctx.attr.modules:
+        return []
+    result = ctx.execute(["pkg-config", option] + ctx.attr.modules)
+    if result.return_code != 0:
+        fail("{}Run ./dev build, which installs what is missing.".format(result.stderr))
+    return [word for word in result.stdout.replace("\n", " ").split(" ") if word]
+
+def _system_library(ctx):
+    cflags = _pkg_config(ctx, "--cflags")
+
+    # Bazel does not track system headers. With the version on the command line, an upgrade
+    # invalidates cached objects.
+    version = "FERRY_{}_VERSION={}".format(
+        ctx.name.upper(),
+        hash(" ".join(_pkg_config(ctx, "--modversion"))),
+    )
+    includes = []
+    for flag in cflags:
+        if flag.startswith("-I"):
+            includes.append("include{}".format(len(includes)))
+            ctx.symlink(flag[2:], includes[-1])
+    ctx.file("BUILD.bazel", """cc_library(
+    name = {name},
+    hdrs = glob(["include*/**"]),
+    defines = {defines},
+    includes = {includes},
+    linkopts = {linkopts},
+    visibility = ["//visibility:public"],
+)
+""".format(
+        name = repr(ctx.name),
+        defines = [flag[2:] for flag in cflags if flag.startswith("-D")] + [version],
+        includes = includes,
+        linkopts = _pkg_config(ctx, "--libs") + ctx.attr.linkopts,
+    ))
+
+system_library = repository_rule(
+    doc = "One cc_library, named as the repository, from pkg-config modules or plain link flags.",
+    implementation = _system_library,
+    attrs = {"linkopts": attr.string_list(), "modules": attr.string_list()},
+    environ = ["PKG_CONFIG_PATH"],
+    local = True,
+)
+
+def _system_program(ctx):
+    path = ctx.os.environ.get(ctx.attr.variable)
+    if not path:
+        fail("${} does not name a program. Run ./dev lint, which sets it.".format(ctx.attr.variable))
+    ctx.file("run", "#!/bin/sh\nexec '{}' \"$@\"\n".format(path.replace("'", "'\\''")))
+    ctx.file("BUILD.bazel", "exports_files([\"run\"])\n")
+
+system_program = repository_rule(
+    doc = "A script `run` that starts the program whose path is in an environment variable.",
+    implementation = _system_program,
+    attrs = {"variable": attr.string(mandatory = True)},
+    local = True,
+)

@@ -1,0 +1,37 @@
+"""Runs clang-tidy as a build action, so that an unchanged file costs nothing."""
+
+def _tidy(target, ctx):
+    if CcInfo not in target or "no-tidy" in ctx.rule.attr.tags:
+        return []
+    context = target[CcInfo].compilation_context
+    sources = [file for file in getattr(ctx.rule.files, "srcs", []) if file.extension == "cc"]
+
+    flags = ["-std=c++20", "-DNDEBUG"] + ["-D" + define for define in context.defines.to_list()]
+    flags += ["-iquote", "."]
+
+    # Generated headers are not ours to tidy.
+    for directory in [ctx.bin_dir.path] + context.system_includes.to_list():
+        flags += ["-isystem", directory]
+
+    stamps = []
+    for source in sources:
+        stamp = ctx.actions.declare_file("{}.{}.tidy".format(target.label.name, source.basename))
+        ctx.actions.run_shell(
+            inputs = depset([source, ctx.file._config], transitive = [context.headers]),
+            tools = [ctx.file._program],
+            outputs = [stamp],
+            arguments = [stamp.path, ctx.file._program.path, "--quiet", source.path, "--"] + flags,
+            command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
+            mnemonic = "ClangTidy",
+            progress_message = "Tidying " + source.short_path,
+        )
+        stamps.append(stamp)
+    return [OutputGroupInfo(tidy = depset(stamps))]
+
+tidy = aspect(
+    implementation = _tidy,
+    attrs = {
+        "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_program": attr.label(default = "@clang_tidy//:run", allow_single_file = True),
+    },
+)

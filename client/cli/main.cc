@@ -1,0 +1,67 @@
+#include <cstdio>
+#include <functional>
+#include <map>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
+#include "client/cli/commands.h"
+#include "core/secret.h"
+#include "core/text.h"
+#include "core/version.h"
+
+namespace ferry::cli {
+namespace {
+
+constexpr char kExamples[] = R"(Examples:
+  ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1)";
+
+absl::Status Run(int argc, const char* const* argv) {
+  CLI::App app("Talks to a Tensorferry daemon.", "ferry");
+  app.fallthrough()->require_subcommand(1);
+  app.set_version_flag("--version", absl::StrCat("ferry ", kVersion));
+
+  ConnectOptions connect;
+  std::string token_file;
+  app.add_option("--address", connect.address, "unix:PATH or HOST:PORT")->envname("FERRY_ADDRESS");
+  app.add_option("--token_file", token_file, "The token for HOST:PORT")
+      ->envname("FERRY_TOKEN_FILE");
+  bool json = false;
+  std::map<const CLI::App*, std::function<absl::Status()>> actions;
+
+  std::string from;
+  std::string to;
+  CLI::App* reshape = app.add_subcommand("plan", "Plan a change of parallel layout")
+                          ->require_subcommand(1)
+                          ->add_subcommand("reshape", "List the files that each target rank reads");
+  reshape->add_option("--from", from, "Source degrees, like pp=2,tp=2,dp=2")->required();
+  reshape->add_option("--to", to, "Target degrees")->required();
+  reshape->add_flag("--json", json, "Print the map, indexed [dp][pp][tp], as JSON");
+  actions[reshape] = [&] { return RunPlanReshape(connect, from, to, json); };
+
+  app.footer(kExamples);  // Last, or the subcommands would inherit it.
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& shown) {
+    app.exit(shown);
+    return absl::OkStatus();
+  } catch (const CLI::Error& error) {
+    return InvalidArgument("%s; see ferry --help", Printable(error.what(), 512));
+  }
+  if (!token_file.empty() && !connect.address.empty() && !connect.address.starts_with("unix:")) {
+    FERRY_ASSIGN_OR_RETURN(connect.token, ReadTokenFile(token_file));
+  }
+  for (const auto& [command, action] : actions) {
+    if (command->parsed()) FERRY_RETURN_IF_ERROR(action());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace ferry::cli
+
+int main(int argc, char** argv) {
+  const absl::Status status = ferry::cli::Run(argc, argv);
+  if (status.ok()) return 0;
+  absl::FPrintF(stderr, "ferry: %s\n", status.message());
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}

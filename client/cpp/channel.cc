@@ -1,0 +1,91 @@
+#include "client/cpp/channel.h"
+
+#include <chrono>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/address.h"
+#include "core/limits.h"
+#include "core/secret.h"
+#include "core/text.h"
+#include "grpcpp/create_channel.h"
+#include "proto/planner.grpc.pb.h"
+
+namespace ferry::internal {
+namespace {
+
+// How long a daemon may be silent before it counts as frozen.
+constexpr std::chrono::milliseconds kSilenceLimit = std::chrono::seconds(30);
+
+grpc::ChannelArguments ChannelArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A shared connection would pass one client's failure, and its back-off, on to the next.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kSilenceLimit.count() / 3);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kSilenceLimit.count() * 2 / 3);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return arguments;
+}
+
+absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address) {
+  if (status.error_code() == grpc::StatusCode::UNAVAILABLE) {
+    return absl::UnavailableError(
+        absl::StrFormat("no daemon answers at %s (%s); check that ferryd runs there",
+                        Quote(address), status.error_message()));
+  }
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace
+
+absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token) {
+  if (!token.empty()) FERRY_RETURN_IF_ERROR(CheckToken(token));
+  Channel channel;
+  channel.address_ = address;
+  channel.token_ = token;
+  std::string target;
+  if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
+    FERRY_RETURN_IF_ERROR(CheckSocketPath(path));
+    channel.socket_path_ = std::string(path);
+    target = GrpcTargetOfSocket(path);
+  } else if (const absl::StatusOr<HostPort> host_port = HostPort::Parse(address); host_port.ok()) {
+    target = "dns:///" + host_port->ToString();
+  } else {
+    return InvalidArgument("%s is not an address; write unix:PATH or HOST:PORT", Quote(address));
+  }
+  channel.channel_ =
+      grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), ChannelArguments());
+  return channel;
+}
+
+void Channel::AddToken(grpc::ClientContext& context) const {
+  if (!token_.empty()) context.AddMetadata(kTokenKey, kTokenPrefix + token_);
+}
+
+template <typename Stub, typename Request, typename Response>
+absl::StatusOr<Response> Channel::Unary(grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                     const Request&, Response*),
+                                        const Request& request) const {
+  grpc::ClientContext context;
+  AddToken(context);
+  context.set_deadline(std::chrono::system_clock::now() + kSilenceLimit);
+  Response response;
+  Stub stub(channel_);
+  FERRY_RETURN_IF_ERROR(FromGrpcStatus((stub.*method)(&context, request, &response), address_));
+  return response;
+}
+
+absl::StatusOr<v1::PlanReshapeResponse> Channel::PlanReshape(
+    const v1::ReshapeRequest& request) const {
+  return Unary(&v1::Planner::Stub::PlanReshape, request);
+}
+
+absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
+    const v1::ReshapeRequest& request) const {
+  return Unary(&v1::Planner::Stub::CanReshape, request);
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,31 @@
+// Where daemons listen.
+#pragma once
+
+#include <string>
+
+#include "core/status.h"
+
+namespace ferry {
+
+struct HostPort {
+  // "HOST:PORT", with an IPv6 host in brackets. Port 0 asks for any free one.
+  static absl::StatusOr<HostPort> Parse(absl::string_view text);
+  std::string ToString() const;
+
+  std::string host;
+  int port = 0;
+};
+
+// This user's socket on this node, in a folder that only this user should be able to write.
+std::string DefaultSocketPath();
+
+// The socket beside a daemon's gRPC socket, over which it hands out memory.
+std::string DescriptorSocketPath(absl::string_view socket_path);
+
+// The name by which gRPC, which reads it as a URI, knows the socket.
+std::string GrpcTargetOfSocket(absl::string_view socket_path);
+
+// Refuses a path that a Unix socket address cannot hold.
+absl::Status CheckSocketPath(absl::string_view socket_path);
+
+}  // namespace ferry

@@ -1,0 +1,23 @@
+// What the service promises to handle. Past a limit, the answer is a refusal that names it.
+#pragma once
+
+#include <cstdint>
+
+namespace ferry {
+
+inline constexpr int64_t kKiB = int64_t{1} << 10;
+inline constexpr int64_t kMiB = int64_t{1} << 20;
+inline constexpr int64_t kGiB = int64_t{1} << 30;
+
+inline constexpr int kMaxDimensions = 16;
+inline constexpr int64_t kMaxIntervals = int64_t{1} << 27;
+inline constexpr int kMaxRanks = 65536;
+inline constexpr int kMaxOpenTasks = 65536;
+inline constexpr int kMaxTensors = 1 << 20;
+inline constexpr int kMaxNameBytes = 1024;
+inline constexpr int kMaxMessageBytes = 64 * kMiB;
+inline constexpr int64_t kMaxTransferBytes = 32 * kMiB;  // One Read or Write.
+inline constexpr int64_t kMaxHeaderBytes = 100'000'000;
+inline constexpr int64_t kMaxReshapeFiles = int64_t{1} << 20;
+
+}  // namespace ferry

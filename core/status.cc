@@ -1,0 +1,75 @@
+#include "core/status.h"
+
+#include <cerrno>
+#include <string>
+#include <system_error>
+
+#include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+namespace ferry {
+namespace {
+
+constexpr absl::string_view kRanksPayload = "ferry.v1.ranks";
+
+absl::StatusCode CodeOfErrno(int number) {
+  switch (number) {
+    case ENOENT:
+      return absl::StatusCode::kNotFound;
+    case EACCES:
+    case EPERM:
+      return absl::StatusCode::kPermissionDenied;
+    case EMFILE:
+    case ENFILE:
+    case ENOMEM:
+    case ENOSPC:
+      return absl::StatusCode::kResourceExhausted;
+    default:
+      return absl::StatusCode::kUnavailable;
+  }
+}
+
+}  // namespace
+
+absl::Status MismatchError(absl::string_view message, absl::Span<const int> ranks) {
+  return WithRanksAtFault(absl::FailedPreconditionError(message), ranks);
+}
+
+absl::Status PeerLostError(absl::string_view message, absl::Span<const int> ranks) {
+  return WithRanksAtFault(absl::AbortedError(message), ranks);
+}
+
+absl::Status TimeoutError(absl::string_view message, absl::Span<const int> ranks) {
+  return WithRanksAtFault(absl::DeadlineExceededError(message), ranks);
+}
+
+absl::Status WithRanksAtFault(absl::Status status, absl::Span<const int> ranks) {
+  if (!ranks.empty()) status.SetPayload(kRanksPayload, absl::Cord(absl::StrJoin(ranks, ",")));
+  return status;
+}
+
+std::vector<int> RanksAtFault(const absl::Status& status) {
+  const std::string text(status.GetPayload(kRanksPayload).value_or(absl::Cord()));
+  std::vector<int> ranks;
+  for (absl::string_view word : absl::StrSplit(text, ',')) {
+    if (int rank = 0; absl::SimpleAtoi(word, &rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+absl::Status Annotate(const absl::Status& status, absl::string_view context) {
+  if (status.ok()) return status;
+  return WithRanksAtFault(
+      absl::Status(status.code(), absl::StrCat(context, ": ", status.message())),
+      RanksAtFault(status));
+}
+
+absl::Status ErrnoError(absl::string_view what) {
+  const int number = errno;
+  return {CodeOfErrno(number), absl::StrCat(what, ": ", std::generic_category().message(number))};
+}
+
+}  // namespace ferry

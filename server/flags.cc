@@ -1,0 +1,90 @@
+#include "server/flags.h"
+
+#include <map>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "core/secret.h"
+#include "core/text.h"
+#include "core/version.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr char kExamples[] = R"(Examples:
+  ferryd
+  ferryd --listen node0:7070 --token_file token
+  ferryd --listen node1:7070 --token_file token --join node0:7070)";
+
+absl::StatusOr<std::string> AsText(const std::string& text) { return text; }
+
+// Collects flags as text, so that all are converted, and their errors worded, in one way.
+class FlagSet {
+ public:
+  explicit FlagSet(CLI::App& app) : app_(app) {}
+
+  template <typename Target, typename Parser>
+  void Add(const std::string& name, const char* form, Target& target, Parser parse,
+           const std::string& help) {
+    const CLI::Option* option =
+        app_.add_option("--" + name)->description(help)->type_name(form)->envname(Variable(name));
+    conversions_.emplace_back([name, option, &target, parse]() -> absl::Status {
+      if (option->count() == 0) return absl::OkStatus();
+      auto value = parse(option->results().back());
+      if (value.ok()) target = *std::move(value);
+      return Annotate(value.status(), "--" + name);
+    });
+  }
+
+  void AddSwitch(const std::string& name, bool& target, const std::string& help) {
+    app_.add_flag("--" + name, target, help)->envname(Variable(name));
+  }
+
+  absl::Status Convert() const {
+    for (const auto& convert : conversions_) FERRY_RETURN_IF_ERROR(convert());
+    return absl::OkStatus();
+  }
+
+ private:
+  static std::string Variable(const std::string& name) {
+    return "FERRY_" + absl::AsciiStrToUpper(name);
+  }
+
+  CLI::App& app_;
+  std::vector<std::function<absl::Status()>> conversions_;
+};
+
+}  // namespace
+
+absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
+  CLI::App app("The Tensorferry daemon. Run one on each node.", "ferryd");
+  app.footer(kExamples);
+  app.set_version_flag("--version", absl::StrCat("ferryd ", kVersion));
+
+  Flags flags;
+  ServerOptions& server = flags.server;
+  FlagSet set(app);
+  set.Add("socket", "PATH", server.socket, AsText,
+          "Unix socket for this node's clients; default " + server.socket);
+  set.Add("listen", "HOST:PORT", server.listen, HostPort::Parse,
+          "Also serve remote clients and other daemons here; port 0 picks one");
+  set.Add("token_file", "FILE", server.token, ReadTokenFile, "The token that TCP calls must carry");
+  set.AddSwitch("insecure", server.insecure, "Serve TCP with no token");
+  set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return Flags{.text_to_show = app.help()};
+  } catch (const CLI::CallForVersion&) {
+    return Flags{.text_to_show = app.version() + "\n"};
+  } catch (const CLI::Error& error) {
+    return InvalidArgument("%s; see ferryd --help", Printable(error.what(), 512));
+  }
+  FERRY_RETURN_IF_ERROR(set.Convert());
+  return flags;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "core/status.h"
+#include "server/options.h"
+
+namespace ferry::server {
+
+struct Flags {
+  ServerOptions server;
+  bool exit_with_stdin = false;
+  // If not empty, print this and exit: the user asked for help or the version.
+  std::string text_to_show;
+};
+
+// Reads each flag from the command line, or else from FERRY_<NAME>.
+absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv);
+
+}  // namespace ferry::server

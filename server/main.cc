@@ -1,0 +1,76 @@
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+
+#include "core/unique_fd.h"
+#include "server/flags.h"
+#include "server/runtime/log.h"
+#include "server/server.h"
+
+namespace ferry::server {
+namespace {
+
+// Before any thread starts, so that all inherit the mask.
+UniqueFd BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return UniqueFd(signalfd(-1, &signals, SFD_CLOEXEC));
+}
+
+// Each arena holds a descriptor.
+void RaiseDescriptorLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void WaitForStop(int signals, bool watch_stdin) {
+  std::array<pollfd, 2> watched = {{{.fd = signals, .events = POLLIN},
+                                    {.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN}}};
+  while (true) {
+    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+    std::array<char, 256> ignored{};
+    if (watched[0].revents != 0 || read(STDIN_FILENO, ignored.data(), ignored.size()) <= 0) return;
+  }
+}
+
+absl::Status Run(int argc, const char* const* argv) {
+  FERRY_ASSIGN_OR_RETURN(const Flags flags, ParseFlags(argc, argv));
+  if (!flags.text_to_show.empty()) {
+    absl::PrintF("%s", flags.text_to_show);
+    return absl::OkStatus();
+  }
+  const UniqueFd signals = BlockStopSignals();
+  if (!signals.valid()) return ErrnoError("signalfd");
+  std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.
+  umask(S_IRWXG | S_IRWXO);       // The sockets are private from the moment they exist.
+  RaiseDescriptorLimit();
+
+  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(flags.server));
+  absl::PrintF("ferryd ready socket=%s listen=%s\n", flags.server.socket,
+               server->listen_address() ? server->listen_address()->ToString() : "");
+  std::fflush(stdout);
+
+  WaitForStop(signals.get(), flags.exit_with_stdin);
+  LogInfo("shutting down");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace ferry::server
+
+int main(int argc, char** argv) {
+  const absl::Status status = ferry::server::Run(argc, argv);
+  if (status.ok()) return 0;
+  absl::FPrintF(stderr, "ferryd: %s\n", status.message());
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}

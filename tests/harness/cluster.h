@@ -1,0 +1,32 @@
+// Real daemons for tests, on sockets and ports that they pick themselves.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "client/cpp/client.h"
+#include "client/cpp/local_cluster.h"
+
+namespace ferry {
+
+inline constexpr char kDaemonProgram[] = "server/ferryd";
+
+enum class Access { kLocal, kRemote };
+
+// Whether ./dev test --full is running.
+bool FullSize();
+
+// When to give up on something that should be prompt.
+absl::Time Deadline();
+
+std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags = {});
+
+// Three nodes that all tests of a binary share. Tests that harm daemons start their own.
+LocalCluster& SharedCluster();
+
+ConnectOptions OptionsFor(const LocalCluster& cluster, int node, Access access);
+Client Connect(const LocalCluster& cluster, int node = 0, Access access = Access::kLocal);
+
+}  // namespace ferry

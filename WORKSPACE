@@ -60,6 +60,8 @@ system_library(
 
 system_library(
     name = "highway",
+    # Hosts that lack AVX2 use the scalar code, which saves compiling each kernel twice more.
+    defines = ["HWY_DISABLED_TARGETS=HWY_SSSE3+HWY_SSE4"],
     modules = [
         "libhwy",
         "libhwy-contrib",

@@ -32,7 +32,7 @@ def _system_library(ctx):
 )
 """.format(
         name = repr(ctx.name),
-        defines = [flag[2:] for flag in cflags if flag.startswith("-D")] + [version],
+        defines = [flag[2:] for flag in cflags if flag.startswith("-D")] + ctx.attr.defines + [version],
         includes = includes,
         linkopts = _pkg_config(ctx, "--libs") + ctx.attr.linkopts,
     ))
@@ -40,7 +40,11 @@ def _system_library(ctx):
 system_library = repository_rule(
     doc = "One cc_library, named as the repository, from pkg-config modules or plain link flags.",
     implementation = _system_library,
-    attrs = {"linkopts": attr.string_list(), "modules": attr.string_list()},
+    attrs = {
+        "defines": attr.string_list(),
+        "linkopts": attr.string_list(),
+        "modules": attr.string_list(),
+    },
     environ = ["PKG_CONFIG_PATH"],
     local = True,
 )

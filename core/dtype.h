@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+
+namespace ferry {
+
+// The numbers are those of ferry.v1.DType.
+enum class DType {
+  kBool = 1,
+  kUInt8,
+  kInt8,
+  kUInt16,
+  kInt16,
+  kUInt32,
+  kInt32,
+  kUInt64,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kComplex64,
+  kComplex128,
+  kFloat8E4M3FN,
+  kFloat8E5M2,
+  kFloat8E4M3FNUZ,
+  kFloat8E5M2FNUZ,
+};
+
+absl::Span<const DType> AllDTypes();
+
+// PyTorch's name, such as "bfloat16".
+absl::string_view NameOf(DType dtype);
+
+// Bytes per element.
+int64_t SizeOf(DType dtype);
+
+constexpr bool IsFloat8(DType dtype) {
+  return dtype >= DType::kFloat8E4M3FN && dtype <= DType::kFloat8E5M2FNUZ;
+}
+
+// The types that models compute in, and that convert to and from FP8.
+constexpr bool IsModelFloat(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+}  // namespace ferry

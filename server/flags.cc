@@ -1,6 +1,7 @@
 #include "server/flags.h"
 
-#include <map>
+#include <functional>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
@@ -19,6 +20,13 @@ constexpr char kExamples[] = R"(Examples:
   ferryd --listen node1:7070 --token_file token --join node0:7070)";
 
 absl::StatusOr<std::string> AsText(const std::string& text) { return text; }
+
+absl::StatusOr<int> ParseThreadCount(const std::string& text) {
+  constexpr int kMaxThreads = 1024;
+  if (int count = 0; absl::SimpleAtoi(text, &count) && count >= 1 && count <= kMaxThreads)
+    return count;
+  return InvalidArgument("%s is not a number from 1 to %d", Quote(text), kMaxThreads);
+}
 
 // Collects flags as text, so that all are converted, and their errors worded, in one way.
 class FlagSet {
@@ -72,6 +80,12 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "Also serve remote clients and other daemons here; port 0 picks one");
   set.Add("token_file", "FILE", server.token, ReadTokenFile, "The token that TCP calls must carry");
   set.AddSwitch("insecure", server.insecure, "Serve TCP with no token");
+  set.Add("node_name", "NAME", server.node_name, AsText,
+          "This node's name in errors and status; default the host's name");
+  set.Add("memory_limit", "SIZE", server.memory_limit, ParseSize,
+          "Host memory for tensors, like 512M or 2GiB; default half of the host's");
+  set.Add("threads", "N", server.threads, ParseThreadCount,
+          "Threads that run kernels; default one for each core");
   set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
 
   try {

@@ -15,6 +15,9 @@ struct ServerOptions {
   std::optional<HostPort> listen;
   std::optional<std::string> token;
   bool insecure = false;
+  std::string node_name;                // Default: the host's name.
+  std::optional<int64_t> memory_limit;  // Default: half of the host's memory.
+  int threads = 0;                      // Default: one for each usable core.
 };
 
 }  // namespace ferry::server

@@ -1,7 +1,13 @@
 #include "server/server.h"
 
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
+#include "server/device/cpu/cpu_device.h"
 #include "server/rpc/services.h"
 
 namespace ferry::server {
@@ -15,26 +21,57 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return InvalidArgument("--listen %s needs --token_file, or --insecure to let anyone in",
                            options.listen->ToString());
   }
-  return absl::OkStatus();
+  return CheckName("--node_name", options.node_name);
 }
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return Printable(name.data(), name.size());
+}
+
+int64_t HostMemory() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(options));
-  std::unique_ptr<Server> server(new Server());
+  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
+  std::unique_ptr<Server> server(new Server(options, std::move(loop)));
   FERRY_RETURN_IF_ERROR(server->Bind(options));
   for (const auto& endpoint : server->endpoints_) endpoint->Serve();
   return server;
 }
 
+Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
+    : loop_(std::move(loop)),
+      threads_(options.threads),
+      memory_(*loop_, threads_),
+      clients_(memory_, *loop_, threads_),
+      node_{options.node_name.empty() ? HostName() : options.node_name, threads_, memory_,
+            clients_} {
+  memory_.AddDevice(NewCpuDevice(threads_), options.memory_limit.value_or(HostMemory() / 2));
+}
+
 Server::~Server() {
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
+  // First answer every call, since the endpoints wait for that. Then stop the threads, so that
+  // nothing runs while the parts are destroyed.
+  clients_.Close();
+  endpoints_.clear();
+  loop_->Stop();
+  threads_.Stop();
 }
 
 absl::Status Server::Bind(const ServerOptions& options) {
   FERRY_ASSIGN_OR_RETURN(socket_lock_, SocketLock::Acquire(options.socket));
-  const auto add_services = [](Router& router) { AddPlannerService(router); };
+  FERRY_ASSIGN_OR_RETURN(descriptors_, DescriptorServer::Start(DescriptorSocketPath(options.socket),
+                                                               *loop_, clients_));
+  const auto add_services = [this](Router& router) {
+    AddPlannerService(router);
+    AddNodeService(router, node_);
+    AddClientServices(router, node_);
+  };
 
   auto local = Endpoint::Bind({.target = GrpcTargetOfSocket(options.socket)}, add_services);
   FERRY_RETURN_IF_ERROR(Annotate(local.status(), absl::StrCat("--socket ", Quote(options.socket))));

@@ -2,10 +2,17 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/status.h"
+#include "server/exec/client_registry.h"
+#include "server/memory/memory_manager.h"
+#include "server/ops/node.h"
 #include "server/options.h"
+#include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
+#include "server/runtime/event_loop.h"
+#include "server/runtime/thread_pool.h"
 #include "server/socket_lock.h"
 
 namespace ferry::server {
@@ -20,13 +27,20 @@ class Server {
   const std::optional<HostPort>& listen_address() const { return listen_address_; }
 
  private:
-  Server() = default;
+  Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop);
 
   absl::Status Bind(const ServerOptions& options);
 
-  std::optional<HostPort> listen_address_;
+  // Each may use those above it.
   std::unique_ptr<SocketLock> socket_lock_;
+  const std::unique_ptr<EventLoop> loop_;
+  ThreadPool threads_;
+  MemoryManager memory_;
+  ClientRegistry clients_;
+  Node node_;
+  std::unique_ptr<DescriptorServer> descriptors_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
+  std::optional<HostPort> listen_address_;
 };
 
 }  // namespace ferry::server

@@ -9,6 +9,8 @@
 
 namespace ferry::cli {
 
+absl::Status RunStatus(const ConnectOptions& connect, bool json);
+
 absl::Status RunPlanReshape(const ConnectOptions& connect, const std::string& from,
                             const std::string& to, bool json);
 

@@ -13,6 +13,7 @@ namespace ferry::cli {
 namespace {
 
 constexpr char kExamples[] = R"(Examples:
+  ferry --address node0:7070 --token_file token status
   ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1)";
 
 absl::Status Run(int argc, const char* const* argv) {
@@ -27,6 +28,10 @@ absl::Status Run(int argc, const char* const* argv) {
       ->envname("FERRY_TOKEN_FILE");
   bool json = false;
   std::map<const CLI::App*, std::function<absl::Status()>> actions;
+
+  CLI::App* status = app.add_subcommand("status", "Show what a daemon holds, and its cluster");
+  status->add_flag("--json", json, "Print JSON");
+  actions[status] = [&] { return RunStatus(connect, json); };
 
   std::string from;
   std::string to;

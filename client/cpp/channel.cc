@@ -9,6 +9,8 @@
 #include "core/secret.h"
 #include "core/text.h"
 #include "grpcpp/create_channel.h"
+#include "proto/clients.grpc.pb.h"
+#include "proto/node.grpc.pb.h"
 #include "proto/planner.grpc.pb.h"
 
 namespace ferry::internal {
@@ -39,6 +41,38 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& addre
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
+void AddToken(grpc::ClientContext& context, const std::string& token) {
+  if (!token.empty()) context.AddMetadata(kTokenKey, kTokenPrefix + token);
+}
+
+class GrpcCallStream : public CallStream {
+ public:
+  GrpcCallStream(const std::shared_ptr<grpc::Channel>& channel, std::string address,
+                 const std::string& token, const std::string& client_secret)
+      : address_(std::move(address)), stub_(channel) {
+    AddToken(context_, token);
+    context_.AddMetadata(kClientKey, client_secret);
+    stream_ = stub_.Submit(&context_);
+  }
+
+  bool Write(const v1::SubmitRequest& request) override { return stream_->Write(request); }
+  bool Read(v1::SubmitResponse& response) override { return stream_->Read(&response); }
+  void CloseWrites() override { stream_->WritesDone(); }
+  void Cancel() override { context_.TryCancel(); }
+
+  absl::Status Finish() override {
+    const grpc::Status status = stream_->Finish();
+    return absl::UnavailableError(absl::StrCat("lost the connection to the daemon at ",
+                                               Quote(address_), " (", status.error_message(), ")"));
+  }
+
+ private:
+  const std::string address_;
+  v1::Clients::Stub stub_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::SubmitRequest, v1::SubmitResponse>> stream_;
+};
+
 }  // namespace
 
 absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token) {
@@ -61,16 +95,12 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
   return channel;
 }
 
-void Channel::AddToken(grpc::ClientContext& context) const {
-  if (!token_.empty()) context.AddMetadata(kTokenKey, kTokenPrefix + token_);
-}
-
 template <typename Stub, typename Request, typename Response>
 absl::StatusOr<Response> Channel::Unary(grpc::Status (Stub::*method)(grpc::ClientContext*,
                                                                      const Request&, Response*),
                                         const Request& request) const {
   grpc::ClientContext context;
-  AddToken(context);
+  AddToken(context, token_);
   context.set_deadline(std::chrono::system_clock::now() + kSilenceLimit);
   Response response;
   Stub stub(channel_);
@@ -86,6 +116,18 @@ absl::StatusOr<v1::PlanReshapeResponse> Channel::PlanReshape(
 absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
     const v1::ReshapeRequest& request) const {
   return Unary(&v1::Planner::Stub::CanReshape, request);
+}
+
+absl::StatusOr<v1::NodeStatus> Channel::GetStatus() const {
+  return Unary(&v1::Node::Stub::GetStatus, v1::GetStatusRequest());
+}
+
+absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& request) const {
+  return Unary(&v1::Clients::Stub::Connect, request);
+}
+
+std::unique_ptr<CallStream> Channel::Submit(const std::string& client_secret) const {
+  return std::make_unique<GrpcCallStream>(channel_, address_, token_, client_secret);
 }
 
 }  // namespace ferry::internal

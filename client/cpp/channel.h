@@ -5,6 +5,8 @@
 #include <string>
 
 #include "core/status.h"
+#include "proto/clients.pb.h"
+#include "proto/node.pb.h"
 #include "proto/planner.pb.h"
 
 namespace grpc {
@@ -14,6 +16,24 @@ class Status;
 }  // namespace grpc
 
 namespace ferry::internal {
+
+// A Clients.Submit call. One thread may write while another reads.
+class CallStream {
+ public:
+  virtual ~CallStream() = default;
+
+  // Both block, and return false once the stream has ended.
+  virtual bool Write(const v1::SubmitRequest& request) = 0;
+  virtual bool Read(v1::SubmitResponse& response) = 0;
+
+  virtual void CloseWrites() = 0;
+
+  // Makes Read and Write return. Any thread may call it.
+  virtual void Cancel() = 0;
+
+  // After Read has returned false, and with no Write in progress: why the stream ended.
+  virtual absl::Status Finish() = 0;
+};
 
 // Safe to use from several threads.
 class Channel {
@@ -27,6 +47,10 @@ class Channel {
   absl::StatusOr<v1::PlanReshapeResponse> PlanReshape(const v1::ReshapeRequest& request) const;
   absl::StatusOr<v1::CanReshapeResponse> CanReshape(const v1::ReshapeRequest& request) const;
 
+  absl::StatusOr<v1::NodeStatus> GetStatus() const;
+  absl::StatusOr<v1::ConnectResponse> Connect(const v1::ConnectRequest& request) const;
+  std::unique_ptr<CallStream> Submit(const std::string& client_secret) const;
+
  private:
   Channel() = default;
 
@@ -34,7 +58,6 @@ class Channel {
   absl::StatusOr<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                               Response*),
                                  const Request& request) const;
-  void AddToken(grpc::ClientContext& context) const;
 
   std::string address_;
   std::string socket_path_;

@@ -3,8 +3,12 @@
 #include <cstdlib>
 
 #include "client/cpp/channel.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/handle.h"
 #include "core/address.h"
 #include "core/secret.h"
+#include "core/text.h"
+#include "core/wire.h"
 
 namespace ferry {
 namespace {
@@ -39,14 +43,76 @@ v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckName("namespace", options.name_space));
   FERRY_ASSIGN_OR_RETURN(internal::Channel channel, OpenChannel(options));
-  return Client(std::make_shared<internal::Channel>(std::move(channel)));
+  v1::ConnectRequest request;
+  request.set_namespace_(options.name_space);
+  *request.mutable_idle_limit() = ToProto(options.idle_limit);
+  request.set_end_with_stream(true);
+  FERRY_ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(std::move(channel), request));
+  return Client(std::move(connection));
+}
+
+void Client::Close() const { connection_->Close(); }
+
+bool Client::is_local() const { return connection_->mapper() != nullptr; }
+
+absl::StatusOr<v1::NodeStatus> Client::GetStatus() const {
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
+  return connection_->channel().GetStatus();
+}
+
+absl::StatusOr<Tensor> Client::Empty(const Shape& shape, DType dtype,
+                                     const TensorOptions& options) const {
+  return Allocate(shape, dtype, options, /*zeroed=*/false);
+}
+
+absl::StatusOr<Tensor> Client::Zeros(const Shape& shape, DType dtype,
+                                     const TensorOptions& options) const {
+  return Allocate(shape, dtype, options, /*zeroed=*/true);
+}
+
+absl::StatusOr<Tensor> Client::FromBytes(const void* data, int64_t size, const Shape& shape,
+                                         DType dtype, const TensorOptions& options) const {
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Empty(shape, dtype, options));
+  FERRY_RETURN_IF_ERROR(tensor.Write(data, size));
+  return tensor;
+}
+
+absl::StatusOr<Tensor> Client::Allocate(const Shape& shape, DType dtype,
+                                        const TensorOptions& options, bool zeroed) const {
+  FERRY_RETURN_IF_ERROR(CheckName("device", options.device));
+  v1::Call call;
+  v1::AllocateRequest& request = *call.mutable_allocate();
+  request.set_dtype(ToProto(dtype));
+  *request.mutable_shape() = ToProto(shape);
+  request.set_device(options.device);
+  if (options.shard) *request.mutable_shard() = ToProto(*options.shard);
+  request.set_zeroed(zeroed);
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  return Tensor(connection_, result.allocate().tensor());
+}
+
+template <typename Request>
+absl::Status Client::SetOperands(const Tensor& source, const Tensor& destination,
+                                 Request& request) const {
+  FERRY_RETURN_IF_ERROR(source.Encode(*connection_, *request.mutable_source()));
+  return destination.Encode(*connection_, *request.mutable_destination());
+}
+
+absl::Status Client::Move(const Tensor& source, const Tensor& destination) const {
+  v1::Call call;
+  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, *call.mutable_move()));
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  source.handle_->Update(result.move().source());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,
                                                const Topology& target) const {
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
   FERRY_ASSIGN_OR_RETURN(const v1::PlanReshapeResponse response,
-                         channel_->PlanReshape(ReshapeRequest(source, target)));
+                         connection_->channel().PlanReshape(ReshapeRequest(source, target)));
   ReshapeMap map;
   for (const v1::PlanReshapeResponse::Target& entry : response.targets()) {
     if (map.empty() || entry.dp_rank() == std::ssize(map)) map.emplace_back();
@@ -57,8 +123,9 @@ absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,
 }
 
 absl::StatusOr<bool> Client::CanReshape(const Topology& source, const Topology& target) const {
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
   FERRY_ASSIGN_OR_RETURN(const v1::CanReshapeResponse response,
-                         channel_->CanReshape(ReshapeRequest(source, target)));
+                         connection_->channel().CanReshape(ReshapeRequest(source, target)));
   return response.possible();
 }
 

@@ -4,7 +4,12 @@
 namespace ferry::server {
 
 class Router;
+struct Node;
 
 void AddPlannerService(Router& router);
+void AddNodeService(Router& router, Node& node);
+
+// Clients, and the services whose calls belong to a client.
+void AddClientServices(Router& router, Node& node);
 
 }  // namespace ferry::server

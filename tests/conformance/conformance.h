@@ -5,6 +5,7 @@
 
 #include "tests/harness/cluster.h"
 #include "tests/harness/matchers.h"
+#include "tests/harness/tensors.h"
 
 namespace ferry {
 

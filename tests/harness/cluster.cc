@@ -30,4 +30,12 @@ Client Connect(const LocalCluster& cluster, int node, Access access) {
   return Must(Client::Connect(OptionsFor(cluster, node, access)));
 }
 
+bool StatusBecomes(const Client& observer,
+                   const std::function<bool(const v1::NodeStatus&)>& condition) {
+  for (const absl::Time deadline = Deadline(); absl::Now() < deadline;) {
+    if (condition(Must(observer.GetStatus()))) return true;
+  }
+  return false;
+}
+
 }  // namespace ferry

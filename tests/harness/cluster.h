@@ -1,6 +1,7 @@
 // Real daemons for tests, on sockets and ports that they pick themselves.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,5 +29,9 @@ LocalCluster& SharedCluster();
 
 ConnectOptions OptionsFor(const LocalCluster& cluster, int node, Access access);
 Client Connect(const LocalCluster& cluster, int node = 0, Access access = Access::kLocal);
+
+// Asks for the daemon's status until it meets the condition. False at the deadline.
+bool StatusBecomes(const Client& observer,
+                   const std::function<bool(const v1::NodeStatus&)>& condition);
 
 }  // namespace ferry

@@ -79,6 +79,8 @@ TEST_F(FerrydTest, NamesABadFlagAndItsRemedy) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"--listen=127.0.0.1:0", "needs --token_file"},
       {"--listen=7070", "--listen: '7070' is not HOST:PORT"},
+      {"--memory_limit=lots", "--memory_limit: 'lots' is not a size; write it like"},
+      {"--threads=0", "--threads: '0' is not a number from 1"},
       {"--bogus", "--bogus; see ferryd --help"},
   };
   for (const auto& [flag, message] : cases) {

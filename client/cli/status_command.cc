@@ -1,0 +1,43 @@
+#include "client/cli/commands.h"
+#include "core/text.h"
+#include "google/protobuf/util/json_util.h"
+
+namespace ferry::cli {
+namespace {
+
+absl::Status PrintJson(const v1::NodeStatus& status) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(status, &json, options).ok()) {
+    return absl::DataLossError("the daemon's status cannot be written as JSON");
+  }
+  absl::PrintF("%s\n", json);
+  return absl::OkStatus();
+}
+
+void PrintText(const v1::NodeStatus& status) {
+  absl::PrintF("node     %s, ferryd %s, %d threads, %s resident\n", Quote(status.name()),
+               status.version(), status.thread_count(), FormatSize(status.resident_bytes()));
+  absl::PrintF("clients  %d, with %d tensors and %d open tasks\n", status.client_count(),
+               status.tensor_count(), status.open_task_count());
+  for (const v1::NodeStatus::Memory& memory : status.memory()) {
+    absl::PrintF("memory   %s: %s used, %s reserved, limit %s\n", memory.device(),
+                 FormatSize(memory.used_bytes()), FormatSize(memory.reserved_bytes()),
+                 FormatSize(memory.limit_bytes()));
+  }
+}
+
+}  // namespace
+
+absl::Status RunStatus(const ConnectOptions& connect, bool json) {
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
+  FERRY_ASSIGN_OR_RETURN(v1::NodeStatus status, client.GetStatus());
+  status.set_client_count(status.client_count() - 1);  // This command is not worth counting.
+  if (json) return PrintJson(status);
+  PrintText(status);
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::cli

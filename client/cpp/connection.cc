@@ -1,0 +1,137 @@
+#include "client/cpp/connection.h"
+
+#include "core/wire.h"
+
+namespace ferry::internal {
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
+                                                             const v1::ConnectRequest& request) {
+  FERRY_ASSIGN_OR_RETURN(const v1::ConnectResponse response, channel.Connect(request));
+  FERRY_ASSIGN_OR_RETURN(const absl::Duration idle_limit, FromProto(response.idle_limit()));
+  std::unique_ptr<ArenaMapper> mapper;
+  if (!channel.socket_path().empty()) {
+    FERRY_ASSIGN_OR_RETURN(mapper, ArenaMapper::Attach(channel.socket_path(), response.secret()));
+  }
+  // A forked child leaks it, since closing would end the parent's client.
+  std::shared_ptr<Connection> connection(
+      new Connection(std::move(channel), std::move(mapper), response.secret()),
+      [](Connection* open) {
+        if (open->CheckProcess().ok()) delete open;
+      });
+  connection->reader_ = std::thread(&Connection::ReadResults, connection.get());
+  if (connection->mapper_ == nullptr) {
+    connection->renewer_ = std::thread(&Connection::RenewEvery, connection.get(), idle_limit / 4);
+  }
+  return connection;
+}
+
+Connection::Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
+                       const std::string& secret)
+    : channel_(std::move(channel)), mapper_(std::move(mapper)), stream_(channel_.Submit(secret)) {}
+
+absl::Status Connection::CheckProcess() const {
+  if (getpid() == process_) return absl::OkStatus();
+  return InvalidArgument(
+      "this client belongs to process %d, and cannot be used after a fork; "
+      "start the child with exec or spawn, and connect there",
+      process_);
+}
+
+PendingResult Connection::Start(v1::Call call) {
+  std::promise<absl::StatusOr<v1::Result>> promise;
+  PendingResult result = promise.get_future();
+  absl::Status usable = CheckProcess();
+  if (usable.ok()) {
+    const std::lock_guard lock(mutex_);
+    usable = ended_;
+    call.set_id(++call_count_);
+    if (usable.ok()) std::swap(pending_[call.id()], promise);
+  }
+  if (usable.ok()) {
+    Write(std::move(call));
+  } else {
+    promise.set_value(usable);
+  }
+  return result;
+}
+
+void Connection::Post(v1::Call call) {
+  if (CheckProcess().ok()) Write(std::move(call));
+}
+
+// If the write fails, the reader sees the stream end, and fails whatever is pending.
+void Connection::Write(v1::Call call) {
+  v1::SubmitRequest request;
+  *request.add_calls() = std::move(call);
+  const std::lock_guard lock(write_mutex_);
+  writable_ = writable_ && stream_->Write(request);
+}
+
+absl::StatusOr<bool> Connection::IsBusy() {
+  FERRY_RETURN_IF_ERROR(CheckProcess());
+  const std::lock_guard lock(mutex_);
+  FERRY_RETURN_IF_ERROR(ended_);
+  return !pending_.empty();
+}
+
+void Connection::Close() {
+  if (!CheckProcess().ok()) return;
+  std::call_once(close_once_, [this] {
+    {
+      const std::lock_guard lock(mutex_);
+      ended_.Update(absl::UnavailableError("this client has been closed"));
+    }
+    {
+      const std::lock_guard lock(write_mutex_);
+      if (std::exchange(writable_, false)) stream_->CloseWrites();
+    }
+    {
+      // The daemon closes its side once the client's tasks have stopped, unless it is frozen.
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, std::chrono::seconds(5), [this] { return stream_finished_; });
+    }
+    stream_->Cancel();
+    reader_.join();
+    if (renewer_.joinable()) renewer_.join();
+    if (mapper_ != nullptr) mapper_->Close();
+  });
+}
+
+void Connection::ReadResults() {
+  for (v1::SubmitResponse response; stream_->Read(response);) {
+    for (v1::Result& result : *response.mutable_results()) {
+      std::unique_lock lock(mutex_);
+      auto call = pending_.extract(result.id());
+      lock.unlock();
+      if (!call) continue;
+      if (result.has_error()) {
+        call.mapped().set_value(FromProto(result.error()));
+      } else {
+        call.mapped().set_value(std::move(result));
+      }
+    }
+  }
+
+  const std::scoped_lock lock(write_mutex_, mutex_);
+  writable_ = false;
+  ended_.Update(stream_->Finish());
+  for (auto& [id, promise] : pending_) promise.set_value(ended_);
+  pending_.clear();
+  stream_finished_ = true;
+  changed_.notify_all();
+}
+
+void Connection::RenewEvery(absl::Duration period) {
+  v1::Call renew;
+  renew.mutable_renew();
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (changed_.wait_for(lock, absl::ToChronoMicroseconds(period),
+                          [this] { return stream_finished_; }))
+      return;
+    lock.unlock();
+    Write(renew);
+  }
+}
+
+}  // namespace ferry::internal

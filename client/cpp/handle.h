@@ -1,0 +1,49 @@
+// Internal: what all copies and views of one Tensor share.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "client/cpp/connection.h"
+#include "proto/types.pb.h"
+
+namespace ferry::internal {
+
+// Frees the daemon's tensor when destroyed. Safe to use from several threads.
+class Handle {
+ public:
+  struct Pinned {
+    std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
+    int64_t size = 0;
+  };
+
+  Handle(std::shared_ptr<Connection> connection, v1::TensorInfo info)
+      : connection_(std::move(connection)), id_(info.id()), info_(std::move(info)) {}
+  ~Handle();
+
+  Connection& connection() const { return *connection_; }
+  uint64_t id() const { return id_; }
+  v1::TensorInfo info();
+
+  // Requires a local daemon.
+  absl::StatusOr<Pinned> Pin();
+
+  // After a move, which may have given the tensor other storage.
+  void Update(v1::TensorInfo info);
+
+  absl::Status Free();
+
+ private:
+  void Unpin();
+
+  const std::shared_ptr<Connection> connection_;
+  const uint64_t id_;
+
+  std::mutex mutex_;
+  v1::TensorInfo info_;
+  std::weak_ptr<const Pinned> pinned_;
+  bool freed_ = false;
+};
+
+}  // namespace ferry::internal

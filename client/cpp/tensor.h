@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/types/span.h"
+#include "core/shape.h"
+#include "core/status.h"
+
+namespace ferry {
+
+namespace v1 {
+class TensorInfo;
+class TensorRef;
+}  // namespace v1
+namespace internal {
+class Connection;
+class Handle;
+}  // namespace internal
+
+// A tensor's own bytes, in this process. They stay valid, and are not reused, for as long as any
+// copy of this lives, even after the tensor has been moved or freed or the client has gone.
+class Mapping {
+ public:
+  std::byte* data() const { return data_.get(); }
+  int64_t size() const { return size_; }
+
+  template <typename T>
+  absl::Span<T> As() const {
+    return {reinterpret_cast<T*>(data()), size_ / sizeof(T)};
+  }
+
+ private:
+  friend class Tensor;
+  Mapping(std::shared_ptr<std::byte> data, int64_t size) : data_(std::move(data)), size_(size) {}
+
+  std::shared_ptr<std::byte> data_;
+  int64_t size_;
+};
+
+// A dense, row-major tensor in the daemon, or a contiguous view of one. Copies refer to the same
+// tensor, which is freed with the last of them. Any thread may call any method.
+class Tensor {
+ public:
+  DType dtype() const;
+  Shape shape() const;
+  std::string device() const;
+  std::optional<Shard> shard() const;  // A view has none.
+  int64_t numel() const { return ElementCount(shape()); }
+  int64_t nbytes() const { return numel() * SizeOf(dtype()); }
+
+  // The elements from `offset` on, in another shape. It follows the handle: after a move has
+  // emptied the tensor, using the view is an error.
+  absl::StatusOr<Tensor> View(int64_t offset, Shape shape) const;
+
+  // Copy all the bytes out or in, after earlier ops on them. `size` must be nbytes().
+  absl::Status Read(void* data, int64_t size) const;
+  absl::Status Write(const void* data, int64_t size) const;
+
+  // The bytes without a copy, once earlier ops on them have ended. Needs a daemon on this node.
+  // Wait for any later op on the tensor before touching them again.
+  absl::StatusOr<Mapping> Map() const;
+
+  // Moves it to "cpu" or "cuda:N", under the same handle.
+  absl::Status To(const std::string& device) const;
+
+  // Frees it now, for all copies and views. Repeating it is harmless.
+  absl::Status Free() const;
+
+ private:
+  friend class Client;
+  friend class Group;
+  struct Window {
+    int64_t offset;
+    Shape shape;
+  };
+
+  Tensor(std::shared_ptr<internal::Connection> connection, const v1::TensorInfo& info);
+
+  // Refuses a tensor of another connection, whose handle could name something else on this one.
+  absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref) const;
+
+  absl::Status CheckSize(int64_t size) const;
+  absl::StatusOr<Mapping> MapWhenReady(bool for_writing) const;
+
+  std::shared_ptr<internal::Handle> handle_;
+  std::optional<Window> window_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,69 @@
+#include "core/wire.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace ferry {
+namespace {
+
+constexpr absl::Duration kLongest = absl::Hours(365 * 24);
+
+}  // namespace
+
+absl::StatusOr<DType> FromProto(v1::DType dtype) {
+  if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
+    return InvalidArgument("%d is not a dtype; set one, such as DTYPE_FLOAT32", dtype);
+  }
+  return static_cast<DType>(dtype);
+}
+
+absl::StatusOr<Shape> FromProto(const ProtoShape& shape) {
+  Shape decoded(shape.begin(), shape.end());
+  FERRY_RETURN_IF_ERROR(CheckShape(decoded));
+  return decoded;
+}
+
+v1::Shard ToProto(const Shard& shard) {
+  v1::Shard proto;
+  *proto.mutable_global_shape() = ToProto(shard.global_shape);
+  *proto.mutable_offset() = ToProto(shard.offset);
+  return proto;
+}
+
+Shard FromProto(const v1::Shard& shard) {
+  return {.global_shape = {shard.global_shape().begin(), shard.global_shape().end()},
+          .offset = {shard.offset().begin(), shard.offset().end()}};
+}
+
+v1::Error ToProto(const absl::Status& status) {
+  v1::Error error;
+  error.set_code(static_cast<int>(status.code()));
+  error.set_message(Printable(status.message(), 8192));
+  for (const int rank : RanksAtFault(status)) error.add_ranks(rank);
+  return error;
+}
+
+absl::Status FromProto(const v1::Error& error) {
+  return WithRanksAtFault({static_cast<absl::StatusCode>(error.code()), error.message()},
+                          error.ranks());
+}
+
+google::protobuf::Duration ToProto(absl::Duration duration) {
+  google::protobuf::Duration proto;
+  proto.set_seconds(
+      absl::IDivDuration(std::clamp(duration, -kLongest, kLongest), absl::Seconds(1), &duration));
+  proto.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
+  return proto;
+}
+
+absl::StatusOr<absl::Duration> FromProto(const google::protobuf::Duration& duration) {
+  const absl::Duration decoded =
+      absl::Seconds(duration.seconds()) + absl::Nanoseconds(duration.nanos());
+  if (decoded < absl::ZeroDuration()) {
+    return InvalidArgument("the time limit %s must not be negative", absl::FormatDuration(decoded));
+  }
+  return std::min(decoded, kLongest);
+}
+
+}  // namespace ferry

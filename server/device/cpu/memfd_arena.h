@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+#include "server/device/device.h"
+
+namespace ferry::server {
+
+absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes);
+
+}  // namespace ferry::server

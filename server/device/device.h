@@ -1,0 +1,59 @@
+// The seam between the daemon and a kind of memory. Nothing above it knows a CPU from a GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stop_token>
+
+#include "core/status.h"
+#include "core/unique_fd.h"
+#include "server/device/device_id.h"
+#include "server/device/kernel.h"
+
+namespace ferry::server {
+
+// One allocation that another process can map. It starts as zeros. Destroying it takes the memory
+// back, even from a process that still maps it.
+class Arena {
+ public:
+  virtual ~Arena() = default;
+
+  // On the arena's device: only that device's kernels may follow it.
+  virtual std::byte* base() const = 0;
+
+  // A new descriptor to hand to a client.
+  virtual absl::StatusOr<UniqueFd> Export() = 0;
+
+  // Whether any process still holds, or maps, an exported descriptor.
+  virtual bool IsHeldElsewhere() const = 0;
+};
+
+// Runs kernels. Any thread may launch.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  // Does not block. When `done` runs, the kernel touches no more memory, and on OK its results are
+  // visible to all. Order comes only from launching after `done`. A stop request may end it early,
+  // with Cancelled.
+  virtual void Launch(Kernel kernel, std::stop_token stop, Done done) = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceId id() const = 0;
+
+  // Arena sizes are multiples of this.
+  virtual int64_t granularity() const = 0;
+
+  // Quick: the slow part is left to a PrepareKernel.
+  virtual absl::StatusOr<std::unique_ptr<Arena>> Allocate(int64_t bytes) = 0;
+
+  // Work on one queue never waits for work on another. A queue may be destroyed from `done`.
+  virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
+};
+
+}  // namespace ferry::server

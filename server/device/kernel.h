@@ -1,0 +1,41 @@
+// Work for a device, as plain values. Everything here has been checked, and whoever launches it
+// keeps the memory alive. An address is on the device that runs the kernel, or on the host.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "core/shape.h"
+
+namespace ferry::server {
+
+// Makes new memory ready, so that later kernels take no page faults.
+struct PrepareKernel {
+  std::byte* data = nullptr;
+  int64_t size = 0;
+  bool fault_in = false;
+  bool zero = false;
+};
+
+// Copies `size` bytes from each source to each of its destinations.
+struct CopyKernel {
+  struct Source {
+    const std::byte* from = nullptr;
+    std::vector<std::byte*> to;
+  };
+  std::vector<Source> sources;
+  int64_t size = 0;
+};
+
+// See kernels/cast/cast.h.
+struct CastKernel {
+  TensorView from;
+  TensorView to;
+};
+
+using Kernel = std::variant<PrepareKernel, CopyKernel, CastKernel>;
+
+}  // namespace ferry::server

@@ -1,0 +1,52 @@
+#include "server/exec/client.h"
+
+#include "absl/strings/str_cat.h"
+#include "core/limits.h"
+#include "core/secret.h"
+
+namespace ferry::server {
+
+Client::Client(ClientOptions options, MemoryManager& memory, EventLoop& loop)
+    : options_(std::move(options)),
+      secret_(RandomSecret()),
+      tensors_(memory),
+      transfer_budget_(std::make_shared<Budget>(
+          8 * kMaxTransferBytes, "this client's pending reads and writes", "wait for some to end")),
+      tasks_(std::make_shared<Scheduler>(loop)) {}
+
+absl::Duration Client::IdleTime() const {
+  if (activity_.use_count() > 1) return absl::ZeroDuration();
+  return absl::FromChrono(EventLoop::Clock::now() - last_active_.load());
+}
+
+uint64_t Client::AddEndHook(EndHook hook) {
+  std::unique_lock lock(mutex_);
+  if (!end_cause_) return end_hooks_.emplace(++hook_count_, std::move(hook)).first->first;
+  lock.unlock();
+  hook(*end_cause_);
+  return 0;
+}
+
+void Client::RemoveEndHook(uint64_t id) {
+  decltype(end_hooks_)::node_type destroyed_unlocked;
+  const std::lock_guard lock(mutex_);
+  destroyed_unlocked = end_hooks_.extract(id);
+}
+
+void Client::End(const std::string& cause) {
+  std::unique_lock lock(mutex_);
+  if (end_cause_) return;
+  end_cause_ = cause;
+  auto hooks = std::exchange(end_hooks_, {});
+  lock.unlock();
+
+  // Hooks first, so that its groups hear the cause, and not that an op was interrupted.
+  for (auto& [id, hook] : hooks) hook(cause);
+  tasks_->Close(ClientEndedError(cause));
+}
+
+absl::Status ClientEndedError(absl::string_view cause) {
+  return absl::UnavailableError(absl::StrCat("this client has ended: ", cause, "; connect again"));
+}
+
+}  // namespace ferry::server

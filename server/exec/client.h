@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "server/exec/scheduler.h"
+#include "server/memory/budget.h"
+#include "server/memory/tensor_table.h"
+
+namespace ferry::server {
+
+struct ClientOptions {
+  std::string name_space;
+  absl::Duration idle_limit = absl::Seconds(60);
+  bool end_with_stream = false;
+};
+
+// What the daemon holds for one connected client. Any thread may use it.
+class Client {
+ public:
+  // Told why the client ended, as in "its process died".
+  using EndHook = absl::AnyInvocable<void(const std::string& cause)>;
+
+  Client(ClientOptions options, MemoryManager& memory, EventLoop& loop);
+
+  const ClientOptions& options() const { return options_; }
+  const std::string& secret() const { return secret_; }
+  TensorTable& tensors() { return tensors_; }
+  Scheduler& tasks() { return *tasks_; }
+
+  // Bounds the bytes of Read and Write calls that are waiting in the daemon.
+  const std::shared_ptr<Budget>& transfer_budget() const { return transfer_budget_; }
+
+  // Held from checking an op until it is enqueued, so that ops take their places on streams in the
+  // order in which they saw the tensors and took their sequence numbers.
+  std::mutex& submit_mutex() { return submit_mutex_; }
+
+  // Restarts the idle time.
+  void Touch() { last_active_ = EventLoop::Clock::now(); }
+  // The client is not idle while anyone holds the result.
+  std::shared_ptr<void> KeepActive() { return activity_; }
+  absl::Duration IdleTime() const;
+
+  // Runs the hook when the client ends, or now if it has. Returns an id for RemoveEndHook().
+  uint64_t AddEndHook(EndHook hook);
+  void RemoveEndHook(uint64_t id);
+
+  // Runs the hooks and fails the tasks. The memory is the caller's to close, since that is slow.
+  void End(const std::string& cause);
+
+ private:
+  const ClientOptions options_;
+  const std::string secret_;
+  TensorTable tensors_;
+  const std::shared_ptr<Budget> transfer_budget_;
+  const std::shared_ptr<Scheduler> tasks_;
+  std::mutex submit_mutex_;
+  std::atomic<EventLoop::Clock::time_point> last_active_ = EventLoop::Clock::now();
+  const std::shared_ptr<void> activity_ = std::make_shared<char>();
+
+  std::mutex mutex_;
+  std::map<uint64_t, EndHook> end_hooks_;
+  uint64_t hook_count_ = 0;
+  std::optional<std::string> end_cause_;
+};
+
+// What an ended client's calls fail with.
+absl::Status ClientEndedError(absl::string_view cause);
+
+}  // namespace ferry::server

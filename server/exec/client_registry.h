@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "server/exec/client.h"
+#include "server/runtime/thread_pool.h"
+
+namespace ferry::server {
+
+// The clients that have not ended, by secret. Any thread may use it.
+class ClientRegistry {
+ public:
+  ClientRegistry(MemoryManager& memory, EventLoop& loop, ThreadPool& threads)
+      : memory_(memory), loop_(loop), threads_(threads) {}
+
+  absl::StatusOr<std::shared_ptr<Client>> Connect(ClientOptions options);
+  absl::StatusOr<std::shared_ptr<Client>> Find(absl::string_view secret);
+  std::vector<std::shared_ptr<Client>> All();
+
+  // `cause` completes "this client has ended: ". Only the first call for a client counts.
+  void End(const Client& client, const std::string& cause);
+
+  // Ends all clients, and admits no more.
+  void Close();
+
+ private:
+  struct Entry {
+    std::shared_ptr<Client> client;
+    EventLoop::Timer idle_check;
+  };
+
+  EventLoop::Timer ScheduleIdleCheck(const std::string& secret, absl::Duration delay);
+  void CheckIdle(const std::string& secret);
+
+  MemoryManager& memory_;
+  EventLoop& loop_;
+  ThreadPool& threads_;
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, Entry> clients_;
+  bool closed_ = false;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "server/exec/op.h"
+#include "server/runtime/event_loop.h"
+
+namespace ferry::server {
+
+using TaskId = uint64_t;
+
+// Runs one client's ops as tasks. A task starts when it is first on its stream, and no earlier
+// unfinished task overlaps it where either writes. Streams are queues, not threads: whichever
+// thread ends a task starts the next. Any thread may call it, and callbacks run outside its lock.
+class Scheduler : public std::enable_shared_from_this<Scheduler> {
+ public:
+  explicit Scheduler(EventLoop& loop) : loop_(loop) {}
+
+  // Gives the op its place, and starts its deadline, but runs nothing: call StartReady() next. With
+  // `on_end` the task closes as it ends; without, when Wait() has reported it. If it is refused,
+  // `op` and `on_end` are left as they were.
+  absl::StatusOr<TaskId> Enqueue(Op& op, Done& on_end);
+  void StartReady();
+
+  // Replies true or the task's error when it has ended, or false after `timeout`.
+  void Wait(TaskId id, absl::Duration timeout, Reply<bool> reply);
+
+  absl::Status Cancel(TaskId id);
+
+  // Interrupts all tasks, and refuses new ones.
+  void Close(const absl::Status& reason);
+
+  int64_t open_task_count();
+
+ private:
+  struct Waiter {
+    Reply<bool> reply;
+    EventLoop::Timer timer;
+  };
+  struct Task {
+    Op op;
+    Done on_end;
+    EventLoop::Timer deadline;
+    bool started = false;    // Or picked to fail without starting.
+    bool finishing = false;  // Its outcome is settled.
+    bool words_own_error = false;
+    TaskId blocker = 0;  // The earlier task that it was last seen to wait for.
+    std::stop_source stop;
+    absl::Status interruption;
+    std::map<uint64_t, Waiter> waiters;
+  };
+
+  std::optional<TaskId> FindReady();
+  TaskId FindBlocker(TaskId id, const Task& task) const;
+  Launcher LauncherFor(const Task& task);
+  absl::StatusOr<Queue*> QueueFor(StreamId stream, Device& device);
+  void Interrupt(TaskId id, const absl::Status& reason);
+  void Finish(TaskId id, absl::Status outcome);
+  void GiveUpWaiting(TaskId id, uint64_t waiter_id);
+
+  EventLoop& loop_;
+
+  std::mutex mutex_;
+  std::map<TaskId, Task> unfinished_;
+  std::map<TaskId, absl::Status> unreported_;
+  std::map<StreamId, std::set<TaskId>> streams_;
+  std::set<TaskId> streamless_unstarted_;
+  std::map<std::pair<StreamId, const Device*>, std::unique_ptr<Queue>> queues_;
+  uint64_t waiter_count_ = 0;
+  bool starting_ = false;
+  absl::Status closed_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,120 @@
+#include "server/memory/tensor_table.h"
+
+#include <atomic>
+
+#include "core/limits.h"
+
+namespace ferry::server {
+namespace {
+
+uint64_t NextHandle() {
+  static std::atomic<uint64_t> count = 0;
+  return ++count;
+}
+
+absl::Status NoSuch(absl::string_view what, uint64_t id) {
+  return absl::NotFoundError(absl::StrFormat(
+      "this client has no %s %d; it has been freed, or belongs to another client", what, id));
+}
+
+absl::Status ClosedError() { return absl::UnavailableError("this client has ended"); }
+
+}  // namespace
+
+absl::StatusOr<Tensor> TensorTable::Allocate(DeviceId device, DType dtype, Shape shape) {
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Pool> pool, PoolOn(device));
+  Tensor tensor = {.dtype = dtype, .shape = std::move(shape)};
+  FERRY_ASSIGN_OR_RETURN(tensor.storage, pool->Allocate(tensor.bytes()));
+  return tensor;
+}
+
+absl::StatusOr<std::shared_ptr<Pool>> TensorTable::PoolOn(DeviceId device) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return ClosedError();
+  if (const auto pool = pools_.find(device); pool != pools_.end()) return pool->second;
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool, memory_.NewPool(device));
+  return pools_[device] = std::move(pool);
+}
+
+absl::Status TensorTable::CheckRoom(size_t count, absl::string_view what) const {
+  if (closed_) return ClosedError();
+  if (count < kMaxTensors) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("this client has reached the limit of %d %s; free some", kMaxTensors, what));
+}
+
+absl::StatusOr<uint64_t> TensorTable::Add(Tensor tensor) {
+  const std::lock_guard lock(mutex_);
+  FERRY_RETURN_IF_ERROR(CheckRoom(tensors_.size(), "tensors"));
+  return tensors_.emplace(NextHandle(), std::move(tensor)).first->first;
+}
+
+absl::StatusOr<Tensor> TensorTable::Find(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = tensors_.find(id);
+  if (found == tensors_.end()) return NoSuch("tensor", id);
+  return found->second;
+}
+
+absl::Status TensorTable::Remove(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  return tensors_.erase(id) > 0 ? absl::OkStatus() : NoSuch("tensor", id);
+}
+
+void TensorTable::Replace(uint64_t id, const Storage* expected, Tensor replacement) {
+  const std::lock_guard lock(mutex_);
+  const auto found = tensors_.find(id);
+  if (found != tensors_.end() && found->second.storage.get() == expected) {
+    found->second = std::move(replacement);
+  }
+}
+
+absl::StatusOr<uint64_t> TensorTable::Pin(std::shared_ptr<Storage> storage) {
+  const std::lock_guard lock(mutex_);
+  FERRY_RETURN_IF_ERROR(CheckRoom(pins_.size(), "pins"));
+  return pins_.emplace(NextHandle(), std::move(storage)).first->first;
+}
+
+absl::Status TensorTable::Unpin(uint64_t pin_id) {
+  const std::lock_guard lock(mutex_);
+  return pins_.erase(pin_id) > 0 ? absl::OkStatus() : NoSuch("pin", pin_id);
+}
+
+absl::StatusOr<UniqueFd> TensorTable::ExportArena(uint64_t arena_id) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [device, pool] : pools_) {
+    absl::StatusOr<UniqueFd> fd = pool->Export(arena_id);
+    if (!absl::IsNotFound(fd.status())) return fd;
+  }
+  return NoSuch("arena", arena_id);
+}
+
+std::vector<uint64_t> TensorTable::TakeDroppedArenas() {
+  std::vector<uint64_t> dropped;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [device, pool] : pools_) {
+    for (const uint64_t id : pool->TakeDroppedArenas()) dropped.push_back(id);
+  }
+  return dropped;
+}
+
+void TensorTable::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const auto pools = std::exchange(pools_, {});
+  std::vector<std::shared_ptr<Storage>> pinned;
+  for (auto& [id, storage] : pins_) pinned.push_back(std::move(storage));
+  pins_.clear();
+  tensors_.clear();
+  lock.unlock();
+
+  memory_.HoldWhileMapped(std::move(pinned));
+  for (const auto& [device, pool] : pools) pool->Close();
+}
+
+int64_t TensorTable::size() {
+  const std::lock_guard lock(mutex_);
+  return std::ssize(tensors_);
+}
+
+}  // namespace ferry::server

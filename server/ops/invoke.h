@@ -1,0 +1,47 @@
+// Calls a function of any of the forms in ops.h, and replies exactly once.
+#pragma once
+
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "proto/types.pb.h"
+#include "server/exec/scheduler.h"
+#include "server/ops/node.h"
+
+namespace ferry::server {
+
+// Submits the op that `prepare` returns. Replies with 0 when a synchronous op has ended, or with
+// the task's id when an asynchronous one has been accepted. `keep` lives as long as the op.
+void SubmitOp(Client& client, const v1::TaskOptions& options,
+              absl::FunctionRef<absl::StatusOr<Op>()> prepare, std::shared_ptr<void> keep,
+              Reply<TaskId> reply);
+
+template <typename Request, typename Response>
+void Invoke(absl::StatusOr<Response> (*function)(const Caller&, const Request&),
+            const Caller& caller, Request& request, Reply<Response> reply) {
+  reply(function(caller, request));
+}
+
+template <typename Request, typename Response>
+void Invoke(void (*function)(const Caller&, const Request&, Reply<Response>), const Caller& caller,
+            Request& request, Reply<Response> reply) {
+  function(caller, request, std::move(reply));
+}
+
+template <typename Request, typename Response>
+void Invoke(absl::StatusOr<Op> (*function)(const Caller&, Request&, Response&),
+            const Caller& caller, Request& request, Reply<Response> reply) {
+  const auto response = std::make_shared<Response>();
+  SubmitOp(
+      *caller.client, request.task(), [&] { return function(caller, request, *response); },
+      response,
+      [response, reply = std::move(reply)](absl::StatusOr<TaskId> task) mutable {
+        if (!task.ok()) return reply(task.status());
+        if (*task == 0) return reply(std::move(*response));
+        Response accepted = *response;  // A copy, since the running op may read its own.
+        accepted.set_task_id(*task);
+        reply(std::move(accepted));
+      });
+}
+
+}  // namespace ferry::server

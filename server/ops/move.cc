@@ -1,0 +1,78 @@
+#include "server/ops/operands.h"
+#include "server/ops/ops.h"
+
+namespace ferry::server::ops {
+namespace {
+
+// Copies `source` into `destination`, and leaves the handle `id` with `replacement`.
+//
+// The handle changes now, so that ops accepted after this one see it as the move leaves it. If the
+// move fails, the handle gets the source back, and those ops fail too.
+Op CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id, const Tensor& source,
+                  const Tensor& destination, const Tensor& replacement) {
+  client->tensors().Replace(id, source.storage.get(), replacement);
+  // Only a GPU's queue can reach both its own memory and the host's.
+  Device& device = destination.device().id() == DeviceId() ? source.device() : destination.device();
+  return {
+      .reads = {source},
+      .writes = {destination, replacement},
+      .start = RunKernel(device, CastKernel{source.view(), destination.view()}),
+      .finish = [client, id, source, storage = replacement.storage](const absl::Status& outcome) {
+        if (outcome.ok()) return;
+        storage->abandoned = true;
+        client->tensors().Replace(id, storage.get(), source);
+      }};
+}
+
+}  // namespace
+
+absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
+                        v1::MoveResponse& response) {
+  Client& client = *caller.client;
+  FERRY_ASSIGN_OR_RETURN(const Tensor source, Resolve(client, request.source(), "the source"));
+  FERRY_ASSIGN_OR_RETURN(const Tensor destination,
+                         Resolve(client, request.destination(), "the destination"));
+  const uint64_t id = request.source().id();
+  if (id == request.destination().id() && source.data() == destination.data() &&
+      source.shape == destination.shape) {
+    FERRY_ASSIGN_OR_RETURN(const Tensor whole, client.tensors().Find(id));
+    *response.mutable_source() = DescribeTensor(id, whole);
+    return Op{.start = DoNothing};
+  }
+  if (request.source().has_view()) {
+    return InvalidArgument("the source is a view, which cannot be emptied; move a whole tensor");
+  }
+  if (id == request.destination().id()) {
+    return InvalidArgument("the destination is a view of the source; use separate memory");
+  }
+  if (!BroadcastsTo(source.shape, destination.shape)) {
+    return InvalidArgument(
+        "cannot move %s into %s; from the right, each of the source's sizes must be 1 or the "
+        "destination's",
+        source.ToString(), destination.ToString());
+  }
+
+  FERRY_ASSIGN_OR_RETURN(Tensor emptied,
+                         client.tensors().Allocate(source.device().id(), source.dtype, {0}));
+  emptied.shard = source.shard;
+  *response.mutable_source() = DescribeTensor(id, emptied);
+  return CopyAndReplace(caller.client, id, source, destination, emptied);
+}
+
+absl::StatusOr<Op> MoveToDevice(const Caller& caller, v1::MoveToDeviceRequest& request,
+                                v1::MoveToDeviceResponse& response) {
+  TensorTable& tensors = caller.client->tensors();
+  const uint64_t id = request.tensor_id();
+  FERRY_ASSIGN_OR_RETURN(const Tensor source, tensors.Find(id));
+  FERRY_ASSIGN_OR_RETURN(const DeviceId device, DeviceId::Parse(request.device()));
+  if (device == source.device().id()) {
+    *response.mutable_tensor() = DescribeTensor(id, source);
+    return Op{.start = DoNothing};
+  }
+  FERRY_ASSIGN_OR_RETURN(Tensor moved, tensors.Allocate(device, source.dtype, source.shape));
+  moved.shard = source.shard;
+  *response.mutable_tensor() = DescribeTensor(id, moved);
+  return CopyAndReplace(caller.client, id, source, moved, moved);
+}
+
+}  // namespace ferry::server::ops

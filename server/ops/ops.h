@@ -1,0 +1,39 @@
+// The function behind each call that a client makes; the protos say what they mean. There are three
+// forms, and Invoke() in invoke.h serves them alike:
+//
+//   StatusOr<Response> F(caller, request)        answers at once;
+//   void F(caller, request, Reply<Response>)     answers later;
+//   StatusOr<Op> F(caller, request, response)    checks the request and returns a task's work.
+//
+// In the last, `response` lives until the op has finished, and `request` may be moved from.
+#pragma once
+
+#include "proto/clients.pb.h"
+#include "server/exec/op.h"
+#include "server/ops/node.h"
+
+namespace ferry::server::ops {
+
+// tasks.cc
+absl::StatusOr<v1::RenewResponse> Renew(const Caller&, const v1::RenewRequest&);
+absl::StatusOr<v1::DisconnectResponse> Disconnect(const Caller&, const v1::DisconnectRequest&);
+void WaitTask(const Caller&, const v1::WaitTaskRequest&, Reply<v1::WaitTaskResponse>);
+absl::StatusOr<v1::CancelTaskResponse> CancelTask(const Caller&, const v1::CancelTaskRequest&);
+
+// allocate.cc
+absl::StatusOr<Op> Allocate(const Caller&, v1::AllocateRequest&, v1::AllocateResponse&);
+absl::StatusOr<v1::DescribeResponse> Describe(const Caller&, const v1::DescribeRequest&);
+absl::StatusOr<v1::FreeResponse> Free(const Caller&, const v1::FreeRequest&);
+
+// access.cc
+absl::StatusOr<Op> Read(const Caller&, v1::ReadRequest&, v1::ReadResponse&);
+absl::StatusOr<Op> Write(const Caller&, v1::WriteRequest&, v1::WriteResponse&);
+absl::StatusOr<v1::PinResponse> Pin(const Caller&, const v1::PinRequest&);
+absl::StatusOr<v1::UnpinResponse> Unpin(const Caller&, const v1::UnpinRequest&);
+absl::StatusOr<Op> Synchronize(const Caller&, v1::SynchronizeRequest&, v1::SynchronizeResponse&);
+
+// move.cc
+absl::StatusOr<Op> Move(const Caller&, v1::MoveRequest&, v1::MoveResponse&);
+absl::StatusOr<Op> MoveToDevice(const Caller&, v1::MoveToDeviceRequest&, v1::MoveToDeviceResponse&);
+
+}  // namespace ferry::server::ops

@@ -1,0 +1,30 @@
+// The calls that a client makes. One line here serves both the unary RPC and the Submit stream.
+#pragma once
+
+#include "proto/clients.pb.h"
+#include "server/ops/node.h"
+
+// CALL(service, method, field): `method` is also the function in ops.h, and `field` is the member
+// of Call and Result.
+#define FERRY_CLIENT_CALLS(CALL)          \
+  CALL(Clients, Renew, renew)             \
+  CALL(Clients, Disconnect, disconnect)   \
+  CALL(Tensors, Allocate, allocate)       \
+  CALL(Tensors, Describe, describe)       \
+  CALL(Tensors, Free, free)               \
+  CALL(Tensors, Read, read)               \
+  CALL(Tensors, Write, write)             \
+  CALL(Tensors, Pin, pin)                 \
+  CALL(Tensors, Unpin, unpin)             \
+  CALL(Tensors, Synchronize, synchronize) \
+  CALL(Tasks, WaitTask, wait_task)        \
+  CALL(Tasks, CancelTask, cancel_task)    \
+  CALL(Ops, Move, move)                   \
+  CALL(Ops, MoveToDevice, move_to_device)
+
+namespace ferry::server {
+
+// Serves one call of a stream. The result has the call's id.
+void Dispatch(const Caller& caller, v1::Call& call, absl::AnyInvocable<void(v1::Result)> on_result);
+
+}  // namespace ferry::server

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/unique_fd.h"
+#include "core/unix_socket.h"
+#include "server/exec/client_registry.h"
+#include "server/runtime/event_loop.h"
+
+namespace ferry::server {
+
+// The socket over which local clients get their arenas, and by which the daemon watches their
+// processes; see DescriptorRequest in clients.proto. It runs on the event loop, which must be
+// stopped before this is destroyed.
+class DescriptorServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<DescriptorServer>> Start(const std::string& path,
+                                                                 EventLoop& loop,
+                                                                 ClientRegistry& clients);
+
+ private:
+  struct Connection {
+    UniqueFd socket;
+    UniqueFd process;
+    std::shared_ptr<Client> client;
+    std::shared_ptr<void> keep_active;
+  };
+
+  DescriptorServer(UniqueFd listener, EventLoop& loop, ClientRegistry& clients)
+      : listener_(std::move(listener)), loop_(loop), clients_(clients) {}
+
+  absl::Status Listen();
+  void Accept();
+  void Answer(const std::shared_ptr<Connection>& connection);
+  absl::StatusOr<UniqueFd> Serve(const std::shared_ptr<Connection>& connection, Packet packet);
+  void Drop(Connection& connection, const std::string& cause);
+
+  const UniqueFd listener_;
+  EventLoop& loop_;
+  ClientRegistry& clients_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,14 @@
+#include "proto/node.grpc.pb.h"
+#include "server/ops/node.h"
+#include "server/rpc/router.h"
+#include "server/rpc/services.h"
+
+namespace ferry::server {
+
+void AddNodeService(Router& router, Node& node) {
+  router.AddUnary(router.AddService<v1::Node>(), &v1::Node::AsyncService::RequestGetStatus,
+                  [&node](const grpc::ServerContext&, const v1::GetStatusRequest&,
+                          Reply<v1::NodeStatus> reply) { DescribeNode(node, std::move(reply)); });
+}
+
+}  // namespace ferry::server

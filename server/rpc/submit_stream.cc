@@ -1,0 +1,107 @@
+#include "server/rpc/submit_stream.h"
+
+#include "core/limits.h"
+#include "server/rpc/call_table.h"
+#include "server/rpc/router.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr int64_t kMaxOutboxBytes = 32 * kMiB;
+// Under the 4 MiB that gRPC clients accept by default.
+constexpr int64_t kMaxBatchBytes = 2 * kMiB;
+
+int64_t Footprint(const v1::Result& result) {
+  return static_cast<int64_t>(result.ByteSizeLong() + sizeof(result));
+}
+
+}  // namespace
+
+void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client) {
+  if (!client.ok()) return Close(client.status());
+  client_ = *std::move(client);
+  end_hook_ = client_->AddEndHook([weak = weak_from_this()](const std::string& cause) {
+    if (const auto self = weak.lock()) self->Close(ClientEndedError(cause));
+  });
+  DispatchCalls();
+}
+
+void SubmitStream::DispatchCalls() {
+  const Caller caller = {node_, client_};
+  while (true) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (closing_) return;
+      paused_ = outbox_bytes_ > kMaxOutboxBytes;
+      if (paused_) return;
+      if (next_call_ == request_.calls_size()) {
+        request_ = {};
+        next_call_ = 0;
+        stream_.Read(&request_, Tag([self = shared_from_this()](bool ok) { self->OnRead(ok); }));
+        return;
+      }
+      ++unanswered_;
+    }
+    client_->Touch();
+    Dispatch(caller, *request_.mutable_calls(next_call_++),
+             [self = shared_from_this()](v1::Result result) { self->OnResult(std::move(result)); });
+  }
+}
+
+void SubmitStream::OnRead(bool ok) {
+  if (ok) return DispatchCalls();
+  client_->RemoveEndHook(end_hook_);
+  if (client_->options().end_with_stream) node_.clients.End(*client_, "its connection closed");
+  Close(absl::OkStatus());
+}
+
+void SubmitStream::OnResult(v1::Result result) {
+  const std::lock_guard lock(mutex_);
+  --unanswered_;
+  if (result.id() != 0 && !broken_) {
+    outbox_bytes_ += Footprint(result);
+    outbox_.push_back(std::move(result));
+  }
+  WriteOrFinish();
+}
+
+void SubmitStream::OnWritten(bool ok) {
+  std::unique_lock lock(mutex_);
+  writing_ = false;
+  if (!ok) {
+    broken_ = true;
+    outbox_.clear();
+    outbox_bytes_ = 0;
+  }
+  WriteOrFinish();
+  if (!std::exchange(paused_, false)) return;
+  lock.unlock();
+  DispatchCalls();
+}
+
+void SubmitStream::Close(absl::Status status) {
+  const std::lock_guard lock(mutex_);
+  if (!closing_) closing_ = std::move(status);
+  WriteOrFinish();
+}
+
+void SubmitStream::WriteOrFinish() {
+  if (writing_ || finished_) return;
+  if (!outbox_.empty()) {
+    v1::SubmitResponse batch;
+    int64_t batch_bytes = 0;
+    do {
+      batch_bytes += Footprint(outbox_.front());
+      *batch.add_results() = std::move(outbox_.front());
+      outbox_.pop_front();
+    } while (!outbox_.empty() && batch_bytes + Footprint(outbox_.front()) <= kMaxBatchBytes);
+    outbox_bytes_ -= batch_bytes;
+    writing_ = true;
+    stream_.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));
+  } else if (closing_ && unanswered_ == 0) {
+    finished_ = true;
+    stream_.Finish(ToGrpcStatus(*closing_, context_), Tag([self = shared_from_this()](bool) {}));
+  }
+}
+
+}  // namespace ferry::server

@@ -17,7 +17,6 @@ absl::Status CheckShape(const Shape& shape) {
     return InvalidArgument("the shape has %d dimensions; merge some to meet the limit of %d",
                            shape.size(), kMaxDimensions);
   }
-  constexpr int64_t kMaxElements = int64_t{1} << 58;
   int64_t product = 1;  // Without the zeros, so that no partial product overflows either.
   for (const int64_t size : shape) {
     if (size < 0) return InvalidArgument("the shape %s has a negative size", FormatShape(shape));

@@ -14,6 +14,9 @@ namespace ferry {
 // Empty for a 0-d tensor, which has one element.
 using Shape = std::vector<int64_t>;
 
+// So that the bytes, in any dtype, fit in 63 bits.
+inline constexpr int64_t kMaxElements = int64_t{1} << 58;
+
 // Where a tensor lies in a larger one that is split over ranks.
 struct Shard {
   bool operator==(const Shard&) const = default;
@@ -32,7 +35,7 @@ struct TensorView {
   Shape shape;
 };
 
-// Passes if no size is negative and the bytes, in any dtype, fit in 63 bits.
+// Passes if no size is negative, and the dimensions and elements are within their limits.
 absl::Status CheckShape(const Shape& shape);
 
 // Requires a shape that passed CheckShape().

@@ -108,6 +108,66 @@ absl::Status Client::Move(const Tensor& source, const Tensor& destination) const
   return absl::OkStatus();
 }
 
+absl::StatusOr<Tensor> Client::SliceIntervals(const Tensor& source,
+                                              const Intervals& intervals) const {
+  v1::Call call;
+  v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
+  FERRY_RETURN_IF_ERROR(source.Encode(*connection_, *request.mutable_source()));
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
+                         CallWithIntervals(call, *request.mutable_intervals(), intervals));
+  return Tensor(connection_, result.slice_intervals().destination());
+}
+
+absl::Status Client::SliceIntervals(const Tensor& source, const Intervals& intervals,
+                                    const Tensor& out) const {
+  v1::Call call;
+  v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
+  FERRY_RETURN_IF_ERROR(SetOperands(source, out, request));
+  return CallWithIntervals(call, *request.mutable_intervals(), intervals).status();
+}
+
+absl::Status Client::SetIntervals(const Tensor& source, const Tensor& destination,
+                                  const Intervals& intervals) const {
+  v1::Call call;
+  v1::SetIntervalsRequest& request = *call.mutable_set_intervals();
+  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, request));
+  return CallWithIntervals(call, *request.mutable_intervals(), intervals).status();
+}
+
+absl::StatusOr<Tensor> Client::UploadIntervals(absl::Span<const Interval> intervals) const {
+  const int64_t count = std::ssize(intervals);
+  return FromBytes(intervals.data(), count * int64_t{sizeof(Interval)}, {count, 2}, DType::kInt64);
+}
+
+absl::StatusOr<v1::Result> Client::CallWithIntervals(v1::Call& call, v1::Intervals& proto,
+                                                     const Intervals& intervals) const {
+  if (const auto* tensor = std::get_if<Tensor>(&intervals)) {
+    FERRY_RETURN_IF_ERROR(tensor->Encode(*connection_, *proto.mutable_tensor()));
+    return connection_->Call(std::move(call));
+  }
+  const auto list = std::get<absl::Span<const Interval>>(intervals);
+  // Past this, the round trips of an upload cost less than encoding the list.
+  if (constexpr size_t kLongestInline = 16384; list.size() > kLongestInline) {
+    FERRY_ASSIGN_OR_RETURN(const Tensor uploaded, UploadIntervals(list));
+    return CallWithIntervals(call, proto, uploaded);
+  }
+  for (const Interval& interval : list) {
+    proto.add_bounds(interval.start);
+    proto.add_bounds(interval.end);
+  }
+  return connection_->Call(std::move(call));
+}
+
+absl::Status Client::ConvertFp8(const Tensor& source, const Tensor& destination,
+                                const Fp8Options& options) const {
+  v1::Call call;
+  v1::ConvertFp8Request& request = *call.mutable_convert_fp8();
+  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, request));
+  if (options.format) request.set_format(ToProto(*options.format));
+  request.set_scale(options.scale);
+  return connection_->Call(std::move(call)).status();
+}
+
 absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,
                                                const Topology& target) const {
   FERRY_RETURN_IF_ERROR(connection_->CheckProcess());

@@ -9,14 +9,22 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "absl/time/time.h"
 #include "client/cpp/tensor.h"
+#include "core/interval.h"
 #include "core/status.h"
 #include "plan/reshape.h"
 #include "proto/node.pb.h"
 
 namespace ferry {
+
+namespace v1 {
+class Call;
+class Intervals;
+class Result;
+}  // namespace v1
 
 struct ConnectOptions {
   // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else this user's default socket.
@@ -32,6 +40,16 @@ struct ConnectOptions {
 struct TensorOptions {
   std::string device = "cpu";
   std::optional<Shard> shard;
+};
+
+// A list of intervals, or an int64[n,2] tensor that holds one; see Client::UploadIntervals().
+using Intervals = std::variant<absl::Span<const Interval>, Tensor>;
+
+struct Fp8Options {
+  // An FP8 dtype. Default: the FP8 tensor's own, or E4M3FN if that is uint8.
+  std::optional<DType> format;
+  // Encoding divides by it, and decoding multiplies.
+  float scale = 1;
 };
 
 // One client of one daemon. Copies share it, and any thread may call any method. Ops block until
@@ -61,6 +79,22 @@ class Client {
   // Copies with broadcasting and casting, and then leaves `source` with shape [0].
   absl::Status Move(const Tensor& source, const Tensor& destination) const;
 
+  // The source's intervals, back to back and in the order given: in a new 1-d tensor, or in `out`.
+  absl::StatusOr<Tensor> SliceIntervals(const Tensor& source, const Intervals& intervals) const;
+  absl::Status SliceIntervals(const Tensor& source, const Intervals& intervals,
+                              const Tensor& out) const;
+
+  // The inverse: writes the packed source to the destination's intervals, which must not overlap.
+  absl::Status SetIntervals(const Tensor& source, const Tensor& destination,
+                            const Intervals& intervals) const;
+
+  // For a list that is used more than once.
+  absl::StatusOr<Tensor> UploadIntervals(absl::Span<const Interval> intervals) const;
+
+  // To or from FP8; the dtypes give the direction.
+  absl::Status ConvertFp8(const Tensor& source, const Tensor& destination,
+                          const Fp8Options& options = {}) const;
+
   // See plan/reshape.h.
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;
   absl::StatusOr<bool> CanReshape(const Topology& source, const Topology& target) const;
@@ -74,6 +108,10 @@ class Client {
 
   template <typename Request>
   absl::Status SetOperands(const Tensor& source, const Tensor& destination, Request& request) const;
+
+  // Makes `call`, of which `proto` is a part, with these intervals.
+  absl::StatusOr<v1::Result> CallWithIntervals(v1::Call& call, v1::Intervals& proto,
+                                               const Intervals& intervals) const;
 
   std::shared_ptr<internal::Connection> connection_;
 };

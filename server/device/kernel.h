@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "core/shape.h"
+#include "kernels/fp8/fp8.h"
+#include "kernels/intervals/interval_plan.h"
 
 namespace ferry::server {
 
@@ -36,6 +38,23 @@ struct CastKernel {
   TensorView to;
 };
 
-using Kernel = std::variant<PrepareKernel, CopyKernel, CastKernel>;
+// See kernels/intervals/intervals.h.
+struct IntervalsKernel {
+  std::shared_ptr<const IntervalPlan> plan;
+  std::byte* whole = nullptr;
+  std::byte* packed = nullptr;
+  int64_t element_bytes = 0;
+};
+
+// See kernels/fp8/fp8.h.
+struct Fp8Kernel {
+  Fp8Conversion conversion;
+  bool encode = true;
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  int64_t count = 0;
+};
+
+using Kernel = std::variant<PrepareKernel, CopyKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
 
 }  // namespace ferry::server

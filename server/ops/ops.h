@@ -36,4 +36,12 @@ absl::StatusOr<Op> Synchronize(const Caller&, v1::SynchronizeRequest&, v1::Synch
 absl::StatusOr<Op> Move(const Caller&, v1::MoveRequest&, v1::MoveResponse&);
 absl::StatusOr<Op> MoveToDevice(const Caller&, v1::MoveToDeviceRequest&, v1::MoveToDeviceResponse&);
 
+// intervals.cc
+absl::StatusOr<Op> SliceIntervals(const Caller&, v1::SliceIntervalsRequest&,
+                                  v1::SliceIntervalsResponse&);
+absl::StatusOr<Op> SetIntervals(const Caller&, v1::SetIntervalsRequest&, v1::SetIntervalsResponse&);
+
+// convert_fp8.cc
+absl::StatusOr<Op> ConvertFp8(const Caller&, v1::ConvertFp8Request&, v1::ConvertFp8Response&);
+
 }  // namespace ferry::server::ops

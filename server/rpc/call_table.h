@@ -6,21 +6,24 @@
 
 // CALL(service, method, field): `method` is also the function in ops.h, and `field` is the member
 // of Call and Result.
-#define FERRY_CLIENT_CALLS(CALL)          \
-  CALL(Clients, Renew, renew)             \
-  CALL(Clients, Disconnect, disconnect)   \
-  CALL(Tensors, Allocate, allocate)       \
-  CALL(Tensors, Describe, describe)       \
-  CALL(Tensors, Free, free)               \
-  CALL(Tensors, Read, read)               \
-  CALL(Tensors, Write, write)             \
-  CALL(Tensors, Pin, pin)                 \
-  CALL(Tensors, Unpin, unpin)             \
-  CALL(Tensors, Synchronize, synchronize) \
-  CALL(Tasks, WaitTask, wait_task)        \
-  CALL(Tasks, CancelTask, cancel_task)    \
-  CALL(Ops, Move, move)                   \
-  CALL(Ops, MoveToDevice, move_to_device)
+#define FERRY_CLIENT_CALLS(CALL)             \
+  CALL(Clients, Renew, renew)                \
+  CALL(Clients, Disconnect, disconnect)      \
+  CALL(Tensors, Allocate, allocate)          \
+  CALL(Tensors, Describe, describe)          \
+  CALL(Tensors, Free, free)                  \
+  CALL(Tensors, Read, read)                  \
+  CALL(Tensors, Write, write)                \
+  CALL(Tensors, Pin, pin)                    \
+  CALL(Tensors, Unpin, unpin)                \
+  CALL(Tensors, Synchronize, synchronize)    \
+  CALL(Tasks, WaitTask, wait_task)           \
+  CALL(Tasks, CancelTask, cancel_task)       \
+  CALL(Ops, Move, move)                      \
+  CALL(Ops, MoveToDevice, move_to_device)    \
+  CALL(Ops, SliceIntervals, slice_intervals) \
+  CALL(Ops, SetIntervals, set_intervals)     \
+  CALL(Ops, ConvertFp8, convert_fp8)
 
 namespace ferry::server {
 

@@ -7,6 +7,8 @@
 #include "core/pages.h"
 #include "kernels/cast/cast.h"
 #include "kernels/copy/copy.h"
+#include "kernels/fp8/fp8.h"
+#include "kernels/intervals/intervals.h"
 
 namespace ferry::server {
 namespace {
@@ -52,6 +54,27 @@ Loop AsLoop(CastKernel kernel) {
   const StoreHint hint = StoreHintFor(kernel.to.bytes());
   return {count, width, [kernel = std::move(kernel), hint](int64_t begin, int64_t end) {
             Cast(kernel.from, kernel.to, begin, end, hint);
+          }};
+}
+
+Loop AsLoop(IntervalsKernel kernel) {
+  const int64_t count = kernel.plan->packed_count();
+  const int64_t width = kernel.element_bytes;
+  const StoreHint hint = StoreHintFor(count * width);
+  return {count, width, [kernel = std::move(kernel), width, hint](int64_t begin, int64_t end) {
+            CopyIntervals(*kernel.plan, kernel.whole, kernel.packed, width, begin, end, hint);
+          }};
+}
+
+Loop AsLoop(Fp8Kernel kernel) {
+  const int64_t width = SizeOf(kernel.conversion.wide);
+  const int64_t in_width = kernel.encode ? width : 1;
+  const int64_t out_width = kernel.encode ? 1 : width;
+  const StoreHint hint = StoreHintFor(kernel.count * out_width);
+  return {kernel.count, width, [=](int64_t begin, int64_t end) {
+            const auto convert = kernel.encode ? EncodeFp8 : DecodeFp8;
+            convert(kernel.conversion, kernel.in + begin * in_width, kernel.out + begin * out_width,
+                    end - begin, hint);
           }};
 }
 

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "core/interval.h"
+#include "core/status.h"
+
+namespace ferry {
+
+// A checked, private copy of an interval list. The intervals' elements, laid end to end in the
+// order given, are the *packed* tensor; the tensor that they index is the *whole* one.
+class IntervalPlan {
+ public:
+  enum class Direction { kSlice, kSet };  // Whole to packed, and packed to whole.
+
+  // A run ends where the next one starts in the packed tensor.
+  struct Run {
+    int64_t whole_offset;
+    int64_t packed_offset;
+  };
+
+  // The most memory that Make() uses.
+  static int64_t ScratchBytes(int64_t interval_count, Direction direction);
+
+  // Reads each interval exactly once, so another process may be changing the list. InvalidArgument,
+  // naming the interval, if one is reversed or out of range, or if two overlap in a set.
+  static absl::StatusOr<IntervalPlan> Make(absl::Span<const Interval> intervals,
+                                           int64_t whole_count, Direction direction);
+
+  Direction direction() const { return direction_; }
+  int64_t packed_count() const { return runs_.back().packed_offset; }
+
+  // One for each interval, and a last one that only ends them.
+  absl::Span<const Run> runs() const { return runs_; }
+
+ private:
+  explicit IntervalPlan(Direction direction) : direction_(direction) {}
+
+  Interval IntervalAt(size_t index) const;
+  absl::Status CheckDisjoint() const;
+
+  Direction direction_;
+  std::vector<Run> runs_;
+};
+
+}  // namespace ferry

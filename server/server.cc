@@ -46,20 +46,26 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
     : loop_(std::move(loop)),
       threads_(options.threads),
-      memory_(*loop_, threads_),
+      memory_(*loop_, threads_, NewCpuDevice(threads_),
+              options.memory_limit.value_or(HostMemory() / 2)),
       clients_(memory_, *loop_, threads_),
-      node_{options.node_name.empty() ? HostName() : options.node_name, threads_, memory_,
-            clients_} {
-  memory_.AddDevice(NewCpuDevice(threads_), options.memory_limit.value_or(HostMemory() / 2));
-}
+      peers_(options.token),
+      cluster_({.node_name = options.node_name.empty() ? HostName() : options.node_name}, peers_,
+               *loop_),
+      groups_({cluster_, *loop_, blocking_, memory_.host()}),
+      node_{threads_, memory_, clients_, cluster_, groups_} {}
 
 Server::~Server() {
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
   // First answer every call, since the endpoints wait for that. Then stop the threads, so that
   // nothing runs while the parts are destroyed.
   clients_.Close();
+  groups_.Close();
+  cluster_.Stop();
+  peers_.Stop();
   endpoints_.clear();
   loop_->Stop();
+  blocking_.Stop();
   threads_.Stop();
 }
 

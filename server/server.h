@@ -5,12 +5,16 @@
 #include <vector>
 
 #include "core/status.h"
+#include "server/cluster/cluster.h"
+#include "server/comm/group_registry.h"
 #include "server/exec/client_registry.h"
 #include "server/memory/memory_manager.h"
 #include "server/ops/node.h"
 #include "server/options.h"
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
+#include "server/rpc/grpc_peer_control.h"
+#include "server/runtime/blocking_pool.h"
 #include "server/runtime/event_loop.h"
 #include "server/runtime/thread_pool.h"
 #include "server/socket_lock.h"
@@ -37,6 +41,10 @@ class Server {
   ThreadPool threads_;
   MemoryManager memory_;
   ClientRegistry clients_;
+  GrpcPeerControl peers_;
+  Cluster cluster_;
+  BlockingPool blocking_;
+  GroupRegistry groups_;
   Node node_;
   std::unique_ptr<DescriptorServer> descriptors_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;

@@ -27,6 +27,20 @@ void PrintText(const v1::NodeStatus& status) {
                  FormatSize(memory.used_bytes()), FormatSize(memory.reserved_bytes()),
                  FormatSize(memory.limit_bytes()));
   }
+  for (const v1::NodeStatus::Group& group : status.groups()) {
+    absl::PrintF("group    %s%s: %d ranks on %d nodes, %s here, %d collectives finished\n",
+                 Quote(group.name()),
+                 group.namespace_().empty() ? "" : " of " + Quote(group.namespace_()), group.size(),
+                 group.node_count(), FormatRanks(group.local_ranks()),
+                 group.finished_collective_count());
+  }
+  for (const v1::Member& member : status.members()) {
+    absl::PrintF("member   %s%s%s\n", Quote(member.name()),
+                 member.address().empty() ? "" : " at " + Printable(member.address(), 256),
+                 &member == &status.members(0) ? ", coordinator" : "");
+  }
+  if (!status.coordinator_error().empty())
+    absl::PrintF("cluster  unknown: %s\n", status.coordinator_error());
 }
 
 }  // namespace

@@ -168,6 +168,21 @@ absl::Status Client::ConvertFp8(const Tensor& source, const Tensor& destination,
   return connection_->Call(std::move(call)).status();
 }
 
+absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int size,
+                                        const GroupOptions& options) const {
+  FERRY_RETURN_IF_ERROR(CheckName("group name", name));
+  FERRY_RETURN_IF_ERROR(CheckName("backend", options.backend));
+  v1::Call call;
+  v1::JoinGroupRequest& request = *call.mutable_join_group();
+  request.set_name(name);
+  request.set_rank(rank);
+  request.set_size(size);
+  request.set_backend(options.backend);
+  *request.mutable_timeout() = ToProto(options.timeout);
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  return Group(connection_, result.join_group().group_id(), rank, size);
+}
+
 absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,
                                                const Topology& target) const {
   FERRY_RETURN_IF_ERROR(connection_->CheckProcess());

@@ -12,6 +12,7 @@
 #include <variant>
 
 #include "absl/time/time.h"
+#include "client/cpp/group.h"
 #include "client/cpp/tensor.h"
 #include "core/interval.h"
 #include "core/status.h"
@@ -50,6 +51,13 @@ struct Fp8Options {
   std::optional<DType> format;
   // Encoding divides by it, and decoding multiplies.
   float scale = 1;
+};
+
+struct GroupOptions {
+  // "auto" or "gloo".
+  std::string backend = "auto";
+  // For joining, and for each collective.
+  absl::Duration timeout = absl::Seconds(600);
 };
 
 // One client of one daemon. Copies share it, and any thread may call any method. Ops block until
@@ -94,6 +102,11 @@ class Client {
   // To or from FP8; the dtypes give the direction.
   absl::Status ConvertFp8(const Tensor& source, const Tensor& destination,
                           const Fp8Options& options = {}) const;
+
+  // Takes one seat of a named group, and blocks until all are taken, through any daemons of the
+  // cluster.
+  absl::StatusOr<Group> JoinGroup(const std::string& name, int rank, int size,
+                                  const GroupOptions& options = {}) const;
 
   // See plan/reshape.h.
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;

@@ -36,8 +36,8 @@ struct Op {
   // Must not block. It calls `Done` once it has stopped touching its tensors.
   absl::AnyInvocable<void(const Launcher&, Done)> start;
 
-  // Optional. Told, at most once, of a cancellation or a missed deadline, started or not. A started
-  // op that has this words its own error.
+  // Optional. Told, at most once, of a cancellation or a missed deadline, started or not. The
+  // reason becomes the task's error, unless the op has more to say about a missed deadline.
   absl::AnyInvocable<void(const absl::Status& reason)> interrupt;
 
   // Optional. Runs once with the outcome, started or not, before anyone else learns of it.

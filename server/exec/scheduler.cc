@@ -50,7 +50,6 @@ absl::StatusOr<TaskId> Scheduler::Enqueue(Op& op, Done& on_end) {
   Task& task = unfinished_[id];
   task.op = std::move(op);
   task.on_end = std::move(on_end);
-  task.words_own_error = task.op.interrupt != nullptr;
   task.deadline =
       loop_.After(task.op.timeout, [weak = weak_from_this(), id, timeout = task.op.timeout] {
         if (const auto self = weak.lock()) {
@@ -155,8 +154,10 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
   std::unique_lock lock(mutex_);
   Task& task = unfinished_.at(id);
   task.finishing = true;
-  if (!outcome.ok() && !task.interruption.ok() && !task.words_own_error)
+  if (!outcome.ok() && !task.interruption.ok() &&
+      (absl::IsCancelled(outcome) || !absl::IsDeadlineExceeded(task.interruption))) {
     outcome = task.interruption;
+  }
   // While the task still holds back those that depend on it.
   if (auto finish = std::move(task.op.finish)) {
     lock.unlock();

@@ -48,8 +48,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     EventLoop::Timer deadline;
     bool started = false;    // Or picked to fail without starting.
     bool finishing = false;  // Its outcome is settled.
-    bool words_own_error = false;
-    TaskId blocker = 0;  // The earlier task that it was last seen to wait for.
+    TaskId blocker = 0;      // The earlier task that it was last seen to wait for.
     std::stop_source stop;
     absl::Status interruption;
     std::map<uint64_t, Waiter> waiters;

@@ -12,13 +12,16 @@ constexpr std::chrono::seconds kKeepEmptyArenas(30);
 
 }  // namespace
 
-MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads)
-    : loop_(loop), threads_(threads) {}
+MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
+                             int64_t host_limit_bytes)
+    : loop_(loop), threads_(threads) {
+  AddDevice(std::move(host), host_limit_bytes);
+  ScheduleUpkeep();
+}
 
 void MemoryManager::AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes) {
   const DeviceId id = device->id();
   const std::lock_guard lock(reclaim_mutex_);
-  if (devices_.empty()) ScheduleUpkeep();
   devices_[id] = {
       .device = std::move(device),
       .budget = std::make_unique<Budget>(limit_bytes, "the memory of " + id.ToString(),

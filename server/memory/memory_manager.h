@@ -24,9 +24,10 @@ class MemoryManager {
     int64_t reserved_bytes = 0;
   };
 
-  MemoryManager(EventLoop& loop, ThreadPool& threads);
+  MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
+                int64_t host_limit_bytes);
 
-  // Before any other call. The host must be among them.
+  // Before any client connects.
   void AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes);
 
   // Unavailable, with the devices that there are, if there is no such device.

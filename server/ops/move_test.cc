@@ -19,7 +19,6 @@ constexpr DeviceId kSecond = {DeviceId::Kind::kCuda, 0}, kThird = {DeviceId::Kin
 class MoveTest : public testing::Test {
  protected:
   MoveTest() {
-    memory_.AddDevice(NewCpuDevice(threads_), 8 * kMiB);
     memory_.AddDevice(NewCpuDevice(threads_, kSecond), 8 * kMiB);
     memory_.AddDevice(NewCpuDevice(threads_, kThird), 8 * kMiB);
     client_ = Must(clients_.Connect({}));
@@ -38,7 +37,7 @@ class MoveTest : public testing::Test {
   template <typename Function, typename Request, typename Response>
   absl::Status Call(Function function, Request request, Response) {
     auto outcome = std::make_shared<std::promise<absl::Status>>();
-    Invoke(function, Caller{*node_, client_}, request,
+    Invoke(function, Caller{node_, client_}, request,
            Reply<Response>([outcome](auto response) { outcome->set_value(response.status()); }));
     return outcome->get_future().get();
   }
@@ -73,9 +72,15 @@ class MoveTest : public testing::Test {
   const Shard kShard = {{9}, {6}};
   std::unique_ptr<EventLoop> loop_ = Must(EventLoop::Start());
   ThreadPool threads_{2};
-  MemoryManager memory_{*loop_, threads_};
+  MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 8 * kMiB};
   ClientRegistry clients_{memory_, *loop_, threads_};
-  std::unique_ptr<Node> node_{new Node{"test", threads_, memory_, clients_}};
+  struct : PeerControl {
+    void Call(const std::string&, v1::PeerRequest, absl::Duration, PeerReply) override { FAIL(); }
+  } no_peers_;
+  Cluster cluster_{{}, no_peers_, *loop_};
+  BlockingPool blocking_;
+  GroupRegistry groups_{{cluster_, *loop_, blocking_, memory_.host()}};
+  Node node_ = {threads_, memory_, clients_, cluster_, groups_};
   std::shared_ptr<Client> client_;
   uint64_t id_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <ctime>
 #include <fstream>
 
+#include "core/text.h"
 #include "core/version.h"
 #include "core/wire.h"
 
@@ -26,7 +27,7 @@ void DescribeProcess(v1::NodeStatus& status) {
 
 void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
   v1::NodeStatus status;
-  status.set_name(node.name);
+  status.set_name(node.cluster.self().name());
   status.set_version(kVersion);
   status.set_thread_count(node.threads.thread_count());
   for (const std::shared_ptr<Client>& client : node.clients.All()) {
@@ -41,8 +42,41 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
     memory.set_used_bytes(usage.used_bytes);
     memory.set_reserved_bytes(usage.reserved_bytes);
   }
+  for (const std::shared_ptr<Group>& group : node.groups.All())
+    *status.add_groups() = group->Describe();
   DescribeProcess(status);
-  reply(std::move(status));
+
+  v1::PeerRequest request;
+  request.mutable_list_members();
+  node.cluster.AskCoordinator(
+      std::move(request), absl::Seconds(2),
+      [status, reply = std::move(reply)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
+        if (response.ok()) *status.mutable_members() = response->members();
+        status.set_coordinator_error(ToProto(response.status()).message());
+        reply(std::move(status));
+      });
+}
+
+void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
+  if (request.protocol_version() != kPeerProtocolVersion) {
+    return reply(InvalidArgument(
+        "node %s speaks protocol %d and not %d; run one release on all nodes",
+        Quote(node.cluster.self().name()), kPeerProtocolVersion, request.protocol_version()));
+  }
+  v1::PeerResponse response;
+  if (request.has_end_epoch()) {
+    if (const auto group = node.groups.FindEpoch(request.end_epoch().epoch_id())) {
+      group->HearEnd(Ending::FromProto(request.end_epoch()));
+    }
+  } else if (request.has_find_late_ranks()) {
+    if (const auto group = node.groups.FindEpoch(request.find_late_ranks().epoch_id())) {
+      for (const int rank : group->LateRanks(request.find_late_ranks().sequence()))
+        response.add_late_ranks(rank);
+    }
+  } else {
+    return node.cluster.Serve(request, std::move(reply));
+  }
+  reply(std::move(response));
 }
 
 }  // namespace ferry::server

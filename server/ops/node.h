@@ -1,22 +1,23 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "proto/node.pb.h"
+#include "server/cluster/cluster.h"
+#include "server/comm/group_registry.h"
 #include "server/exec/client_registry.h"
 #include "server/memory/memory_manager.h"
-#include "server/runtime/event_loop.h"
 #include "server/runtime/thread_pool.h"
 
 namespace ferry::server {
 
 // The parts of the daemon that calls work on. The Server owns them.
 struct Node {
-  std::string name;
   ThreadPool& threads;
   MemoryManager& memory;
   ClientRegistry& clients;
+  Cluster& cluster;
+  GroupRegistry& groups;
 };
 
 // A call's node, and the client on whose behalf it is made.
@@ -26,5 +27,8 @@ struct Caller {
 };
 
 void DescribeNode(Node& node, Reply<v1::NodeStatus> reply);
+
+// Serves another daemon's request.
+void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply);
 
 }  // namespace ferry::server

@@ -44,4 +44,12 @@ absl::StatusOr<Op> SetIntervals(const Caller&, v1::SetIntervalsRequest&, v1::Set
 // convert_fp8.cc
 absl::StatusOr<Op> ConvertFp8(const Caller&, v1::ConvertFp8Request&, v1::ConvertFp8Response&);
 
+// groups.cc
+void JoinGroup(const Caller&, const v1::JoinGroupRequest&, Reply<v1::JoinGroupResponse>);
+absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller&, const v1::LeaveGroupRequest&);
+absl::StatusOr<Op> Barrier(const Caller&, v1::BarrierRequest&, v1::BarrierResponse&);
+
+// all_gather.cc
+absl::StatusOr<Op> AllGather(const Caller&, v1::AllGatherRequest&, v1::AllGatherResponse&);
+
 }  // namespace ferry::server::ops

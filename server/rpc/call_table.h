@@ -23,7 +23,11 @@
   CALL(Ops, MoveToDevice, move_to_device)    \
   CALL(Ops, SliceIntervals, slice_intervals) \
   CALL(Ops, SetIntervals, set_intervals)     \
-  CALL(Ops, ConvertFp8, convert_fp8)
+  CALL(Ops, ConvertFp8, convert_fp8)         \
+  CALL(Groups, JoinGroup, join_group)        \
+  CALL(Groups, LeaveGroup, leave_group)      \
+  CALL(Groups, AllGather, all_gather)        \
+  CALL(Groups, Barrier, barrier)
 
 namespace ferry::server {
 

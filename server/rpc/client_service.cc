@@ -1,6 +1,7 @@
 #include "core/secret.h"
 #include "core/wire.h"
 #include "proto/clients.grpc.pb.h"
+#include "proto/groups.grpc.pb.h"
 #include "proto/ops.grpc.pb.h"
 #include "proto/tasks.grpc.pb.h"
 #include "proto/tensors.grpc.pb.h"
@@ -68,7 +69,8 @@ void AddSubmit(Router& router, v1::Clients::AsyncService& service, Node& node) {
 void AddClientServices(Router& router, Node& node) {
   const std::tuple services =
       std::tie(router.AddService<v1::Clients>(), router.AddService<v1::Tensors>(),
-               router.AddService<v1::Tasks>(), router.AddService<v1::Ops>());
+               router.AddService<v1::Tasks>(), router.AddService<v1::Ops>(),
+               router.AddService<v1::Groups>());
 
   auto& clients = std::get<v1::Clients::AsyncService&>(services);
   router.AddUnary(clients, &v1::Clients::AsyncService::RequestConnect,

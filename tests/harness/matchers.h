@@ -54,6 +54,28 @@ auto IsInvalid(const Phrases&... phrases) {
   return Fails(absl::StatusCode::kInvalidArgument, phrases...);
 }
 
+MATCHER_P(BlamesRanks, ranks, "blames ranks " + absl::StrJoin(ranks, ",")) {
+  const std::vector<int> blamed = RanksAtFault(StatusOf(arg));
+  *result_listener << "blames " << absl::StrJoin(blamed, ",");
+  return blamed == ranks;
+}
+
+template <typename... Phrases>
+auto IsMismatch(const std::vector<int>& ranks, const Phrases&... phrases) {
+  return testing::AllOf(Fails(absl::StatusCode::kFailedPrecondition, phrases...),
+                        BlamesRanks(ranks));
+}
+
+template <typename... Phrases>
+auto IsPeerLost(const std::vector<int>& ranks, const Phrases&... phrases) {
+  return testing::AllOf(Fails(absl::StatusCode::kAborted, phrases...), BlamesRanks(ranks));
+}
+
+template <typename... Phrases>
+auto IsTimeout(const std::vector<int>& ranks, const Phrases&... phrases) {
+  return testing::AllOf(Fails(absl::StatusCode::kDeadlineExceeded, phrases...), BlamesRanks(ranks));
+}
+
 }  // namespace ferry
 
 #define EXPECT_OK(expression) EXPECT_EQ(::ferry::StatusOf(expression), absl::OkStatus())

@@ -1,0 +1,163 @@
+#include "server/cluster/cluster.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "core/secret.h"
+#include "core/text.h"
+#include "core/wire.h"
+#include "server/runtime/log.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr absl::Duration kJoinRetryDelay = absl::Milliseconds(500);
+
+v1::Member NewMember(const std::string& name) {
+  v1::Member member;
+  member.set_id(RandomId());
+  member.set_name(name);
+  return member;
+}
+
+}  // namespace
+
+Cluster::Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop)
+    : options_(std::move(options)),
+      peers_(peers),
+      loop_(loop),
+      self_(NewMember(options_.node_name)),
+      liveness_(self_.id(), options_.peer_timeout, peers, loop),
+      directory_(loop),
+      is_coordinator_(options_.join.empty()) {}
+
+void Cluster::Join(Done first_try) {
+  if (is_coordinator_) return first_try(absl::OkStatus());
+  v1::PeerRequest request;
+  *request.mutable_join()->mutable_member() = self_;
+  AskCoordinator(std::move(request), options_.peer_timeout,
+                 [this, report = std::move(first_try)](
+                     const absl::StatusOr<v1::PeerResponse>& response) mutable {
+                   Deferred after;
+                   after.Reply(std::move(report), response.status());
+                   const std::lock_guard lock(mutex_);
+                   if (stopped_) return;
+                   if (std::exchange(joined_, response.ok()) != response.ok()) {
+                     if (response.ok()) {
+                       LogInfo("joined the cluster at %s", options_.join);
+                     } else {
+                       LogWarning("not in the cluster yet: %s", response.status().message());
+                     }
+                   }
+                   loop_.After(response.ok() ? options_.peer_timeout / 4 : kJoinRetryDelay,
+                               [this] { Join([](const absl::Status&) {}); });
+                 });
+}
+
+void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
+  if (is_coordinator_) return Coordinate(request, std::move(reply));
+  peers_.Call(options_.join, std::move(request), timeout,
+              [this, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
+                if (!absl::IsUnavailable(response.status())) return reply(std::move(response));
+                reply(Annotate(response.status(), "the coordinator at " + options_.join));
+              });
+}
+
+void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
+  if (request.has_watch()) return liveness_.Answer(request.watch(), std::move(reply));
+  // All daemons of a cluster can then be started with the same flags.
+  if (request.has_join() && request.join().member().id() == self_.id()) is_coordinator_ = true;
+  if (is_coordinator_) return Coordinate(request, std::move(reply));
+
+  std::unique_lock lock(mutex_);
+  const bool joined = joined_.value_or(false);
+  lock.unlock();
+  if (!joined) return reply(absl::UnavailableError("that daemon is in no cluster yet"));
+  reply(InvalidArgument("node %s is not the coordinator; join %s", Quote(self_.name()),
+                        options_.join));
+}
+
+void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
+  switch (request.request_case()) {
+    case v1::PeerRequest::kJoin:
+      return Admit(request.join().member(),
+                   [reply = std::move(reply)](const absl::Status& admitted) mutable {
+                     if (!admitted.ok()) return reply(admitted);
+                     reply(v1::PeerResponse());
+                   });
+    case v1::PeerRequest::kListMembers:
+      return reply(ListMembers());
+    case v1::PeerRequest::kClaimSeat:
+      return Admit(request.claim_seat().member(),
+                   [this, claim = request.claim_seat(),
+                    reply = std::move(reply)](const absl::Status& admitted) mutable {
+                     if (!admitted.ok()) return reply(admitted);
+                     directory_.ClaimSeat(claim, std::move(reply));
+                   });
+    case v1::PeerRequest::kWithdrawClaim:
+      directory_.WithdrawClaim(request.withdraw_claim().claim_id());
+      return reply(v1::PeerResponse());
+    case v1::PeerRequest::kExchange:
+      return directory_.Exchange(request.exchange(), std::move(reply));
+    case v1::PeerRequest::kRetireEpoch:
+      directory_.Retire(request.retire_epoch().epoch_id(),
+                        FromProto(request.retire_epoch().error()));
+      return reply(v1::PeerResponse());
+    default:
+      return reply(InvalidArgument("the coordinator has no request %d", request.request_case()));
+  }
+}
+
+void Cluster::Admit(const v1::Member& member, Done done) {
+  std::unique_lock lock(mutex_);
+  const bool known = member.id() == self_.id() || members_.contains(member.id());
+  lock.unlock();
+  if (known) return done(absl::OkStatus());
+
+  // A daemon that the others cannot reach would fail every group that it is in.
+  liveness_.Probe(
+      member, [this, member, done = std::move(done)](const absl::Status& reached) mutable {
+        if (!reached.ok()) {
+          return done(absl::UnavailableError(
+              absl::StrFormat("it cannot reach node %s at %s (%s); check that daemon's --advertise",
+                              Quote(member.name()), Quote(member.address()), reached.message())));
+        }
+        std::unique_lock relock(mutex_);
+        const bool is_new = members_.emplace(member.id(), member).second;
+        relock.unlock();
+        if (is_new) {
+          LogInfo("node %s joined from %s", Quote(member.name()), Quote(member.address()));
+          liveness_.Watch(member, self_.id(),
+                          [this, member](const std::string& cause) { Remove(member, cause); });
+        }
+        done(absl::OkStatus());
+      });
+}
+
+void Cluster::Remove(const v1::Member& member, const std::string& cause) {
+  LogInfo("node %s has gone: %s", Quote(member.name()), cause);
+  directory_.Forget(member.id(), cause);
+  const std::lock_guard lock(mutex_);
+  members_.erase(member.id());
+}
+
+v1::PeerResponse Cluster::ListMembers() {
+  v1::PeerResponse response;
+  *response.add_members() = self_;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, member] : members_) *response.add_members() = member;
+  std::sort(response.mutable_members()->begin() + 1, response.mutable_members()->end(),
+            [](const v1::Member& a, const v1::Member& b) { return a.name() < b.name(); });
+  return response;
+}
+
+void Cluster::Stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;
+  }
+  directory_.Stop();
+  liveness_.Stop();
+}
+
+}  // namespace ferry::server

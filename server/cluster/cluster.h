@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "server/cluster/directory.h"
+#include "server/cluster/liveness.h"
+#include "server/cluster/peer_control.h"
+#include "server/runtime/event_loop.h"
+
+namespace ferry::server {
+
+struct ClusterOptions {
+  std::string node_name;
+  // The coordinator. If empty, or if it turns out to be our own address, that is us.
+  std::string join;
+  absl::Duration peer_timeout = absl::Seconds(10);
+};
+
+// This daemon's place among the others. A lone daemon is a cluster, and its own coordinator. Any
+// thread may use it.
+class Cluster {
+ public:
+  Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop);
+
+  // Before any call is served.
+  void SetAddress(const std::string& address) { self_.set_address(address); }
+
+  // Once calls are served. It reports how the first try went, and keeps trying, and repeating
+  // itself, until Stop(); so daemons may start in any order.
+  void Join(Done first_try);
+
+  const v1::Member& self() const { return self_; }
+  absl::Duration peer_timeout() const { return options_.peer_timeout; }
+  PeerControl& peers() { return peers_; }
+  Liveness& liveness() { return liveness_; }
+
+  // Unavailable if the coordinator cannot be reached.
+  void AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply);
+
+  // Serves all peers' requests but those for a running epoch.
+  void Serve(const v1::PeerRequest& request, PeerReply reply);
+
+  // Answers every call that it holds.
+  void Stop();
+
+ private:
+  void Coordinate(const v1::PeerRequest& request, PeerReply reply);
+  void Admit(const v1::Member& member, Done done);
+  void Remove(const v1::Member& member, const std::string& cause);
+  v1::PeerResponse ListMembers();
+
+  const ClusterOptions options_;
+  PeerControl& peers_;
+  EventLoop& loop_;
+  v1::Member self_;
+  Liveness liveness_;
+  Directory directory_;
+  std::atomic<bool> is_coordinator_;
+
+  std::mutex mutex_;
+  std::map<uint64_t, v1::Member> members_;  // The others, if we coordinate.
+  std::optional<bool> joined_;              // Unknown before the first try.
+  bool stopped_ = false;
+};
+
+}  // namespace ferry::server

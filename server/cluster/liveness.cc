@@ -1,0 +1,77 @@
+#include "server/cluster/liveness.h"
+
+#include "core/wire.h"
+#include "server/runtime/deferred.h"
+
+namespace ferry::server {
+namespace {
+
+absl::Status StoppedError() { return absl::UnavailableError("it shut down"); }
+
+}  // namespace
+
+void Liveness::Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  if (!watched_.contains(member.id())) after.Add([&] { Poll(member); });
+  watched_[member.id()][watcher] = std::move(on_lost);
+}
+
+void Liveness::Unwatch(uint64_t member_id, uint64_t watcher) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = watched_.find(member_id); found != watched_.end())
+    found->second.erase(watcher);
+}
+
+void Liveness::Ask(const v1::Member& member, absl::Duration hold, Done done) {
+  v1::PeerRequest request;
+  request.mutable_watch()->set_member_id(member.id());
+  *request.mutable_watch()->mutable_hold() = ToProto(hold);
+  peers_.Call(member.address(), std::move(request), peer_timeout_,
+              [done = std::move(done)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
+                done(response.status());
+              });
+}
+
+void Liveness::Poll(const v1::Member& member) {
+  Ask(member, peer_timeout_ / 4, [this, member](const absl::Status& status) {
+    Deferred after;
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    auto& watchers = watched_.at(member.id());
+    if (status.ok() && !watchers.empty()) return after.Add([this, member] { Poll(member); });
+    for (auto& [watcher, on_lost] : watchers)
+      after.Reply(std::move(on_lost), std::string(status.message()));
+    watched_.erase(member.id());
+  });
+}
+
+void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
+  const absl::StatusOr<absl::Duration> hold = FromProto(request.hold());
+  if (!hold.ok()) return reply(hold.status());
+  if (request.member_id() != own_id_)
+    return reply(absl::NotFoundError("another daemon has its address"));
+
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return after.Reply(std::move(reply), StoppedError());
+  held_[++held_count_] = std::move(reply);
+  loop_.After(*hold, [this, id = held_count_] {
+    std::unique_lock relock(mutex_);
+    const auto held = held_.extract(id);
+    relock.unlock();
+    if (held) held.mapped()(v1::PeerResponse());
+  });
+}
+
+void Liveness::Stop() {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  watched_.clear();
+  for (auto& [id, reply] : held_) after.Reply(std::move(reply), StoppedError());
+  held_.clear();
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "server/cluster/peer_control.h"
+#include "server/runtime/event_loop.h"
+
+namespace ferry::server {
+
+// Notices lost daemons, by keeping a call open to each one that matters. A killed daemon's
+// connection resets, which fails the call at once; a frozen one misses `peer_timeout`. A daemon
+// that is merely busy still answers, since no kernel runs on the threads involved. Any thread may
+// use it.
+class Liveness {
+ public:
+  using OnLost = absl::AnyInvocable<void(const std::string& cause)>;
+
+  Liveness(uint64_t own_id, absl::Duration peer_timeout, PeerControl& peers, EventLoop& loop)
+      : own_id_(own_id), peer_timeout_(peer_timeout), peers_(peers), loop_(loop) {}
+
+  // Calls `on_lost` at most once, perhaps before it returns, and perhaps just after Unwatch().
+  // `watcher` is any number that is the caller's alone.
+  void Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost);
+  void Unwatch(uint64_t member_id, uint64_t watcher);
+
+  // Whether `member` answers at its address right now.
+  void Probe(const v1::Member& member, Done done) {
+    Ask(member, absl::ZeroDuration(), std::move(done));
+  }
+
+  // The other side of Watch().
+  void Answer(const v1::PeerRequest::Watch& request, PeerReply reply);
+
+  // Stops watching, and tells those who watch us that we have gone.
+  void Stop();
+
+ private:
+  void Ask(const v1::Member& member, absl::Duration hold, Done done);
+  void Poll(const v1::Member& member);
+
+  const uint64_t own_id_;
+  const absl::Duration peer_timeout_;
+  PeerControl& peers_;
+  EventLoop& loop_;
+
+  std::mutex mutex_;
+  // By member, then by watcher. A member is here for as long as a call to it is open.
+  std::map<uint64_t, std::map<uint64_t, OnLost>> watched_;
+  std::map<uint64_t, PeerReply> held_;
+  uint64_t held_count_ = 0;
+  bool stopped_ = false;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,164 @@
+#include "server/comm/agreement.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "core/limits.h"
+#include "core/text.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();  // The ops have the deadlines.
+
+// What a set of ranks called. Its size is fixed, so it can be received before anything is agreed.
+struct Ballot {
+  using Call = std::array<int64_t, 3 + kMaxDimensions>;
+
+  static Call Encode(const Collective& collective) {
+    Call call = {static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.dtype),
+                 std::ssize(collective.shape)};
+    std::ranges::copy(collective.shape, call.begin() + 3);
+    return call;
+  }
+
+  // Merging the same ballot twice does no harm.
+  void Merge(const Ballot& other) {
+    closing |= other.closing;
+    disputed |= other.disputed | static_cast<int32_t>(call != other.call);
+  }
+
+  int32_t closing = 0;
+  int32_t disputed = 0;
+  Call call = {};
+};
+
+Ballot LocalBallot(absl::Span<const Vote> votes) {
+  if (votes.empty()) return {.closing = 1};
+  const auto differs = [&](const Vote& vote) { return !vote.ok() || *vote != *votes[0]; };
+  if (std::ranges::any_of(votes, differs)) return {.disputed = 1};
+  return {.call = Ballot::Encode(*votes[0])};
+}
+
+template <typename T>
+std::byte* BytesOf(T* data) {
+  return reinterpret_cast<std::byte*>(data);
+}
+
+// After the step at distance d, a node has heard from the 2d nodes up to itself.
+absl::Status Disseminate(const Placement& placement, Transport* transport, uint64_t tag,
+                         Ballot& ballot) {
+  for (int distance = 1; distance < placement.node_count(); distance *= 2) {
+    Ballot heard;
+    FERRY_RETURN_IF_ERROR(transport->Transfer(
+        tag, {{placement.Neighbour(distance), BytesOf(&ballot), sizeof(ballot)}},
+        {{placement.Neighbour(-distance), BytesOf(&heard), sizeof(heard)}}, kNoTimeout));
+    ballot.Merge(heard);
+  }
+  return absl::OkStatus();
+}
+
+// Gives each node's string, by node.
+absl::StatusOr<std::vector<std::string>> GatherStrings(const Placement& placement,
+                                                       Transport* transport, uint64_t tag,
+                                                       std::string own) {
+  std::vector<std::string> strings(placement.node_count());
+  std::vector<int64_t> sizes(placement.node_count());
+  sizes[placement.self] = std::ssize(own);
+  strings[placement.self] = std::move(own);
+  if (placement.node_count() == 1) return strings;
+
+  const auto exchange = [&](auto buffer_of) {
+    std::vector<Transport::Send> sends;
+    std::vector<Transport::Receive> receives;
+    const Transport::Receive mine = buffer_of(placement.self);
+    for (int distance = 1; distance < placement.node_count(); ++distance) {
+      sends.push_back({placement.Neighbour(distance), mine.data, mine.size});
+      receives.push_back(buffer_of(placement.Neighbour(distance)));
+    }
+    return transport->Transfer(tag, sends, receives, kNoTimeout);
+  };
+  FERRY_RETURN_IF_ERROR(exchange(
+      [&](int node) { return Transport::Receive{node, BytesOf(&sizes[node]), sizeof(int64_t)}; }));
+  for (int node = 0; node < placement.node_count(); ++node) {
+    if (sizes[node] < 0 || sizes[node] > kMaxMessageBytes)
+      return absl::DataLossError("a peer sent a bad length");
+    strings[node].resize(sizes[node]);
+  }
+  FERRY_RETURN_IF_ERROR(exchange([&](int node) {
+    return Transport::Receive{node, BytesOf(strings[node].data()), sizes[node]};
+  }));
+  return strings;
+}
+
+v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> votes) {
+  v1::Dispute dispute;
+  for (size_t i = 0; i < votes.size(); ++i) {
+    v1::Dispute::Call& call = *dispute.add_calls();
+    call.set_description(votes[i].ok() ? votes[i]->ToString()
+                                       : Printable(votes[i].status().message(), 400));
+    call.set_refused(!votes[i].ok());
+    call.add_ranks(placement.local_ranks()[i]);
+  }
+  return dispute;
+}
+
+// Blames the ranks that were refused; or else those outside a clear majority; or else all.
+absl::Status WordMismatch(const v1::Dispute& dispute) {
+  struct Camp {
+    std::string deed;
+    bool refused = false;
+    std::vector<int> ranks;
+  };
+  std::map<std::string, Camp> by_deed;
+  for (const v1::Dispute::Call& call : dispute.calls()) {
+    const std::string deed = call.refused()
+                                 ? absl::StrCat("had a call refused (", call.description(), ")")
+                                 : absl::StrCat("called ", call.description());
+    Camp& camp = by_deed.try_emplace(deed, Camp{deed, call.refused()}).first->second;
+    camp.ranks.insert(camp.ranks.end(), call.ranks().begin(), call.ranks().end());
+  }
+  std::vector<Camp> camps;
+  size_t rank_count = 0;
+  for (auto& [deed, camp] : by_deed) {
+    std::ranges::sort(camp.ranks);
+    rank_count += camp.ranks.size();
+    camps.push_back(std::move(camp));
+  }
+  std::ranges::sort(camps, {}, &Camp::ranks);
+
+  const bool any_refused = std::ranges::any_of(camps, &Camp::refused);
+  std::string message;
+  std::vector<int> blamed;
+  for (const Camp& camp : camps) {
+    absl::StrAppend(&message, FormatRanks(camp.ranks), " ", camp.deed, "; ");
+    if (any_refused ? camp.refused : 2 * camp.ranks.size() <= rank_count) {
+      blamed.insert(blamed.end(), camp.ranks.begin(), camp.ranks.end());
+    }
+  }
+  std::ranges::sort(blamed);
+  return MismatchError(message + "all ranks must make the same valid call", blamed);
+}
+
+}  // namespace
+
+absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
+                              absl::Span<const Vote> votes) {
+  Ballot ballot = LocalBallot(votes);
+  FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
+  if (ballot.closing != 0 || ballot.disputed == 0) return Verdict{.closing = ballot.closing != 0};
+
+  FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> disputes,
+                         GatherStrings(placement, transport, sequence,
+                                       LocalDispute(placement, votes).SerializeAsString()));
+  v1::Dispute all;
+  for (const std::string& dispute : disputes) {
+    if (!all.MergeFromString(dispute))
+      return absl::DataLossError("a peer sent a malformed dispute");
+  }
+  return Verdict{.mismatch = WordMismatch(all)};
+}
+
+}  // namespace ferry::server

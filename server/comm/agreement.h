@@ -1,0 +1,30 @@
+// Ranks agree on a collective before any output is written. Without that, a wrong size would hang a
+// backend, pass silently, or kill the daemon.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/collective.h"
+#include "server/comm/placement.h"
+#include "server/transport/transport.h"
+
+namespace ferry::server {
+
+// What a rank called, or why its call was refused.
+using Vote = absl::StatusOr<Collective>;
+
+struct Verdict {
+  // Some node is closing the group. All nodes have finished every earlier collective.
+  bool closing = false;
+  // OK if all ranks made the same call. Otherwise a Mismatch that gives each rank's.
+  absl::Status mismatch;
+};
+
+// Blocks until every node has called it for this sequence number, and gives all the same verdict.
+// `votes` are by local rank; a node that is closing the group passes none. `transport` may be null
+// if there is only one node. An error is the transport's.
+absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
+                              absl::Span<const Vote> votes);
+
+}  // namespace ferry::server

@@ -1,0 +1,88 @@
+#include "server/comm/epoch_peers.h"
+
+#include <memory>
+#include <mutex>
+
+#include "core/wire.h"
+
+namespace ferry::server {
+namespace {
+
+void Ignore(const absl::StatusOr<v1::PeerResponse>&) {}
+
+// Reports the ranks when the last answer has let go of it.
+struct LateRanks {
+  ~LateRanks() { done(std::move(ranks)); }
+
+  absl::AnyInvocable<void(std::vector<int>)> done;
+  std::mutex mutex;
+  std::vector<int> ranks;
+};
+
+}  // namespace
+
+Ending Ending::FromProto(const v1::PeerRequest::EndEpoch& proto) {
+  Ending ending = {.error = ferry::FromProto(proto.error())};
+  ending.error.Update(absl::AbortedError("the group has ended"));
+  if (proto.has_from_sequence()) ending.from_sequence = proto.from_sequence();
+  return ending;
+}
+
+void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
+  const auto epoch = std::make_shared<v1::Epoch>(epoch_);
+  for (const v1::Epoch::Node& node : epoch->nodes()) {
+    if (node.member().id() == cluster_.self().id()) continue;
+    cluster_.liveness().Watch(node.member(), epoch->id(),
+                              [epoch, &node, on_lost](const std::string& cause) {
+                                on_lost(NodeLostError(*epoch, node, cause));
+                              });
+  }
+}
+
+void EpochPeers::Unwatch() {
+  for (const v1::Epoch::Node* node : Others())
+    cluster_.liveness().Unwatch(node->member().id(), epoch_.id());
+}
+
+void EpochPeers::Announce(const Ending& ending) {
+  v1::PeerRequest::EndEpoch message;
+  message.set_epoch_id(epoch_.id());
+  *message.mutable_error() = ToProto(ending.error);
+  if (ending.from_sequence) message.set_from_sequence(*ending.from_sequence);
+
+  // A daemon that cannot be reached will find us lost.
+  v1::PeerRequest request;
+  *request.mutable_end_epoch() = message;
+  for (const v1::Epoch::Node* node : Others()) {
+    cluster_.peers().Call(node->member().address(), request, cluster_.peer_timeout(), Ignore);
+  }
+  *request.mutable_retire_epoch() = message;
+  cluster_.AskCoordinator(request, cluster_.peer_timeout(), Ignore);
+}
+
+void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::vector<int>)> done) {
+  const auto late = std::make_shared<LateRanks>();
+  late->done = std::move(done);
+  v1::PeerRequest request;
+  request.mutable_find_late_ranks()->set_epoch_id(epoch_.id());
+  request.mutable_find_late_ranks()->set_sequence(sequence);
+  for (const v1::Epoch::Node* node : Others()) {
+    cluster_.peers().Call(
+        node->member().address(), request, absl::Seconds(1),
+        [late, all = node->ranks()](const absl::StatusOr<v1::PeerResponse>& response) {
+          const auto& ranks = response.ok() ? response->late_ranks() : all;
+          const std::lock_guard lock(late->mutex);
+          late->ranks.insert(late->ranks.end(), ranks.begin(), ranks.end());
+        });
+  }
+}
+
+std::vector<const v1::Epoch::Node*> EpochPeers::Others() const {
+  std::vector<const v1::Epoch::Node*> others;
+  for (const v1::Epoch::Node& node : epoch_.nodes()) {
+    if (node.member().id() != cluster_.self().id()) others.push_back(&node);
+  }
+  return others;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/cluster/cluster.h"
+
+namespace ferry::server {
+
+// Why an epoch ends, and how abruptly.
+struct Ending {
+  static Ending FromProto(const v1::PeerRequest::EndEpoch& proto);
+
+  bool Covers(uint64_t sequence) const { return sequence >= from_sequence.value_or(0); }
+
+  absl::Status error;
+  // The collectives before this one may still finish. If absent, the epoch is aborted.
+  std::optional<uint64_t> from_sequence;
+};
+
+// What a group says to, and asks of, its other nodes, apart from its links: those may be the very
+// thing that is stuck. Nothing here blocks, and callbacks may run before the call returns.
+class EpochPeers {
+ public:
+  EpochPeers(Cluster& cluster, v1::Epoch epoch) : cluster_(cluster), epoch_(std::move(epoch)) {}
+
+  const v1::Epoch& epoch() const { return epoch_; }
+
+  // Reports each lost node as a PeerLost error.
+  void Watch(const std::function<void(absl::Status)>& on_lost);
+  void Unwatch();
+
+  // Tells the other nodes and the coordinator.
+  void Announce(const Ending& ending);
+
+  // The ranks on other nodes that have not arrived at a collective, in no order. All the ranks of a
+  // node that does not answer promptly count as late.
+  void FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::vector<int>)> done);
+
+ private:
+  std::vector<const v1::Epoch::Node*> Others() const;
+
+  Cluster& cluster_;
+  const v1::Epoch epoch_;
+};
+
+}  // namespace ferry::server

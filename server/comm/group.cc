@@ -1,0 +1,329 @@
+#include "server/comm/group.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "core/limits.h"
+#include "core/text.h"
+#include "server/comm/host_communicator.h"
+#include "server/comm/links.h"
+
+namespace ferry::server {
+namespace {
+
+// A link breaks when its far end aborts or dies. The news of why comes by another road, and makes a
+// better error, so it is worth this long a wait.
+constexpr std::chrono::seconds kCauseDelay(1);
+
+// Refused calls open no task, so the limit on tasks does not bound them.
+constexpr uint64_t kMaxRoundsAhead = uint64_t{2} * kMaxOpenTasks;
+
+}  // namespace
+
+Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement,
+             absl::AnyInvocable<void()> on_closed)
+    : services_(services),
+      placement_(std::move(placement)),
+      name_(DescribeGroup(epoch.namespace_(), epoch.group())),
+      peers_(services.cluster, std::move(epoch)),
+      on_closed_(std::move(on_closed)),
+      seats_(placement_.local_ranks().size()) {}
+
+void Group::Start(Done on_ready) {
+  if (placement_.node_count() == 1) return Link(std::move(on_ready));
+  const auto abort = [weak = weak_from_this()](absl::Status error) {
+    if (const auto self = weak.lock()) self->End({std::move(error)});
+  };
+  {
+    const std::lock_guard lock(mutex_);
+    watchdog_ = services_.loop.After(
+        absl::Minutes(1) + 3 * services_.cluster.peer_timeout(), [abort, name = name_] {
+          abort(absl::DeadlineExceededError("the daemons of " + name +
+                                            " did not link up; check their logs"));
+        });
+  }
+  peers_.Watch(abort);
+  services_.blocking.Run([self = shared_from_this(), on_ready = std::move(on_ready)]() mutable {
+    self->Link(std::move(on_ready));
+  });
+}
+
+void Group::Link(Done on_ready) {
+  absl::StatusOr<std::unique_ptr<Queue>> queue = services_.host.NewQueue();
+  absl::StatusOr<std::shared_ptr<Transport>> transport = nullptr;
+  if (queue.ok() && placement_.node_count() > 1) {
+    transport = ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token());
+  }
+  if (queue.ok() && transport.ok()) {
+    communicator_ = NewHostCommunicator(placement_, *std::move(queue), *transport);
+  } else {
+    End({queue.ok() ? transport.status() : queue.status()});
+  }
+
+  std::unique_lock lock(mutex_);
+  services_.loop.Cancel(watchdog_);
+  // A rank on a quicker node may have left already, which does not undo the joining.
+  if (ending_ && !ending_->from_sequence) {
+    const absl::Status error = ending_->error;
+    lock.unlock();
+    on_ready(error);
+    return Close({}, error);
+  }
+  transport_ = *std::move(transport);
+  ready_ = true;
+  busy_ = false;
+  lock.unlock();
+  on_ready(absl::OkStatus());
+  Advance();
+}
+
+v1::NodeStatus::Group Group::Describe() {
+  v1::NodeStatus::Group group;
+  group.set_namespace_(peers_.epoch().namespace_());
+  group.set_name(peers_.epoch().group());
+  group.set_size(placement_.size);
+  for (const int rank : placement_.local_ranks()) group.add_local_ranks(rank);
+  group.set_node_count(placement_.node_count());
+  const std::lock_guard lock(mutex_);
+  group.set_finished_collective_count(current_);
+  return group;
+}
+
+absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
+  std::unique_lock lock(mutex_);
+  Seat& state = seats_[seat];
+  if (HasEnded(state.next_sequence)) return ending_->error;
+  if (state.next_sequence - current_ < kMaxRoundsAhead) {
+    ++state.unfinished;
+    return state.next_sequence++;
+  }
+  lock.unlock();
+  const int rank = placement_.local_ranks()[seat];
+  const absl::Status error = PeerLostError(
+      absl::StrFormat(
+          "rank %d of %s ran past the limit of %d unanswered calls; join the group again", rank,
+          name_, kMaxRoundsAhead),
+      {rank});
+  End({error});
+  return error;
+}
+
+void Group::CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done) {
+  {
+    Deferred after;
+    const std::lock_guard lock(mutex_);
+    if (!done) --seats_[seat].unfinished;
+    if (HasEnded(sequence)) {
+      if (done) after.Reply(std::move(done), ending_->error);
+      return;
+    }
+    Round& round = rounds_[sequence];
+    round.votes.resize(seats_.size());
+    round.buffers.resize(seats_.size());
+    round.callers.resize(seats_.size());
+    round.arrived.resize(seats_.size());
+    round.votes[seat] = std::move(vote);
+    round.buffers[seat] = std::move(buffers);
+    round.callers[seat] = std::move(done);
+    round.arrived[seat] = true;
+    ++round.arrived_count;
+  }
+  Advance();
+}
+
+void Group::Advance() {
+  const auto self = shared_from_this();
+  std::unique_lock lock(mutex_);
+  // Rounds may finish as they start. One loop serves them all, where recursion could go too deep.
+  if (std::exchange(advancing_, true)) return;
+  while (!busy_) {
+    Round round;  // With no votes, the last agreement.
+    if (HasEnded(current_)) {
+      watchdog_ = services_.loop.After(services_.cluster.peer_timeout(),
+                                       [self, error = ending_->error] { self->HearEnd({error}); });
+    } else {
+      const auto next = rounds_.find(current_);
+      if (next == rounds_.end() || next->second.arrived_count < seats_.size()) break;
+      round = std::move(rounds_.extract(next).mapped());
+    }
+    busy_ = true;
+    auto run = [self, sequence = current_, round = std::move(round)]() mutable {
+      self->Run(sequence, std::move(round));
+    };
+    lock.unlock();
+    placement_.node_count() == 1 ? run() : services_.blocking.Run(std::move(run));
+    lock.lock();
+  }
+  advancing_ = false;
+}
+
+void Group::Run(uint64_t sequence, Round round) {
+  const absl::StatusOr<Verdict> verdict =
+      Agree(placement_, transport_.get(), sequence, round.votes);
+  if (!verdict.ok()) return Close(std::move(round.callers), verdict.status());
+  if (verdict->closing)
+    return Close(std::move(round.callers), absl::AbortedError("a node has closed it"));
+  if (!verdict->mismatch.ok()) {
+    const std::string context =
+        absl::StrFormat("ranks disagree on collective %d of %s", sequence, name_);
+    return Finish(std::move(round.callers), Annotate(verdict->mismatch, context));
+  }
+  communicator_->Start(*round.votes[0], sequence, std::move(round.buffers), abort_.get_token(),
+                       [self = shared_from_this(),
+                        callers = std::move(round.callers)](const absl::Status& outcome) mutable {
+                         outcome.ok() ? self->Finish(std::move(callers), outcome)
+                                      : self->Close(std::move(callers), outcome);
+                       });
+}
+
+void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
+  {
+    Deferred after;
+    const std::lock_guard lock(mutex_);
+    Answer(callers, outcome, after);
+    ++current_;
+    busy_ = false;
+  }
+  Advance();
+}
+
+void Group::Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after) {
+  for (size_t seat = 0; seat < callers.size(); ++seat) {
+    if (!callers[seat]) continue;
+    --seats_[seat].unfinished;
+    after.Reply(std::move(callers[seat]), outcome);
+  }
+}
+
+void Group::Close(std::vector<Done> callers, const absl::Status& symptom) {
+  const absl::Status cause = AwaitCause(symptom);
+  std::shared_ptr<Transport> transport;
+  {
+    Deferred after;
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    Answer(callers, cause, after);
+    services_.loop.Cancel(watchdog_);
+    transport = std::move(transport_);
+  }
+  peers_.Unwatch();
+  communicator_.reset();
+  transport.reset();
+  std::exchange(on_closed_, nullptr)();
+}
+
+absl::Status Group::AwaitCause(const absl::Status& symptom) {
+  std::unique_lock lock(mutex_);
+  const auto delay = placement_.node_count() > 1 ? kCauseDelay : std::chrono::seconds(0);
+  if (!ended_.wait_for(lock, delay, [this] { return HasEnded(current_); })) {
+    lock.unlock();
+    const std::vector<int> nodes = RanksAtFault(symptom);
+    End({nodes.empty()
+             ? PeerLostError(absl::StrCat(name_, " has ended: ", symptom.message()), {})
+             : NodeLostError(peers_.epoch(), peers_.epoch().nodes(nodes[0]), symptom.message())});
+    lock.lock();
+  }
+  return ending_->error;
+}
+
+void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
+  std::unique_lock lock(mutex_);
+  if (sequence < current_) return;
+  if (absl::IsDeadlineExceeded(reason)) {
+    const bool is_first = !expired_;
+    expired_ = std::max(sequence, expired_.value_or(0));
+    lock.unlock();
+    if (is_first) BlameLateRanks(reason);
+    return;
+  }
+  lock.unlock();
+  const int rank = placement_.local_ranks()[seat];
+  End({PeerLostError(
+      absl::StrFormat("rank %d gave up collective %d of %s (%s); join the group again", rank,
+                      sequence, name_, reason.message()),
+      {rank})});
+}
+
+void Group::BlameLateRanks(const absl::Status& reason) {
+  std::unique_lock lock(mutex_);
+  const uint64_t sequence = current_;
+  if (sequence > *expired_) return expired_.reset();  // It finished after all.
+  lock.unlock();
+  peers_.FindLateRanks(
+      sequence, [self = shared_from_this(), sequence, reason](std::vector<int> late) {
+        for (const int rank : self->LateRanks(sequence)) late.push_back(rank);
+        std::ranges::sort(late);
+        std::unique_lock relock(self->mutex_);
+        const bool moved_on = self->current_ != sequence;
+        relock.unlock();
+        if (moved_on) return self->BlameLateRanks(reason);
+        const std::string finding =
+            late.empty()
+                ? "all ranks had arrived; raise the timeout"
+                : FormatRanks(late) + " had not arrived, or did not answer; check the logs there";
+        self->End(
+            {TimeoutError(absl::StrFormat("collective %d of %s: %s: %s, then join the group again",
+                                          sequence, self->name_, reason.message(), finding),
+                          late)});
+      });
+}
+
+std::vector<int> Group::LateRanks(uint64_t sequence) {
+  const std::lock_guard lock(mutex_);
+  if (sequence < current_ || (sequence == current_ && busy_ && ready_)) return {};
+  const auto round = rounds_.find(sequence);
+  std::vector<int> late;
+  for (size_t seat = 0; seat < seats_.size(); ++seat) {
+    if (round == rounds_.end() || !round->second.arrived[seat])
+      late.push_back(placement_.local_ranks()[seat]);
+  }
+  return late;
+}
+
+void Group::Leave(int seat, absl::string_view cause) {
+  const int rank = placement_.local_ranks()[seat];
+  Ending ending = {PeerLostError(
+      absl::StrFormat("rank %d has left %s: %s; join the group again to go on", rank, name_, cause),
+      {rank})};
+  {
+    const std::lock_guard lock(mutex_);
+    if (ready_ && seats_[seat].unfinished == 0) ending.from_sequence = seats_[seat].next_sequence;
+  }
+  End(ending);
+}
+
+void Group::End(const Ending& ending) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (!Adopt(ending, after)) return;
+  after.Add([this, adopted = *ending_] { peers_.Announce(adopted); });
+}
+
+void Group::HearEnd(const Ending& ending) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  Adopt(ending, after);
+}
+
+// Returns whether it ends the epoch sooner than what was known.
+bool Group::Adopt(Ending ending, Deferred& after) {
+  // An abort, being nullopt, sorts before every sequence number.
+  if (closed_ || (ending_ && ending_->from_sequence <= ending.from_sequence)) return false;
+  if (HasEnded(current_)) ending.error = ending_->error;  // The first cause is the true one.
+  ending_ = ending;
+  ended_.notify_all();
+
+  const auto doomed = rounds_.lower_bound(ending.from_sequence.value_or(0));
+  for (auto round = doomed; round != rounds_.end(); ++round)
+    Answer(round->second.callers, ending.error, after);
+  rounds_.erase(doomed, rounds_.end());
+  if (!ending.from_sequence) {
+    after.Add([this] { abort_.request_stop(); });
+    if (transport_ != nullptr)
+      services_.blocking.Run([transport = transport_] { transport->Abort(); });
+  }
+  after.Add([self = shared_from_this()] { self->Advance(); });
+  return true;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "proto/node.pb.h"
+#include "server/comm/agreement.h"
+#include "server/comm/communicator.h"
+#include "server/comm/epoch_peers.h"
+#include "server/comm/group_services.h"
+#include "server/comm/placement.h"
+#include "server/runtime/deferred.h"
+
+namespace ferry::server {
+
+// One epoch of a group, on one node. A *seat* is an index into the node's ranks. Each seat numbers
+// its calls; the calls that share a number are a *round*. Rounds run one at a time and in order:
+// when all seats have voted, the nodes agree, and then the communicator moves the bytes.
+//
+// An epoch ends in one of two ways. An abort closes the links at once. When a rank merely leaves,
+// the rounds that it finished still finish elsewhere, and the nodes close their links only after
+// one last agreement: closing sooner could discard bytes that a slower node has yet to read.
+//
+// Any thread may call any method. None blocks, and callbacks run outside the lock.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  // `on_closed` runs when the epoch has ended and its links have gone.
+  Group(const GroupServices& services, v1::Epoch epoch, Placement placement,
+        absl::AnyInvocable<void()> on_closed);
+
+  // Links up with the other nodes.
+  void Start(Done on_ready);
+
+  const Placement& placement() const { return placement_; }
+  v1::NodeStatus::Group Describe();
+
+  // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
+  // followed by CastVote() or by Interrupt().
+  absl::StatusOr<uint64_t> NextSequence(int seat);
+
+  // `done` is null for a refusal, since its rank does not wait for the others.
+  void CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done);
+
+  // A call was cancelled or missed its deadline. Unless its round has finished, the epoch is
+  // aborted.
+  void Interrupt(int seat, uint64_t sequence, const absl::Status& reason);
+
+  // `cause` completes "rank 3 has left: ".
+  void Leave(int seat, absl::string_view cause);
+
+  // Ends the epoch for a reason that arose here, and tells the other nodes.
+  void End(const Ending& ending);
+
+  // Ends it because another node said so.
+  void HearEnd(const Ending& ending);
+
+  // The local ranks that have not voted in a round.
+  std::vector<int> LateRanks(uint64_t sequence);
+
+ private:
+  struct Round {
+    std::vector<Vote> votes;
+    std::vector<RankBuffers> buffers;
+    std::vector<Done> callers;
+    std::vector<bool> arrived;
+    size_t arrived_count = 0;
+  };
+  struct Seat {
+    uint64_t next_sequence = 0;
+    int64_t unfinished = 0;
+  };
+
+  void Link(Done on_ready);
+  void Advance();
+  void Run(uint64_t sequence, Round round);
+  void Finish(std::vector<Done> callers, const absl::Status& outcome);
+  void Close(std::vector<Done> callers, const absl::Status& symptom);
+  absl::Status AwaitCause(const absl::Status& symptom);
+  void BlameLateRanks(const absl::Status& reason);
+
+  // These need the lock.
+  bool Adopt(Ending ending, Deferred& after);
+  void Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after);
+  bool HasEnded(uint64_t sequence) const { return ending_ && ending_->Covers(sequence); }
+
+  const GroupServices& services_;
+  const Placement placement_;
+  const std::string name_;
+  EpochPeers peers_;
+  std::stop_source abort_;
+  absl::AnyInvocable<void()> on_closed_;
+  std::unique_ptr<Communicator> communicator_;  // Used only by whoever set `busy_`.
+
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  std::shared_ptr<Transport> transport_;
+  std::vector<Seat> seats_;
+  std::map<uint64_t, Round> rounds_;  // Those that have not started.
+  uint64_t current_ = 0;              // The first round that has not finished.
+  bool busy_ = true;                  // Linking, running `current_`, or closed.
+  bool ready_ = false;
+  bool advancing_ = false;
+  bool closed_ = false;
+  std::optional<Ending> ending_;
+  std::optional<uint64_t> expired_;  // The last round with a call that has missed its deadline.
+  EventLoop::Timer watchdog_;        // Bounds linking and closing, which no task's deadline covers.
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "server/cluster/cluster.h"
+#include "server/device/device.h"
+#include "server/runtime/blocking_pool.h"
+#include "server/runtime/event_loop.h"
+#include "server/transport/transport.h"
+
+namespace ferry::server {
+
+// The parts of the daemon that groups use. They outlive every group's work.
+struct GroupServices {
+  Cluster& cluster;
+  EventLoop& loop;
+  BlockingPool& blocking;
+  Device& host;
+  TransportFactory new_transport;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,26 @@
+#include "server/comm/placement.h"
+
+#include <set>
+
+namespace ferry::server {
+
+absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_id) {
+  Placement placement = {.self = -1};
+  std::set<int> seen;
+  bool all_have_ranks = true;
+  for (const v1::Epoch::Node& node : epoch.nodes()) {
+    if (node.member().id() == member_id) placement.self = placement.node_count();
+    placement.ranks.emplace_back(node.ranks().begin(), node.ranks().end());
+    placement.size += node.ranks_size();
+    seen.insert(node.ranks().begin(), node.ranks().end());
+    all_have_ranks &= !node.ranks().empty();
+  }
+  if (placement.self < 0 || !all_have_ranks || std::ssize(seen) != placement.size ||
+      *seen.begin() != 0 || *seen.rbegin() != placement.size - 1 ||
+      std::ssize(placement.local_ranks()) != epoch.claim_ids_size()) {
+    return absl::DataLossError("the coordinator sent a malformed group");
+  }
+  return placement;
+}
+
+}  // namespace ferry::server

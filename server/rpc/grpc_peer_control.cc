@@ -1,0 +1,123 @@
+#include "server/rpc/grpc_peer_control.h"
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "core/address.h"
+#include "core/limits.h"
+#include "core/secret.h"
+#include "core/wire.h"
+#include "grpcpp/create_channel.h"
+#include "proto/peer.grpc.pb.h"
+
+namespace ferry::server {
+namespace {
+
+struct OpenCall {
+  std::string address;
+  absl::Duration timeout;
+  PeerReply reply;
+  std::shared_ptr<v1::Peer::Stub> stub;
+  grpc::ClientContext context;
+  v1::PeerResponse response;
+  grpc::Status status;
+};
+
+std::shared_ptr<v1::Peer::Stub> NewStub(const HostPort& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  return v1::Peer::NewStub(grpc::CreateCustomChannel(
+      "dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments));
+}
+
+absl::StatusOr<v1::PeerResponse> Outcome(OpenCall& call) {
+  switch (call.status.error_code()) {
+    case grpc::StatusCode::OK:
+      FERRY_RETURN_IF_ERROR(FromProto(call.response.error()));
+      return std::move(call.response);
+    case grpc::StatusCode::PERMISSION_DENIED:
+      return absl::PermissionDeniedError(
+          "the daemon at " + call.address +
+          " refuses our token; give all daemons the same --token_file");
+    case grpc::StatusCode::DEADLINE_EXCEEDED:
+      return absl::UnavailableError("it did not answer within " +
+                                    absl::FormatDuration(call.timeout));
+    default:
+      return absl::UnavailableError("the connection failed (" + call.status.error_message() + ")");
+  }
+}
+
+}  // namespace
+
+struct GrpcPeerControl::State {
+  void Run() {
+    void* tag = nullptr;
+    for (bool ok = false; queue.Next(&tag, &ok);) {
+      const std::unique_ptr<OpenCall> call(static_cast<OpenCall*>(tag));
+      {
+        const std::lock_guard lock(mutex);
+        open.erase(call.get());
+        // A failed channel backs off, and would fail calls to a daemon that has since come back.
+        const auto cached = stubs.find(call->address);
+        if (!call->status.ok() && cached != stubs.end() && cached->second == call->stub)
+          stubs.erase(cached);
+      }
+      call->reply(Outcome(*call));
+    }
+  }
+
+  std::optional<std::string> token;
+  grpc::CompletionQueue queue;
+  std::thread thread;
+
+  std::mutex mutex;
+  std::map<std::string, std::shared_ptr<v1::Peer::Stub>> stubs;
+  std::set<OpenCall*> open;
+  bool stopped = false;
+};
+
+GrpcPeerControl::GrpcPeerControl(std::optional<std::string> token)
+    : state_(std::make_unique<State>()) {
+  state_->token = std::move(token);
+  state_->thread = std::thread(&State::Run, state_.get());
+}
+
+GrpcPeerControl::~GrpcPeerControl() { Stop(); }
+
+void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
+                           absl::Duration timeout, PeerReply reply) {
+  const absl::StatusOr<HostPort> host_port = HostPort::Parse(address);
+  if (!host_port.ok()) return reply(host_port.status());
+  request.set_protocol_version(kPeerProtocolVersion);
+
+  std::unique_lock lock(state_->mutex);
+  if (state_->stopped) {
+    lock.unlock();
+    return reply(absl::UnavailableError("this daemon is shutting down"));
+  }
+  std::shared_ptr<v1::Peer::Stub>& stub = state_->stubs[address];
+  if (stub == nullptr) stub = NewStub(*host_port);
+  auto* call = new OpenCall{address, timeout, std::move(reply), stub};  // Run() deletes it.
+  state_->open.insert(call);
+  call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+  if (state_->token) call->context.AddMetadata(kTokenKey, kTokenPrefix + *state_->token);
+  stub->AsyncCall(&call->context, request, &state_->queue)
+      ->Finish(&call->response, &call->status, call);
+}
+
+void GrpcPeerControl::Stop() {
+  {
+    const std::lock_guard lock(state_->mutex);
+    if (std::exchange(state_->stopped, true)) return;
+    for (OpenCall* call : state_->open) call->context.TryCancel();
+    state_->queue.Shutdown();
+  }
+  state_->thread.join();
+}
+
+}  // namespace ferry::server

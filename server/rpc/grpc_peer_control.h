@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/cluster/peer_control.h"
+
+namespace ferry::server {
+
+class GrpcPeerControl : public PeerControl {
+ public:
+  explicit GrpcPeerControl(std::optional<std::string> token);
+  ~GrpcPeerControl() override;
+
+  void Call(const std::string& address, v1::PeerRequest request, absl::Duration timeout,
+            PeerReply reply) override;
+
+  // Fails the open calls, and all later ones. When it returns, their replies have run.
+  void Stop();
+
+ private:
+  struct State;
+  const std::unique_ptr<State> state_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,41 @@
+#include "server/runtime/blocking_pool.h"
+
+#include <chrono>
+#include <thread>
+
+namespace ferry::server {
+
+void BlockingPool::Run(absl::AnyInvocable<void()> work) {
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::move(work));
+  if (queue_.size() <= idle_count_) return wake_.notify_one();
+  ++thread_count_;
+  ++idle_count_;
+  std::thread(&BlockingPool::Work, this).detach();
+}
+
+void BlockingPool::Stop() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  wake_.notify_all();
+  exited_.wait(lock, [this] { return thread_count_ == 0; });
+}
+
+void BlockingPool::Work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wake_.wait_for(lock, std::chrono::seconds(10), [this] { return stopping_ || !queue_.empty(); });
+    --idle_count_;
+    if (queue_.empty()) break;
+    absl::AnyInvocable<void()> work = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    std::exchange(work, nullptr)();
+    lock.lock();
+    ++idle_count_;
+  }
+  --thread_count_;
+  exited_.notify_all();
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "core/status.h"
+
+namespace ferry::server {
+
+// One node's links to the other nodes of one epoch, which are numbered from 0. Abort() may be
+// called from any thread, the rest from one at a time. All of them block.
+//
+// After any error the links are closed for good, and no buffer is touched again. RanksAtFault() of
+// an error is the *node* whose link failed, if that is known.
+class Transport {
+ public:
+  struct Send {
+    int node;
+    const std::byte* data;
+    int64_t size;
+  };
+  struct Receive {
+    int node;
+    std::byte* data;
+    int64_t size;
+  };
+
+  virtual ~Transport() = default;
+
+  // By node: what that node needs in order to connect to this one.
+  virtual std::vector<std::string> Addresses() = 0;
+
+  // By node: what that node's Addresses() had for this one.
+  virtual absl::Status Connect(const std::vector<std::string>& addresses) = 0;
+
+  // Runs all the transfers at once, and returns when all have ended. Between two nodes, those of
+  // one tag match in order, and their sizes must be equal: a longer message kills the receiving
+  // process.
+  virtual absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
+                                absl::Span<const Receive> receives, absl::Duration timeout) = 0;
+
+  // Fails the running call, and every later one.
+  virtual void Abort() = 0;
+};
+
+using TransportFactory =
+    std::function<absl::StatusOr<std::shared_ptr<Transport>>(int node, int node_count)>;
+
+}  // namespace ferry::server

@@ -12,6 +12,9 @@ struct HostPort {
   static absl::StatusOr<HostPort> Parse(absl::string_view text);
   std::string ToString() const;
 
+  // Whether the host stands for all of this node's addresses.
+  bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
+
   std::string host;
   int port = 0;
 };

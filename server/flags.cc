@@ -1,5 +1,6 @@
 #include "server/flags.h"
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -26,6 +27,23 @@ absl::StatusOr<int> ParseThreadCount(const std::string& text) {
   if (int count = 0; absl::SimpleAtoi(text, &count) && count >= 1 && count <= kMaxThreads)
     return count;
   return InvalidArgument("%s is not a number from 1 to %d", Quote(text), kMaxThreads);
+}
+
+absl::StatusOr<std::string> ParseHost(const std::string& text) {
+  for (const std::string& host : {text, "[" + text + "]"}) {
+    if (const auto parsed = HostPort::Parse(host + ":0"); parsed.ok() && !parsed->IsWildcard()) {
+      // "node0:7070" would pass for an IPv6 address, which has at least two colons.
+      if (std::ranges::count(text, ':') != 1) return parsed->host;
+    }
+  }
+  return InvalidArgument("%s is not a host; give a name or an address of this node, with no port",
+                         Quote(text));
+}
+
+absl::StatusOr<Severity> ParseLogLevel(const std::string& text) {
+  if (text == "info") return Severity::kInfo;
+  if (text == "warning") return Severity::kWarning;
+  return InvalidArgument("%s is not a level; write info or warning", Quote(text));
 }
 
 // Collects flags as text, so that all are converted, and their errors worded, in one way.
@@ -78,6 +96,12 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "Unix socket for this node's clients; default " + server.socket);
   set.Add("listen", "HOST:PORT", server.listen, HostPort::Parse,
           "Also serve remote clients and other daemons here; port 0 picks one");
+  set.Add("advertise", "HOST", server.advertise, ParseHost,
+          "Where other daemons reach this one; default the host of --listen");
+  set.Add("join", "HOST:PORT", server.join, HostPort::Parse,
+          "The cluster's coordinator; without it, this daemon is one");
+  set.Add("peer_timeout", "TIME", server.peer_timeout, ParseTime,
+          "A daemon that is silent for this long is lost; default 10s");
   set.Add("token_file", "FILE", server.token, ReadTokenFile, "The token that TCP calls must carry");
   set.AddSwitch("insecure", server.insecure, "Serve TCP with no token");
   set.Add("node_name", "NAME", server.node_name, AsText,
@@ -86,6 +110,7 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "Host memory for tensors, like 512M or 2GiB; default half of the host's");
   set.Add("threads", "N", server.threads, ParseThreadCount,
           "Threads that run kernels; default one for each core");
+  set.Add("log_level", "LEVEL", flags.log_level, ParseLogLevel, "info or warning; default info");
   set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
 
   try {

@@ -4,11 +4,13 @@
 
 #include "core/status.h"
 #include "server/options.h"
+#include "server/runtime/log.h"
 
 namespace ferry::server {
 
 struct Flags {
   ServerOptions server;
+  Severity log_level = Severity::kInfo;
   bool exit_with_stdin = false;
   // If not empty, print this and exit: the user asked for help or the version.
   std::string text_to_show;

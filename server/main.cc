@@ -49,6 +49,7 @@ absl::Status Run(int argc, const char* const* argv) {
     absl::PrintF("%s", flags.text_to_show);
     return absl::OkStatus();
   }
+  SetLogLevel(flags.log_level);
   const UniqueFd signals = BlockStopSignals();
   if (!signals.valid()) return ErrnoError("signalfd");
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.

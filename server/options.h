@@ -13,6 +13,10 @@ namespace ferry::server {
 struct ServerOptions {
   std::string socket = DefaultSocketPath();
   std::optional<HostPort> listen;
+  std::string
+      advertise;  // Default: the host of `listen`, or this host's name if that is a wildcard.
+  std::optional<HostPort> join;
+  absl::Duration peer_timeout = absl::Seconds(10);
   std::optional<std::string> token;
   bool insecure = false;
   std::string node_name;                // Default: the host's name.

@@ -4,11 +4,13 @@
 
 #include <array>
 #include <climits>
+#include <future>
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
 #include "server/device/cpu/cpu_device.h"
 #include "server/rpc/services.h"
+#include "server/transport/gloo_transport.h"
 
 namespace ferry::server {
 namespace {
@@ -21,6 +23,10 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return InvalidArgument("--listen %s needs --token_file, or --insecure to let anyone in",
                            options.listen->ToString());
   }
+  if (!options.listen && (options.join || !options.advertise.empty())) {
+    return InvalidArgument(
+        "--join and --advertise need --listen, where the other daemons can reach this one");
+  }
   return CheckName("--node_name", options.node_name);
 }
 
@@ -28,6 +34,11 @@ std::string HostName() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   gethostname(name.data(), name.size() - 1);
   return Printable(name.data(), name.size());
+}
+
+std::string AdvertisedHost(const ServerOptions& options) {
+  if (!options.advertise.empty()) return options.advertise;
+  return options.listen && !options.listen->IsWildcard() ? options.listen->host : HostName();
 }
 
 int64_t HostMemory() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
@@ -40,6 +51,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   std::unique_ptr<Server> server(new Server(options, std::move(loop)));
   FERRY_RETURN_IF_ERROR(server->Bind(options));
   for (const auto& endpoint : server->endpoints_) endpoint->Serve();
+  FERRY_RETURN_IF_ERROR(Annotate(server->JoinCluster(), "--join"));
   return server;
 }
 
@@ -50,9 +62,12 @@ Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
               options.memory_limit.value_or(HostMemory() / 2)),
       clients_(memory_, *loop_, threads_),
       peers_(options.token),
-      cluster_({.node_name = options.node_name.empty() ? HostName() : options.node_name}, peers_,
-               *loop_),
-      groups_({cluster_, *loop_, blocking_, memory_.host()}),
+      cluster_({.node_name = options.node_name.empty() ? HostName() : options.node_name,
+                .join = options.join ? options.join->ToString() : "",
+                .peer_timeout = options.peer_timeout},
+               peers_, *loop_),
+      groups_({cluster_, *loop_, blocking_, memory_.host(),
+               GlooTransportFactory(AdvertisedHost(options))}),
       node_{threads_, memory_, clients_, cluster_, groups_} {}
 
 Server::~Server() {
@@ -84,12 +99,29 @@ absl::Status Server::Bind(const ServerOptions& options) {
   endpoints_.push_back(*std::move(local));
   if (!options.listen) return absl::OkStatus();
 
-  auto tcp =
-      Endpoint::Bind({.target = options.listen->ToString(), .token = options.token}, add_services);
+  auto tcp = Endpoint::Bind({.target = options.listen->ToString(), .token = options.token},
+                            [&](Router& router) {
+                              add_services(router);
+                              AddPeerService(router, node_);
+                            });
   FERRY_RETURN_IF_ERROR(Annotate(tcp.status(), "--listen " + options.listen->ToString()));
   listen_address_ = {options.listen->host, (*tcp)->port()};
+  cluster_.SetAddress(HostPort{AdvertisedHost(options), (*tcp)->port()}.ToString());
   endpoints_.push_back(*std::move(tcp));
   return absl::OkStatus();
+}
+
+// A coordinator that refuses us is a mistake to stop for. One that is absent may yet start.
+absl::Status Server::JoinCluster() {
+  std::promise<absl::Status> promise;
+  std::future<absl::Status> first_try = promise.get_future();
+  cluster_.Join([promise = std::move(promise)](absl::Status status) mutable {
+    promise.set_value(std::move(status));
+  });
+  if (first_try.wait_for(std::chrono::seconds(5)) != std::future_status::ready)
+    return absl::OkStatus();
+  const absl::Status status = first_try.get();
+  return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }
 
 }  // namespace ferry::server

@@ -34,6 +34,7 @@ class Server {
   Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop);
 
   absl::Status Bind(const ServerOptions& options);
+  absl::Status JoinCluster();
 
   // Each may use those above it.
   std::unique_ptr<SocketLock> socket_lock_;

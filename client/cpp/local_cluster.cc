@@ -75,9 +75,12 @@ absl::Status LocalCluster::AddNode(const std::string& program,
   // As variables, so that `flags` can override them.
   SubprocessOptions options = {.environment = {
                                    "FERRY_SOCKET=" + socket,
+                                   "FERRY_NODE_NAME=" + name,
+                                   "FERRY_LOG_LEVEL=warning",
                                    "FERRY_LISTEN=127.0.0.1:0",
                                    "FERRY_TOKEN_FILE=" + folder_ + "/token",
                                }};
+  if (!daemons_.empty()) options.environment.push_back("FERRY_JOIN=" + tcp_addresses_[0]);
   std::vector<std::string> command = {program, "--exit_with_stdin"};
   command.insert(command.end(), flags.begin(), flags.end());
 

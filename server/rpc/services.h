@@ -8,6 +8,7 @@ struct Node;
 
 void AddPlannerService(Router& router);
 void AddNodeService(Router& router, Node& node);
+void AddPeerService(Router& router, Node& node);
 
 // Clients, and the services whose calls belong to a client.
 void AddClientServices(Router& router, Node& node);

@@ -5,14 +5,26 @@
 #include "spdlog/sinks/stdout_sinks.h"
 
 namespace ferry::server {
+namespace {
 
-void WriteLog(Severity severity, absl::string_view message) {
+spdlog::logger& Logger() {
   // Never destroyed: gRPC's threads may log while the process exits.
   static auto* const logger =
       new spdlog::logger("ferryd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  return *logger;
+}
+
+spdlog::level::level_enum LevelOf(Severity severity) {
+  return severity == Severity::kInfo ? spdlog::level::info : spdlog::level::warn;
+}
+
+}  // namespace
+
+void SetLogLevel(Severity level) { Logger().set_level(LevelOf(level)); }
+
+void WriteLog(Severity severity, absl::string_view message) {
   const std::string line = Printable(message, 4096);
-  logger->log(severity == Severity::kInfo ? spdlog::level::info : spdlog::level::warn,
-              spdlog::string_view_t(line));
+  Logger().log(LevelOf(severity), spdlog::string_view_t(line));
 }
 
 }  // namespace ferry::server

@@ -7,6 +7,9 @@ namespace ferry::server {
 
 enum class Severity { kInfo, kWarning };
 
+// Anything less severe is dropped.
+void SetLogLevel(Severity level);
+
 void WriteLog(Severity severity, absl::string_view message);
 
 template <typename... Args>

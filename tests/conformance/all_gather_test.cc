@@ -38,8 +38,9 @@ class AllGatherTest : public ConformanceTest {
 };
 FERRY_CONFORMANCE_SUITE(AllGatherTest);
 
-const std::vector<std::vector<int>> kPairs = {{0, 0}};
-const std::vector<std::vector<int>> kSpreads = {{0}, {0, 0, 0}, {0, 0, 0, 0, 0}};
+const std::vector<std::vector<int>> kPairs = {{0, 0}, {1, 0}};
+const std::vector<std::vector<int>> kSpreads = {
+    {1}, {0, 0, 0}, {1, 2, 1}, {2, 0, 1}, {2, 2, 2, 2, 2}, {0, 1, 0, 0, 1}, {1, 0, 2, 1, 1}};
 
 TEST_P(AllGatherTest, TwoRanksInEveryForm) {
   for (const auto& nodes : kPairs) ExpectGathers(nodes, AllForms({{100, 200}}));

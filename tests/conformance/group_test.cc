@@ -72,13 +72,13 @@ class GroupTest : public testing::TestWithParam<Setting> {
   std::vector<Tensor> outputs_;
 };
 
-INSTANTIATE_TEST_SUITE_P(, GroupTest,
-                         testing::Values(Setting{Access::kLocal, {0, 0, 0}},
-                                         Setting{Access::kRemote, {0, 0, 0}}),
-                         [](const auto& info) {
-                           return AccessName({info.param.access, 0}) + "OnNodes" +
-                                  absl::StrJoin(info.param.nodes, "");
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    , GroupTest,
+    testing::Values(Setting{Access::kLocal, {0, 0, 0}}, Setting{Access::kRemote, {0, 0, 0}},
+                    Setting{Access::kLocal, {1, 2, 0}}, Setting{Access::kRemote, {2, 1, 2}}),
+    [](const auto& info) {
+      return AccessName({info.param.access, 0}) + "OnNodes" + absl::StrJoin(info.param.nodes, "");
+    });
 
 TEST_P(GroupTest, ABarrierWaitsForTheLastRank) {
   const Task first = Must(groups_[0].Barrier(kAsync)), second = Must(groups_[1].Barrier(kAsync));

@@ -75,12 +75,48 @@ TEST_F(FerrydTest, GuardsTcpWithTheToken) {
   }
 }
 
+TEST_F(FerrydTest, JoinsACoordinatorThatStartsLaterWithTheSameFlags) {
+  // The member keeps the port in mind while no one has it. An address of its own keeps other tests'
+  // daemons from being given that port meanwhile.
+  const std::string host = absl::StrFormat("127.1.%d.%d", getpid() / 250 % 250, 1 + getpid() % 250);
+  RunningDaemon coordinator =
+      StartDaemon({"--socket", socket_, "--listen", host + ":0", "--insecure"});
+  const std::string address = coordinator.tcp_address;
+  coordinator.process.reset();
+
+  const RunningDaemon member = StartDaemon(
+      {"--socket", folder_.Path("m"), "--listen=127.0.0.1:0", "--insecure", "--join", address});
+  const Client client = Must(Client::Connect({.address = member.tcp_address}));
+  EXPECT_THAT(Must(client.GetStatus()).coordinator_error(), HasSubstr(address));
+
+  coordinator =
+      StartDaemon({"--socket", socket_, "--listen", address, "--insecure", "--join", address});
+  EXPECT_TRUE(StatusBecomes(client, [](auto& status) { return status.members_size() == 2; }));
+  EXPECT_OK(client.JoinGroup("g", 0, 1));
+}
+
+TEST_F(FerrydTest, StopsIfTheClusterRefusesIt) {
+  const auto join = [&](int node, const std::string& token) {
+    return RunProgram({kDaemonProgram, "--socket", socket_, "--listen=127.0.0.1:0", "--token_file",
+                       folder_.Write("token", token), "--join",
+                       SharedCluster().tcp_addresses()[node]});
+  };
+  const Outcome wrong_token = join(0, "wrong");
+  EXPECT_EQ(wrong_token.exit_code, 1);
+  EXPECT_THAT(wrong_token.output, HasSubstr("the same --token_file"));
+  EXPECT_THAT(join(1, SharedCluster().token()).output,
+              HasSubstr("not the coordinator; join " + SharedCluster().tcp_addresses()[0]));
+}
+
 TEST_F(FerrydTest, NamesABadFlagAndItsRemedy) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"--listen=127.0.0.1:0", "needs --token_file"},
       {"--listen=7070", "--listen: '7070' is not HOST:PORT"},
       {"--memory_limit=lots", "--memory_limit: 'lots' is not a size; write it like"},
       {"--threads=0", "--threads: '0' is not a number from 1"},
+      {"--join=127.0.0.1:1", "need --listen"},
+      {"--advertise=node0:7070", "with no port"},
+      {"--peer_timeout=10", "--peer_timeout: '10' is not a positive time"},
       {"--bogus", "--bogus; see ferryd --help"},
   };
   for (const auto& [flag, message] : cases) {

@@ -1,0 +1,153 @@
+// Gloo throws; nothing escapes this file. Only its buffers are used: its own collectives cannot be
+// aborted safely, and its rendezvous cannot be interrupted.
+#include "server/transport/gloo_transport.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "absl/strings/str_cat.h"
+#include "core/text.h"
+#include "gloo/transport/address.h"
+#include "gloo/transport/context.h"
+#include "gloo/transport/tcp/device.h"
+
+namespace ferry::server {
+namespace {
+
+using Buffer = gloo::transport::UnboundBuffer;
+
+// Gloo waits five times as long for each connection.
+constexpr std::chrono::seconds kConnectTimeout(2);
+
+// Runs Gloo code, and blames a failure on the link to `node`.
+template <typename Work>
+absl::Status OnLink(int node, Work work) {
+  try {
+    if (work()) return absl::OkStatus();
+    return absl::CancelledError("the links were aborted");
+  } catch (const std::exception& error) {
+    return WithRanksAtFault(absl::UnavailableError(absl::StrCat("its link failed (",
+                                                                Printable(error.what(), 300), ")")),
+                            {node});
+  }
+}
+
+class GlooTransport : public Transport {
+ public:
+  GlooTransport(gloo::transport::Device& device, int node, int node_count)
+      : context_(device.createContext(node, node_count)) {
+    context_->setTimeout(kConnectTimeout);
+    addresses_.resize(node_count);
+    for (int other = 0; other < node_count; ++other) {
+      if (other == node) continue;
+      others_.push_back(other);
+      const std::vector<char> address = context_->createPair(other)->address().bytes();
+      addresses_[other].assign(address.begin(), address.end());
+    }
+  }
+
+  std::vector<std::string> Addresses() override { return addresses_; }
+
+  // All nodes go in ascending order, so the lowest pair that is left can always connect.
+  absl::Status Connect(const std::vector<std::string>& addresses) override {
+    for (const int node : others_) {
+      const absl::Status status = OnLink(node, [&] {
+        context_->getPair(node)->connect({addresses[node].begin(), addresses[node].end()});
+        const std::lock_guard lock(mutex_);
+        return !aborted_;
+      });
+      if (status.ok()) continue;
+      Abort();
+      return status;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
+                        absl::Span<const Receive> receives, absl::Duration timeout) override {
+    // To Gloo, a wait that is too long overflows, and one of 0 has expired.
+    const auto limit = absl::ToChronoMilliseconds(
+        std::clamp(timeout, absl::Milliseconds(1), absl::Hours(100'000)));
+    absl::Status status = Post(tag, sends, receives);
+    for (size_t i = 0; status.ok() && i < receives.size(); ++i) {
+      status = OnLink(receives[i].node, [&] { return posted_[i]->waitRecv(limit); });
+    }
+    for (size_t i = 0; status.ok() && i < sends.size(); ++i) {
+      status = OnLink(sends[i].node, [&] { return posted_[receives.size() + i]->waitSend(limit); });
+    }
+    // A receive whose wait has failed is still posted, and would take late bytes.
+    if (!status.ok()) Abort();
+    const std::lock_guard lock(mutex_);
+    posted_.clear();
+    return status;
+  }
+
+  void Abort() override {
+    {
+      const std::lock_guard lock(mutex_);
+      aborted_ = true;
+      // Closing a pair wakes no waiter.
+      for (const std::unique_ptr<Buffer>& buffer : posted_) {
+        buffer->abortWaitRecv();
+        buffer->abortWaitSend();
+      }
+    }
+    for (const int node : others_) context_->getPair(node)->close();
+  }
+
+ private:
+  // Fills `posted_` with the receives, and then the sends.
+  absl::Status Post(uint64_t tag, absl::Span<const Send> sends,
+                    absl::Span<const Receive> receives) {
+    const std::lock_guard lock(mutex_);
+    if (aborted_) return absl::CancelledError("the links were aborted");
+    for (const Receive& receive : receives) {
+      FERRY_RETURN_IF_ERROR(OnLink(receive.node, [&] {
+        posted_.emplace_back(context_->createUnboundBuffer(receive.data, receive.size))
+            ->recv(receive.node, tag);
+        return true;
+      }));
+    }
+    for (const Send& send : sends) {
+      FERRY_RETURN_IF_ERROR(OnLink(send.node, [&] {
+        auto* data = const_cast<std::byte*>(send.data);
+        posted_.emplace_back(context_->createUnboundBuffer(data, send.size))->send(send.node, tag);
+        return true;
+      }));
+    }
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<gloo::transport::Context> context_;
+  std::vector<int> others_;
+  std::vector<std::string> addresses_;
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Buffer>> posted_;  // Only Transfer() changes it.
+  bool aborted_ = false;
+};
+
+}  // namespace
+
+TransportFactory GlooTransportFactory(std::string host) {
+  struct Shared {
+    std::mutex mutex;
+    std::weak_ptr<gloo::transport::Device> device;
+  };
+  return [host = std::move(host), shared = std::make_shared<Shared>()](
+             int node, int node_count) -> absl::StatusOr<std::shared_ptr<Transport>> {
+    try {
+      const std::lock_guard lock(shared->mutex);
+      std::shared_ptr<gloo::transport::Device> device = shared->device.lock();
+      if (device == nullptr)
+        shared->device = device = gloo::transport::tcp::CreateDevice(host.c_str());
+      return std::make_shared<GlooTransport>(*device, node, node_count);
+    } catch (const std::exception& error) {
+      return absl::UnavailableError(absl::StrFormat(
+          "Gloo cannot listen on %s (%s); set --advertise to an address of this node", Quote(host),
+          Printable(error.what(), 300)));
+    }
+  };
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "server/transport/transport.h"
+
+namespace ferry::server {
+
+// Transports over Gloo's TCP pairs, on ephemeral ports of `host`. Each has a Gloo context of its
+// own, since a failure spoils the whole context. They share one Gloo device, which lives only as
+// long as they do, because its thread never sleeps for more than 10 ms.
+//
+// The process must ignore SIGPIPE.
+TransportFactory GlooTransportFactory(std::string host);
+
+}  // namespace ferry::server

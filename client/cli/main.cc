@@ -5,6 +5,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
+#include "client/cli/demo_trainer.h"
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/version.h"
@@ -14,7 +15,11 @@ namespace {
 
 constexpr char kExamples[] = R"(Examples:
   ferry --address node0:7070 --token_file token status
-  ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1)";
+  ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1
+  ferry demo model.safetensors
+  ferry bench fp8 all_gather
+
+With no address, status asks this user's daemon, and plan and bench start one of their own.)";
 
 absl::Status Run(int argc, const char* const* argv) {
   CLI::App app("Talks to a Tensorferry daemon.", "ferry");
@@ -42,6 +47,34 @@ absl::Status Run(int argc, const char* const* argv) {
   reshape->add_option("--to", to, "Target degrees")->required();
   reshape->add_flag("--json", json, "Print the map, indexed [dp][pp][tp], as JSON");
   actions[reshape] = [&] { return RunPlanReshape(connect, from, to, json); };
+
+  std::string checkpoint;
+  int trainer_rank = -1;
+  CLI::App* demo =
+      app.add_subcommand("demo", "Take weights through every operation, on two daemons");
+  demo->add_option("checkpoint", checkpoint, "A .safetensors file; default generated weights");
+  demo->add_option("--trainer_rank", trainer_rank)->group("");  // How the demo starts its trainers.
+  actions[demo] = [&] {
+    return trainer_rank < 0 ? RunDemo(checkpoint)
+                            : RunDemoTrainer(connect, trainer_rank, checkpoint);
+  };
+
+  BenchOptions options;
+  std::string gather_size = "64MiB";
+  CLI::App* bench = app.add_subcommand("bench", "Time operations beside memcpy");
+  bench->add_option("op", options.ops, "idle, intervals, fp8 or all_gather; default all");
+  bench->add_option("--elements", options.elements, "For intervals and fp8")
+      ->capture_default_str()
+      ->check(CLI::Range(int64_t{2}, kMaxElements));
+  bench->add_option("--size", gather_size, "Of each rank's all_gather input")
+      ->capture_default_str();
+  bench->add_option("--repeats", options.repeats, "Timed runs of each case")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 10'000));
+  actions[bench] = [&]() -> absl::Status {
+    FERRY_ASSIGN_OR_RETURN(options.gather_bytes, ParseSize(gather_size));
+    return RunBench(connect, options);
+  };
 
   app.footer(kExamples);  // Last, or the subcommands would inherit it.
   try {

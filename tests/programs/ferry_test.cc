@@ -1,6 +1,8 @@
+#include "tests/harness/bytes.h"
 #include "tests/harness/cluster.h"
 #include "tests/harness/matchers.h"
 #include "tests/harness/program.h"
+#include "tests/harness/safetensors_file.h"
 
 namespace ferry {
 namespace {
@@ -30,6 +32,48 @@ TEST(FerryTest, ShowsStatusAsTextAndAsJson) {
   const Outcome absent = RunFerry({address + "x", "status"});
   EXPECT_EQ(absent.exit_code, 1);
   EXPECT_THAT(absent.output, HasSubstr("no daemon answers"));
+}
+
+TEST(FerryTest, TheDemoRunsOnGeneratedWeights) {
+  const Outcome outcome = RunFerry({"demo"});
+  EXPECT_EQ(outcome.exit_code, 0) << outcome;
+  EXPECT_THAT(outcome.output, testing::ContainsRegex("\nall_gather +463\\.[0-9] "));
+  EXPECT_THAT(outcome.output, testing::EndsWith("All checks passed.\n"));
+}
+
+TEST(FerryTest, TheDemoRunsOnAnAwkwardCheckpoint) {
+  // Mixed dtypes, unaligned, with fewer elements than files; random bits bring NaNs and infinities.
+  const Bytes data = RandomBytes(60'015, 16);
+  const ScratchFolder folder;
+  const std::string path =
+      folder.Write("-my model's.safetensors",
+                   SafetensorsFile(R"({
+      "mask": {"dtype": "BOOL", "shape": [3], "data_offsets": [0, 3]},
+      "b": {"dtype": "BF16", "shape": [100, 100], "data_offsets": [3, 20003]},
+      "h": {"dtype": "F16", "shape": [10000], "data_offsets": [20003, 40003]},
+      "f": {"dtype": "F32", "shape": [5001], "data_offsets": [40003, 60007]},
+      "none": {"dtype": "F64", "shape": [0], "data_offsets": [60007, 60007]},
+      "step": {"dtype": "I64", "shape": [], "data_offsets": [60007, 60015]}})",
+                                   {reinterpret_cast<const char*>(data.data()), data.size()}));
+  const Outcome outcome = RunFerry({"demo", path});
+  EXPECT_EQ(outcome.exit_code, 0) << outcome;
+  EXPECT_THAT(outcome.output,
+              testing::AllOf(HasSubstr("6 tensors"), HasSubstr("All checks passed")));
+
+  const Outcome refused = RunFerry({"demo", folder.Write("empty", SafetensorsFile("{}", ""))});
+  EXPECT_EQ(refused.exit_code, 2);
+  EXPECT_THAT(refused.output, HasSubstr("holds no weights"));
+}
+
+TEST(FerryTest, BenchPrintsACheckedRowForEachCase) {
+  const Outcome outcome = RunFerry({"bench", "intervals", "fp8", "all_gather", "--elements=200000",
+                                    "--size=64K", "--repeats=1"});
+  EXPECT_EQ(outcome.exit_code, 0) << outcome;
+  for (const char* row :
+       {"set_intervals +bfloat16, 10000 intervals", "E4M3 to float16", "4 ranks of 64 KiB"}) {
+    EXPECT_THAT(outcome.output, testing::ContainsRegex(std::string(row) + "( +[0-9.]+){5}\n"));
+  }
+  EXPECT_THAT(RunFerry({"bench", "fp9"}).output, HasSubstr("'fp9' is not a benchmark"));
 }
 
 TEST(FerryTest, SaysWhyAReshapeIsRefused) {

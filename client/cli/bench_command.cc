@@ -1,0 +1,209 @@
+#include <algorithm>
+#include <future>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cli/any_daemon.h"
+#include "client/cli/bench_timer.h"
+#include "client/cli/commands.h"
+#include "client/cli/mapped.h"
+#include "client/cli/reference.h"
+#include "core/secret.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace ferry::cli {
+namespace {
+
+struct Bench {
+  ConnectOptions connect;
+  Client client;
+  BenchOptions options;
+  BenchTimer timer;
+};
+
+absl::StatusOr<Mapped> Weights(const Client& client, int64_t count, DType dtype,
+                               uint64_t seed = 1) {
+  FERRY_ASSIGN_OR_RETURN(Mapped weights, Mapped::Zeros(client, {count}, dtype));
+  FillWithWeights(dtype, seed, weights.bytes());
+  return weights;
+}
+
+void Clear(const Mapped& mapped) { std::ranges::fill(mapped.bytes(), std::byte{0}); }
+
+// Shuffled intervals, each the first half of its stride.
+absl::Status BenchIntervals(const Bench& bench) {
+  constexpr DType kDType = DType::kBFloat16;
+  const Client& client = bench.client;
+  const int64_t count = bench.options.elements;
+  FERRY_ASSIGN_OR_RETURN(const Mapped source, Weights(client, count, kDType));
+  FERRY_ASSIGN_OR_RETURN(const Mapped destination, Mapped::Zeros(client, {count}, kDType));
+  for (const int64_t n : {1, 100, 1000, 10'000, 100'000}) {
+    const int64_t stride = count / n;
+    if (stride < 2) break;
+    std::vector<Interval> intervals;
+    for (int64_t i = 0; i < n; ++i) intervals.push_back({i * stride, i * stride + stride / 2});
+    std::shuffle(intervals.begin(), intervals.end(), std::mt19937(n));
+    FERRY_ASSIGN_OR_RETURN(const Tensor list, client.UploadIntervals(intervals));
+    FERRY_ASSIGN_OR_RETURN(const Mapped packed, Mapped::Zeros(client, {n * (stride / 2)}, kDType));
+    const std::string variant = absl::StrCat(NameOf(kDType), ", ", n, " intervals");
+    const int64_t size = packed.mapping.size();
+
+    FERRY_RETURN_IF_ERROR(bench.timer.Measure(
+        {"slice_intervals", variant, {{source.mapping.data(), packed.mapping.data(), size}}},
+        [&] { return client.SliceIntervals(source.tensor, list, packed.tensor); },
+        [&] { Clear(packed); },
+        [&] { return CheckPacked(source.bytes(), intervals, SizeOf(kDType), packed.bytes()); }));
+    FERRY_RETURN_IF_ERROR(bench.timer.Measure(
+        {"set_intervals", variant, {{packed.mapping.data(), destination.mapping.data(), size}}},
+        [&] { return client.SetIntervals(packed.tensor, destination.tensor, list); },
+        [&] { Clear(destination); },
+        [&] {
+          return CheckPacked(destination.bytes(), intervals, SizeOf(kDType), packed.bytes());
+        }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BenchFp8(const Bench& bench) {
+  constexpr DType kFormat = DType::kFloat8E4M3FN;
+  const Client& client = bench.client;
+  const int64_t count = bench.options.elements;
+  FERRY_ASSIGN_OR_RETURN(const Mapped fp8, Mapped::Zeros(client, {count}, kFormat));
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    FERRY_ASSIGN_OR_RETURN(const Mapped wide, Weights(client, count, dtype));
+    FERRY_ASSIGN_OR_RETURN(const Mapped back, Mapped::Zeros(client, {count}, dtype));
+    const float scale = LargestMagnitude(dtype, wide.bytes()) / 448;
+    const std::vector<Memcpy> copy = {
+        {wide.mapping.data(), back.mapping.data(), wide.mapping.size()}};
+
+    FERRY_RETURN_IF_ERROR(bench.timer.Measure(
+        {"convert_fp8", absl::StrCat(NameOf(dtype), " to E4M3"), copy},
+        [&] { return client.ConvertFp8(wide.tensor, fp8.tensor, {.scale = scale}); },
+        [&] { Clear(fp8); },
+        [&] {
+          return CheckConversion({.from = dtype, .to = kFormat, .divisor = scale}, wide.bytes(),
+                                 fp8.bytes());
+        }));
+    FERRY_RETURN_IF_ERROR(bench.timer.Measure(
+        {"convert_fp8", absl::StrCat("E4M3 to ", NameOf(dtype)), copy},
+        [&] { return client.ConvertFp8(fp8.tensor, back.tensor, {.scale = scale}); },
+        [&] { Clear(back); },
+        [&] {
+          return CheckConversion({.from = kFormat, .to = dtype, .factor = scale}, fp8.bytes(),
+                                 back.bytes());
+        }));
+  }
+  return absl::OkStatus();
+}
+
+// Each rank is a client of its own, all on one node.
+absl::Status BenchAllGatherOf(const Bench& bench, int size) {
+  const int64_t count = bench.options.gather_bytes / SizeOf(DType::kFloat32);
+  const std::string name = "bench-" + RandomSecret();
+  std::vector<Client> clients;
+  std::vector<Mapped> inputs;
+  std::vector<Mapped> outputs;
+  for (int rank = 0; rank < size; ++rank) {
+    FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(bench.connect));
+    FERRY_ASSIGN_OR_RETURN(const Mapped input, Weights(client, count, DType::kFloat32, rank));
+    FERRY_ASSIGN_OR_RETURN(const Mapped output,
+                           Mapped::Zeros(client, {size, count}, DType::kFloat32));
+    clients.push_back(client);
+    inputs.push_back(input);
+    outputs.push_back(output);
+  }
+  std::vector<std::future<absl::StatusOr<Group>>> joining;
+  for (int rank = 0; rank < size; ++rank) {
+    joining.push_back(std::async(std::launch::async,
+                                 [&, rank] { return clients[rank].JoinGroup(name, rank, size); }));
+  }
+  std::vector<Group> groups;
+  for (auto& joined : joining) {
+    FERRY_ASSIGN_OR_RETURN(const Group group, joined.get());
+    groups.push_back(group);
+  }
+
+  const int64_t block = inputs[0].mapping.size();
+  std::vector<Memcpy> copies;
+  for (const Mapped& output : outputs) {
+    for (int rank = 0; rank < size; ++rank)
+      copies.push_back({inputs[rank].mapping.data(), output.mapping.data() + rank * block, block});
+  }
+  const auto gather = [&]() -> absl::Status {
+    std::vector<Task> tasks;
+    for (int rank = 0; rank < size; ++rank) {
+      FERRY_ASSIGN_OR_RETURN(
+          tasks.emplace_back(),
+          groups[rank].AllGather(outputs[rank].tensor, inputs[rank].tensor, {.sync_op = false}));
+    }
+    for (const Task& task : tasks) FERRY_RETURN_IF_ERROR(task.Wait());
+    return absl::OkStatus();
+  };
+  const auto check = [&]() -> absl::Status {
+    for (const Memcpy& copy : copies)
+      FERRY_RETURN_IF_ERROR(
+          CheckEqual(absl::MakeSpan(copy.to, block), absl::MakeSpan(copy.from, block)));
+    return absl::OkStatus();
+  };
+  return bench.timer.Measure(
+      {"all_gather", absl::StrCat(size, " ranks of ", FormatSize(block)), copies}, gather,
+      [&] { std::ranges::for_each(outputs, Clear); }, check);
+}
+
+absl::Status BenchAllGather(const Bench& bench) {
+  for (const int size : {2, 4}) FERRY_RETURN_IF_ERROR(BenchAllGatherOf(bench, size));
+  return absl::OkStatus();
+}
+
+absl::Status BenchIdle(const Bench& bench) {
+  constexpr absl::Duration kSpell = absl::Seconds(3);
+  FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus before, bench.client.GetStatus());
+  absl::SleepFor(kSpell);
+  FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus after, bench.client.GetStatus());
+  FERRY_ASSIGN_OR_RETURN(const absl::Duration start, FromProto(before.cpu_time()));
+  FERRY_ASSIGN_OR_RETURN(const absl::Duration end, FromProto(after.cpu_time()));
+  absl::PrintF("%-16s %.1f MB resident, and %.2f%% of a core over %s\n", "idle",
+               static_cast<double>(after.resident_bytes()) / 1e6,
+               100 * absl::FDivDuration(end - start, kSpell), absl::FormatDuration(kSpell));
+  return absl::OkStatus();
+}
+
+struct Benchmark {
+  absl::string_view name;
+  absl::Status (*run)(const Bench&);
+};
+// Idle is first, while the daemon pools nothing.
+constexpr auto kBenchmarks = std::to_array<Benchmark>({{"idle", BenchIdle},
+                                                       {"intervals", BenchIntervals},
+                                                       {"fp8", BenchFp8},
+                                                       {"all_gather", BenchAllGather}});
+
+}  // namespace
+
+absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options) {
+  for (const absl::string_view op : options.ops) {
+    if (std::ranges::find(kBenchmarks, op, &Benchmark::name) == kBenchmarks.end()) {
+      return InvalidArgument(
+          "%s is not a benchmark; choose from idle, intervals, fp8 and all_gather", Quote(op));
+    }
+  }
+  FERRY_ASSIGN_OR_RETURN(const AnyDaemon daemon, AnyDaemon::Find(connect));
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(daemon.connect));
+  if (!client.is_local()) {
+    return InvalidArgument(
+        "memcpy must run on the daemon's node; run this there, with --address unix:PATH");
+  }
+  FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus status, client.GetStatus());
+  const Bench bench = {daemon.connect, client, options,
+                       BenchTimer(status.thread_count(), options.repeats)};
+  bench.timer.PrintHeader();
+  for (const Benchmark& benchmark : kBenchmarks) {
+    if (options.ops.empty() || std::ranges::count(options.ops, benchmark.name) > 0)
+      FERRY_RETURN_IF_ERROR(benchmark.run(bench));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::cli

@@ -59,8 +59,9 @@ class FlagSet {
     conversions_.emplace_back([name, option, &target, parse]() -> absl::Status {
       if (option->count() == 0) return absl::OkStatus();
       auto value = parse(option->results().back());
-      if (value.ok()) target = *std::move(value);
-      return Annotate(value.status(), "--" + name);
+      if (!value.ok()) return Annotate(value.status(), "--" + name);
+      target = *std::move(value);
+      return absl::OkStatus();
     });
   }
 

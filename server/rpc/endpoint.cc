@@ -8,6 +8,7 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
+#include "proto/grpc_health.pb.h"
 #include "server/rpc/router.h"
 #include "server/runtime/log.h"
 
@@ -22,6 +23,7 @@ void ConfigureGrpcOnce() {
   std::call_once(once, [] {
     gpr_set_log_function([](gpr_log_func_args* entry) { LogWarning("gRPC: %s", entry->message); });
     grpc::EnableDefaultHealthCheckService(true);
+    grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in, for reflection.
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 }

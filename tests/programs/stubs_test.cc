@@ -85,10 +85,12 @@ class StubsTest : public testing::Test {
 };
 
 TEST_F(StubsTest, ServesHealthAndReflection) {
-  // Both are written as wire bytes: {status: SERVING}, and {list_services: ""}.
+  // As wire bytes: {status: SERVING}, {list_services: ""} and {file_containing_symbol: ...}.
+  const std::string reflect = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo";
   EXPECT_EQ(CallRaw("/grpc.health.v1.Health/Check", ""), "\x08\x01");
-  EXPECT_THAT(CallRaw("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", {0x3A, 0}),
+  EXPECT_THAT(CallRaw(reflect, {0x3A, 0}),
               testing::AllOf(HasSubstr("ferry.v1.Ops"), HasSubstr("ferry.v1.Planner")));
+  EXPECT_THAT(CallRaw(reflect, "\x22\x15grpc.health.v1.Health"), HasSubstr("NOT_SERVING"));
 }
 
 TEST_F(StubsTest, RunsAnAsynchronousMoveByUnaryCalls) {

@@ -1,0 +1,95 @@
+#include "server/comm/links.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <cstring>
+#include <future>
+
+#include "core/wire.h"
+#include "server/device/cpu/cpu_device.h"
+#include "server/transport/gloo_transport.h"
+#include "tests/harness/matchers.h"
+
+namespace ferry::server {
+namespace {
+
+// Two nodes that share one coordinator in this process, and link up over real Gloo on loopback.
+class LinksTest : public testing::Test {
+ protected:
+  // Answers probes, and keeps watches waiting.
+  struct QuietPeers : PeerControl {
+    void Call(const std::string&, v1::PeerRequest request, absl::Duration,
+              PeerReply reply) override {
+      if (Must(FromProto(request.watch().hold())) == absl::ZeroDuration())
+        reply(v1::PeerResponse());
+    }
+  };
+
+  LinksTest() {
+    std::signal(SIGPIPE, SIG_IGN);
+    for (const int rank : {0, 1}) {
+      v1::PeerRequest request;
+      v1::PeerRequest::ClaimSeat& claim = *request.mutable_claim_seat();
+      claim.set_claim_id(1 + rank);
+      claim.mutable_member()->set_id(1 + rank);
+      claim.set_group("g");
+      claim.set_rank(rank);
+      claim.set_size(2);
+      claim.mutable_timeout()->set_seconds(60);
+      cluster_.AskCoordinator(request, absl::Seconds(60),
+                              [this](auto response) { epoch_id_ = Must(response).epoch().id(); });
+    }
+  }
+
+  // A stranger gets to both nodes' ports first, in the first `spoilt_attempts` attempts.
+  std::vector<absl::Status> Link(int spoilt_attempts) {
+    std::vector<std::future<absl::Status>> linking;
+    for (const int self : {0, 1}) {
+      linking.push_back(std::async(std::launch::async, [=, this] {
+        std::vector<UniqueFd> strangers;
+        const auto spoil = [&](int node, int node_count) {
+          const std::shared_ptr<Transport> transport = Must(gloo_(node, node_count));
+          if (std::ssize(strangers) < spoilt_attempts)
+            strangers.push_back(Intrude(transport->Addresses()[1 - node]));
+          return transport;
+        };
+        const GroupServices services = {cluster_, *loop_, blocking_, *device_, spoil};
+        return ConnectLinks(epoch_id_, {{{0}, {1}}, self, 2}, services, {}).status();
+      }));
+    }
+    return {linking[0].get(), linking[1].get()};
+  }
+
+  // A Gloo address starts with a sockaddr.
+  static UniqueFd Intrude(const std::string& gloo_address) {
+    sockaddr_in address = {};
+    std::memcpy(&address, gloo_address.data(), sizeof(address));
+    if (address.sin_addr.s_addr != htonl(INADDR_LOOPBACK)) throw std::logic_error("not loopback");
+    UniqueFd fd(socket(AF_INET, SOCK_STREAM, 0));
+    EXPECT_EQ(connect(fd.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)), 0);
+    return fd;
+  }
+
+  std::unique_ptr<EventLoop> loop_ = Must(EventLoop::Start());
+  QuietPeers peers_;
+  Cluster cluster_{{.peer_timeout = absl::Seconds(1)}, peers_, *loop_};
+  BlockingPool blocking_;
+  ThreadPool threads_{1};
+  std::unique_ptr<Device> device_ = NewCpuDevice(threads_);
+  TransportFactory gloo_ = GlooTransportFactory("127.0.0.1");
+  uint64_t epoch_id_ = 0;
+};
+
+TEST_F(LinksTest, TriesAgainWhenAStrangerTakesAPort) {
+  EXPECT_THAT(Link(1), testing::Each(absl::OkStatus()));
+}
+
+TEST_F(LinksTest, GivesUpOnAllNodesWithTheReason) {
+  EXPECT_THAT(Link(3),
+              testing::Each(Fails(absl::StatusCode::kUnavailable, "3 attempts", "--advertise")));
+}
+
+}  // namespace
+}  // namespace ferry::server

@@ -11,7 +11,7 @@
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kJoinRetryDelay = absl::Milliseconds(500);
+constexpr absl::Duration kRetryDelay = absl::Milliseconds(500);
 
 v1::Member NewMember(const std::string& name) {
   v1::Member member;
@@ -49,7 +49,7 @@ void Cluster::Join(Done first_try) {
                        LogWarning("not in the cluster yet: %s", response.status().message());
                      }
                    }
-                   loop_.After(response.ok() ? options_.peer_timeout / 4 : kJoinRetryDelay,
+                   loop_.After(response.ok() ? options_.peer_timeout / 4 : kRetryDelay,
                                [this] { Join([](const absl::Status&) {}); });
                  });
 }
@@ -61,6 +61,14 @@ void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, Pe
                 if (!absl::IsUnavailable(response.status())) return reply(std::move(response));
                 reply(Annotate(response.status(), "the coordinator at " + options_.join));
               });
+}
+
+void Cluster::TellCoordinator(const v1::PeerRequest& request) {
+  AskCoordinator(request, options_.peer_timeout,
+                 [this, request](const absl::StatusOr<v1::PeerResponse>& response) {
+                   if (absl::IsUnavailable(response.status()))
+                     loop_.After(kRetryDelay, [this, request] { TellCoordinator(request); });
+                 });
 }
 
 void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {

@@ -41,6 +41,9 @@ class Cluster {
   // Unavailable if the coordinator cannot be reached.
   void AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply);
 
+  // For news that must arrive, or a name would stay taken. It is repeated until it has.
+  void TellCoordinator(const v1::PeerRequest& request);
+
   // Serves all peers' requests but those for a running epoch.
   void Serve(const v1::PeerRequest& request, PeerReply reply);
 

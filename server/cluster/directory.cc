@@ -1,5 +1,7 @@
 #include "server/cluster/directory.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/secret.h"
@@ -50,11 +52,17 @@ void Directory::ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply r
   Deferred after;
   const std::lock_guard lock(mutex_);
   Settle(request.claim_id(), absl::CancelledError("the claim was repeated"), after);
+  const Name name = {request.namespace_(), request.group()};
+  const uint64_t id = request.claim_id();
+  // The answer to its first try may have been lost.
+  if (const auto live = epoch_of_name_.find(name); live != epoch_of_name_.end()) {
+    v1::PeerResponse answer = formed_.at(live->second).AnswerFor(request.member().id());
+    if (std::ranges::count(answer.epoch().claim_ids(), id) > 0)
+      return after.Reply(std::move(reply), std::move(answer));
+  }
   if (absl::Status vacant = CheckVacancy(request, after); !vacant.ok()) {
     return after.Reply(std::move(reply), vacant);
   }
-  const Name name = {request.namespace_(), request.group()};
-  const uint64_t id = request.claim_id();
   Claims& claims = forming_[name];
   claims[request.rank()] = {request, std::move(reply),
                             loop_.After(*FromProto(request.timeout()), [this, id] { Expire(id); })};
@@ -64,6 +72,8 @@ void Directory::ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply r
 
 absl::Status Directory::CheckVacancy(const v1::PeerRequest::ClaimSeat& request, Deferred& after) {
   if (stopped_) return StoppedError();
+  if (withdrawn_.contains(request.claim_id()))
+    return absl::CancelledError("the claim was withdrawn");
   const Name name = {request.namespace_(), request.group()};
   const auto forming = forming_.find(name);
   if (epoch_of_name_.contains(name) ||
@@ -103,13 +113,23 @@ void Directory::Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answe
   if (claims.empty()) forming_.erase(name);
 }
 
+v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
+  v1::PeerResponse answer;
+  if (const auto ids = claim_ids.find(member_id); ids != claim_ids.end()) {
+    *answer.mutable_epoch() = epoch;
+    answer.mutable_epoch()->mutable_claim_ids()->Add(ids->second.begin(), ids->second.end());
+  }
+  return answer;
+}
+
 void Directory::Form(const Name& name, Deferred& after) {
-  v1::Epoch epoch;
-  epoch.set_id(RandomId());
+  const uint64_t epoch_id = epoch_of_name_[name] = RandomId();
+  Formed& formed = formed_[epoch_id];
+  v1::Epoch& epoch = formed.epoch;
+  epoch.set_id(epoch_id);
   epoch.set_namespace_(name.first);
   epoch.set_group(name.second);
   std::map<uint64_t, v1::Epoch::Node*> nodes;
-  std::map<uint64_t, std::vector<uint64_t>> claim_ids;
   for (const auto& [rank, claim] : forming_.at(name)) {
     const v1::Member& member = claim.request.member();
     v1::Epoch::Node*& node = nodes[member.id()];
@@ -118,16 +138,12 @@ void Directory::Form(const Name& name, Deferred& after) {
       *node->mutable_member() = member;
     }
     node->add_ranks(rank);
-    claim_ids[member.id()].push_back(claim.request.claim_id());
+    formed.claim_ids[member.id()].push_back(claim.request.claim_id());
   }
-  for (const auto& [member_id, ids] : claim_ids) {
-    v1::PeerResponse response;
-    *response.mutable_epoch() = epoch;
-    response.mutable_epoch()->mutable_claim_ids()->Add(ids.begin(), ids.end());
-    for (const uint64_t id : ids) Settle(id, std::exchange(response, {}), after);
+  for (const auto& [member_id, ids] : formed.claim_ids) {
+    v1::PeerResponse answer = formed.AnswerFor(member_id);
+    for (const uint64_t id : ids) Settle(id, std::exchange(answer, {}), after);
   }
-  epoch_of_name_[name] = epoch.id();
-  formed_[epoch.id()].epoch = epoch;
 }
 
 void Directory::Expire(uint64_t claim_id) {
@@ -156,6 +172,11 @@ void Directory::WithdrawClaim(uint64_t claim_id) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   Settle(claim_id, absl::CancelledError("the claim was withdrawn"), after);
+  withdrawn_.insert(claim_id);
+  loop_.After(absl::Minutes(1), [this, claim_id] {
+    const std::lock_guard relock(mutex_);
+    withdrawn_.erase(claim_id);
+  });
 }
 
 void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -44,7 +45,10 @@ class Directory {
   using Claims = std::map<int, Claim>;  // By rank.
 
   struct Formed {
+    v1::PeerResponse AnswerFor(uint64_t member_id) const;
+
     v1::Epoch epoch;
+    std::map<uint64_t, std::vector<uint64_t>> claim_ids;                      // By member.
     std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
   };
 
@@ -63,6 +67,7 @@ class Directory {
   std::map<uint64_t, std::pair<Name, int>> seat_of_claim_;
   std::map<Name, uint64_t> epoch_of_name_;
   std::map<uint64_t, Formed> formed_;
+  std::set<uint64_t> withdrawn_;  // Lately, in case the claim is still on its way.
   bool stopped_ = false;
 };
 

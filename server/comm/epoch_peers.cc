@@ -57,7 +57,7 @@ void EpochPeers::Announce(const Ending& ending) {
     cluster_.peers().Call(node->member().address(), request, cluster_.peer_timeout(), Ignore);
   }
   *request.mutable_retire_epoch() = message;
-  cluster_.AskCoordinator(request, cluster_.peer_timeout(), Ignore);
+  cluster_.TellCoordinator(request);
 }
 
 void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::vector<int>)> done) {

@@ -15,6 +15,9 @@ namespace {
 // better error, so it is worth this long a wait.
 constexpr std::chrono::seconds kCauseDelay(1);
 
+// A slower node may still be in a large transfer. One that is lost is noticed much sooner.
+constexpr absl::Duration kLongestClosing = absl::Minutes(10);
+
 // Refused calls open no task, so the limit on tasks does not bound them.
 constexpr uint64_t kMaxRoundsAhead = uint64_t{2} * kMaxOpenTasks;
 
@@ -29,18 +32,17 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
       on_closed_(std::move(on_closed)),
       seats_(placement_.local_ranks().size()) {}
 
-void Group::Start(Done on_ready) {
+void Group::Start(absl::Duration timeout, Done on_ready) {
   if (placement_.node_count() == 1) return Link(std::move(on_ready));
   const auto abort = [weak = weak_from_this()](absl::Status error) {
     if (const auto self = weak.lock()) self->End({std::move(error)});
   };
   {
     const std::lock_guard lock(mutex_);
-    watchdog_ = services_.loop.After(
-        absl::Minutes(1) + 3 * services_.cluster.peer_timeout(), [abort, name = name_] {
-          abort(absl::DeadlineExceededError("the daemons of " + name +
-                                            " did not link up; check their logs"));
-        });
+    watchdog_ = services_.loop.After(timeout, [abort, name = name_] {
+      abort(absl::DeadlineExceededError("the daemons of " + name +
+                                        " did not link up; check their logs"));
+    });
   }
   peers_.Watch(abort);
   services_.blocking.Run([self = shared_from_this(), on_ready = std::move(on_ready)]() mutable {
@@ -139,7 +141,7 @@ void Group::Advance() {
   while (!busy_) {
     Round round;  // With no votes, the last agreement.
     if (HasEnded(current_)) {
-      watchdog_ = services_.loop.After(services_.cluster.peer_timeout(),
+      watchdog_ = services_.loop.After(kLongestClosing,
                                        [self, error = ending_->error] { self->HearEnd({error}); });
     } else {
       const auto next = rounds_.find(current_);

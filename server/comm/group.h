@@ -33,7 +33,7 @@ class Group : public std::enable_shared_from_this<Group> {
         absl::AnyInvocable<void()> on_closed);
 
   // Links up with the other nodes.
-  void Start(Done on_ready);
+  void Start(absl::Duration timeout, Done on_ready);
 
   const Placement& placement() const { return placement_; }
   v1::NodeStatus::Group Describe();

@@ -110,8 +110,9 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
 
   Deferred after;
   const std::lock_guard lock(mutex_);
-  groups_[epoch.id()] = group;
+  if (!groups_.emplace(epoch.id(), group).second) return absl::OkStatus();  // A repeated answer.
   std::vector<uint64_t> seated;
+  absl::Duration timeout = kDefaultTimeout;
   for (int index = 0; index < epoch.claim_ids_size(); ++index) {
     const auto entry = entries_.find(epoch.claim_ids(index));
     if (entry == entries_.end() || entry->second.seat.group != nullptr) {
@@ -121,9 +122,10 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
     entry->second.seat.group = group;
     entry->second.seat.index = index;
     seated.push_back(entry->first);
+    timeout = std::min(timeout, entry->second.seat.timeout);
   }
-  after.Add([this, group, seated] {
-    group->Start([this, seated](const absl::Status& outcome) {
+  after.Add([this, group, seated, timeout] {
+    group->Start(timeout, [this, seated](const absl::Status& outcome) {
       for (const uint64_t id : seated) AnswerJoin(id, outcome);
     });
   });
@@ -171,8 +173,7 @@ void GroupRegistry::Vacate(uint64_t id, const std::string& cause) {
   // If the group forms first, StartGroup() finds the seat empty.
   v1::PeerRequest request;
   request.mutable_withdraw_claim()->set_claim_id(id);
-  services_.cluster.AskCoordinator(std::move(request), services_.cluster.peer_timeout(),
-                                   [](const absl::StatusOr<v1::PeerResponse>&) {});
+  services_.cluster.TellCoordinator(request);
 }
 
 std::shared_ptr<Group> GroupRegistry::FindEpoch(uint64_t epoch_id) {

@@ -21,17 +21,6 @@ absl::Status NoSuchTask(TaskId id) {
       "this client has no open task %d; its end has been reported, or it is another client's", id));
 }
 
-bool AnyOverlap(const std::vector<Tensor>& some, const std::vector<Tensor>& others) {
-  return std::ranges::any_of(some, [&](const Tensor& one) {
-    return std::ranges::any_of(others, [&](const Tensor& other) { return Overlap(one, other); });
-  });
-}
-
-bool Conflict(const Op& a, const Op& b) {
-  return AnyOverlap(a.writes, b.writes) || AnyOverlap(a.writes, b.reads) ||
-         AnyOverlap(a.reads, b.writes);
-}
-
 bool UsesAbandonedStorage(const Op& op) {
   const auto abandoned = [](const Tensor& tensor) { return tensor.storage->abandoned.load(); };
   return std::ranges::any_of(op.reads, abandoned) || std::ranges::any_of(op.writes, abandoned);
@@ -58,8 +47,11 @@ absl::StatusOr<TaskId> Scheduler::Enqueue(Op& op, Done& on_end) {
                                                   absl::FormatDuration(timeout))));
         }
       });
-  streams_[task.op.stream].insert(id);
-  if (task.op.stream == StreamId::kNone) streamless_unstarted_.insert(id);
+  task.cleared_from = id;
+  hazards_.Add(id, task.op);
+  std::set<TaskId>& stream = streams_[task.op.stream];
+  if (stream.empty() || task.op.stream == StreamId::kNone) candidates_.insert(id);
+  stream.insert(id);
   return id;
 }
 
@@ -70,7 +62,6 @@ void Scheduler::StartReady() {
   while (const std::optional<TaskId> id = FindReady()) {
     Task& task = unfinished_.at(*id);
     task.started = true;
-    streamless_unstarted_.erase(*id);
     auto start = std::move(task.op.start);
     const bool doomed = UsesAbandonedStorage(task.op);
     const Launcher launcher = LauncherFor(task);
@@ -89,29 +80,27 @@ void Scheduler::StartReady() {
 }
 
 std::optional<TaskId> Scheduler::FindReady() {
-  if (!closed_.ok()) return std::nullopt;
-  const auto is_ready = [this](TaskId id) {
-    Task& task = unfinished_.at(id);
-    if (task.started || unfinished_.contains(task.blocker)) return false;
-    task.blocker = FindBlocker(id, task);
-    return task.blocker == 0;
-  };
-  for (const auto& [stream, ids] : streams_) {
-    if (stream != StreamId::kNone && is_ready(*ids.begin())) return *ids.begin();
-  }
-  for (const TaskId id : streamless_unstarted_) {
-    if (is_ready(id)) return id;
+  while (closed_.ok() && !candidates_.empty()) {
+    const auto found = unfinished_.find(candidates_.extract(candidates_.begin()).value());
+    if (found == unfinished_.end() || found->second.started) continue;
+    auto& [id, task] = *found;
+    const TaskId blocker = hazards_.FindBlocker(task.op, task.cleared_from);
+    if (blocker == 0) return id;
+    task.cleared_from = blocker;
+    unfinished_.at(blocker).dependents.push_back(id);
   }
   return std::nullopt;
 }
 
-TaskId Scheduler::FindBlocker(TaskId id, const Task& task) const {
-  // Newest first: it is likely to end last, which saves looking again.
-  for (auto earlier = std::make_reverse_iterator(unfinished_.find(id));
-       earlier != unfinished_.rend(); ++earlier) {
-    if (Conflict(earlier->second.op, task.op)) return earlier->first;
+void Scheduler::LeaveStream(TaskId id, StreamId stream) {
+  std::set<TaskId>& ids = streams_.at(stream);
+  const bool was_first = *ids.begin() == id;
+  ids.erase(id);
+  if (ids.empty()) {
+    streams_.erase(stream);
+  } else if (was_first && stream != StreamId::kNone) {
+    candidates_.insert(*ids.begin());
   }
-  return 0;
 }
 
 Launcher Scheduler::LauncherFor(const Task& task) {
@@ -167,11 +156,11 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
 
   Task ended = std::move(task);
   unfinished_.erase(id);
-  streamless_unstarted_.erase(id);
-  const auto stream = streams_.find(ended.op.stream);
-  stream->second.erase(id);
-  if (stream->second.empty()) streams_.erase(stream);
-  if (!ended.on_end && ended.waiters.empty()) unreported_[id] = outcome;
+  hazards_.Remove(id, ended.op);
+  LeaveStream(id, ended.op.stream);
+  candidates_.insert(ended.dependents.begin(), ended.dependents.end());
+  const auto is_unheard = [](const auto& waiter) { return waiter.second.unheard.stop_requested(); };
+  if (!ended.on_end && std::ranges::all_of(ended.waiters, is_unheard)) unreported_[id] = outcome;
   lock.unlock();
 
   loop_.Cancel(ended.deadline);
@@ -184,7 +173,8 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
   StartReady();
 }
 
-void Scheduler::Wait(TaskId id, absl::Duration timeout, Reply<bool> reply) {
+void Scheduler::Wait(TaskId id, absl::Duration timeout, std::stop_token unheard,
+                     Reply<bool> reply) {
   std::unique_lock lock(mutex_);
   absl::StatusOr<bool> answer = true;
   if (const auto ended = unreported_.extract(id)) {
@@ -200,7 +190,8 @@ void Scheduler::Wait(TaskId id, absl::Duration timeout, Reply<bool> reply) {
     const auto give_up = [weak = weak_from_this(), id, waiter_id] {
       if (const auto self = weak.lock()) self->GiveUpWaiting(id, waiter_id);
     };
-    task->second.waiters[waiter_id] = {std::move(reply), loop_.After(timeout, give_up)};
+    task->second.waiters[waiter_id] = {std::move(reply), loop_.After(timeout, give_up),
+                                       std::move(unheard)};
     return;
   }
   lock.unlock();

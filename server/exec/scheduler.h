@@ -7,12 +7,11 @@
 #include <set>
 #include <vector>
 
+#include "server/exec/hazards.h"
 #include "server/exec/op.h"
 #include "server/runtime/event_loop.h"
 
 namespace ferry::server {
-
-using TaskId = uint64_t;
 
 // Runs one client's ops as tasks. A task starts when it is first on its stream, and no earlier
 // unfinished task overlaps it where either writes. Streams are queues, not threads: whichever
@@ -27,8 +26,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   absl::StatusOr<TaskId> Enqueue(Op& op, Done& on_end);
   void StartReady();
 
-  // Replies true or the task's error when it has ended, or false after `timeout`.
-  void Wait(TaskId id, absl::Duration timeout, Reply<bool> reply);
+  // Replies true or the task's error when it has ended, or false after `timeout`. A reply after
+  // `unheard` has been requested does not count as reporting the end.
+  void Wait(TaskId id, absl::Duration timeout, std::stop_token unheard, Reply<bool> reply);
 
   absl::Status Cancel(TaskId id);
 
@@ -41,21 +41,23 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   struct Waiter {
     Reply<bool> reply;
     EventLoop::Timer timer;
+    std::stop_token unheard;
   };
   struct Task {
     Op op;
     Done on_end;
     EventLoop::Timer deadline;
-    bool started = false;    // Or picked to fail without starting.
-    bool finishing = false;  // Its outcome is settled.
-    TaskId blocker = 0;      // The earlier task that it was last seen to wait for.
+    bool started = false;            // Or picked to fail without starting.
+    bool finishing = false;          // Its outcome is settled.
+    TaskId cleared_from = 0;         // No task from this one on can hold it back.
+    std::vector<TaskId> dependents;  // To look at again when it has ended.
     std::stop_source stop;
     absl::Status interruption;
     std::map<uint64_t, Waiter> waiters;
   };
 
   std::optional<TaskId> FindReady();
-  TaskId FindBlocker(TaskId id, const Task& task) const;
+  void LeaveStream(TaskId id, StreamId stream);
   Launcher LauncherFor(const Task& task);
   absl::StatusOr<Queue*> QueueFor(StreamId stream, Device& device);
   void Interrupt(TaskId id, const absl::Status& reason);
@@ -68,7 +70,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::map<TaskId, Task> unfinished_;
   std::map<TaskId, absl::Status> unreported_;
   std::map<StreamId, std::set<TaskId>> streams_;
-  std::set<TaskId> streamless_unstarted_;
+  Hazards hazards_;
+  std::set<TaskId> candidates_;  // Not held back by their stream, nor known to be by a hazard.
   std::map<std::pair<StreamId, const Device*>, std::unique_ptr<Queue>> queues_;
   uint64_t waiter_count_ = 0;
   bool starting_ = false;

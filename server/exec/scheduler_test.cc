@@ -1,6 +1,7 @@
 #include "server/exec/scheduler.h"
 
 #include <future>
+#include <random>
 
 #include "core/limits.h"
 #include "tests/harness/matchers.h"
@@ -39,7 +40,7 @@ class SchedulerTest : public testing::Test {
   absl::StatusOr<bool> Wait(TaskId id, absl::Duration timeout = absl::Seconds(30)) {
     std::promise<absl::StatusOr<bool>> promise;
     auto answer = promise.get_future();
-    scheduler_->Wait(id, timeout,
+    scheduler_->Wait(id, timeout, {},
                      [promise = std::move(promise)](absl::StatusOr<bool> ended) mutable {
                        promise.set_value(ended);
                      });
@@ -85,6 +86,25 @@ TEST_F(SchedulerTest, ReportsAnOutcomeOnce) {
   EXPECT_EQ(storage_.use_count(), 1);
 }
 
+TEST_F(SchedulerTest, KeepsAnOutcomeThatNoOneHeard) {
+  const TaskId id = Submit('a', {});
+  std::stop_source hung_up;
+  scheduler_->Wait(id, absl::InfiniteDuration(), hung_up.get_token(), [](auto) {});
+  hung_up.request_stop();
+  End('a');
+  EXPECT_TRUE(Must(Wait(id)));
+}
+
+TEST_F(SchedulerTest, ATaskStillWaitsForAnOlderOneWhenItsBlockerIsCancelled) {
+  Submit('a', {.stream = kGroup, .reads = {Range(0, 1)}});
+  const TaskId middle = Submit('b', {.stream = kGroup, .writes = {Range(1, 2)}});
+  Submit('c', {.writes = {Range(0, 2)}});
+  EXPECT_OK(scheduler_->Cancel(middle));
+  EXPECT_EQ(Running(), "a");
+  End('a');
+  EXPECT_EQ(Running(), "c");
+}
+
 TEST_F(SchedulerTest, AQueuedTaskEndsAtOnceAndARunningOneWhenItHasStopped) {
   const TaskId running = Submit('a', {});
   std::vector<StatusCode> outcomes;
@@ -109,12 +129,17 @@ TEST_F(SchedulerTest, AnOpOnAbandonedStorageFailsWithoutStarting) {
 }
 
 TEST_F(SchedulerTest, HoldsAndDrainsAsManyTasksAsTheLimit) {
-  Submit('a', {});
+  Submit('a', {.writes = {Range(0, 1)}});
   int ended = 0;
+  std::mt19937 random(17);
   const auto enqueue = [&] {
-    Op op = {.start = [](const Launcher&, Done done) { done({}); }};
+    Op op = {.stream = random() % 2 ? kCompute : StreamId::kNone,
+             .reads = {Range(0, 1)},
+             .start = DoNothing};
     Done count = [&](const absl::Status&) { ++ended; };
-    return scheduler_->Enqueue(op, count);
+    const absl::StatusOr<TaskId> id = scheduler_->Enqueue(op, count);
+    scheduler_->StartReady();
+    return id;
   };
   for (int i = 1; i < kMaxOpenTasks; ++i) Must(enqueue());
   EXPECT_THAT(enqueue(), Fails(StatusCode::kResourceExhausted, "65536"));

@@ -38,7 +38,10 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   // total, unless the budget has room only for the block itself.
   const int64_t roomy = std::clamp(shared_bytes_ / 2, kSmallestSharedArena, kLargestSharedArena);
   absl::StatusOr<Entry> entry = NewEntry(shared ? std::max(roomy, block_size) : block_size, shared);
-  if (!entry.ok() && shared) entry = NewEntry(block_size, shared);
+  if (!entry.ok()) {
+    Trim();  // Empty arenas hold descriptors too.
+    entry = NewEntry(block_size, shared);
+  }
   FERRY_RETURN_IF_ERROR(entry.status());
 
   const uint64_t id = NextArenaId();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "server/ops/collective_op.h"
@@ -54,14 +55,17 @@ absl::Status UseList(Client& client, const v1::AllGatherRequest& request, int si
 
 absl::Status MakeList(const std::shared_ptr<Client>& client, int size, CollectiveCall& call,
                       v1::AllGatherResponse& response) {
-  call.undo = [client, &response] {
-    for (const v1::TensorInfo& made : response.output_list()) Abandon(*client, made.id());
+  const auto made = std::make_shared<std::map<uint64_t, std::shared_ptr<Storage>>>();
+  call.undo = [client, made] {
+    for (const auto& [id, storage] : *made) Abandon(*client, id, *storage);
   };
   const Tensor& input = call.reads[0];
   for (int rank = 0; rank < size; ++rank) {
     FERRY_ASSIGN_OR_RETURN(const Tensor output,
                            client->tensors().Allocate({}, input.dtype, input.shape));
-    FERRY_ASSIGN_OR_RETURN(*response.add_output_list(), Register(*client, output));
+    FERRY_ASSIGN_OR_RETURN(const v1::TensorInfo info, Register(*client, output));
+    made->emplace(info.id(), output.storage);
+    *response.add_output_list() = info;
     call.buffers.outputs.push_back(output.data());
     call.writes.push_back(output);
   }

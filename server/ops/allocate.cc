@@ -20,13 +20,13 @@ absl::StatusOr<Op> Allocate(const Caller& caller, v1::AllocateRequest& request,
 
   const bool fresh = tensor.storage->fresh;
   const PrepareKernel kernel = {tensor.data(), tensor.bytes(), fresh, request.zeroed() && !fresh};
-  return Op{
-      .stream = StreamId::kNone,
-      .writes = {tensor},
-      .start = RunKernel(tensor.device(), kernel),
-      .finish = [client = caller.client, id = response.tensor().id()](const absl::Status& outcome) {
-        if (!outcome.ok()) Abandon(*client, id);
-      }};
+  return Op{.stream = StreamId::kNone,
+            .writes = {tensor},
+            .start = RunKernel(tensor.device(), kernel),
+            .finish = [client = caller.client, id = response.tensor().id(),
+                       storage = tensor.storage](const absl::Status& outcome) {
+              if (!outcome.ok()) Abandon(*client, id, *storage);
+            }};
 }
 
 absl::StatusOr<v1::DescribeResponse> Describe(const Caller& caller,

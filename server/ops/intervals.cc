@@ -144,8 +144,9 @@ absl::StatusOr<Op> SliceIntervals(const Caller& caller, v1::SliceIntervalsReques
   };
   return MakeOp(caller, *request.mutable_intervals(), std::move(work),
                 {.reads = {source},
-                 .finish = [client = caller.client, &response](const absl::Status& outcome) {
-                   if (!outcome.ok()) Abandon(*client, response.destination().id());
+                 .finish = [client = caller.client, made, &response](const absl::Status& outcome) {
+                   if (!outcome.ok() && made->storage)
+                     Abandon(*client, response.destination().id(), *made->storage);
                  }});
 }
 

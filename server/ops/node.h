@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <stop_token>
 
 #include "proto/node.pb.h"
 #include "server/cluster/cluster.h"
@@ -24,6 +25,7 @@ struct Node {
 struct Caller {
   Node& node;
   std::shared_ptr<Client> client;
+  std::stop_token hung_up;  // Requested if a reply can no longer be delivered.
 };
 
 void DescribeNode(Node& node, Reply<v1::NodeStatus> reply);

@@ -40,11 +40,9 @@ absl::StatusOr<v1::TensorInfo> Register(Client& client, const Tensor& tensor) {
   return DescribeTensor(id, tensor);
 }
 
-void Abandon(Client& client, uint64_t id) {
-  if (const absl::StatusOr<Tensor> tensor = client.tensors().Find(id); tensor.ok()) {
-    tensor->storage->abandoned = true;
-    client.tensors().Remove(id).IgnoreError();
-  }
+void Abandon(Client& client, uint64_t id, Storage& storage) {
+  storage.abandoned = true;
+  client.tensors().Remove(id).IgnoreError();
 }
 
 absl::Status CheckSeparate(const Tensor& source, const Tensor& destination) {

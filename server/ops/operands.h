@@ -15,8 +15,9 @@ v1::TensorInfo DescribeTensor(uint64_t id, const Tensor& tensor);
 // Gives the tensor a handle.
 absl::StatusOr<v1::TensorInfo> Register(Client& client, const Tensor& tensor);
 
-// Takes back the handle of an output whose op has failed.
-void Abandon(Client& client, uint64_t id);
+// For an output that was made for an op that has failed: takes back its handle, if it still has
+// one, and fails the ops that are queued to use it.
+void Abandon(Client& client, uint64_t id, Storage& storage);
 
 // For kernels that read one tensor while they write another, on one device.
 absl::Status CheckSeparate(const Tensor& source, const Tensor& destination);

@@ -32,17 +32,35 @@ absl::StatusOr<v1::ConnectResponse> Connect(Node& node, const v1::ConnectRequest
   return response;
 }
 
+// Keeps a client from counting as idle while a call of its waits, unless the caller has gone.
+class WaitingCall {
+ public:
+  WaitingCall(const std::shared_ptr<Client>& client, const std::stop_token& over)
+      : client_(client), active_(client->KeepActive()), on_over_(over, [this] { Release(); }) {}
+  ~WaitingCall() { client_->Touch(); }
+
+ private:
+  void Release() {
+    client_->Touch();
+    active_.reset();
+  }
+
+  const std::shared_ptr<Client> client_;
+  std::shared_ptr<void> active_;
+  std::stop_callback<std::function<void()>> on_over_;
+};
+
 // A unary handler for one of the functions in ops.h.
 template <typename Function>
 auto ForClient(Node& node, Function* function) {
-  return [&node, function]<typename Response>(const grpc::ServerContext& context, auto request,
+  return [&node, function]<typename Response>(const UnaryContext& context, auto request,
                                               Reply<Response> reply) {
     const absl::StatusOr<std::shared_ptr<Client>> client = FindClient(node, context);
     if (!client.ok()) return reply(client.status());
-    Invoke(function, Caller{node, *client}, request,
-           Reply<Response>([client = *client, active = (*client)->KeepActive(),
+    const Caller caller = {node, *client, context.over.get_token()};
+    Invoke(function, caller, request,
+           Reply<Response>([waiting = std::make_unique<WaitingCall>(caller.client, caller.hung_up),
                             reply = std::move(reply)](absl::StatusOr<Response> response) mutable {
-             client->Touch();
              reply(std::move(response));
            }));
   };

@@ -47,8 +47,10 @@ void Router::AcceptNext(const Method& method) {
   Acceptance acceptance = method(queue_.get());
   const std::lock_guard lock(mutex_);
   if (stopped_) return;
-  acceptance.post(Tag([this, &method, serve = std::move(acceptance.serve)](bool ok) mutable {
+  acceptance.post(Tag([this, &method, serve = std::move(acceptance.serve),
+                       tag = std::move(acceptance.tag_if_served)](bool ok) mutable {
     if (!ok) return;  // The server is shutting down.
+    std::ignore = tag.release();
     AcceptNext(method);
     serve();
   }));

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,11 @@ grpc::Status ToGrpcStatus(const absl::Status& status, grpc::ServerContext& conte
 // Empty if the caller sent none.
 absl::string_view MetadataValue(const grpc::ServerContext& context, absl::string_view key);
 
+struct UnaryContext : grpc::ServerContext {
+  // Requested when the call is over, which is before its reply if the caller has gone.
+  std::stop_source over;
+};
+
 class Router {
  public:
   // Calls must carry `token`, if there is one.
@@ -45,7 +51,7 @@ class Router {
   }
 
   // Before the server starts: serves a unary method with
-  // `handler(const grpc::ServerContext&, Request, Reply<Response>)`, which must not block.
+  // `handler(const UnaryContext&, Request, Reply<Response>)`, which must not block.
   template <typename Service, typename Base, typename Request, typename Response, typename Handler>
   void AddUnary(Service& service,
                 void (Base::*request_call)(grpc::ServerContext*, Request*,
@@ -54,7 +60,7 @@ class Router {
                                            void*),
                 Handler handler) {
     struct Call {
-      grpc::ServerContext context;
+      UnaryContext context;
       Request request;
       grpc::ServerAsyncResponseWriter<Response> writer{&context};
     };
@@ -65,24 +71,29 @@ class Router {
         if (response.ok()) return call->writer.Finish(*response, grpc::Status::OK, release);
         call->writer.FinishWithError(ToGrpcStatus(response.status(), call->context), release);
       };
-      return Acceptance{.post =
-                            [&service, request_call, call, queue](void* tag) {
-                              (service.*request_call)(&call->context, &call->request, &call->writer,
-                                                      queue, queue, tag);
-                            },
-                        .serve =
-                            [this, handler, call, reply = std::move(reply)]() mutable {
-                              if (absl::Status admitted = Admit(call->context); !admitted.ok())
-                                return reply(admitted);
-                              handler(call->context, std::move(call->request), std::move(reply));
-                            }};
+      void* over = Tag([call](bool) { call->context.over.request_stop(); });
+      call->context.AsyncNotifyWhenDone(over);
+      return Acceptance{
+          .post =
+              [&service, request_call, call, queue](void* tag) {
+                (service.*request_call)(&call->context, &call->request, &call->writer, queue, queue,
+                                        tag);
+              },
+          .serve =
+              [this, handler, call, reply = std::move(reply)]() mutable {
+                if (absl::Status admitted = Admit(call->context); !admitted.ok())
+                  return reply(admitted);
+                handler(call->context, std::move(call->request), std::move(reply));
+              },
+          .tag_if_served = std::unique_ptr<Completion>(static_cast<Completion*>(over))};
     });
   }
 
   // The state of one call that has yet to arrive.
   struct Acceptance {
-    absl::AnyInvocable<void(void* tag)> post;  // Asks gRPC for the call.
-    absl::AnyInvocable<void()> serve;          // Runs when it has come.
+    absl::AnyInvocable<void(void* tag)> post;   // Asks gRPC for the call.
+    absl::AnyInvocable<void()> serve;           // Runs when it has come.
+    std::unique_ptr<Completion> tag_if_served;  // A tag that gRPC returns only if it does come.
   };
   using Method = std::function<Acceptance(grpc::ServerCompletionQueue*)>;
 

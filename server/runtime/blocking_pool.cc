@@ -1,7 +1,10 @@
 #include "server/runtime/blocking_pool.h"
 
 #include <chrono>
+#include <system_error>
 #include <thread>
+
+#include "server/runtime/log.h"
 
 namespace ferry::server {
 
@@ -9,9 +12,13 @@ void BlockingPool::Run(absl::AnyInvocable<void()> work) {
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::move(work));
   if (queue_.size() <= idle_count_) return wake_.notify_one();
-  ++thread_count_;
-  ++idle_count_;
-  std::thread(&BlockingPool::Work, this).detach();
+  try {
+    std::thread(&BlockingPool::Work, this).detach();
+    ++thread_count_;
+    ++idle_count_;
+  } catch (const std::system_error& error) {
+    LogWarning("cannot start a thread (%s), so a group waits for another's", error.what());
+  }
 }
 
 void BlockingPool::Stop() {

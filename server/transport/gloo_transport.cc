@@ -10,6 +10,7 @@
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
 #include "gloo/transport/tcp/device.h"
+#include "server/runtime/descriptor_limit.h"
 
 namespace ferry::server {
 namespace {
@@ -136,6 +137,7 @@ TransportFactory GlooTransportFactory(std::string host) {
   };
   return [host = std::move(host), shared = std::make_shared<Shared>()](
              int node, int node_count) -> absl::StatusOr<std::shared_ptr<Transport>> {
+    FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(node_count));
     try {
       const std::lock_guard lock(shared->mutex);
       std::shared_ptr<gloo::transport::Device> device = shared->device.lock();

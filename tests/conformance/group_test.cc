@@ -153,9 +153,14 @@ TEST_P(GroupTest, AFailedGatherTakesBackTheListThatItMade) {
   std::vector<Tensor> made;
   const Task task = Must(groups_[0].AllGather(made, Number(0, 1), kAsync));
   ASSERT_EQ(made.size(), 3);
+  // A gather that is queued to pass on one of them must fail too, even once its handle has gone.
+  const Task chained =
+      Must(groups_[0].AllGather(Guarded(clients_[0], {3}, DType::kInt32), made[1], kAsync));
+  made.erase(made.begin() + 1);
   Must(groups_[1].Barrier(kAsync));
   Must(groups_[2].Barrier(kAsync));
   EXPECT_THAT(task.Wait(), IsMismatch({0}));
+  EXPECT_THAT(chained.Wait(absl::Seconds(60)), Fails(StatusCode::kCancelled, "was to fill"));
   int32_t value = 0;
   EXPECT_THAT(made[0].Read(&value, 4), Fails(StatusCode::kNotFound));
 }

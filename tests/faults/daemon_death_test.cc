@@ -108,6 +108,25 @@ TEST(DaemonDeathTest, RunningGroupsDoNotNeedTheCoordinator) {
   EXPECT_THAT(trainers[1].Result(), IsPeerLost({0}));
 }
 
+TEST(DaemonDeathTest, AGroupThatClosedWhileTheCoordinatorWasFrozenFreesItsName) {
+  const auto cluster = StartCluster(1, {"--peer_timeout=1h"});
+  const ScratchFolder folder;
+  const RunningDaemon member = StartDaemon(
+      {"--socket", folder.Path("s"), "--listen=127.0.0.1:0", "--peer_timeout=1s", "--join",
+       cluster->tcp_addresses()[0], "--token_file", folder.Write("token", cluster->token())});
+  const Client client = Must(Client::Connect({.address = "unix:" + folder.Path("s")}));
+  const Group group = Must(client.JoinGroup("g", 0, 1));
+  kill(cluster->pids()[0], SIGSTOP);
+  ASSERT_TRUE(
+      StatusBecomes(client, [](auto& status) { return !status.coordinator_error().empty(); }));
+  Must(group.Close());
+  // Long enough for the first word of it to be given up on.
+  EXPECT_THAT(client.JoinGroup("other", 0, 1, {.timeout = absl::Seconds(1)}),
+              Fails(StatusCode::kUnavailable));
+  kill(cluster->pids()[0], SIGCONT);
+  EXPECT_OK(client.JoinGroup("g", 0, 1));
+}
+
 TEST(DaemonDeathTest, SigtermAnswersEveryWaitingCallAndExitsCleanly) {
   const auto cluster = StartCluster(1);
   const ScratchFolder folder;

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <csignal>
 #include <filesystem>
 
@@ -106,6 +108,20 @@ TEST_F(FerrydTest, StopsIfTheClusterRefusesIt) {
   EXPECT_THAT(wrong_token.output, HasSubstr("the same --token_file"));
   EXPECT_THAT(join(1, SharedCluster().token()).output,
               HasSubstr("not the coordinator; join " + SharedCluster().tcp_addresses()[0]));
+}
+
+TEST_F(FerrydTest, KeepsDescriptorsForNewClients) {
+  const RunningDaemon daemon = StartDaemon({"--socket", socket_});
+  const rlimit limit = {64, 64};
+  ASSERT_EQ(prlimit(daemon.process->pid(), RLIMIT_NOFILE, &limit, nullptr), 0);
+  const Client greedy = Must(Client::Connect(local_));
+  std::vector<absl::StatusOr<Tensor>> tensors;
+  for (int i = 0; i < 64; ++i) tensors.push_back(greedy.Empty({4'200'000}, DType::kUInt8));
+  EXPECT_THAT(tensors.back(),
+              Fails(absl::StatusCode::kResourceExhausted, "48 descriptors", "ulimit -n"));
+  EXPECT_OK(TryDaemon(local_));
+  tensors.clear();
+  EXPECT_OK(greedy.Empty({9'000'000}, DType::kUInt8));
 }
 
 TEST_F(FerrydTest, NamesABadFlagAndItsRemedy) {

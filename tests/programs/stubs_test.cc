@@ -4,6 +4,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "proto/clients.grpc.pb.h"
+#include "proto/groups.grpc.pb.h"
 #include "proto/ops.grpc.pb.h"
 #include "proto/tasks.grpc.pb.h"
 #include "proto/tensors.grpc.pb.h"
@@ -173,6 +174,14 @@ TEST_F(StubsTest, ASilentClientEndsWhileTheLibraryRenews) {
   token_ = options.token;
   secret_ = NewClient("idle_limit {seconds: 2}");
   Allocate("dtype: DTYPE_UINT8");
+  // A call that its caller has given up on does not keep the client alive.
+  const auto context = NewContext();
+  context->set_deadline(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
+  v1::JoinGroupResponse never;
+  EXPECT_FALSE(
+      v1::Groups::Stub(channel_)
+          .JoinGroup(context.get(), Parse<v1::JoinGroupRequest>("name: 'g' size: 2"), &never)
+          .ok());
   EXPECT_TRUE(
       StatusBecomes(renewing, [](auto& status) { return status.memory(0).used_bytes() == 0; }));
   EXPECT_THAT(Call(&v1::Clients::Stub::Renew, ""), Fails(StatusCode::kUnavailable));

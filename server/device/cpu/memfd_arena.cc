@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
+#include "server/runtime/descriptor_limit.h"
 
 namespace ferry::server {
 namespace {
@@ -47,6 +48,7 @@ class MemfdArena : public Arena {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes) {
+  FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(1));
   UniqueFd fd(memfd_create("ferry-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* base = MAP_FAILED;
   // Unsealed, a client could shrink the file, and our next access would take SIGBUS.

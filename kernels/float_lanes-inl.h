@@ -102,14 +102,17 @@ struct MinifloatCodec {
     // Adding a float whose last bit is worth one step of the result makes the processor round to
     // that step, ties to even. Subnormals share the smallest normal's step.
     const Ints binade = hn::Max(hn::And(clamped, Splat(kFloatExponent)), Splat(kSmallestNormal));
-    const Ints addend = hn::Add(binade, Splat(kShift << 23));
-    const Ints steps = hn::Sub(BitsOf(hn::Add(FloatsOf(clamped), FloatsOf(addend))), addend);
-    const Ints code =
-        hn::Add(steps, hn::ShiftRight<kShift>(hn::Sub(binade, Splat(kSmallestNormal))));
+    // The sum's low bits then count the steps. Only the low bits of `code` are kept, so the change
+    // of bias, an even number, can ride along in the addend.
+    constexpr int32_t kCodeMask = 2 * kSign - 1;
+    const Ints addend =
+        hn::Add(binade, Splat((kShift << 23) + (-(kSmallestNormal >> kShift) & kCodeMask)));
+    const Ints sum = BitsOf(hn::Add(FloatsOf(clamped), FloatsOf(addend)));
+    const Ints code = hn::Add(sum, hn::ShiftRight<kShift>(binade));
 
     Ints with_sign = hn::OrAnd(code, hn::ShiftRight<kSignShift>(bits), Splat(kSign));
     if constexpr (!kFormat.has_negative_zero) {
-      with_sign = hn::IfThenZeroElse(hn::Eq(code, Splat(0)), with_sign);
+      with_sign = hn::IfThenZeroElse(hn::Eq(hn::And(code, Splat(kCodeMask)), Splat(0)), with_sign);
     }
     return PackCodes<Bits>(hn::IfThenElse(hn::Gt(magnitude, Splat(kFloatExponent)),
                                           Splat(kFormat.nan_code), with_sign));

@@ -12,6 +12,27 @@ namespace ferry::HWY_NAMESPACE {
 namespace {
 
 template <Minifloat kFormat>
+HWY_INLINE Floats Widen(MinifloatCodec<uint8_t, kFormat> codec, const uint8_t* in) {
+  return codec.Load(in);
+}
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+// The default format, in half the instructions: moved into a float16's fields, a code is worth
+// 1/256 of its value, subnormals included, and the processor widens that.
+HWY_INLINE Floats Widen(MinifloatCodec<uint8_t, kE4M3FNFormat>, const uint8_t* in) {
+  const hn::Rebind<int16_t, FloatTag> d;
+  const auto codes = hn::PromoteTo(
+      d, hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(in)));
+  const auto top_exponent_bit = hn::Set(d, 0x4000);
+  const auto half = hn::AndNot(top_exponent_bit, hn::ShiftLeft<7>(codes));
+  // Adding one step carries into the top exponent bit only from NaN, which that bit makes a NaN.
+  const auto with_nan = hn::OrAnd(half, hn::Add(half, hn::Set(d, 0x80)), top_exponent_bit);
+  return hn::Mul(hn::PromoteTo(FloatTag(), hn::BitCast(Float16Codec::HalfTag(), with_nan)),
+                 hn::Set(FloatTag(), 256));
+}
+#endif
+
+template <Minifloat kFormat>
 struct ScaledCodec {
   using Bits = uint8_t;
 
@@ -20,7 +41,7 @@ struct ScaledCodec {
   }
 
   HWY_INLINE Floats Load(const Bits* in) const {
-    return hn::Mul(unscaled.Load(in), hn::Set(FloatTag(), scale));
+    return hn::Mul(Widen(unscaled, in), hn::Set(FloatTag(), scale));
   }
   // A true division: multiplying by the reciprocal would round 1624 / 7 the other way.
   HWY_INLINE auto Pack(Floats values) const {

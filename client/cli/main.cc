@@ -101,5 +101,5 @@ int main(int argc, char** argv) {
   const absl::Status status = ferry::cli::Run(argc, argv);
   if (status.ok()) return 0;
   absl::FPrintF(stderr, "ferry: %s\n", status.message());
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ? 2 : 1;
 }

@@ -38,6 +38,12 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& addre
         absl::StrFormat("no daemon answers at %s (%s); check that ferryd runs there",
                         Quote(address), status.error_message()));
   }
+  if (status.error_code() == grpc::StatusCode::PERMISSION_DENIED) {
+    return absl::PermissionDeniedError(
+        absl::StrFormat("the daemon at %s needs the token that is in its --token_file; name a copy "
+                        "in FERRY_TOKEN_FILE",
+                        Quote(address)));
+  }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 

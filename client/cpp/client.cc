@@ -20,7 +20,10 @@ std::string FromEnvironment(const char* name) {
 
 absl::StatusOr<internal::Channel> OpenChannel(ConnectOptions options) {
   if (options.address.empty()) options.address = FromEnvironment("FERRY_ADDRESS");
-  if (options.address.empty()) options.address = "unix:" + DefaultSocketPath();
+  if (options.address.empty()) {
+    const std::string socket = FromEnvironment("FERRY_SOCKET");
+    options.address = "unix:" + (socket.empty() ? DefaultSocketPath() : socket);
+  }
   const std::string token_file = FromEnvironment("FERRY_TOKEN_FILE");
   if (options.token.empty() && !token_file.empty() && !options.address.starts_with("unix:")) {
     FERRY_ASSIGN_OR_RETURN(options.token, ReadTokenFile(token_file));

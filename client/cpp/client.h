@@ -28,7 +28,8 @@ class Result;
 }  // namespace v1
 
 struct ConnectOptions {
-  // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else this user's default socket.
+  // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else $FERRY_SOCKET or this user's default
+  // socket.
   std::string address;
   // For HOST:PORT. If empty: the contents of $FERRY_TOKEN_FILE, if that is set.
   std::string token;

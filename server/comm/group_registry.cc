@@ -28,7 +28,7 @@ uint64_t NewSeatId() { return (RandomId() >> 12) + 1; }
 }  // namespace
 
 void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-                         Reply<uint64_t> reply) {
+                         const std::stop_token& hung_up, Reply<uint64_t> reply) {
   const uint64_t id = NewSeatId();
   v1::PeerRequest::ClaimSeat claim;
   claim.set_claim_id(id);
@@ -41,6 +41,13 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   absl::Status valid = CheckClaim(claim);
   valid.Update(CheckBackend(request.backend()));
   if (!valid.ok()) return reply(valid);
+
+  // The reply owns the callback, because replies are destroyed outside the lock that it takes.
+  const auto on_hang_up =
+      std::make_shared<std::optional<std::stop_callback<std::function<void()>>>>();
+  reply = [on_hang_up, answer = std::move(reply)](absl::StatusOr<uint64_t> seat) mutable {
+    answer(std::move(seat));
+  };
 
   {
     const std::lock_guard lock(mutex_);
@@ -57,6 +64,7 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
     if (const auto entry = entries_.find(id); entry != entries_.end())
       entry->second.end_hook = hook;
   }
+  on_hang_up->emplace(hung_up, [this, id] { AbandonJoin(id); });
   Claim(id);
 }
 
@@ -158,6 +166,14 @@ absl::Status GroupRegistry::Leave(const Client& client, uint64_t seat_id) {
   FERRY_RETURN_IF_ERROR(Find(client, seat_id).status());
   Vacate(seat_id, "it closed the group");
   return absl::OkStatus();
+}
+
+void GroupRegistry::AbandonJoin(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || !found->second.reply) return;
+  lock.unlock();
+  Vacate(id, "it gave up joining");
 }
 
 void GroupRegistry::Vacate(uint64_t id, const std::string& cause) {

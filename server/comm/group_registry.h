@@ -27,9 +27,10 @@ class GroupRegistry {
  public:
   explicit GroupRegistry(GroupServices services) : services_(std::move(services)) {}
 
-  // Replies with the seat's id once the group is ready. The seat is given up when the client ends.
+  // Replies with the seat's id once the group is ready. The seat is given up when the client ends,
+  // or if `hung_up` is requested first, since no one could then use it or leave it.
   void Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-            Reply<uint64_t> reply);
+            const std::stop_token& hung_up, Reply<uint64_t> reply);
 
   // NotFound unless the seat is this client's.
   absl::StatusOr<Seat> Find(const Client& client, uint64_t seat_id);
@@ -60,6 +61,7 @@ class GroupRegistry {
   void OnClaimAnswered(uint64_t id, const absl::StatusOr<v1::PeerResponse>& response);
   absl::Status StartGroup(const v1::Epoch& epoch);
   void AnswerJoin(uint64_t id, const absl::Status& outcome);
+  void AbandonJoin(uint64_t id);
   void Vacate(uint64_t id, const std::string& cause);
 
   const GroupServices services_;

@@ -5,7 +5,7 @@ namespace ferry::server::ops {
 
 void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
                Reply<v1::JoinGroupResponse> reply) {
-  caller.node.groups.Join(caller.client, request,
+  caller.node.groups.Join(caller.client, request, caller.hung_up,
                           [reply = std::move(reply)](absl::StatusOr<uint64_t> id) mutable {
                             if (!id.ok()) return reply(id.status());
                             v1::JoinGroupResponse response;

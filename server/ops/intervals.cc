@@ -82,9 +82,12 @@ absl::StatusOr<IntervalsKernel> MakeKernel(IntervalWork& work) {
 }
 
 // Completes `op`, whose tensors are set, and which owns `work` from here on.
-absl::StatusOr<Op> MakeOp(const Caller& caller, v1::Intervals& intervals,
+template <typename Request>
+absl::StatusOr<Op> MakeOp(const Caller& caller, Request& request,
                           std::unique_ptr<IntervalWork> work, Op op) {
-  FERRY_RETURN_IF_ERROR(TakeIntervals(caller, intervals, *work, op));
+  if (!request.has_intervals())
+    return InvalidArgument("the intervals are missing; give bounds or a tensor");
+  FERRY_RETURN_IF_ERROR(TakeIntervals(caller, *request.mutable_intervals(), *work, op));
   op.start = [&threads = caller.node.threads, &work = *work](const Launcher& launch, Done done) {
     threads.Run([&work, launch, done = std::move(done)]() mutable {
       absl::StatusOr<IntervalsKernel> kernel = MakeKernel(work);
@@ -116,8 +119,7 @@ absl::StatusOr<Op> CopyBetween(const Caller& caller, Request& request, Direction
                    .device = &source.device(),
                    .whole = (slicing ? source : destination).view(),
                    .packed = (slicing ? destination : source).view()});
-  return MakeOp(caller, *request.mutable_intervals(), std::move(work),
-                {.reads = {source}, .writes = {destination}});
+  return MakeOp(caller, request, std::move(work), {.reads = {source}, .writes = {destination}});
 }
 
 }  // namespace
@@ -142,7 +144,7 @@ absl::StatusOr<Op> SliceIntervals(const Caller& caller, v1::SliceIntervalsReques
     FERRY_ASSIGN_OR_RETURN(*response.mutable_destination(), Register(*client, *made));
     return made->view();
   };
-  return MakeOp(caller, *request.mutable_intervals(), std::move(work),
+  return MakeOp(caller, request, std::move(work),
                 {.reads = {source},
                  .finish = [client = caller.client, made, &response](const absl::Status& outcome) {
                    if (!outcome.ok() && made->storage)

@@ -6,7 +6,6 @@ namespace ferry::server {
 namespace {
 
 absl::StatusOr<Tensor> Lookup(Client& client, const v1::TensorRef& ref) {
-  if (ref.id() == 0) return InvalidArgument("it is missing; give a tensor's id");
   FERRY_ASSIGN_OR_RETURN(Tensor tensor, client.tensors().Find(ref.id()));
   if (!ref.has_view()) return tensor;
   FERRY_ASSIGN_OR_RETURN(Shape shape, FromProto(ref.view().shape()));
@@ -20,6 +19,7 @@ absl::StatusOr<Tensor> Lookup(Client& client, const v1::TensorRef& ref) {
 }  // namespace
 
 absl::StatusOr<Tensor> Resolve(Client& client, const v1::TensorRef& ref, absl::string_view role) {
+  if (ref.id() == 0) return InvalidArgument("%s is missing; give a tensor's id", role);
   absl::StatusOr<Tensor> tensor = Lookup(client, ref);
   FERRY_RETURN_IF_ERROR(Annotate(tensor.status(), role));
   return tensor;

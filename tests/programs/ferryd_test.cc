@@ -37,6 +37,18 @@ TEST_F(FerrydTest, ServesUntilSigtermAndLeavesNoSocket) {
   EXPECT_THAT(TryDaemon(local_), Fails(absl::StatusCode::kUnavailable, "no daemon answers"));
 }
 
+TEST_F(FerrydTest, IsSmallWhenIdleAndSaysWhereItCanBeReached) {
+  const RunningDaemon daemon = StartDaemon(
+      {"--socket", socket_, "--listen=127.0.0.1:0", "--insecure", "--advertise=localhost"});
+  const v1::NodeStatus status = Must(Must(Client::Connect(local_)).GetStatus());
+  EXPECT_THAT(status.resident_bytes(),
+              testing::AllOf(testing::Gt(1'000'000), testing::Lt(60'000'000)));
+  EXPECT_EQ(status.members(0).address(),
+            "localhost" + daemon.tcp_address.substr(daemon.tcp_address.find(':')));
+  daemon.process->Signal(SIGINT);
+  EXPECT_EQ(Must(daemon.process->Wait(Deadline())), 0);
+}
+
 TEST_F(FerrydTest, RefusesASecondDaemonOnItsSocketOrPort) {
   const RunningDaemon first =
       StartDaemon({"--socket", socket_, "--listen=127.0.0.1:0", "--insecure"});
@@ -58,7 +70,7 @@ TEST_F(FerrydTest, ReclaimsTheSocketOfAKilledDaemon) {
   StartDaemon({"--socket", socket_}).process.reset();
   ASSERT_TRUE(std::filesystem::exists(socket_));
   const RunningDaemon second = StartDaemon({}, {"FERRY_SOCKET=" + socket_});
-  EXPECT_OK(TryDaemon(local_));
+  EXPECT_EQ(RunProgram({"client/cli/ferry", "status"}, {"FERRY_SOCKET=" + socket_}).exit_code, 0);
 }
 
 TEST_F(FerrydTest, LeavesAFileAtTheSocketPathAlone) {

@@ -143,6 +143,28 @@ TEST_F(StubsTest, RefusesRequestsThatTheLibraryWouldNotSend) {
   EXPECT_THAT(read(large.substr(0, large.size() - 1) + " view {offset: 9223372036854775807}}"),
               IsInvalid("does not fit"));
   EXPECT_THAT(Call(&v1::Tensors::Stub::Allocate, ""), IsInvalid("not a dtype"));
+  EXPECT_THAT(Call(&v1::Groups::Stub::Barrier, ""), IsInvalid("group_id"));
+  const std::string source = "source " + Allocate("dtype: DTYPE_UINT8");
+  EXPECT_THAT(Call(&v1::Ops::Stub::SliceIntervals, source), IsInvalid("intervals are missing"));
+  EXPECT_THAT(Call(&v1::Ops::Stub::SliceIntervals, source + " intervals {bounds: [0, 1, 0]}"),
+              IsInvalid("3 bounds"));
+}
+
+TEST_F(StubsTest, AnAbandonedJoinGivesItsSeatBack) {
+  const auto join = [&](const std::string& request, absl::Time deadline) {
+    auto context = NewContext();
+    context->set_deadline(absl::ToChronoTime(deadline));
+    v1::JoinGroupResponse response;
+    const grpc::Status status = v1::Groups::Stub(channel_).JoinGroup(
+        context.get(), Parse<v1::JoinGroupRequest>(request), &response);
+    EXPECT_EQ(status.error_code(), grpc::DEADLINE_EXCEEDED) << status.error_message();
+    return context;
+  };
+  join("name: 'abandoned' size: 3", absl::Now() + absl::Milliseconds(200));
+  const auto again = join("name: 'abandoned' size: 3 timeout {nanos: 1}", Deadline());
+  const auto ranks = again->GetServerTrailingMetadata().find("ferry-ranks");
+  ASSERT_NE(ranks, again->GetServerTrailingMetadata().end());
+  EXPECT_EQ(std::string(ranks->second.begin(), ranks->second.end()), "1,2");
 }
 
 TEST_F(StubsTest, TheStreamAnswersABatchInOrderAfterAHalfClose) {

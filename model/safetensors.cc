@@ -52,8 +52,9 @@ absl::StatusOr<std::vector<int64_t>> ParseCounts(const json& list, absl::string_
   const auto is_count = [](const json& value) {
     return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
   };
-  if (list.is_array() && std::all_of(list.begin(), list.end(), is_count))
+  if (list.is_array() && std::all_of(list.begin(), list.end(), is_count)) {
     return list.get<std::vector<int64_t>>();
+  }
   return InvalidArgument("its %s is not a list of counts", field);
 }
 
@@ -96,14 +97,16 @@ absl::StatusOr<std::vector<NamedTensor>> Parse(Bytes file) {
   uint64_t header_size = 0;
   if (file.size() < sizeof(header_size)) return NotSafetensors(text);
   std::memcpy(&header_size, file.data(), sizeof(header_size));
-  if (header_size > std::min<uint64_t>(kMaxHeaderBytes, file.size() - sizeof(header_size)))
+  if (header_size > std::min<uint64_t>(kMaxHeaderBytes, file.size() - sizeof(header_size))) {
     return NotSafetensors(text);
+  }
 
   const absl::string_view header_text = text.substr(sizeof(header_size), header_size);
   json header =
       json::parse(header_text.begin(), header_text.end(), nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object())
+  if (!header.is_object()) {
     return InvalidArgument("its header is not a JSON object; fetch it again");
+  }
   header.erase("__metadata__");
 
   std::vector<NamedTensor> tensors;
@@ -130,8 +133,9 @@ absl::StatusOr<Checkpoint> MapAndParse(const std::string& path) {
   const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat info = {};
   if (!fd.valid() || fstat(fd.get(), &info) != 0) return ErrnoError("cannot open it");
-  if (!S_ISREG(info.st_mode))
+  if (!S_ISREG(info.st_mode)) {
     return InvalidArgument("it is not a file; give one .safetensors file");
+  }
   const auto size = static_cast<size_t>(info.st_size);
   if (size == 0) return NotSafetensors("");
   void* base = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fd.get(), 0);

@@ -34,8 +34,9 @@ TEST(SafetensorsTest, SaysWhatAFileIsInstead) {
   EXPECT_THAT(Read("version https://git-lfs.github.com/spec/v1\n"),
               IsInvalid("my model", "git lfs pull"));
   EXPECT_THAT(Read("PK\3\4 and so on"), IsInvalid("torch.save"));
-  for (const char* junk : {"", "short", "<!DOCTYPE html><html>"})
+  for (const char* junk : {"", "short", "<!DOCTYPE html><html>"}) {
     EXPECT_THAT(Read(junk), IsInvalid("no whole"));
+  }
   EXPECT_THAT(ReadSafetensors(testing::TempDir()), IsInvalid("not a file"));
   EXPECT_THAT(ReadSafetensors("/no/such"), Fails(absl::StatusCode::kNotFound, "/no/such"));
 }

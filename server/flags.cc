@@ -24,8 +24,9 @@ absl::StatusOr<std::string> AsText(const std::string& text) { return text; }
 
 absl::StatusOr<int> ParseThreadCount(const std::string& text) {
   constexpr int kMaxThreads = 1024;
-  if (int count = 0; absl::SimpleAtoi(text, &count) && count >= 1 && count <= kMaxThreads)
+  if (int count = 0; absl::SimpleAtoi(text, &count) && count >= 1 && count <= kMaxThreads) {
     return count;
+  }
   return InvalidArgument("%s is not a number from 1 to %d", Quote(text), kMaxThreads);
 }
 

@@ -118,8 +118,9 @@ absl::Status Server::JoinCluster() {
   cluster_.Join([promise = std::move(promise)](absl::Status status) mutable {
     promise.set_value(std::move(status));
   });
-  if (first_try.wait_for(std::chrono::seconds(5)) != std::future_status::ready)
+  if (first_try.wait_for(std::chrono::seconds(5)) != std::future_status::ready) {
     return absl::OkStatus();
+  }
   const absl::Status status = first_try.get();
   return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }

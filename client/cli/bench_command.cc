@@ -128,8 +128,9 @@ absl::Status BenchAllGatherOf(const Bench& bench, int size) {
   const int64_t block = inputs[0].mapping.size();
   std::vector<Memcpy> copies;
   for (const Mapped& output : outputs) {
-    for (int rank = 0; rank < size; ++rank)
+    for (int rank = 0; rank < size; ++rank) {
       copies.push_back({inputs[rank].mapping.data(), output.mapping.data() + rank * block, block});
+    }
   }
   const auto gather = [&]() -> absl::Status {
     std::vector<Task> tasks;
@@ -142,9 +143,10 @@ absl::Status BenchAllGatherOf(const Bench& bench, int size) {
     return absl::OkStatus();
   };
   const auto check = [&]() -> absl::Status {
-    for (const Memcpy& copy : copies)
+    for (const Memcpy& copy : copies) {
       FERRY_RETURN_IF_ERROR(
           CheckEqual(absl::MakeSpan(copy.to, block), absl::MakeSpan(copy.from, block)));
+    }
     return absl::OkStatus();
   };
   return bench.timer.Measure(
@@ -200,8 +202,9 @@ absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options
                        BenchTimer(status.thread_count(), options.repeats)};
   bench.timer.PrintHeader();
   for (const Benchmark& benchmark : kBenchmarks) {
-    if (options.ops.empty() || std::ranges::count(options.ops, benchmark.name) > 0)
+    if (options.ops.empty() || std::ranges::count(options.ops, benchmark.name) > 0) {
       FERRY_RETURN_IF_ERROR(benchmark.run(bench));
+    }
   }
   return absl::OkStatus();
 }

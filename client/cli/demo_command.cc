@@ -27,8 +27,9 @@ absl::Status DescribeWeights(const std::string& checkpoint) {
     bytes += tensor.bytes.size();
     dtypes.insert(NameOf(tensor.dtype));
   }
-  if (count == 0)
+  if (count == 0) {
     return InvalidArgument("%s holds no weights; give a model's file", Quote(checkpoint));
+  }
   absl::PrintF("weights  %s: %d tensors, %.1f million values, %.1f MB of %s\n",
                checkpoint.empty() ? "generated" : Quote(checkpoint), weights.tensors.size(),
                static_cast<double>(count) / 1e6, static_cast<double>(bytes) / 1e6,
@@ -59,9 +60,10 @@ absl::Status RunDemo(const std::string& checkpoint) {
   absl::Status outcome;
   for (int rank = 0; rank < kDemoRanks; ++rank) {
     FERRY_ASSIGN_OR_RETURN(const int exit_code, trainers[rank]->Wait(absl::InfiniteFuture()));
-    if (exit_code != 0)
+    if (exit_code != 0) {
       outcome.Update(
           absl::AbortedError(absl::StrFormat("trainer %d exited with %d", rank, exit_code)));
+    }
   }
   if (outcome.ok()) absl::PrintF("%sAll checks passed.\n", table);
   return outcome;

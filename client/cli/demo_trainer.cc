@@ -53,8 +53,9 @@ class Trainer {
         for (const int32_t file : files) ++reads.at(file);
       }
     }
-    if (files_of_rank_.size() == kDemoRanks && std::ranges::count(reads, 1) == kFileCount)
+    if (files_of_rank_.size() == kDemoRanks && std::ranges::count(reads, 1) == kFileCount) {
       return absl::OkStatus();
+    }
     return absl::DataLossError("the plan does not read each file once");
   }
 

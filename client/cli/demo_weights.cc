@@ -67,8 +67,9 @@ void Bucket::CopyTo(std::byte* flat) const {
 
 std::vector<Bucket> CutIntoBuckets(const Checkpoint& checkpoint) {
   std::map<DType, std::vector<absl::Span<const std::byte>>> by_dtype;
-  for (const NamedTensor& tensor : checkpoint.tensors)
+  for (const NamedTensor& tensor : checkpoint.tensors) {
     by_dtype[tensor.dtype].push_back(tensor.bytes);
+  }
 
   std::vector<Bucket> buckets;
   for (const auto& [dtype, tensors] : by_dtype) {

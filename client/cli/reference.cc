@@ -27,8 +27,9 @@ float Decode(DType dtype, uint32_t code) {
   const int exponent = std::max<int>(1, static_cast<int>(magnitude >> layout.mantissa_bits));
   float value = std::ldexp(static_cast<float>(magnitude - ((exponent - 1) << layout.mantissa_bits)),
                            exponent - layout.bias - layout.mantissa_bits);
-  if (magnitude > layout.largest)
+  if (magnitude > layout.largest) {
     value = dtype == DType::kFloat16 && magnitude == layout.largest + 1 ? INFINITY : NAN;
+  }
   return (code & layout.sign) != 0 ? -value : value;
 }
 
@@ -96,8 +97,9 @@ float LargestMagnitude(DType dtype, absl::Span<const std::byte> values) {
   const Codes codes(dtype, values);
   uint32_t largest = 0;
   for (size_t i = 0; i < codes.size(); ++i) {
-    if (const uint32_t code = codes[i] & magnitude_mask; code < infinity)
+    if (const uint32_t code = codes[i] & magnitude_mask; code < infinity) {
       largest = std::max(largest, code);
+    }
   }
   return Decode(dtype, largest);
 }
@@ -114,8 +116,9 @@ absl::Status CheckConversion(const Conversion& conversion, absl::Span<const std:
 
   const Codes inputs(conversion.from, in);
   const Codes outputs(conversion.to, out);
-  if (inputs.size() != outputs.size())
+  if (inputs.size() != outputs.size()) {
     return absl::DataLossError("a conversion changed the length");
+  }
   for (size_t i = 0; i < inputs.size(); ++i) {
     const uint32_t expected = table.empty() ? convert(inputs[i]) : table[inputs[i]];
     if (outputs[i] == expected) continue;
@@ -139,8 +142,9 @@ void FillWithWeights(DType dtype, uint64_t seed, absl::Span<std::byte> out) {
     const uint32_t code = Encode(dtype, weight(random));
     std::memcpy(&out[i], &code, width);
   }
-  for (size_t i = stretch; i < out.size(); i += stretch)
+  for (size_t i = stretch; i < out.size(); i += stretch) {
     std::memcpy(&out[i], out.data(), std::min(stretch, out.size() - i));
+  }
 }
 
 }  // namespace ferry::cli

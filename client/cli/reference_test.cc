@@ -40,8 +40,9 @@ TEST(ReferenceTest, AcceptsOnlyTheRightSlice) {
 TEST(ReferenceTest, FindsTheLargestFiniteMagnitude) {
   for (const DType dtype : kModelFloats) {
     std::vector<uint32_t> codes;
-    for (const float value : {1.0F, -6.0F, -INFINITY, NAN})
+    for (const float value : {1.0F, -6.0F, -INFINITY, NAN}) {
       codes.push_back(OracleEncode(dtype, value));
+    }
     EXPECT_EQ(LargestMagnitude(dtype, PackCodes(dtype, codes)), 6);
   }
 }

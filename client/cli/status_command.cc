@@ -39,8 +39,9 @@ void PrintText(const v1::NodeStatus& status) {
                  member.address().empty() ? "" : " at " + Printable(member.address(), 256),
                  &member == &status.members(0) ? ", coordinator" : "");
   }
-  if (!status.coordinator_error().empty())
+  if (!status.coordinator_error().empty()) {
     absl::PrintF("cluster  unknown: %s\n", status.coordinator_error());
+  }
 }
 
 }  // namespace

@@ -27,8 +27,9 @@ std::string FindDaemon() {
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
     const LocalClusterOptions& options) {
-  if (options.nodes < 1)
+  if (options.nodes < 1) {
     return InvalidArgument("nodes is %d; it must be at least 1", options.nodes);
+  }
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
   FERRY_RETURN_IF_ERROR(cluster->CreateFolder());
   const std::string program = options.program.empty() ? FindDaemon() : options.program;

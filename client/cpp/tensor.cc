@@ -85,8 +85,9 @@ absl::Status Tensor::Read(void* data, int64_t size) const {
       },
       [&](int64_t offset, int64_t count, const v1::Result& result) {
         const std::string& chunk = result.read().data();
-        if (std::ssize(chunk) != count)
+        if (std::ssize(chunk) != count) {
           return absl::DataLossError("the daemon sent a wrong length");
+        }
         chunk.copy(static_cast<char*>(data) + offset, count);
         return absl::OkStatus();
       });

@@ -79,8 +79,9 @@ void WithNativeType(DType dtype, Use use) {
 void CastRun(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
              StoreHint hint) {
   if (from == to) return CopyRuns({{in, out, count * SizeOf(to)}}, hint);
-  if (IsModelFloat(from) && IsModelFloat(to))
+  if (IsModelFloat(from) && IsModelFloat(to)) {
     return CastModelFloats(from, in, to, out, count, hint);
+  }
   if (IsModelFloat(from) && IsFloat8(to)) {
     const bool saturate = to == DType::kFloat8E4M3FN;
     return EncodeFp8({.wide = from, .format = to, .saturate = saturate}, in, out, count, hint);
@@ -109,8 +110,9 @@ void CastRun(DType from, const std::byte* in, DType to, std::byte* out, int64_t 
 
 // Repeats the first `filled` bytes until there are `size`.
 void Replicate(std::byte* bytes, int64_t filled, int64_t size) {
-  for (; filled < size; filled *= 2)
+  for (; filled < size; filled *= 2) {
     std::memcpy(bytes + filled, bytes, std::min(filled, size - filled));
+  }
 }
 
 struct Axis {

@@ -39,8 +39,9 @@ void ExpectEncodesAsTheOracle(const Fp8Conversion& conversion,
 TEST_P(Fp8Test, EncodesEvery16BitPattern) {
   for (const DType wide : {DType::kFloat16, DType::kBFloat16}) {
     for (const DType format : kFp8Formats) {
-      for (const float scale : kScales)
+      for (const float scale : kScales) {
         ExpectEncodesAsTheOracle({wide, format, scale}, Codes(65536));
+      }
     }
   }
 }

@@ -82,8 +82,9 @@ absl::Status IntervalPlan::CheckDisjoint() const {
     std::vector<std::string> culprits;
     for (size_t i = 0; culprits.size() < 2; ++i) {
       const Interval interval = IntervalAt(i);
-      if (interval.start <= element && element < interval.end)
+      if (interval.start <= element && element < interval.end) {
         culprits.push_back(Describe(i, interval));
+      }
     }
     return InvalidArgument("%s, overlap at element %d; a set must write each element only once",
                            absl::StrJoin(culprits, ", and "), element);

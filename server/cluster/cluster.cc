@@ -66,8 +66,9 @@ void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, Pe
 void Cluster::TellCoordinator(const v1::PeerRequest& request) {
   AskCoordinator(request, options_.peer_timeout,
                  [this, request](const absl::StatusOr<v1::PeerResponse>& response) {
-                   if (absl::IsUnavailable(response.status()))
+                   if (absl::IsUnavailable(response.status())) {
                      loop_.After(kRetryDelay, [this, request] { TellCoordinator(request); });
+                   }
                  });
 }
 

@@ -57,8 +57,9 @@ void Directory::ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply r
   // The answer to its first try may have been lost.
   if (const auto live = epoch_of_name_.find(name); live != epoch_of_name_.end()) {
     v1::PeerResponse answer = formed_.at(live->second).AnswerFor(request.member().id());
-    if (std::ranges::count(answer.epoch().claim_ids(), id) > 0)
+    if (std::ranges::count(answer.epoch().claim_ids(), id) > 0) {
       return after.Reply(std::move(reply), std::move(answer));
+    }
   }
   if (absl::Status vacant = CheckVacancy(request, after); !vacant.ok()) {
     return after.Reply(std::move(reply), vacant);
@@ -72,8 +73,9 @@ void Directory::ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply r
 
 absl::Status Directory::CheckVacancy(const v1::PeerRequest::ClaimSeat& request, Deferred& after) {
   if (stopped_) return StoppedError();
-  if (withdrawn_.contains(request.claim_id()))
+  if (withdrawn_.contains(request.claim_id())) {
     return absl::CancelledError("the claim was withdrawn");
+  }
   const Name name = {request.namespace_(), request.group()};
   const auto forming = forming_.find(name);
   if (epoch_of_name_.contains(name) ||

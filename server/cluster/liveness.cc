@@ -20,8 +20,9 @@ void Liveness::Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost)
 
 void Liveness::Unwatch(uint64_t member_id, uint64_t watcher) {
   const std::lock_guard lock(mutex_);
-  if (const auto found = watched_.find(member_id); found != watched_.end())
+  if (const auto found = watched_.find(member_id); found != watched_.end()) {
     found->second.erase(watcher);
+  }
 }
 
 void Liveness::Ask(const v1::Member& member, absl::Duration hold, Done done) {
@@ -41,8 +42,9 @@ void Liveness::Poll(const v1::Member& member) {
     if (stopped_) return;
     auto& watchers = watched_.at(member.id());
     if (status.ok() && !watchers.empty()) return after.Add([this, member] { Poll(member); });
-    for (auto& [watcher, on_lost] : watchers)
+    for (auto& [watcher, on_lost] : watchers) {
       after.Reply(std::move(on_lost), std::string(status.message()));
+    }
     watched_.erase(member.id());
   });
 }
@@ -50,8 +52,9 @@ void Liveness::Poll(const v1::Member& member) {
 void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
   const absl::StatusOr<absl::Duration> hold = FromProto(request.hold());
   if (!hold.ok()) return reply(hold.status());
-  if (request.member_id() != own_id_)
+  if (request.member_id() != own_id_) {
     return reply(absl::NotFoundError("another daemon has its address"));
+  }
 
   Deferred after;
   const std::lock_guard lock(mutex_);

@@ -83,8 +83,9 @@ absl::StatusOr<std::vector<std::string>> GatherStrings(const Placement& placemen
   FERRY_RETURN_IF_ERROR(exchange(
       [&](int node) { return Transport::Receive{node, BytesOf(&sizes[node]), sizeof(int64_t)}; }));
   for (int node = 0; node < placement.node_count(); ++node) {
-    if (sizes[node] < 0 || sizes[node] > kMaxMessageBytes)
+    if (sizes[node] < 0 || sizes[node] > kMaxMessageBytes) {
       return absl::DataLossError("a peer sent a bad length");
+    }
     strings[node].resize(sizes[node]);
   }
   FERRY_RETURN_IF_ERROR(exchange([&](int node) {
@@ -155,8 +156,9 @@ absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, 
                                        LocalDispute(placement, votes).SerializeAsString()));
   v1::Dispute all;
   for (const std::string& dispute : disputes) {
-    if (!all.MergeFromString(dispute))
+    if (!all.MergeFromString(dispute)) {
       return absl::DataLossError("a peer sent a malformed dispute");
+    }
   }
   return Verdict{.mismatch = WordMismatch(all)};
 }

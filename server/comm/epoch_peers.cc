@@ -40,8 +40,9 @@ void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
 }
 
 void EpochPeers::Unwatch() {
-  for (const v1::Epoch::Node* node : Others())
+  for (const v1::Epoch::Node* node : Others()) {
     cluster_.liveness().Unwatch(node->member().id(), epoch_.id());
+  }
 }
 
 void EpochPeers::Announce(const Ending& ending) {

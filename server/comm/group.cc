@@ -163,8 +163,9 @@ void Group::Run(uint64_t sequence, Round round) {
   const absl::StatusOr<Verdict> verdict =
       Agree(placement_, transport_.get(), sequence, round.votes);
   if (!verdict.ok()) return Close(std::move(round.callers), verdict.status());
-  if (verdict->closing)
+  if (verdict->closing) {
     return Close(std::move(round.callers), absl::AbortedError("a node has closed it"));
+  }
   if (!verdict->mismatch.ok()) {
     const std::string context =
         absl::StrFormat("ranks disagree on collective %d of %s", sequence, name_);
@@ -276,8 +277,9 @@ std::vector<int> Group::LateRanks(uint64_t sequence) {
   const auto round = rounds_.find(sequence);
   std::vector<int> late;
   for (size_t seat = 0; seat < seats_.size(); ++seat) {
-    if (round == rounds_.end() || !round->second.arrived[seat])
+    if (round == rounds_.end() || !round->second.arrived[seat]) {
       late.push_back(placement_.local_ranks()[seat]);
+    }
   }
   return late;
 }
@@ -316,13 +318,15 @@ bool Group::Adopt(Ending ending, Deferred& after) {
   ended_.notify_all();
 
   const auto doomed = rounds_.lower_bound(ending.from_sequence.value_or(0));
-  for (auto round = doomed; round != rounds_.end(); ++round)
+  for (auto round = doomed; round != rounds_.end(); ++round) {
     Answer(round->second.callers, ending.error, after);
+  }
   rounds_.erase(doomed, rounds_.end());
   if (!ending.from_sequence) {
     after.Add([this] { abort_.request_stop(); });
-    if (transport_ != nullptr)
+    if (transport_ != nullptr) {
       services_.blocking.Run([transport = transport_] { transport->Abort(); });
+    }
   }
   after.Add([self = shared_from_this()] { self->Advance(); });
   return true;

@@ -61,8 +61,9 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
       client->AddEndHook([this, id](const std::string& cause) { Vacate(id, cause); });
   {
     const std::lock_guard lock(mutex_);
-    if (const auto entry = entries_.find(id); entry != entries_.end())
+    if (const auto entry = entries_.find(id); entry != entries_.end()) {
       entry->second.end_hook = hook;
+    }
   }
   on_hang_up->emplace(hung_up, [this, id] { AbandonJoin(id); });
   Claim(id);
@@ -87,8 +88,9 @@ void GroupRegistry::Claim(uint64_t id) {
 
 void GroupRegistry::OnClaimAnswered(uint64_t id, const absl::StatusOr<v1::PeerResponse>& response) {
   if (response.ok() && response->has_epoch()) {
-    if (absl::Status started = StartGroup(response->epoch()); !started.ok())
+    if (absl::Status started = StartGroup(response->epoch()); !started.ok()) {
       AnswerJoin(id, started);
+    }
     return;
   }
   Deferred after;
@@ -210,8 +212,9 @@ void GroupRegistry::Close() {
     std::unique_lock lock(mutex_);
     group_closed_.wait_for(lock, std::chrono::seconds(2), [this] { return groups_.empty(); });
   }
-  for (const auto& group : All())
+  for (const auto& group : All()) {
     group->HearEnd({absl::UnavailableError("the daemon is shutting down")});
+  }
 }
 
 }  // namespace ferry::server

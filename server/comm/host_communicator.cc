@@ -121,8 +121,9 @@ class HostCommunicator : public Communicator {
         spread.sources.push_back(gather.Spread(rank, landing[rank]));
       }
       status = transport_->Transfer(gather.tag, sends, receives, kNoTimeout);
-      if (status.ok() && gather.buffers.size() > 1)
+      if (status.ok() && gather.buffers.size() > 1) {
         copies.push_back(Launch(std::move(spread), gather.stop));
+      }
       sends = std::move(forwards);
     }
     // After an error too: nothing may write once it has been reported.

@@ -16,8 +16,9 @@ Placement RandomPlacement(int node_count, std::mt19937& random) {
   Placement placement = {.ranks = std::vector<std::vector<int>>(node_count),
                          .size = node_count + static_cast<int>(random() % 6)};
   std::vector<int> node_of(placement.size);
-  for (int i = 0; i < placement.size; ++i)
+  for (int i = 0; i < placement.size; ++i) {
     node_of[i] = i < node_count ? i : static_cast<int>(random() % node_count);
+  }
   std::shuffle(node_of.begin(), node_of.end(), random);
   for (int rank = 0; rank < placement.size; ++rank) placement.ranks[node_of[rank]].push_back(rank);
   return placement;
@@ -46,8 +47,9 @@ TEST(HostCommunicatorTest, GathersOverAnyPlacementByBothAlgorithms) {
       std::vector<RankBuffers> buffers;
       for (const int rank : placement.local_ranks()) {
         RankBuffers local = {.input = &all[rank * size]};
-        for (int from = 0; from < placement.size; ++from)
+        for (int from = 0; from < placement.size; ++from) {
           local.outputs.push_back(&results[buffers.size()][from * size]);
+        }
         buffers.push_back(local);
       }
       std::promise<absl::Status> promise;
@@ -73,8 +75,9 @@ TEST(AgreementTest, EveryNodeHearsOfOneDissenterWhereverItIs) {
                 [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
                   for (int dissenter = 0; dissenter <= placement.size; ++dissenter) {
                     std::vector<Vote> votes;
-                    for (const int rank : placement.local_ranks())
+                    for (const int rank : placement.local_ranks()) {
                       votes.emplace_back(rank == dissenter ? odd : usual);
+                    }
                     const Verdict verdict =
                         Must(Agree(placement, transport.get(), dissenter, votes));
                     EXPECT_FALSE(verdict.closing);

@@ -86,8 +86,9 @@ class Linker {
     FERRY_RETURN_IF_ERROR(
         transport.Transfer(kGreetingTag, sends, receives, cluster_.peer_timeout()));
     for (const Transport::Receive& receive : receives) {
-      if (heard[receive.node] != epoch_id_ + receive.node)
+      if (heard[receive.node] != epoch_id_ + receive.node) {
         return absl::DataLossError("a stranger answered");
+      }
     }
     return absl::OkStatus();
   }

@@ -22,8 +22,9 @@ class LinksTest : public testing::Test {
   struct QuietPeers : PeerControl {
     void Call(const std::string&, v1::PeerRequest request, absl::Duration,
               PeerReply reply) override {
-      if (Must(FromProto(request.watch().hold())) == absl::ZeroDuration())
+      if (Must(FromProto(request.watch().hold())) == absl::ZeroDuration()) {
         reply(v1::PeerResponse());
+      }
     }
   };
 
@@ -51,8 +52,9 @@ class LinksTest : public testing::Test {
         std::vector<UniqueFd> strangers;
         const auto spoil = [&](int node, int node_count) {
           const std::shared_ptr<Transport> transport = Must(gloo_(node, node_count));
-          if (std::ssize(strangers) < spoilt_attempts)
+          if (std::ssize(strangers) < spoilt_attempts) {
             strangers.push_back(Intrude(transport->Addresses()[1 - node]));
+          }
           return transport;
         };
         const GroupServices services = {cluster_, *loop_, blocking_, *device_, spoil};

@@ -20,8 +20,9 @@ void Hazards::Remove(TaskId id, const Op& op) {
 
 TaskId Hazards::FindBlocker(const Op& op, TaskId below) const {
   TaskId newest = 0;
-  for (const Tensor& tensor : op.reads)
+  for (const Tensor& tensor : op.reads) {
     newest = std::max(newest, FindUser(tensor, Use::kWrite, below));
+  }
   for (const Tensor& tensor : op.writes) {
     newest = std::max(
         {newest, FindUser(tensor, Use::kWrite, below), FindUser(tensor, Use::kRead, below)});

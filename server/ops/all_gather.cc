@@ -25,8 +25,9 @@ absl::Status UseTensor(Client& client, const v1::TensorRef& ref, int size, Colle
         "the output is %s; it must have the dtype of the input %s, and %d times its elements",
         output.ToString(), input.ToString(), size);
   }
-  for (int rank = 0; rank < size; ++rank)
+  for (int rank = 0; rank < size; ++rank) {
     call.buffers.outputs.push_back(output.data() + rank * input.bytes());
+  }
   call.writes.push_back(output);
   return absl::OkStatus();
 }
@@ -76,8 +77,9 @@ absl::Status MakeList(const std::shared_ptr<Client>& client, int size, Collectiv
 absl::Status CheckOverlap(const RankBuffers& buffers, int own_rank, int64_t block_size) {
   constexpr int kInput = -1;
   std::vector<std::pair<uintptr_t, int>> blocks;
-  if (buffers.input != buffers.outputs[own_rank])
+  if (buffers.input != buffers.outputs[own_rank]) {
     blocks.emplace_back(reinterpret_cast<uintptr_t>(buffers.input), kInput);
+  }
   for (int rank = 0; rank < std::ssize(buffers.outputs); ++rank) {
     blocks.emplace_back(reinterpret_cast<uintptr_t>(buffers.outputs[rank]), rank);
   }

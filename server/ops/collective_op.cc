@@ -20,8 +20,9 @@ struct Ticket {
 };
 
 absl::Status CheckOptions(const v1::TaskOptions& task, const v1::CollectiveOptions& options) {
-  if (!options.refusal().empty())
+  if (!options.refusal().empty()) {
     return absl::InvalidArgumentError(Printable(options.refusal(), 1024));
+  }
   if (options.use_calc_stream() && !IsSync(task)) {
     return InvalidArgument(
         "use_calc_stream is true and sync_op is false; set sync_op, or use the group's stream");
@@ -34,8 +35,9 @@ absl::Status CheckOptions(const v1::TaskOptions& task, const v1::CollectiveOptio
 absl::StatusOr<Op> MakeCollectiveOp(
     const Caller& caller, const v1::TaskOptions& task, const v1::CollectiveOptions& options,
     absl::string_view name, absl::FunctionRef<absl::StatusOr<CollectiveCall>(const Seat&)> check) {
-  if (options.group_id() == 0)
+  if (options.group_id() == 0) {
     return InvalidArgument("%s: set collective.group_id to what JoinGroup returned", name);
+  }
   const auto ticket = std::make_shared<Ticket>();
   FERRY_ASSIGN_OR_RETURN(ticket->seat, caller.node.groups.Find(*caller.client, options.group_id()));
   const Seat& seat = ticket->seat;

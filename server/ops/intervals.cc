@@ -30,8 +30,9 @@ absl::Status TakeIntervals(const Caller& caller, v1::Intervals& given, IntervalW
   if (given.has_tensor()) {
     FERRY_ASSIGN_OR_RETURN(const Tensor list,
                            Resolve(*caller.client, given.tensor(), "the intervals"));
-    if (!given.bounds().empty())
+    if (!given.bounds().empty()) {
       return InvalidArgument("the intervals are given twice; give bounds or a tensor");
+    }
     if (list.dtype != DType::kInt64 || list.shape.size() != 2 || list.shape[1] != 2 ||
         list.device().id() != DeviceId()) {
       return InvalidArgument("the intervals are %s on %s; they must be int64[n,2] on cpu",
@@ -85,8 +86,9 @@ absl::StatusOr<IntervalsKernel> MakeKernel(IntervalWork& work) {
 template <typename Request>
 absl::StatusOr<Op> MakeOp(const Caller& caller, Request& request,
                           std::unique_ptr<IntervalWork> work, Op op) {
-  if (!request.has_intervals())
+  if (!request.has_intervals()) {
     return InvalidArgument("the intervals are missing; give bounds or a tensor");
+  }
   FERRY_RETURN_IF_ERROR(TakeIntervals(caller, *request.mutable_intervals(), *work, op));
   op.start = [&threads = caller.node.threads, &work = *work](const Launcher& launch, Done done) {
     threads.Run([&work, launch, done = std::move(done)]() mutable {
@@ -147,8 +149,9 @@ absl::StatusOr<Op> SliceIntervals(const Caller& caller, v1::SliceIntervalsReques
   return MakeOp(caller, request, std::move(work),
                 {.reads = {source},
                  .finish = [client = caller.client, made, &response](const absl::Status& outcome) {
-                   if (!outcome.ok() && made->storage)
+                   if (!outcome.ok() && made->storage) {
                      Abandon(*client, response.destination().id(), *made->storage);
+                   }
                  }});
 }
 

@@ -42,8 +42,9 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
     memory.set_used_bytes(usage.used_bytes);
     memory.set_reserved_bytes(usage.reserved_bytes);
   }
-  for (const std::shared_ptr<Group>& group : node.groups.All())
+  for (const std::shared_ptr<Group>& group : node.groups.All()) {
     *status.add_groups() = group->Describe();
+  }
   DescribeProcess(status);
 
   v1::PeerRequest request;
@@ -70,8 +71,9 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
     }
   } else if (request.has_find_late_ranks()) {
     if (const auto group = node.groups.FindEpoch(request.find_late_ranks().epoch_id())) {
-      for (const int rank : group->LateRanks(request.find_late_ranks().sequence()))
+      for (const int rank : group->LateRanks(request.find_late_ranks().sequence())) {
         response.add_late_ranks(rank);
+      }
     }
   } else {
     return node.cluster.Serve(request, std::move(reply));

@@ -64,8 +64,9 @@ struct GrpcPeerControl::State {
         open.erase(call.get());
         // A failed channel backs off, and would fail calls to a daemon that has since come back.
         const auto cached = stubs.find(call->address);
-        if (!call->status.ok() && cached != stubs.end() && cached->second == call->stub)
+        if (!call->status.ok() && cached != stubs.end() && cached->second == call->stub) {
           stubs.erase(cached);
+        }
       }
       call->reply(Outcome(*call));
     }

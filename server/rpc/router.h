@@ -81,8 +81,9 @@ class Router {
               },
           .serve =
               [this, handler, call, reply = std::move(reply)]() mutable {
-                if (absl::Status admitted = Admit(call->context); !admitted.ok())
+                if (absl::Status admitted = Admit(call->context); !admitted.ok()) {
                   return reply(admitted);
+                }
                 handler(call->context, std::move(call->request), std::move(reply));
               },
           .tag_if_served = std::unique_ptr<Completion>(static_cast<Completion*>(over))};

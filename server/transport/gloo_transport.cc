@@ -141,8 +141,9 @@ TransportFactory GlooTransportFactory(std::string host) {
     try {
       const std::lock_guard lock(shared->mutex);
       std::shared_ptr<gloo::transport::Device> device = shared->device.lock();
-      if (device == nullptr)
+      if (device == nullptr) {
         shared->device = device = gloo::transport::tcp::CreateDevice(host.c_str());
+      }
       return std::make_shared<GlooTransport>(*device, node, node_count);
     } catch (const std::exception& error) {
       return absl::UnavailableError(absl::StrFormat(

@@ -64,8 +64,9 @@ TEST_P(AllGatherTest, EveryDType) {
 }
 
 TEST_P(AllGatherTest, LargeTensors) {
-  for (const auto& nodes : kPairs)
+  for (const auto& nodes : kPairs) {
     ExpectGathers(nodes, {{{FullSize() ? 100'000'000 : 3 * kMiB + 1}}});
+  }
 }
 
 }  // namespace

@@ -43,8 +43,9 @@ TEST_P(Fp8Test, KvCachesRoundTripWithinTolerance) {
             return views;
           };
           const Tensor cache = Must(client_.Empty(shape, dtype));
-          for (const Tensor& view : stretches(cache))
+          for (const Tensor& view : stretches(cache)) {
             Must(view.Write(stretch.data(), view.nbytes()));
+          }
           const Tensor fp8 = Must(client_.Empty(shape, DType::kUInt8));
           Must(client_.ConvertFp8(cache, fp8));
           const Tensor back = Must(client_.Zeros(shape, dtype));

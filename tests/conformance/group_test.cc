@@ -21,8 +21,9 @@ struct Setting {
 class GroupTest : public testing::TestWithParam<Setting> {
  protected:
   GroupTest() {
-    for (const int node : GetParam().nodes)
+    for (const int node : GetParam().nodes) {
       clients_.push_back(Connect(SharedCluster(), node, GetParam().access));
+    }
     JoinAll();
   }
 
@@ -62,8 +63,9 @@ class GroupTest : public testing::TestWithParam<Setting> {
           Must(groups_[rank].AllGather(outputs.back(), Number(rank, 10 + rank), kAsync)));
     }
     for (const Task& task : tasks) EXPECT_OK(task.Wait());
-    for (const Tensor& output : outputs)
+    for (const Tensor& output : outputs) {
       EXPECT_THAT(Values<int32_t>(output), ElementsAre(10, 11, 12));
+    }
   }
 
   const std::string name_ = NewGroupName();
@@ -176,8 +178,9 @@ TEST_P(GroupTest, GathersInPlace) {
       Must(groups_[rank].AllGather(outputs[rank], Must(outputs[rank].View(rank * count, {count})),
                                    kAsync));
     }
-    for (const Tensor& output : outputs)
+    for (const Tensor& output : outputs) {
       EXPECT_TRUE(SameBytes(Download(output), BytesOf(expected)));
+    }
   }
 }
 

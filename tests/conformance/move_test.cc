@@ -17,8 +17,9 @@ TEST_P(MoveTest, OnesIntoFloat16SumToSixAndEmptyTheSource) {
   const Tensor destination = Must(client_.Zeros({2, 3}, DType::kFloat16));
   Must(client_.Move(source, destination));
   float sum = 0;
-  for (const uint16_t code : Values<uint16_t>(destination))
+  for (const uint16_t code : Values<uint16_t>(destination)) {
     sum += OracleDecode(DType::kFloat16, code);
+  }
   EXPECT_EQ(sum, 6);
   EXPECT_EQ(source.numel(), 0);
   EXPECT_EQ(source.shape(), Shape{0});

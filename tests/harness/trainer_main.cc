@@ -36,8 +36,9 @@ absl::Status GatherAndCheck(const Client& client, const Group& group, const Gath
           : group.AllGather(parts, input, options));
   if (!gather.sync_op) FERRY_RETURN_IF_ERROR(task.Wait());
 
-  if (!task.done() || std::ssize(parts) != group.size())
+  if (!task.done() || std::ssize(parts) != group.size()) {
     return absl::DataLossError("not done, or a wrong list");
+  }
   for (int rank = 0; rank < group.size(); ++rank) {
     if (parts[rank].shape() != gather.shape || parts[rank].dtype() != gather.dtype ||
         Download(parts[rank]) != input_of(rank)) {

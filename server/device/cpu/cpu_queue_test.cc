@@ -27,8 +27,9 @@ TEST(CpuQueueTest, SplitsIntervalsByBytesHoweverManyThereAre) {
   Bytes whole(8 * kMiB), packed(8 * kMiB);
   for (const int64_t length : {2 * kMiB, int64_t{1000}, int64_t{1}}) {
     std::vector<Interval> intervals;
-    for (int64_t start = 0; start + length <= 2 * kMiB; start += length)
+    for (int64_t start = 0; start + length <= 2 * kMiB; start += length) {
       intervals.push_back({start, start + length});
+    }
     const auto plan = std::make_shared<IntervalPlan>(
         Must(IntervalPlan::Make(intervals, 2 * kMiB, IntervalPlan::Direction::kSlice)));
     EXPECT_EQ(BytesOfOneChunk(IntervalsKernel{plan, whole.data(), packed.data(), 4}, packed), kMiB)

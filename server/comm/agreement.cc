@@ -11,8 +11,6 @@
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();  // The ops have the deadlines.
-
 // What a set of ranks called. Its size is fixed, so it can be received before anything is agreed.
 struct Ballot {
   using Call = std::array<int64_t, 3 + kMaxDimensions>;

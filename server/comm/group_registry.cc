@@ -3,11 +3,11 @@
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "server/exec/op.h"
 
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kDefaultTimeout = absl::Seconds(600);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 
 // A seat that was just given up stays taken until the news has reached the coordinator.

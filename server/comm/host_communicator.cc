@@ -9,8 +9,6 @@
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();  // The ops have the deadlines.
-
 // Up to this size of result, the number of messages matters more than an extra copy.
 constexpr int64_t kLargestLogStepResult = 256 * kKiB;
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <stop_token>
 #include <vector>
 
@@ -22,16 +23,21 @@ enum class StreamId : uint64_t {
 // Launches a kernel for a running op. The kernel stops early if the op is interrupted.
 using Launcher = std::function<void(Device&, Kernel, Done)>;
 
+inline constexpr absl::Duration kDefaultTimeout = absl::Seconds(600);
+
 // A request that has been checked, and that only waits for its turn.
 struct Op {
   StreamId stream = StreamId::kCompute;
-  absl::Duration timeout = absl::Seconds(600);
+  absl::Duration timeout = kDefaultTimeout;
 
   // These order it among the client's other ops, and keep its memory alive. So `start` should
   // capture only views: a second reference could outlast the reply and hold memory that the client
   // believes to be free.
   std::vector<Tensor> reads;
   std::vector<Tensor> writes;
+
+  // Whatever else must live until the op has finished.
+  std::vector<std::shared_ptr<void>> held;
 
   // Must not block. It calls `Done` once it has stopped touching its tensors.
   absl::AnyInvocable<void(const Launcher&, Done)> start;

@@ -46,14 +46,13 @@ absl::StatusOr<Op> Read(const Caller& caller, v1::ReadRequest& request,
   const Tensor range = transfer.range;
   return Op{.stream = StreamId::kNone,
             .reads = {range},
-            .start =
-                [&device = range.device(), from = range.view(), &response](const Launcher& launch,
-                                                                           Done done) {
-                  response.mutable_data()->resize(from.bytes());
-                  auto* to = reinterpret_cast<std::byte*>(response.mutable_data()->data());
-                  launch(device, CopyKernel{{{from.data, {to}}}, from.bytes()}, std::move(done));
-                },
-            .finish = [held = std::move(transfer)](const absl::Status&) {}};
+            .held = {std::make_shared<Transfer>(std::move(transfer))},
+            .start = [&device = range.device(), from = range.view(), &response](
+                         const Launcher& launch, Done done) {
+              response.mutable_data()->resize(from.bytes());
+              auto* to = reinterpret_cast<std::byte*>(response.mutable_data()->data());
+              launch(device, CopyKernel{{{from.data, {to}}}, from.bytes()}, std::move(done));
+            }};
 }
 
 absl::StatusOr<Op> Write(const Caller& caller, v1::WriteRequest& request, v1::WriteResponse&) {
@@ -63,13 +62,13 @@ absl::StatusOr<Op> Write(const Caller& caller, v1::WriteRequest& request, v1::Wr
       Transfer transfer,
       AdmitTransfer(*caller.client, tensor, request.offset_bytes(), request.data().size()));
   const Tensor range = transfer.range;
-  auto data = std::make_unique<std::string>(std::move(*request.mutable_data()));
+  const auto data = std::make_shared<std::string>(std::move(*request.mutable_data()));
   const CopyKernel kernel = {{{reinterpret_cast<const std::byte*>(data->data()), {range.data()}}},
                              range.bytes()};
   return Op{.stream = StreamId::kNone,
             .writes = {range},
-            .start = RunKernel(range.device(), kernel),
-            .finish = [held = std::move(transfer), data = std::move(data)](const absl::Status&) {}};
+            .held = {std::make_shared<Transfer>(std::move(transfer)), data},
+            .start = RunKernel(range.device(), kernel)};
 }
 
 absl::StatusOr<v1::PinResponse> Pin(const Caller& caller, const v1::PinRequest& request) {

@@ -97,10 +97,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, Request& request,
       launch(*work.device, *std::move(kernel), std::move(done));
     });
   };
-  op.finish = [work = std::move(work),
-               finish = std::move(op.finish)](const absl::Status& outcome) mutable {
-    if (finish) finish(outcome);
-  };
+  op.held.push_back(std::move(work));
   return op;
 }
 

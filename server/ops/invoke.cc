@@ -30,11 +30,9 @@ void SubmitOp(Client& client, const v1::TaskOptions& options,
   const absl::StatusOr<TaskId> task = [&]() -> absl::StatusOr<TaskId> {
     const std::lock_guard lock(client.submit_mutex());
     FERRY_ASSIGN_OR_RETURN(Op op, prepare());
-    op.finish = [finish = std::move(op.finish), keep](const absl::Status& outcome) mutable {
-      if (finish) finish(outcome);
-    };
+    op.held.push_back(std::move(keep));
     absl::StatusOr<TaskId> enqueued = Enqueue(client, options, op, on_end);
-    if (!enqueued.ok()) op.finish(enqueued.status());
+    if (!enqueued.ok() && op.finish) op.finish(enqueued.status());
     return enqueued;
   }();
 

@@ -13,6 +13,9 @@
 
 namespace ferry::server {
 
+// For the transfers of a collective, whose task has the deadline.
+inline constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();
+
 // One node's links to the other nodes of one epoch, which are numbered from 0. Abort() may be
 // called from any thread, the rest from one at a time. All of them block.
 //

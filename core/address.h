@@ -22,6 +22,9 @@ struct HostPort {
 // This user's socket on this node, in a folder that only this user should be able to write.
 std::string DefaultSocketPath();
 
+// What ferryd exits with if another daemon has its socket.
+inline constexpr int kSocketInUseExitCode = 3;
+
 // The socket beside a daemon's gRPC socket, over which it hands out memory.
 std::string DescriptorSocketPath(absl::string_view socket_path);
 

@@ -1,27 +1,48 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <vector>
 
+#include "core/reduction.h"
 #include "core/shape.h"
 
 namespace ferry {
 
-// Everything about one collective call on which all ranks must agree.
+// One rank's collective call, as far as the other ranks must agree with it.
 struct Collective {
-  enum class Kind { kBarrier, kAllGather };
+  enum class Kind {
+    kBarrier,
+    kAllGather,
+    kAllGatherShared,
+    kAllReduce,
+    kAllToAll,
+    kBroadcast,
+    kGather,
+    kReduce,
+    kReduceScatter,
+    kScatter,
+  };
 
-  bool operator==(const Collective&) const = default;
+  bool has_root() const;
+  bool reduces() const;
+  bool is_uneven() const { return !send_counts.empty(); }
 
-  // Of each rank's input.
-  int64_t bytes() const { return ElementCount(shape) * SizeOf(dtype); }
+  // As in "reduce(float32[2,3], root=0, op=sum)".
+  std::string ToString() const;
 
-  std::string ToString() const {
-    return kind == Kind::kBarrier ? "barrier()" : "all_gather(" + FormatTensor(dtype, shape) + ")";
-  }
-
+  // These are the same on all ranks.
   Kind kind = Kind::kBarrier;
   DType dtype = DType::kUInt8;
-  Shape shape = {0};
+  Shape shape = {0};  // Of one rank's part. Unused if the call is uneven.
+  int root = 0;
+  Reduction reduction = Reduction::kSum;
+
+  // In an uneven call: the elements that this rank has for each rank, and expects from each.
+  std::vector<int64_t> send_counts;
+  std::vector<int64_t> receive_counts;
 };
+
+absl::string_view NameOf(Collective::Kind kind);
 
 }  // namespace ferry

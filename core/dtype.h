@@ -42,6 +42,18 @@ constexpr bool IsFloat8(DType dtype) {
   return dtype >= DType::kFloat8E4M3FN && dtype <= DType::kFloat8E5M2FNUZ;
 }
 
+// The integers, and bool.
+constexpr bool IsIntegral(DType dtype) { return dtype <= DType::kInt64; }
+
+constexpr bool IsComplex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
+// The floats that C++ has no type for.
+constexpr bool IsNarrowFloat(DType dtype) {
+  return IsFloat8(dtype) || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
 // The types that models compute in, and that convert to and from FP8.
 constexpr bool IsModelFloat(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;

@@ -67,6 +67,11 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context) {
       RanksAtFault(status));
 }
 
+absl::Status ReadOnlyError() {
+  return absl::InvalidArgumentError(
+      "the tensor to be written is shared with other ranks, and read-only; write to a copy");
+}
+
 absl::Status ErrnoError(absl::string_view what) {
   const int number = errno;
   return {CodeOfErrno(number), absl::StrCat(what, ": ", std::generic_category().message(number))};

@@ -41,6 +41,9 @@ std::vector<int> RanksAtFault(const absl::Status& status);
 // Puts "context: " before the message. OK stays OK.
 absl::Status Annotate(const absl::Status& status, absl::string_view context);
 
+// For a write to a tensor that several clients share.
+absl::Status ReadOnlyError();
+
 // The current errno as "what: its text".
 absl::Status ErrnoError(absl::string_view what);
 

@@ -43,7 +43,9 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(std::vector<std::s
   const UniqueFd child_output(ends[1]);
 
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!absl::StartsWith(*entry, "FERRY_")) options.environment.emplace_back(*entry);
+    if (options.inherit_ferry_variables || !absl::StartsWith(*entry, "FERRY_")) {
+      options.environment.emplace_back(*entry);
+    }
   }
 
   posix_spawn_file_actions_t actions;
@@ -69,6 +71,7 @@ Subprocess::Subprocess(pid_t pid, UniqueFd input, UniqueFd output)
     : pid_(pid), input_(std::move(input)), output_(std::move(output)) {}
 
 Subprocess::~Subprocess() {
+  if (getpid() != parent_) return;
   Signal(SIGKILL);
   Wait(absl::InfiniteFuture()).IgnoreError();
 }

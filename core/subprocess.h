@@ -19,10 +19,11 @@ struct SubprocessOptions {
   // "NAME=value" entries to add. It inherits the rest, except FERRY_* variables, which would
   // override the defaults that the caller relies on.
   std::vector<std::string> environment;
+  bool inherit_ferry_variables = false;
 };
 
 // A child process whose standard input and output are ours to write and read. It is killed when
-// this object is destroyed. Use it from one thread at a time.
+// this object is destroyed, except in a fork of its parent. Use it from one thread at a time.
 class Subprocess {
  public:
   // No shell is involved. A program name without a slash is looked up on PATH.
@@ -52,6 +53,7 @@ class Subprocess {
   // Appends to `unread_`. False at the end of the output.
   absl::StatusOr<bool> ReadMore(absl::Time deadline);
 
+  const pid_t parent_ = getpid();
   const pid_t pid_;
   UniqueFd input_;
   UniqueFd output_;

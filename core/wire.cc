@@ -18,6 +18,12 @@ absl::StatusOr<DType> FromProto(v1::DType dtype) {
   return static_cast<DType>(dtype);
 }
 
+absl::StatusOr<Reduction> FromProto(v1::Reduction reduction) {
+  if (reduction == v1::REDUCTION_UNSPECIFIED) return Reduction::kSum;
+  if (v1::Reduction_IsValid(reduction)) return static_cast<Reduction>(reduction);
+  return InvalidArgument("%d is not a reduction; use a value of ferry.v1.Reduction", reduction);
+}
+
 absl::StatusOr<Shape> FromProto(const ProtoShape& shape) {
   Shape decoded(shape.begin(), shape.end());
   FERRY_RETURN_IF_ERROR(CheckShape(decoded));

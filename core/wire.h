@@ -5,6 +5,7 @@
 
 #include "absl/time/time.h"
 #include "core/dtype.h"
+#include "core/reduction.h"
 #include "core/shape.h"
 #include "core/status.h"
 #include "google/protobuf/duration.pb.h"
@@ -14,6 +15,9 @@ namespace ferry {
 
 inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 absl::StatusOr<DType> FromProto(v1::DType dtype);
+
+inline v1::Reduction ToProto(Reduction reduction) { return static_cast<v1::Reduction>(reduction); }
+absl::StatusOr<Reduction> FromProto(v1::Reduction reduction);  // Unspecified means a sum.
 
 using ProtoShape = google::protobuf::RepeatedField<int64_t>;
 inline ProtoShape ToProto(const Shape& shape) { return {shape.begin(), shape.end()}; }

@@ -49,11 +49,6 @@ To CastValue(From value) {
   }
 }
 
-// The floats that C++ has no type for.
-bool IsNarrowFloat(DType dtype) {
-  return IsFloat8(dtype) || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
-}
-
 // Calls `use` with a value of the dtype's C++ type. Requires !IsNarrowFloat(dtype).
 template <typename Use>
 void WithNativeType(DType dtype, Use use) {
@@ -75,6 +70,39 @@ void WithNativeType(DType dtype, Use use) {
   }
   // clang-format on
 }
+
+// Repeats the first `filled` bytes until there are `size`.
+void Replicate(std::byte* bytes, int64_t filled, int64_t size) {
+  for (; filled < size; filled *= 2) {
+    std::memcpy(bytes + filled, bytes, std::min(filled, size - filled));
+  }
+}
+
+struct Axis {
+  int64_t size;
+  int64_t source_stride;  // 0 where the source is broadcast.
+};
+
+// The destination's axes, innermost first, with neighbours of the same kind merged.
+std::vector<Axis> BroadcastAxes(const Shape& from, const Shape& to) {
+  std::vector<Axis> axes;
+  int64_t stride = 1;
+  for (size_t i = 1; i <= to.size(); ++i) {
+    const int64_t size = to[to.size() - i];
+    if (size == 1) continue;
+    const bool broadcast = i > from.size() || from[from.size() - i] == 1;
+    if (!axes.empty() && (axes.back().source_stride == 0) == broadcast) {
+      axes.back().size *= size;
+    } else {
+      axes.push_back({size, broadcast ? 0 : stride});
+    }
+    if (!broadcast) stride *= size;
+  }
+  if (axes.empty()) axes.push_back({1, 1});
+  return axes;
+}
+
+}  // namespace
 
 void CastRun(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
              StoreHint hint) {
@@ -108,42 +136,9 @@ void CastRun(DType from, const std::byte* in, DType to, std::byte* out, int64_t 
   });
 }
 
-// Repeats the first `filled` bytes until there are `size`.
-void Replicate(std::byte* bytes, int64_t filled, int64_t size) {
-  for (; filled < size; filled *= 2) {
-    std::memcpy(bytes + filled, bytes, std::min(filled, size - filled));
-  }
-}
-
-struct Axis {
-  int64_t size;
-  int64_t source_stride;  // 0 where the source is broadcast.
-};
-
-// The destination's axes, innermost first, with neighbours of the same kind merged.
-std::vector<Axis> MergedAxes(const Shape& from, const Shape& to) {
-  std::vector<Axis> axes;
-  int64_t stride = 1;
-  for (size_t i = 1; i <= to.size(); ++i) {
-    const int64_t size = to[to.size() - i];
-    if (size == 1) continue;
-    const bool broadcast = i > from.size() || from[from.size() - i] == 1;
-    if (!axes.empty() && (axes.back().source_stride == 0) == broadcast) {
-      axes.back().size *= size;
-    } else {
-      axes.push_back({size, broadcast ? 0 : stride});
-    }
-    if (!broadcast) stride *= size;
-  }
-  if (axes.empty()) axes.push_back({1, 1});
-  return axes;
-}
-
-}  // namespace
-
 void Cast(const TensorView& from, const TensorView& to, int64_t begin, int64_t end,
           StoreHint hint) {
-  const std::vector<Axis> axes = MergedAxes(from.shape, to.shape);
+  const std::vector<Axis> axes = BroadcastAxes(from.shape, to.shape);
   const Axis& row = axes.front();
   if (row.size < 4 * kKiB) hint = StoreHint::kCached;  // Each streamed row costs a fence.
   while (begin < end) {

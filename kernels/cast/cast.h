@@ -19,4 +19,8 @@ namespace ferry {
 // are aligned to their elements, and no overlap.
 void Cast(const TensorView& from, const TensorView& to, int64_t begin, int64_t end, StoreHint hint);
 
+// The same for `count` consecutive elements.
+void CastRun(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
+             StoreHint hint);
+
 }  // namespace ferry

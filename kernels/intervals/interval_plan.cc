@@ -1,5 +1,7 @@
 #include "kernels/intervals/interval_plan.h"
 
+#include "core/limits.h"
+
 #include <algorithm>
 #include <string>
 
@@ -90,6 +92,29 @@ absl::Status IntervalPlan::CheckDisjoint() const {
                            absl::StrJoin(culprits, ", and "), element);
   }
   return absl::OkStatus();
+}
+
+absl::Status IntervalPlan::CheckList(DType dtype, const Shape& shape) {
+  if (dtype != DType::kInt64 || shape.size() != 2 || shape[1] != 2) {
+    return InvalidArgument("the intervals are %s; they must be int64[n,2]",
+                           FormatTensor(dtype, shape));
+  }
+  if (shape[0] <= kMaxIntervals) return absl::OkStatus();
+  return InvalidArgument("%d intervals are past the limit of %d; split them over several ops",
+                         shape[0], kMaxIntervals);
+}
+
+absl::Status IntervalPlan::CheckPacked(DType dtype, const Shape& shape) const {
+  if (ElementCount(shape) == packed_count()) return absl::OkStatus();
+  return InvalidArgument(
+      "the %d intervals cover %d elements, but the packed tensor %s has %d; they must be equal",
+      runs_.size() - 1, packed_count(), FormatTensor(dtype, shape), ElementCount(shape));
+}
+
+absl::Status CheckSameDType(DType source, DType destination) {
+  if (source == destination) return absl::OkStatus();
+  return InvalidArgument("the source is %s and the destination %s; cast one with a move first",
+                         NameOf(source), NameOf(destination));
 }
 
 }  // namespace ferry

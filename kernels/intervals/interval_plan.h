@@ -5,6 +5,7 @@
 
 #include "absl/types/span.h"
 #include "core/interval.h"
+#include "core/shape.h"
 #include "core/status.h"
 
 namespace ferry {
@@ -29,6 +30,12 @@ class IntervalPlan {
   static absl::StatusOr<IntervalPlan> Make(absl::Span<const Interval> intervals,
                                            int64_t whole_count, Direction direction);
 
+  // Refuses a list that is no int64[n,2], or that is too long.
+  static absl::Status CheckList(DType dtype, const Shape& shape);
+
+  // Refuses a packed tensor that has not as many elements as the intervals.
+  absl::Status CheckPacked(DType dtype, const Shape& shape) const;
+
   Direction direction() const { return direction_; }
   int64_t packed_count() const { return runs_.back().packed_offset; }
 
@@ -44,5 +51,8 @@ class IntervalPlan {
   Direction direction_;
   std::vector<Run> runs_;
 };
+
+// Neither interval op casts.
+absl::Status CheckSameDType(DType source, DType destination);
 
 }  // namespace ferry

@@ -1,0 +1,65 @@
+#include "kernels/copy/strided_copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/copy/copy.h"
+
+namespace ferry {
+namespace {
+
+template <int kWidth>
+void CopyEach(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
+              int64_t count) {
+  for (int64_t i = 0; i < count; ++i)
+    std::memcpy(to + i * to_stride, from + i * from_stride, kWidth);
+}
+
+void CopyRow(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
+             int64_t count, int64_t width) {
+  if (from_stride == width && to_stride == width) {
+    return CopyRuns({{from, to, count * width}}, StoreHintFor(count * width));
+  }
+  const auto copy = width == 1   ? CopyEach<1>
+                    : width == 2 ? CopyEach<2>
+                    : width == 4 ? CopyEach<4>
+                    : width == 8 ? CopyEach<8>
+                                 : CopyEach<16>;
+  copy(from, from_stride, to, to_stride, count);
+}
+
+}  // namespace
+
+StridedCopy::StridedCopy(const Array& array)
+    : data_(static_cast<std::byte*>(array.data)),
+      width_(SizeOf(array.dtype)),
+      axes_(MergedAxes(array)) {}
+
+// Calls `visit(first element, its offset in the dense bytes, count)`.
+template <typename Visit>
+void StridedCopy::ForEachRow(int64_t begin, int64_t end, Visit visit) const {
+  for (int64_t index = begin; index < end;) {
+    std::byte* first = data_;
+    for (int64_t rest = index; const StridedAxis& axis : axes_) {
+      first += rest % axis.size * axis.stride_bytes;
+      rest /= axis.size;
+    }
+    const int64_t count = std::min(end - index, axes_[0].size - index % axes_[0].size);
+    visit(first, (index - begin) * width_, count);
+    index += count;
+  }
+}
+
+void StridedCopy::Pack(int64_t begin, int64_t end, std::byte* dense) const {
+  ForEachRow(begin, end, [&](const std::byte* row, int64_t offset, int64_t count) {
+    CopyRow(row, axes_[0].stride_bytes, dense + offset, width_, count, width_);
+  });
+}
+
+void StridedCopy::Unpack(const std::byte* dense, int64_t begin, int64_t end) const {
+  ForEachRow(begin, end, [&](std::byte* row, int64_t offset, int64_t count) {
+    CopyRow(dense + offset, width_, row, axes_[0].stride_bytes, count, width_);
+  });
+}
+
+}  // namespace ferry

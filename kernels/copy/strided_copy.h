@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "core/array.h"
+
+namespace ferry {
+
+// Copies an array's elements, counted in row-major order, to and from dense bytes that do not
+// overlap it. It touches no byte between them.
+class StridedCopy {
+ public:
+  // Requires an array that passed CheckArray(), and whose memory outlives this.
+  explicit StridedCopy(const Array& array);
+
+  // Elements [begin, end), which start at `dense`.
+  void Pack(int64_t begin, int64_t end, std::byte* dense) const;
+  void Unpack(const std::byte* dense, int64_t begin, int64_t end) const;
+
+ private:
+  template <typename Visit>
+  void ForEachRow(int64_t begin, int64_t end, Visit visit) const;
+
+  std::byte* const data_;
+  const int64_t width_;
+  const std::vector<StridedAxis> axes_;
+};
+
+}  // namespace ferry

@@ -115,6 +115,11 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   set.Add("log_level", "LEVEL", flags.log_level, ParseLogLevel, "info or warning; default info");
   set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
 
+  set.Add("exit_when_idle", "TIME", flags.exit_when_idle, ParseTime,
+          "Shut down after this long with no client; default never");
+  set.AddSwitch("detach", flags.detach,
+                "Go on in the background once ready, and log to PATH.log beside the socket");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {

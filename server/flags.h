@@ -12,6 +12,8 @@ struct Flags {
   ServerOptions server;
   Severity log_level = Severity::kInfo;
   bool exit_with_stdin = false;
+  absl::Duration exit_when_idle = absl::InfiniteDuration();
+  bool detach = false;
   // If not empty, print this and exit: the user asked for help or the version.
   std::string text_to_show;
 };

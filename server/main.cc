@@ -3,11 +3,13 @@
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
 
 #include "core/unique_fd.h"
+#include "server/detach.h"
 #include "server/flags.h"
 #include "server/runtime/log.h"
 #include "server/server.h"
@@ -33,11 +35,15 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-void WaitForStop(int signals, bool watch_stdin) {
-  std::array<pollfd, 2> watched = {{{.fd = signals, .events = POLLIN},
-                                    {.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN}}};
+void WaitForStop(int signals, const Flags& flags, Server& server) {
+  std::array<pollfd, 2> watched = {
+      {{.fd = signals, .events = POLLIN},
+       {.fd = flags.exit_with_stdin ? STDIN_FILENO : -1, .events = POLLIN}}};
   while (true) {
-    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+    const absl::Duration left = server.RetireIfIdleFor(flags.exit_when_idle);
+    if (left == absl::ZeroDuration()) return;
+    const timespec timeout = absl::ToTimespec(std::min(left, absl::Hours(24)));
+    if (ppoll(watched.data(), watched.size(), &timeout, nullptr) <= 0) continue;
     std::array<char, 256> ignored{};
     if (watched[0].revents != 0 || read(STDIN_FILENO, ignored.data(), ignored.size()) <= 0) return;
   }
@@ -48,6 +54,10 @@ absl::Status Run(int argc, const char* const* argv) {
   if (!flags.text_to_show.empty()) {
     absl::PrintF("%s", flags.text_to_show);
     return absl::OkStatus();
+  }
+  std::optional<Detacher> detacher;
+  if (flags.detach) {
+    FERRY_ASSIGN_OR_RETURN(detacher, Detacher::Fork());
   }
   SetLogLevel(flags.log_level);
   const UniqueFd signals = BlockStopSignals();
@@ -60,8 +70,9 @@ absl::Status Run(int argc, const char* const* argv) {
   absl::PrintF("ferryd ready socket=%s listen=%s\n", flags.server.socket,
                server->listen_address() ? server->listen_address()->ToString() : "");
   std::fflush(stdout);
+  if (detacher) FERRY_RETURN_IF_ERROR(detacher->Release(flags.server.socket));
 
-  WaitForStop(signals.get(), flags.exit_with_stdin);
+  WaitForStop(signals.get(), flags, *server);
   LogInfo("shutting down");
   return absl::OkStatus();
 }
@@ -73,5 +84,6 @@ int main(int argc, char** argv) {
   const absl::Status status = ferry::server::Run(argc, argv);
   if (status.ok()) return 0;
   absl::FPrintF(stderr, "ferryd: %s\n", status.message());
+  if (absl::IsAlreadyExists(status)) return ferry::kSocketInUseExitCode;
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }

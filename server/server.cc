@@ -66,8 +66,8 @@ Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
                 .join = options.join ? options.join->ToString() : "",
                 .peer_timeout = options.peer_timeout},
                peers_, *loop_),
-      groups_({cluster_, *loop_, blocking_, memory_.host(),
-               GlooTransportFactory(AdvertisedHost(options))}),
+      groups_(
+          {cluster_, *loop_, blocking_, memory_, GlooTransportFactory(AdvertisedHost(options))}),
       node_{threads_, memory_, clients_, cluster_, groups_} {}
 
 Server::~Server() {

@@ -30,6 +30,10 @@ class Server {
   // With the real port. Empty if TCP is off.
   const std::optional<HostPort>& listen_address() const { return listen_address_; }
 
+  // Returns zero, and takes no more clients, if it has held nothing that anyone would miss for
+  // `limit`. Otherwise returns how long to wait before asking again.
+  absl::Duration RetireIfIdleFor(absl::Duration limit) { return clients_.CloseIfUnusedFor(limit); }
+
  private:
   Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop);
 

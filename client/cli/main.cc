@@ -26,7 +26,7 @@ absl::Status Run(int argc, const char* const* argv) {
   app.fallthrough()->require_subcommand(1);
   app.set_version_flag("--version", absl::StrCat("ferry ", kVersion));
 
-  ConnectOptions connect;
+  ConnectOptions connect = {.start_daemon = false};
   std::string token_file;
   app.add_option("--address", connect.address, "unix:PATH or HOST:PORT")->envname("FERRY_ADDRESS");
   app.add_option("--token_file", token_file, "The token for HOST:PORT")

@@ -11,6 +11,13 @@
 #include "core/wire.h"
 
 namespace ferry::internal {
+namespace {
+
+uintptr_t EndOf(const Pinned& pinned) {
+  return reinterpret_cast<uintptr_t>(pinned.data.get()) + pinned.size;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<ArenaMapper>> ArenaMapper::Attach(const std::string& socket_path,
                                                                  const std::string& client_secret) {
@@ -37,9 +44,13 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
   std::unique_lock lock(mutex_);
   for (const uint64_t id : pin.dropped_arena_ids()) arenas_.erase(id);
   if (pin.size_bytes() == 0) return nullptr;
+  if (pin.read_only()) {
+    return MapRange(pin.arena_id(), pin.offset_bytes(), pin.size_bytes(), MAP_PRIVATE);
+  }
   const bool is_new = !arenas_.contains(pin.arena_id());
   if (is_new) {
-    FERRY_ASSIGN_OR_RETURN(auto arena, MapArena(pin.arena_id(), pin.arena_size_bytes()));
+    FERRY_ASSIGN_OR_RETURN(auto arena,
+                           MapRange(pin.arena_id(), 0, pin.arena_size_bytes(), MAP_SHARED));
     arenas_[pin.arena_id()] = std::move(arena);
   }
   const std::shared_ptr<std::byte>& arena = arenas_[pin.arena_id()];
@@ -49,14 +60,22 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
   return bytes;
 }
 
-void ArenaMapper::Retain(uint64_t tensor_id, std::shared_ptr<void> pin) {
+void ArenaMapper::Retain(std::shared_ptr<const Pinned> pinned) {
+  const uintptr_t end = EndOf(*pinned);
   const std::lock_guard lock(mutex_);
-  if (socket_.valid()) retained_[tensor_id] = std::move(pin);
+  if (socket_.valid()) retained_[end] = std::move(pinned);
 }
 
-void ArenaMapper::Release(uint64_t tensor_id) {
+void ArenaMapper::Release(const Pinned& pinned) {
   const std::lock_guard lock(mutex_);
-  retained_.erase(tensor_id);
+  retained_.erase(EndOf(pinned));
+}
+
+std::shared_ptr<const Pinned> ArenaMapper::Find(uintptr_t address) {
+  const std::lock_guard lock(mutex_);
+  const auto next = retained_.upper_bound(address);
+  if (next == retained_.end() || address < next->first - next->second->size) return nullptr;
+  return next->second;
 }
 
 void ArenaMapper::Close() {
@@ -79,17 +98,20 @@ absl::StatusOr<UniqueFd> ArenaMapper::Request(const v1::DescriptorRequest& reque
   return std::move(packet->fd);
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapArena(uint64_t id, int64_t size) {
+absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapRange(uint64_t arena_id, int64_t offset,
+                                                                 int64_t size, int flags) {
   v1::DescriptorRequest request;
-  request.set_arena_id(id);
+  request.set_arena_id(arena_id);
   FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, Request(request, -1));
   if (!fd.valid()) {
     return absl::ResourceExhaustedError("this process has no descriptor to spare; raise ulimit -n");
   }
-  void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
+  const int64_t lead = offset % sysconf(_SC_PAGESIZE);
+  const int64_t length = lead + size;
+  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, fd.get(), offset - lead);
   if (base == MAP_FAILED) return ErrnoError("cannot map " + FormatSize(size));
-  return std::shared_ptr<std::byte>(static_cast<std::byte*>(base),
-                                    [size](std::byte* mapped) { munmap(mapped, size); });
+  return std::shared_ptr<std::byte>(static_cast<std::byte*>(base) + lead,
+                                    [base, length](std::byte*) { munmap(base, length); });
 }
 
 }  // namespace ferry::internal

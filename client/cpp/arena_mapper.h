@@ -13,6 +13,15 @@
 
 namespace ferry::internal {
 
+class Handle;
+
+// A tensor's bytes in this process.
+struct Pinned {
+  std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
+  int64_t size = 0;
+  std::weak_ptr<Handle> handle;
+};
+
 // Keeps arenas mapped for as long as the daemon pools them, so that a recycled tensor costs no page
 // faults. Safe to use from several threads.
 class ArenaMapper {
@@ -21,13 +30,17 @@ class ArenaMapper {
   static absl::StatusOr<std::unique_ptr<ArenaMapper>> Attach(const std::string& socket_path,
                                                              const std::string& client_secret);
 
-  // The pinned bytes. The pointer keeps their arena mapped.
+  // The pinned bytes. The pointer keeps them mapped. Read-only ones get a new copy-on-write
+  // mapping each time, since not every library heeds a read-only flag.
   absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);
 
   // Holds a tensor's pin between uses, which saves a round trip each time. The cache is here and
   // not in the tensor, so that Close() can empty it.
-  void Retain(uint64_t tensor_id, std::shared_ptr<void> pin);
-  void Release(uint64_t tensor_id);
+  void Retain(std::shared_ptr<const Pinned> pinned);
+  void Release(const Pinned& pinned);
+
+  // The retained tensor that has the byte at this address, or null.
+  std::shared_ptr<const Pinned> Find(uintptr_t address);
 
   // Unmaps what no one is viewing.
   void Close();
@@ -36,12 +49,13 @@ class ArenaMapper {
   explicit ArenaMapper(UniqueFd socket) : socket_(std::move(socket)) {}
 
   absl::StatusOr<UniqueFd> Request(const v1::DescriptorRequest& request, int fd);
-  absl::StatusOr<std::shared_ptr<std::byte>> MapArena(uint64_t id, int64_t size);
+  absl::StatusOr<std::shared_ptr<std::byte>> MapRange(uint64_t arena_id, int64_t offset,
+                                                      int64_t size, int flags);
 
   std::mutex mutex_;
   UniqueFd socket_;
   std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
-  std::map<uint64_t, std::shared_ptr<void>> retained_;
+  std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
 };
 
 }  // namespace ferry::internal

@@ -1,5 +1,7 @@
 #include "client/cpp/channel.h"
 
+#include <unistd.h>
+
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
@@ -81,11 +83,21 @@ class GrpcCallStream : public CallStream {
 
 }  // namespace
 
-absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token) {
+absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token,
+                                      Interrupter interrupter) {
+  // A fork has none of gRPC's threads, and shares its poller, so it would take the parent's events.
+  static const pid_t first_user = getpid();
+  if (getpid() != first_user) {
+    return InvalidArgument(
+        "this process is a fork of process %d, which had connected already, and so it cannot; "
+        "start it with exec or spawn, or fork before connecting",
+        first_user);
+  }
   if (!token.empty()) FERRY_RETURN_IF_ERROR(CheckToken(token));
   Channel channel;
   channel.address_ = address;
   channel.token_ = token;
+  channel.interrupter_ = std::move(interrupter);
   std::string target;
   if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
     FERRY_RETURN_IF_ERROR(CheckSocketPath(path));
@@ -101,35 +113,51 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
   return channel;
 }
 
-template <typename Stub, typename Request, typename Response>
-absl::StatusOr<Response> Channel::Unary(grpc::Status (Stub::*method)(grpc::ClientContext*,
-                                                                     const Request&, Response*),
-                                        const Request& request) const {
+template <typename Stub, typename Response, typename Start, typename Request>
+absl::StatusOr<Response> Channel::Unary(Start start, const Request& request) const {
   grpc::ClientContext context;
   AddToken(context, token_);
   context.set_deadline(std::chrono::system_clock::now() + kSilenceLimit);
   Response response;
+  grpc::Status status;
+  grpc::CompletionQueue queue;
   Stub stub(channel_);
-  FERRY_RETURN_IF_ERROR(FromGrpcStatus((stub.*method)(&context, request, &response), address_));
+  const auto call = (stub.*start)(&context, request, &queue);
+  call->Finish(&response, &status, &status);
+
+  absl::Status interruption;
+  void* tag = nullptr;
+  bool ok = false;
+  const auto period = absl::ToChronoMilliseconds(Interrupter::kPeriod);
+  while (queue.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + period) ==
+         grpc::CompletionQueue::TIMEOUT) {
+    interruption.Update(interrupter_.Check());
+    if (!interruption.ok()) context.TryCancel();
+  }
+  FERRY_RETURN_IF_ERROR(interruption);
+  FERRY_RETURN_IF_ERROR(FromGrpcStatus(status, address_));
   return response;
 }
 
 absl::StatusOr<v1::PlanReshapeResponse> Channel::PlanReshape(
     const v1::ReshapeRequest& request) const {
-  return Unary(&v1::Planner::Stub::PlanReshape, request);
+  return Unary<v1::Planner::Stub, v1::PlanReshapeResponse>(&v1::Planner::Stub::AsyncPlanReshape,
+                                                           request);
 }
 
 absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
     const v1::ReshapeRequest& request) const {
-  return Unary(&v1::Planner::Stub::CanReshape, request);
+  return Unary<v1::Planner::Stub, v1::CanReshapeResponse>(&v1::Planner::Stub::AsyncCanReshape,
+                                                          request);
 }
 
 absl::StatusOr<v1::NodeStatus> Channel::GetStatus() const {
-  return Unary(&v1::Node::Stub::GetStatus, v1::GetStatusRequest());
+  return Unary<v1::Node::Stub, v1::NodeStatus>(&v1::Node::Stub::AsyncGetStatus,
+                                               v1::GetStatusRequest());
 }
 
 absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& request) const {
-  return Unary(&v1::Clients::Stub::Connect, request);
+  return Unary<v1::Clients::Stub, v1::ConnectResponse>(&v1::Clients::Stub::AsyncConnect, request);
 }
 
 std::unique_ptr<CallStream> Channel::Submit(const std::string& client_secret) const {

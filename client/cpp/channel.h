@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "client/cpp/interrupter.h"
 #include "core/status.h"
 #include "proto/clients.pb.h"
 #include "proto/node.pb.h"
@@ -11,8 +12,6 @@
 
 namespace grpc {
 class Channel;
-class ClientContext;
-class Status;
 }  // namespace grpc
 
 namespace ferry::internal {
@@ -39,7 +38,10 @@ class CallStream {
 class Channel {
  public:
   // `address` is unix:PATH or HOST:PORT. Nothing is sent until the first call.
-  static absl::StatusOr<Channel> Open(const std::string& address, const std::string& token);
+  static absl::StatusOr<Channel> Open(const std::string& address, const std::string& token,
+                                      Interrupter interrupter);
+
+  const Interrupter& interrupter() const { return interrupter_; }
 
   // Empty unless the daemon is on this node.
   const std::string& socket_path() const { return socket_path_; }
@@ -54,14 +56,14 @@ class Channel {
  private:
   Channel() = default;
 
-  template <typename Stub, typename Request, typename Response>
-  absl::StatusOr<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                              Response*),
-                                 const Request& request) const;
+  // `start` is a stub's Async method.
+  template <typename Stub, typename Response, typename Start, typename Request>
+  absl::StatusOr<Response> Unary(Start start, const Request& request) const;
 
   std::string address_;
   std::string socket_path_;
   std::string token_;
+  Interrupter interrupter_;
   std::shared_ptr<grpc::Channel> channel_;
 };
 

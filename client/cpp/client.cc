@@ -2,9 +2,13 @@
 
 #include <cstdlib>
 
+#include "absl/time/clock.h"
+#include "client/cpp/array_intervals.h"
 #include "client/cpp/channel.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/embedded_daemon.h"
 #include "client/cpp/handle.h"
+#include "client/cpp/staging.h"
 #include "core/address.h"
 #include "core/secret.h"
 #include "core/text.h"
@@ -18,17 +22,52 @@ std::string FromEnvironment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-absl::StatusOr<internal::Channel> OpenChannel(ConnectOptions options) {
-  if (options.address.empty()) options.address = FromEnvironment("FERRY_ADDRESS");
-  if (options.address.empty()) {
-    const std::string socket = FromEnvironment("FERRY_SOCKET");
-    options.address = "unix:" + (socket.empty() ? DefaultSocketPath() : socket);
-  }
+using ConnectionPtr = std::shared_ptr<internal::Connection>;
+
+absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const ConnectOptions& options) {
+  std::string token = options.token;
   const std::string token_file = FromEnvironment("FERRY_TOKEN_FILE");
-  if (options.token.empty() && !token_file.empty() && !options.address.starts_with("unix:")) {
-    FERRY_ASSIGN_OR_RETURN(options.token, ReadTokenFile(token_file));
+  if (token.empty() && !token_file.empty() && !address.starts_with("unix:")) {
+    FERRY_ASSIGN_OR_RETURN(token, ReadTokenFile(token_file));
   }
-  return internal::Channel::Open(options.address, options.token);
+  FERRY_ASSIGN_OR_RETURN(internal::Channel channel,
+                         internal::Channel::Open(address, token, {options.interrupted}));
+  v1::ConnectRequest request;
+  request.set_namespace_(options.name_space);
+  *request.mutable_idle_limit() = ToProto(options.idle_limit);
+  request.set_end_with_stream(true);
+  return internal::Connection::Open(std::move(channel), request);
+}
+
+absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) {
+  std::string socket = FromEnvironment("FERRY_SOCKET");
+  if (socket.empty()) socket = DefaultSocketPath();
+  absl::StatusOr<ConnectionPtr> connection = ConnectTo("unix:" + socket, options);
+  // It takes several tries if a daemon is just starting, or just leaving for want of clients.
+  const absl::Time deadline = absl::Now() + absl::Seconds(30);
+  for (absl::Duration pause;
+       options.start_daemon && absl::IsUnavailable(connection.status()) && absl::Now() < deadline;
+       pause += absl::Milliseconds(20)) {
+    absl::SleepFor(pause);
+    FERRY_RETURN_IF_ERROR(internal::Interrupter{options.interrupted}.Check());
+    FERRY_RETURN_IF_ERROR(internal::EnsureDaemon(socket, options.daemon_program));
+    connection = ConnectTo("unix:" + socket, options);
+  }
+  return connection;
+}
+
+absl::StatusOr<IntervalPlan> PlanIntervals(const Intervals& intervals, const Array& whole,
+                                           IntervalPlan::Direction direction) {
+  const auto* tensor = std::get_if<Tensor>(&intervals);
+  if (tensor == nullptr) {
+    const auto list = std::get<absl::Span<const Interval>>(intervals);
+    FERRY_RETURN_IF_ERROR(IntervalPlan::CheckList(DType::kInt64, {std::ssize(list), 2}));
+    return IntervalPlan::Make(list, whole.numel(), direction);
+  }
+  FERRY_RETURN_IF_ERROR(IntervalPlan::CheckList(tensor->dtype(), tensor->shape()));
+  std::vector<Interval> list(tensor->numel() / 2);
+  FERRY_RETURN_IF_ERROR(tensor->Read(list.data(), std::ssize(list) * int64_t{sizeof(Interval)}));
+  return IntervalPlan::Make(list, whole.numel(), direction);
 }
 
 v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target) {
@@ -47,14 +86,16 @@ v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckName("namespace", options.name_space));
-  FERRY_ASSIGN_OR_RETURN(internal::Channel channel, OpenChannel(options));
-  v1::ConnectRequest request;
-  request.set_namespace_(options.name_space);
-  *request.mutable_idle_limit() = ToProto(options.idle_limit);
-  request.set_end_with_stream(true);
-  FERRY_ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(std::move(channel), request));
+  const std::string address =
+      options.address.empty() ? FromEnvironment("FERRY_ADDRESS") : options.address;
+  FERRY_ASSIGN_OR_RETURN(ConnectionPtr connection, address.empty() ? ConnectToOwnDaemon(options)
+                                                                   : ConnectTo(address, options));
   return Client(std::move(connection));
 }
+
+Client::Client(ConnectionPtr connection)
+    : connection_(std::move(connection)),
+      stager_(std::make_shared<internal::Stager>(connection_)) {}
 
 void Client::Close() const { connection_->Close(); }
 
@@ -82,31 +123,48 @@ absl::StatusOr<Tensor> Client::FromBytes(const void* data, int64_t size, const S
   return tensor;
 }
 
+absl::StatusOr<Tensor> Client::FromArray(const Array& array, const TensorOptions& options) const {
+  FERRY_ASSIGN_OR_RETURN(const Operand source, stager_->Resolve(array, /*for_writing=*/false));
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Empty(array.shape, array.dtype, options));
+  FERRY_RETURN_IF_ERROR(std::holds_alternative<Tensor>(source) ? Copy(source, tensor)
+                                                               : internal::Upload(array, tensor));
+  return tensor;
+}
+
 absl::StatusOr<Tensor> Client::Allocate(const Shape& shape, DType dtype,
                                         const TensorOptions& options, bool zeroed) const {
   FERRY_RETURN_IF_ERROR(CheckName("device", options.device));
-  v1::Call call;
-  v1::AllocateRequest& request = *call.mutable_allocate();
+  v1::AllocateRequest request;
   request.set_dtype(ToProto(dtype));
   *request.mutable_shape() = ToProto(shape);
   request.set_device(options.device);
   if (options.shard) *request.mutable_shard() = ToProto(*options.shard);
   request.set_zeroed(zeroed);
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  return Tensor(connection_, result.allocate().tensor());
+  return stager_->Allocate(std::move(request));
 }
 
 template <typename Request>
-absl::Status Client::SetOperands(const Tensor& source, const Tensor& destination,
-                                 Request& request) const {
-  FERRY_RETURN_IF_ERROR(source.Encode(*connection_, *request.mutable_source()));
-  return destination.Encode(*connection_, *request.mutable_destination());
+absl::StatusOr<v1::Result> Client::CallBetween(const Operand& source, const Operand& destination,
+                                               v1::Call& call, Request& request) const {
+  internal::Staging staging(stager_);
+  staging.Add(source, internal::Use::kRead, *request.mutable_source());
+  staging.Add(destination, internal::Use::kWrite, *request.mutable_destination());
+  FERRY_RETURN_IF_ERROR(staging.Commit());
+  FERRY_ASSIGN_OR_RETURN(v1::Result result, connection_->Call(std::move(call)));
+  FERRY_RETURN_IF_ERROR(staging.Finish());
+  return result;
 }
 
-absl::Status Client::Move(const Tensor& source, const Tensor& destination) const {
+absl::Status Client::Copy(const Operand& source, const Operand& destination) const {
   v1::Call call;
-  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, *call.mutable_move()));
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  call.mutable_move()->set_keep_source(true);
+  return CallBetween(source, destination, call, *call.mutable_move()).status();
+}
+
+absl::Status Client::Move(const Tensor& source, const Operand& destination) const {
+  v1::Call call;
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
+                         CallBetween(source, destination, call, *call.mutable_move()));
   source.handle_->Update(result.move().source());
   return absl::OkStatus();
 }
@@ -116,25 +174,51 @@ absl::StatusOr<Tensor> Client::SliceIntervals(const Tensor& source,
   v1::Call call;
   v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
   FERRY_RETURN_IF_ERROR(source.Encode(*connection_, *request.mutable_source()));
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
-                         CallWithIntervals(call, *request.mutable_intervals(), intervals));
+  FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
   return Tensor(connection_, result.slice_intervals().destination());
 }
 
-absl::Status Client::SliceIntervals(const Tensor& source, const Intervals& intervals,
-                                    const Tensor& out) const {
-  v1::Call call;
-  v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
-  FERRY_RETURN_IF_ERROR(SetOperands(source, out, request));
-  return CallWithIntervals(call, *request.mutable_intervals(), intervals).status();
+absl::StatusOr<Array> Client::SliceIntervals(const Array& source,
+                                             const Intervals& intervals) const {
+  FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(source, /*for_writing=*/false));
+  if (const auto* tensor = std::get_if<Tensor>(&whole))
+    FERRY_RETURN_IF_ERROR(tensor->MapWhenReady(/*for_writing=*/false).status());
+  FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
+                         PlanIntervals(intervals, source, IntervalPlan::Direction::kSlice));
+  FERRY_ASSIGN_OR_RETURN(Array packed, Array::Allocate(source.dtype, {plan.packed_count()}));
+  FERRY_RETURN_IF_ERROR(internal::CopyArrayIntervals(plan, source, packed, is_local()));
+  return packed;
 }
 
-absl::Status Client::SetIntervals(const Tensor& source, const Tensor& destination,
+absl::Status Client::SliceIntervals(const Operand& source, const Intervals& intervals,
+                                    const Operand& out) const {
+  FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(source, /*for_writing=*/false));
+  if (const auto* array = std::get_if<Array>(&whole)) {
+    FERRY_ASSIGN_OR_RETURN(const Operand packed, stager_->Resolve(out, /*for_writing=*/true));
+    FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
+                           PlanIntervals(intervals, *array, IntervalPlan::Direction::kSlice));
+    return internal::CopyArrayIntervals(plan, *array, packed, is_local());
+  }
+  v1::Call call;
+  v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
+  FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
+  return CallBetween(whole, out, call, request).status();
+}
+
+absl::Status Client::SetIntervals(const Operand& source, const Operand& destination,
                                   const Intervals& intervals) const {
+  FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(destination, /*for_writing=*/true));
+  if (const auto* array = std::get_if<Array>(&whole)) {
+    FERRY_ASSIGN_OR_RETURN(const Operand packed, stager_->Resolve(source, /*for_writing=*/false));
+    FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
+                           PlanIntervals(intervals, *array, IntervalPlan::Direction::kSet));
+    return internal::CopyArrayIntervals(plan, *array, packed, is_local());
+  }
   v1::Call call;
   v1::SetIntervalsRequest& request = *call.mutable_set_intervals();
-  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, request));
-  return CallWithIntervals(call, *request.mutable_intervals(), intervals).status();
+  FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
+  return CallBetween(source, whole, call, request).status();
 }
 
 absl::StatusOr<Tensor> Client::UploadIntervals(absl::Span<const Interval> intervals) const {
@@ -142,33 +226,32 @@ absl::StatusOr<Tensor> Client::UploadIntervals(absl::Span<const Interval> interv
   return FromBytes(intervals.data(), count * int64_t{sizeof(Interval)}, {count, 2}, DType::kInt64);
 }
 
-absl::StatusOr<v1::Result> Client::CallWithIntervals(v1::Call& call, v1::Intervals& proto,
-                                                     const Intervals& intervals) const {
+absl::StatusOr<std::optional<Tensor>> Client::Encode(const Intervals& intervals,
+                                                     v1::Intervals& proto) const {
   if (const auto* tensor = std::get_if<Tensor>(&intervals)) {
     FERRY_RETURN_IF_ERROR(tensor->Encode(*connection_, *proto.mutable_tensor()));
-    return connection_->Call(std::move(call));
+    return *tensor;
   }
   const auto list = std::get<absl::Span<const Interval>>(intervals);
   // Past this, the round trips of an upload cost less than encoding the list.
   if (constexpr size_t kLongestInline = 16384; list.size() > kLongestInline) {
     FERRY_ASSIGN_OR_RETURN(const Tensor uploaded, UploadIntervals(list));
-    return CallWithIntervals(call, proto, uploaded);
+    return Encode(uploaded, proto);
   }
   for (const Interval& interval : list) {
     proto.add_bounds(interval.start);
     proto.add_bounds(interval.end);
   }
-  return connection_->Call(std::move(call));
+  return std::nullopt;
 }
 
-absl::Status Client::ConvertFp8(const Tensor& source, const Tensor& destination,
+absl::Status Client::ConvertFp8(const Operand& source, const Operand& destination,
                                 const Fp8Options& options) const {
   v1::Call call;
   v1::ConvertFp8Request& request = *call.mutable_convert_fp8();
-  FERRY_RETURN_IF_ERROR(SetOperands(source, destination, request));
   if (options.format) request.set_format(ToProto(*options.format));
   request.set_scale(options.scale);
-  return connection_->Call(std::move(call)).status();
+  return CallBetween(source, destination, call, request).status();
 }
 
 absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int size,
@@ -183,7 +266,7 @@ absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int s
   request.set_backend(options.backend);
   *request.mutable_timeout() = ToProto(options.timeout);
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  return Group(connection_, result.join_group().group_id(), rank, size);
+  return Group(stager_, result.join_group().group_id(), rank, size);
 }
 
 absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,

@@ -6,6 +6,7 @@
 //   FERRY_RETURN_IF_ERROR(client.Move(master, weights));
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@
 
 #include "absl/time/time.h"
 #include "client/cpp/group.h"
+#include "client/cpp/operand.h"
 #include "client/cpp/tensor.h"
 #include "core/interval.h"
 #include "core/status.h"
@@ -28,8 +30,8 @@ class Result;
 }  // namespace v1
 
 struct ConnectOptions {
-  // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else $FERRY_SOCKET or this user's default
-  // socket.
+  // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else this user's daemon on this node,
+  // whose socket is $FERRY_SOCKET or the default one.
   std::string address;
   // For HOST:PORT. If empty: the contents of $FERRY_TOKEN_FILE, if that is set.
   std::string token;
@@ -37,6 +39,16 @@ struct ConnectOptions {
   std::string name_space;
   // A remote client ends if its process is frozen or cut off for this long.
   absl::Duration idle_limit = absl::Seconds(60);
+
+  // Whether to start this user's daemon if there is no address and it is not running. It serves all
+  // the user's processes, and exits a minute after the last has gone.
+  bool start_daemon = true;
+  // The ferryd to start. If empty: the one beside the running program, or else the one on PATH.
+  std::string daemon_program;
+
+  // Optional. A thread that waits asks this every 50 ms. On true the wait ends with Cancelled, and
+  // the call is cancelled, unless the wait is Task::Wait().
+  std::function<bool()> interrupted;
 };
 
 struct TensorOptions {
@@ -85,23 +97,31 @@ class Client {
   absl::StatusOr<Tensor> FromBytes(const void* data, int64_t size, const Shape& shape, DType dtype,
                                    const TensorOptions& options = {}) const;
 
-  // Copies with broadcasting and casting, and then leaves `source` with shape [0].
-  absl::Status Move(const Tensor& source, const Tensor& destination) const;
+  // A tensor with a copy of the array.
+  absl::StatusOr<Tensor> FromArray(const Array& array, const TensorOptions& options = {}) const;
 
-  // The source's intervals, back to back and in the order given: in a new 1-d tensor, or in `out`.
+  // Copies with broadcasting and casting.
+  absl::Status Copy(const Operand& source, const Operand& destination) const;
+
+  // The same, and then leaves `source` with shape [0].
+  absl::Status Move(const Tensor& source, const Operand& destination) const;
+
+  // The source's intervals, back to back and in the order given: in a new 1-d one of the source's
+  // kind, or in `out`. Of an array, only the intervals are read.
   absl::StatusOr<Tensor> SliceIntervals(const Tensor& source, const Intervals& intervals) const;
-  absl::Status SliceIntervals(const Tensor& source, const Intervals& intervals,
-                              const Tensor& out) const;
+  absl::StatusOr<Array> SliceIntervals(const Array& source, const Intervals& intervals) const;
+  absl::Status SliceIntervals(const Operand& source, const Intervals& intervals,
+                              const Operand& out) const;
 
   // The inverse: writes the packed source to the destination's intervals, which must not overlap.
-  absl::Status SetIntervals(const Tensor& source, const Tensor& destination,
+  absl::Status SetIntervals(const Operand& source, const Operand& destination,
                             const Intervals& intervals) const;
 
   // For a list that is used more than once.
   absl::StatusOr<Tensor> UploadIntervals(absl::Span<const Interval> intervals) const;
 
   // To or from FP8; the dtypes give the direction.
-  absl::Status ConvertFp8(const Tensor& source, const Tensor& destination,
+  absl::Status ConvertFp8(const Operand& source, const Operand& destination,
                           const Fp8Options& options = {}) const;
 
   // Takes one seat of a named group, and blocks until all are taken, through any daemons of the
@@ -114,20 +134,22 @@ class Client {
   absl::StatusOr<bool> CanReshape(const Topology& source, const Topology& target) const;
 
  private:
-  explicit Client(std::shared_ptr<internal::Connection> connection)
-      : connection_(std::move(connection)) {}
+  explicit Client(std::shared_ptr<internal::Connection> connection);
 
   absl::StatusOr<Tensor> Allocate(const Shape& shape, DType dtype, const TensorOptions& options,
                                   bool zeroed) const;
 
+  // Makes `call`, of which `request` is a part, with these operands.
   template <typename Request>
-  absl::Status SetOperands(const Tensor& source, const Tensor& destination, Request& request) const;
+  absl::StatusOr<v1::Result> CallBetween(const Operand& source, const Operand& destination,
+                                         v1::Call& call, Request& request) const;
 
-  // Makes `call`, of which `proto` is a part, with these intervals.
-  absl::StatusOr<v1::Result> CallWithIntervals(v1::Call& call, v1::Intervals& proto,
-                                               const Intervals& intervals) const;
+  // Returns the tensor that the call must keep alive, if the list is in one.
+  absl::StatusOr<std::optional<Tensor>> Encode(const Intervals& intervals,
+                                               v1::Intervals& proto) const;
 
   std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::Stager> stager_;
 };
 
 }  // namespace ferry

@@ -39,30 +39,58 @@ absl::Status Connection::CheckProcess() const {
 
 PendingResult Connection::Start(v1::Call call) {
   std::promise<absl::StatusOr<v1::Result>> promise;
-  PendingResult result = promise.get_future();
+  PendingResult pending = {.result = promise.get_future()};
+  pending.call_id = Start(
+      std::move(call), [promise = std::move(promise)](absl::StatusOr<v1::Result> result) mutable {
+        promise.set_value(std::move(result));
+      });
+  return pending;
+}
+
+uint64_t Connection::Start(v1::Call call, Reply<v1::Result> reply) {
   absl::Status usable = CheckProcess();
+  uint64_t id = 0;
   if (usable.ok()) {
     const std::lock_guard lock(mutex_);
     usable = ended_;
-    call.set_id(++call_count_);
-    if (usable.ok()) std::swap(pending_[call.id()], promise);
+    id = ++call_count_;
+    if (usable.ok()) std::swap(pending_[id], reply);
   }
-  if (usable.ok()) {
-    Write(std::move(call));
-  } else {
-    promise.set_value(usable);
+  call.set_id(id);
+  usable.ok() ? Write(std::move(call)) : reply(usable);
+  return id;
+}
+
+absl::StatusOr<v1::Result> Connection::Await(PendingResult pending) {
+  const absl::Status interruption = channel_.interrupter().Await(pending.result).status();
+  if (!interruption.ok()) {
+    // The call may yet succeed, and its result then matters. A frozen daemon will not answer.
+    Cancel(pending.call_id);
+    if (pending.result.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
+      return interruption;
+    }
   }
-  return result;
+  return pending.result.get();
+}
+
+void Connection::Cancel(uint64_t call_id) {
+  v1::SubmitRequest request;
+  request.add_cancelled_call_ids(call_id);
+  if (CheckProcess().ok()) Write(request);
 }
 
 void Connection::Post(v1::Call call) {
   if (CheckProcess().ok()) Write(std::move(call));
 }
 
-// If the write fails, the reader sees the stream end, and fails whatever is pending.
 void Connection::Write(v1::Call call) {
   v1::SubmitRequest request;
   *request.add_calls() = std::move(call);
+  Write(request);
+}
+
+// If the write fails, the reader sees the stream end, and fails whatever is pending.
+void Connection::Write(const v1::SubmitRequest& request) {
   const std::lock_guard lock(write_mutex_);
   writable_ = writable_ && stream_->Write(request);
 }
@@ -105,9 +133,9 @@ void Connection::ReadResults() {
       lock.unlock();
       if (!call) continue;
       if (result.has_error()) {
-        call.mapped().set_value(FromProto(result.error()));
+        call.mapped()(FromProto(result.error()));
       } else {
-        call.mapped().set_value(std::move(result));
+        call.mapped()(std::move(result));
       }
     }
   }
@@ -115,7 +143,7 @@ void Connection::ReadResults() {
   const std::scoped_lock lock(write_mutex_, mutex_);
   writable_ = false;
   ended_.Update(stream_->Finish());
-  for (auto& [id, promise] : pending_) promise.set_value(ended_);
+  for (auto& [id, reply] : pending_) reply(ended_);
   pending_.clear();
   stream_finished_ = true;
   changed_.notify_all();
@@ -127,8 +155,9 @@ void Connection::RenewEvery(absl::Duration period) {
   while (true) {
     std::unique_lock lock(mutex_);
     if (changed_.wait_for(lock, absl::ToChronoMicroseconds(period),
-                          [this] { return stream_finished_; }))
+                          [this] { return stream_finished_; })) {
       return;
+    }
     lock.unlock();
     Write(renew);
   }

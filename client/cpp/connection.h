@@ -13,11 +13,15 @@
 #include "absl/time/time.h"
 #include "client/cpp/arena_mapper.h"
 #include "client/cpp/channel.h"
+#include "client/cpp/worker.h"
 #include "core/status.h"
 
 namespace ferry::internal {
 
-using PendingResult = std::future<absl::StatusOr<v1::Result>>;
+struct PendingResult {
+  uint64_t call_id = 0;
+  std::future<absl::StatusOr<v1::Result>> result;
+};
 
 // The daemon accepts calls in the order in which they are made. Safe to use from several threads.
 class Connection {
@@ -34,8 +38,17 @@ class Connection {
   // Null if the daemon is remote.
   ArenaMapper* mapper() const { return mapper_.get(); }
 
-  absl::StatusOr<v1::Result> Call(v1::Call call) { return Start(std::move(call)).get(); }
+  Worker& worker() { return worker_; }
+
+  absl::StatusOr<v1::Result> Call(v1::Call call) { return Await(Start(std::move(call))); }
   PendingResult Start(v1::Call call);
+
+  // If the wait is interrupted, the call is cancelled.
+  absl::StatusOr<v1::Result> Await(PendingResult pending);
+
+  // Returns the call's id. `reply` must not block, nor hold the last reference to the connection.
+  uint64_t Start(v1::Call call, Reply<v1::Result> reply);
+  void Cancel(uint64_t call_id);
 
   // For a call whose result does not matter.
   void Post(v1::Call call);
@@ -50,6 +63,7 @@ class Connection {
   Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret);
 
   void Write(v1::Call call);
+  void Write(const v1::SubmitRequest& request);
   void ReadResults();
   void RenewEvery(absl::Duration period);
 
@@ -63,11 +77,12 @@ class Connection {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<uint64_t, std::promise<absl::StatusOr<v1::Result>>> pending_;
+  std::map<uint64_t, Reply<v1::Result>> pending_;
   uint64_t call_count_ = 0;
   absl::Status ended_;
   bool stream_finished_ = false;
 
+  Worker worker_;
   std::once_flag close_once_;
   std::thread reader_;
   std::thread renewer_;

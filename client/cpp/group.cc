@@ -1,17 +1,22 @@
 #include "client/cpp/group.h"
 
 #include <atomic>
-#include <future>
 
 #include "client/cpp/connection.h"
+#include "client/cpp/staging.h"
+#include "core/text.h"
 #include "core/wire.h"
 
 namespace ferry {
 
+using internal::Use;
+
 struct internal::Seat {
   ~Seat() {
-    if (!closed) connection->Post(LeaveCall());
+    if (!closed) connection().Post(LeaveCall());
   }
+
+  Connection& connection() const { return *stager->connection(); }
 
   v1::Call LeaveCall() const {
     v1::Call call;
@@ -19,120 +24,257 @@ struct internal::Seat {
     return call;
   }
 
-  std::shared_ptr<Connection> connection;
+  std::shared_ptr<Stager> stager;
   uint64_t id = 0;
   int rank = 0;
   int size = 0;
   std::atomic<bool> closed = false;
 };
 
-struct Task::Running {
-  std::shared_ptr<internal::Seat> seat;
-  uint64_t id = 0;
-  std::shared_future<absl::StatusOr<v1::Result>> end;
+// One collective, from its request to its task.
+template <typename Request, typename Response>
+class Group::Call {
+ public:
+  Call(const Group& group, Request* (v1::Call::*request_field)(),
+       Response* (v1::Result::*response_field)(), const CollectiveOptions& options)
+      : seat_(group.seat_),
+        staging_(std::make_unique<internal::Staging>(seat_->stager)),
+        request_((call_.*request_field)()),
+        response_field_(response_field),
+        refusal_(options.refusal) {
+    request_->mutable_task()->set_sync_op(options.sync_op);
+    if (options.timeout) *request_->mutable_task()->mutable_timeout() = ToProto(*options.timeout);
+    request_->mutable_collective()->set_group_id(seat_->id);
+    request_->mutable_collective()->set_use_calc_stream(options.use_calc_stream);
+  }
+
+  Request* operator->() { return request_; }
+  const Response& response() { return *(result_.*response_field_)(); }
+
+  template <typename Given, typename Proto>
+  void Add(const Given& operand, Use use, Proto* proto) {
+    if (refusal_.empty()) staging_->Add(operand, use, *proto);
+  }
+
+  absl::StatusOr<Task> Run() {
+    const absl::Status accepted = Commit();
+    absl::StatusOr<v1::Result> result = seat_->connection().Call(std::move(call_));
+    FERRY_RETURN_IF_ERROR(accepted);
+    FERRY_ASSIGN_OR_RETURN(result_, std::move(result));
+    const uint64_t task_id = response().task_id();
+    if (task_id == 0) {
+      FERRY_RETURN_IF_ERROR(staging_->Finish());
+      Task task;
+      if (result_.has_recv()) task.source_rank_ = result_.recv().source_rank();
+      return task;
+    }
+    // Asks for the outcome at once, so that polling costs no call, and a dropped task still closes.
+    v1::Call wait;
+    wait.mutable_wait_task()->set_task_id(task_id);
+    return Track(std::move(wait), task_id);
+  }
+
+  // An asynchronous call that needs the response of a synchronous one. It is not waited for, so
+  // even the daemon's refusal comes through the task.
+  absl::StatusOr<Task> RunForResponse() {
+    if (!Commit().ok()) return Run();
+    request_->mutable_task()->set_sync_op(true);
+    return Track(std::move(call_), /*task_id=*/0);
+  }
+
+  // Gives `out` the tensors that the daemon has made.
+  absl::StatusOr<Task> RunMakingList(std::vector<Tensor>& out) {
+    FERRY_ASSIGN_OR_RETURN(Task task, Run());
+    for (const v1::TensorInfo& made : response().output_list()) {
+      out.push_back(Tensor(seat_->stager->connection(), made));
+    }
+    return task;
+  }
+
+ private:
+  // Even a call that we refuse goes to the daemon, or the other ranks would wait for it.
+  const absl::Status& Commit() {
+    if (!committed_) {
+      committed_ = refusal_.empty() ? staging_->Commit() : absl::InvalidArgumentError(refusal_);
+      request_->mutable_collective()->set_refusal(Printable(committed_->message(), 1024));
+    }
+    return *committed_;
+  }
+
+  // A task that ends with `call`.
+  Task Track(v1::Call call, uint64_t task_id) {
+    internal::Connection& connection = seat_->connection();
+    std::promise<Task::Outcome> promise;
+    Task::Running running = {.connection = {seat_, &connection}, .end = promise.get_future()};
+
+    // On the worker, because it may copy for long, or drop the last reference to the connection.
+    const bool needs_worker = !staging_->empty();
+    if (!needs_worker) staging_ = nullptr;
+    auto finish = [promise = std::move(promise), staging = std::move(staging_)](
+                      const absl::StatusOr<v1::Result>& result) mutable {
+      const absl::Status status = result.ok() && staging ? staging->Finish() : result.status();
+      staging = nullptr;
+      promise.set_value(
+          {status, result.ok() && result->has_recv() ? result->recv().source_rank() : -1});
+    };
+    const uint64_t call_id =
+        connection.Start(std::move(call), [&connection, needs_worker, finish = std::move(finish)](
+                                              absl::StatusOr<v1::Result> result) mutable {
+          if (!needs_worker) return finish(result);
+          connection.worker().Run([finish = std::move(finish),
+                                   result = std::move(result)]() mutable { finish(result); });
+        });
+    running.cancel = [task_id, call_id](internal::Connection& open) {
+      if (task_id == 0) return open.Cancel(call_id);
+      v1::Call cancel;
+      cancel.mutable_cancel_task()->set_task_id(task_id);
+      open.Post(std::move(cancel));
+    };
+    Task task;
+    task.running_ = std::make_shared<Task::Running>(std::move(running));
+    return task;
+  }
+
+  const std::shared_ptr<internal::Seat>& seat_;
+  std::unique_ptr<internal::Staging> staging_;
+  v1::Call call_;
+  Request* const request_;
+  Response* (v1::Result::* const response_field_)();
+  const std::string& refusal_;
+  std::optional<absl::Status> committed_;
+  v1::Result result_;
 };
 
-namespace {
-
-template <typename Request>
-void SetOptions(uint64_t group_id, const CollectiveOptions& options, Request& request) {
-  request.mutable_task()->set_sync_op(options.sync_op);
-  if (options.timeout) *request.mutable_task()->mutable_timeout() = ToProto(*options.timeout);
-  request.mutable_collective()->set_group_id(group_id);
-  request.mutable_collective()->set_use_calc_stream(options.use_calc_stream);
-}
-
-}  // namespace
-
-absl::Status Task::Wait(absl::Duration timeout) const {
-  if (running_ == nullptr) return absl::OkStatus();
-  FERRY_RETURN_IF_ERROR(running_->seat->connection->CheckProcess());
-  // No task outlives a year, and a longer wait would overflow the clock.
-  if (timeout < absl::Hours(366 * 24) &&
-      running_->end.wait_for(absl::ToChronoNanoseconds(timeout)) != std::future_status::ready) {
-    return absl::DeadlineExceededError("the task is still running after " +
-                                       absl::FormatDuration(timeout) +
-                                       "; wait again, or cancel it");
-  }
-  return running_->end.get().status();
-}
-
-bool Task::done() const {
-  return running_ == nullptr ||
-         running_->end.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-}
-
-void Task::Cancel() const {
-  if (done()) return;
-  v1::Call call;
-  call.mutable_cancel_task()->set_task_id(running_->id);
-  running_->seat->connection->Post(std::move(call));
-}
-
-Group::Group(std::shared_ptr<internal::Connection> connection, uint64_t id, int rank, int size)
-    : seat_(new internal::Seat{std::move(connection), id, rank, size}) {}
+Group::Group(std::shared_ptr<internal::Stager> stager, uint64_t id, int rank, int size)
+    : seat_(new internal::Seat{std::move(stager), id, rank, size}) {}
 
 int Group::rank() const { return seat_->rank; }
 int Group::size() const { return seat_->size; }
 
-absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Tensor& input,
+absl::StatusOr<Task> Group::AllGather(const Parts& out, const Operand& input,
                                       const CollectiveOptions& options) const {
-  v1::Call call;
-  absl::Status encoded;
-  for (const Tensor& tensor : out) {
-    encoded.Update(
-        tensor.Encode(*seat_->connection, *call.mutable_all_gather()->add_output_list()));
-  }
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
-                         CallAllGather(std::move(call), encoded, input, options));
-  for (const v1::TensorInfo& made : result.all_gather().output_list()) {
-    out.push_back(Tensor(seat_->connection, made));
-  }
-  return Track(result.all_gather().task_id());
+  Call call(*this, &v1::Call::mutable_all_gather, &v1::Result::mutable_all_gather, options);
+  call.Add(input, Use::kRead, call->mutable_input());
+  call.Add(out, Use::kWrite, call->mutable_output());
+  return call.Run();
 }
 
-absl::StatusOr<Task> Group::AllGather(const Tensor& out, const Tensor& input,
+absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Operand& input,
                                       const CollectiveOptions& options) const {
-  v1::Call call;
-  const absl::Status encoded =
-      out.Encode(*seat_->connection, *call.mutable_all_gather()->mutable_output_tensor());
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
-                         CallAllGather(std::move(call), encoded, input, options));
-  return Track(result.all_gather().task_id());
+  if (!out.empty()) return AllGather(Parts(out), input, options);
+  Call call(*this, &v1::Call::mutable_all_gather, &v1::Result::mutable_all_gather, options);
+  call.Add(input, Use::kRead, call->mutable_input());
+  return call.RunMakingList(out);
 }
 
-absl::StatusOr<v1::Result> Group::CallAllGather(v1::Call call, absl::Status encoded,
-                                                const Tensor& input,
-                                                const CollectiveOptions& options) const {
-  v1::AllGatherRequest& request = *call.mutable_all_gather();
-  SetOptions(seat_->id, options, request);
-  encoded.Update(input.Encode(*seat_->connection, *request.mutable_input()));
-  // Even a call that we refuse goes to the daemon, or the other ranks would wait for it.
-  request.mutable_collective()->set_refusal(std::string(encoded.message()));
-  return seat_->connection->Call(std::move(call));
+absl::StatusOr<Group::Shared> Group::AllGatherShared(const Operand& input,
+                                                     const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_all_gather_shared, &v1::Result::mutable_all_gather_shared,
+            options);
+  call.Add(input, Use::kRead, call->mutable_input());
+  FERRY_ASSIGN_OR_RETURN(Task task, call.Run());
+  return Shared{Tensor(seat_->stager->connection(), call.response().output()), std::move(task)};
+}
+
+absl::StatusOr<Task> Group::AllReduce(const Operand& tensor, Reduction reduction,
+                                      const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_all_reduce, &v1::Result::mutable_all_reduce, options);
+  call->set_reduction(ToProto(reduction));
+  call.Add(tensor, Use::kReadAndWrite, call->mutable_tensor());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::Reduce(const Operand& tensor, int root, Reduction reduction,
+                                   const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_reduce, &v1::Result::mutable_reduce, options);
+  call->set_root(root);
+  call->set_reduction(ToProto(reduction));
+  call.Add(tensor, root == rank() ? Use::kReadAndWrite : Use::kRead, call->mutable_tensor());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::ReduceScatter(const Operand& out, const Parts& input,
+                                          Reduction reduction,
+                                          const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_reduce_scatter, &v1::Result::mutable_reduce_scatter, options);
+  call->set_reduction(ToProto(reduction));
+  call.Add(input, Use::kRead, call->mutable_input());
+  call.Add(out, Use::kWrite, call->mutable_output());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::Broadcast(const Operand& tensor, int root,
+                                      const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_broadcast, &v1::Result::mutable_broadcast, options);
+  call->set_root(root);
+  call.Add(tensor, root == rank() ? Use::kRead : Use::kWrite, call->mutable_tensor());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::Gather(const Parts& out, const Operand& input, int root,
+                                   const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_gather, &v1::Result::mutable_gather, options);
+  call->set_root(root);
+  call.Add(input, Use::kRead, call->mutable_input());
+  if (root == rank()) call.Add(out, Use::kWrite, call->mutable_output());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::Gather(std::vector<Tensor>& out, const Operand& input, int root,
+                                   const CollectiveOptions& options) const {
+  if (!out.empty()) return Gather(Parts(out), input, root, options);
+  Call call(*this, &v1::Call::mutable_gather, &v1::Result::mutable_gather, options);
+  call->set_root(root);
+  call.Add(input, Use::kRead, call->mutable_input());
+  return call.RunMakingList(out);
+}
+
+absl::StatusOr<Task> Group::Scatter(const Operand& out, const Parts& input, int root,
+                                    const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_scatter, &v1::Result::mutable_scatter, options);
+  call->set_root(root);
+  if (root == rank()) call.Add(input, Use::kRead, call->mutable_input());
+  call.Add(out, Use::kWrite, call->mutable_output());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::AllToAll(const Parts& out, const Parts& input,
+                                     const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_all_to_all, &v1::Result::mutable_all_to_all, options);
+  call.Add(input, Use::kRead, call->mutable_input());
+  call.Add(out, Use::kWrite, call->mutable_output());
+  return call.Run();
 }
 
 absl::StatusOr<Task> Group::Barrier(const CollectiveOptions& options) const {
-  v1::Call call;
-  SetOptions(seat_->id, options, *call.mutable_barrier());
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result, seat_->connection->Call(std::move(call)));
-  return Track(result.barrier().task_id());
+  return Call(*this, &v1::Call::mutable_barrier, &v1::Result::mutable_barrier, options).Run();
+}
+
+absl::StatusOr<Task> Group::Send(const Operand& tensor, int destination, int64_t tag,
+                                 const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_send, &v1::Result::mutable_send, options);
+  call->set_destination_rank(destination);
+  call->set_tag(tag);
+  call.Add(tensor, Use::kRead, call->mutable_tensor());
+  return call.Run();
+}
+
+absl::StatusOr<Task> Group::Recv(const Operand& tensor, std::optional<int> source, int64_t tag,
+                                 const CollectiveOptions& options) const {
+  Call call(*this, &v1::Call::mutable_recv, &v1::Result::mutable_recv, options);
+  if (source) call->set_source_rank(*source);
+  call->set_tag(tag);
+  call.Add(tensor, Use::kWrite, call->mutable_tensor());
+  if (!source && !options.sync_op && !options.use_calc_stream) return call.RunForResponse();
+  FERRY_ASSIGN_OR_RETURN(Task task, call.Run());
+  if (source) task.source_rank_ = *source;
+  return task;
 }
 
 absl::Status Group::Close() const {
   if (seat_->closed.exchange(true)) return absl::OkStatus();
-  return seat_->connection->Call(seat_->LeaveCall()).status();
-}
-
-// Asks for the outcome at once, so that polling costs no call, and a dropped task still closes.
-Task Group::Track(uint64_t task_id) const {
-  Task task;
-  if (task_id == 0) return task;
-  v1::Call call;
-  call.mutable_wait_task()->set_task_id(task_id);
-  task.running_ = std::make_shared<Task::Running>(
-      Task::Running{seat_, task_id, seat_->connection->Start(std::move(call))});
-  return task;
+  const absl::Status left = seat_->connection().Call(seat_->LeaveCall()).status();
+  return absl::IsUnavailable(left) ? absl::OkStatus() : left;  // The seat went with its client.
 }
 
 }  // namespace ferry

@@ -3,41 +3,23 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/time/time.h"
-#include "client/cpp/tensor.h"
+#include "client/cpp/operand.h"
+#include "client/cpp/task.h"
+#include "core/reduction.h"
 #include "core/status.h"
 
 namespace ferry {
 
 namespace v1 {
 class Call;
-class Result;
-}  // namespace v1
+}
 namespace internal {
 struct Seat;
 }
-
-// A collective that has been accepted. Dropping this does not stop it. Any thread may call any
-// method.
-class Task {
- public:
-  // Blocks until it has ended, and returns its outcome, as often as asked. If `timeout` passes
-  // first, that is DeadlineExceeded, and the task goes on.
-  absl::Status Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
-
-  bool done() const;
-
-  // Unless the task has ended, this ends the group, on all ranks.
-  void Cancel() const;
-
- private:
-  friend class Group;
-  struct Running;
-
-  std::shared_ptr<const Running> running_;  // Null if it had ended when the call returned.
-};
 
 struct CollectiveOptions {
   // Return only when it has ended.
@@ -46,40 +28,87 @@ struct CollectiveOptions {
   bool use_calc_stream = false;
   // Default: the group's.
   std::optional<absl::Duration> timeout;
+  // For libraries on top of this one: why they refuse the call. It then fails, on the other ranks
+  // too, where keeping silent would leave them waiting.
+  std::string refusal;
 };
 
 // One rank's seat in a group. Copies share it; it is given up on Close(), or when its copies and
-// its tasks are all gone.
+// its tasks are all gone. Any thread may call any method.
 //
 // All ranks must make the same collective calls in the same order. If they do not, or if one's call
-// is refused, all get an error, no output changes, and the group stays usable. A timeout or a lost
-// rank ends the group. RanksAtFault() says whom an error blames.
+// is refused, all get an error, no output changes, and the group stays usable. A timeout, an
+// interruption or a lost rank ends the group. RanksAtFault() says whom an error blames.
 class Group {
  public:
   int rank() const;
   int size() const;
 
-  // `out` has one tensor like `input` for each rank; or it is empty, and is given new ones.
-  absl::StatusOr<Task> AllGather(std::vector<Tensor>& out, const Tensor& input,
+  // Gives every rank all inputs. If the parts of `out` differ in shape, so may the inputs.
+  absl::StatusOr<Task> AllGather(const Parts& out, const Operand& input,
                                  const CollectiveOptions& options = {}) const;
 
-  // `out` has size() * input.numel() elements, in any shape.
-  absl::StatusOr<Task> AllGather(const Tensor& out, const Tensor& input,
+  // The same, except that an empty list is given new tensors.
+  absl::StatusOr<Task> AllGather(std::vector<Tensor>& out, const Operand& input,
                                  const CollectiveOptions& options = {}) const;
+
+  // Stacks the inputs in one new read-only tensor, which all ranks on a node share.
+  struct Shared {
+    Tensor tensor;
+    Task task;
+  };
+  absl::StatusOr<Shared> AllGatherShared(const Operand& input,
+                                         const CollectiveOptions& options = {}) const;
+
+  // In place. All ranks get the same bits.
+  absl::StatusOr<Task> AllReduce(const Operand& tensor, Reduction reduction = Reduction::kSum,
+                                 const CollectiveOptions& options = {}) const;
+
+  // In place on the root. The other ranks' tensors do not change.
+  absl::StatusOr<Task> Reduce(const Operand& tensor, int root,
+                              Reduction reduction = Reduction::kSum,
+                              const CollectiveOptions& options = {}) const;
+
+  // Gives each rank the reduction of the parts that all ranks have for it.
+  absl::StatusOr<Task> ReduceScatter(const Operand& out, const Parts& input,
+                                     Reduction reduction = Reduction::kSum,
+                                     const CollectiveOptions& options = {}) const;
+
+  absl::StatusOr<Task> Broadcast(const Operand& tensor, int root,
+                                 const CollectiveOptions& options = {}) const;
+
+  // `out` is ignored except on the root, where an empty list is given new tensors.
+  absl::StatusOr<Task> Gather(const Parts& out, const Operand& input, int root,
+                              const CollectiveOptions& options = {}) const;
+  absl::StatusOr<Task> Gather(std::vector<Tensor>& out, const Operand& input, int root,
+                              const CollectiveOptions& options = {}) const;
+
+  // `input` is ignored except on the root.
+  absl::StatusOr<Task> Scatter(const Operand& out, const Parts& input, int root,
+                               const CollectiveOptions& options = {}) const;
+
+  // Copies part j of rank i's input to part i of rank j's output.
+  absl::StatusOr<Task> AllToAll(const Parts& out, const Parts& input,
+                                const CollectiveOptions& options = {}) const;
 
   absl::StatusOr<Task> Barrier(const CollectiveOptions& options = {}) const;
+
+  // Outside the order of the collectives: a send meets the oldest receive for its source and tag,
+  // and neither ends before that. With no source, any rank will do; see Task::source_rank().
+  absl::StatusOr<Task> Send(const Operand& tensor, int destination, int64_t tag = 0,
+                            const CollectiveOptions& options = {}) const;
+  absl::StatusOr<Task> Recv(const Operand& tensor, std::optional<int> source, int64_t tag = 0,
+                            const CollectiveOptions& options = {}) const;
 
   // Wait for its tasks first: an unfinished one fails on all ranks. Repeating it is harmless.
   absl::Status Close() const;
 
  private:
   friend class Client;
-  Group(std::shared_ptr<internal::Connection> connection, uint64_t id, int rank, int size);
+  template <typename Request, typename Response>
+  class Call;
 
-  // `encoded` says how encoding the outputs went.
-  absl::StatusOr<v1::Result> CallAllGather(v1::Call call, absl::Status encoded, const Tensor& input,
-                                           const CollectiveOptions& options) const;
-  Task Track(uint64_t task_id) const;
+  Group(std::shared_ptr<internal::Stager> stager, uint64_t id, int rank, int size);
 
   std::shared_ptr<internal::Seat> seat_;
 };

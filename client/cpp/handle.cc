@@ -36,9 +36,12 @@ v1::TensorInfo Handle::info() {
   return info_;
 }
 
-absl::StatusOr<Handle::Pinned> Handle::Pin() {
-  const std::lock_guard lock(mutex_);
+absl::StatusOr<Pinned> Handle::Pin() {
+  std::unique_lock lock(mutex_);
   if (const auto pinned = pinned_.lock()) return *pinned;
+  const int64_t detach_count = detach_count_;
+  lock.unlock();
+
   v1::Call call;
   call.mutable_pin()->set_tensor_id(id_);
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
@@ -47,11 +50,16 @@ absl::StatusOr<Handle::Pinned> Handle::Pin() {
   owner->pin_id = result.pin().pin_id();
   FERRY_ASSIGN_OR_RETURN(owner->mapping, connection_->mapper()->Map(result.pin()));
 
-  const auto pinned =
-      std::make_shared<Pinned>(Pinned{{owner, owner->mapping.get()}, result.pin().size_bytes()});
-  connection_->mapper()->Retain(id_, pinned);
-  pinned_ = pinned;
-  return *pinned;
+  const Pinned pinned = {
+      {owner, owner->mapping.get()}, result.pin().size_bytes(), weak_from_this()};
+  lock.lock();
+  if (pinned.size > 0 && !result.pin().read_only() && detach_count == detach_count_ &&
+      pinned_.expired()) {
+    const auto retained = std::make_shared<const Pinned>(pinned);
+    connection_->mapper()->Retain(retained);
+    pinned_ = retained;
+  }
+  return pinned;
 }
 
 void Handle::Update(v1::TensorInfo info) {
@@ -61,14 +69,20 @@ void Handle::Update(v1::TensorInfo info) {
 }
 
 absl::Status Handle::Free() {
-  const std::lock_guard lock(mutex_);
-  Unpin();
-  if (std::exchange(freed_, true)) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
+  {
+    const std::lock_guard lock(mutex_);
+    Unpin();
+    if (std::exchange(freed_, true)) return absl::OkStatus();
+  }
   return connection_->Call(FreeCall(id_)).status();
 }
 
 void Handle::Unpin() {
-  if (!pinned_.expired() && connection_->CheckProcess().ok()) connection_->mapper()->Release(id_);
+  ++detach_count_;
+  const std::shared_ptr<const Pinned> pinned = std::exchange(pinned_, {}).lock();
+  if (pinned != nullptr && connection_->CheckProcess().ok())
+    connection_->mapper()->Release(*pinned);
 }
 
 }  // namespace ferry::internal

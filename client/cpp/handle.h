@@ -11,13 +11,8 @@
 namespace ferry::internal {
 
 // Frees the daemon's tensor when destroyed. Safe to use from several threads.
-class Handle {
+class Handle : public std::enable_shared_from_this<Handle> {
  public:
-  struct Pinned {
-    std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
-    int64_t size = 0;
-  };
-
   Handle(std::shared_ptr<Connection> connection, v1::TensorInfo info)
       : connection_(std::move(connection)), id_(info.id()), info_(std::move(info)) {}
   ~Handle();
@@ -40,9 +35,10 @@ class Handle {
   const std::shared_ptr<Connection> connection_;
   const uint64_t id_;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Never held while waiting for the daemon.
   v1::TensorInfo info_;
   std::weak_ptr<const Pinned> pinned_;
+  int64_t detach_count_ = 0;  // How often the handle has lost its storage.
   bool freed_ = false;
 };
 

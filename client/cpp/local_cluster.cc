@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/cpp/embedded_daemon.h"
 #include "core/secret.h"
 
 namespace ferry {
@@ -14,14 +15,6 @@ namespace {
 
 constexpr absl::Duration kStartTimeout = absl::Seconds(30);
 constexpr absl::Duration kStopTimeout = absl::Seconds(10);
-
-std::string FindDaemon() {
-  if (const absl::StatusOr<std::string> self = OwnExecutable(); self.ok()) {
-    std::string beside = std::filesystem::path(*self).replace_filename("ferryd");
-    if (access(beside.c_str(), X_OK) == 0) return beside;
-  }
-  return "ferryd";
-}
 
 }  // namespace
 
@@ -32,7 +25,8 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
   }
   std::unique_ptr<LocalCluster> cluster(new LocalCluster());
   FERRY_RETURN_IF_ERROR(cluster->CreateFolder());
-  const std::string program = options.program.empty() ? FindDaemon() : options.program;
+  const std::string program =
+      options.program.empty() ? internal::FindDaemonProgram() : options.program;
   for (int node = 0; node < options.nodes; ++node) {
     FERRY_RETURN_IF_ERROR(Annotate(cluster->AddNode(program, options.flags),
                                    absl::StrCat("node ", node, " did not start")));
@@ -41,6 +35,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
 }
 
 LocalCluster::~LocalCluster() {
+  if (getpid() != owner_) return;
   // The coordinator goes last, so that no one misses it.
   for (auto daemon = daemons_.rbegin(); daemon != daemons_.rend(); ++daemon) {
     (*daemon)->Signal(SIGTERM);

@@ -40,6 +40,7 @@ class LocalCluster {
   absl::Status CreateFolder();
   absl::Status AddNode(const std::string& program, const std::vector<std::string>& flags);
 
+  const pid_t owner_ = getpid();  // A fork must leave the daemons alone.
   std::string folder_;
   std::string token_;
   std::vector<std::unique_ptr<Subprocess>> daemons_;

@@ -29,7 +29,7 @@ absl::Status Pipeline(
     for (; in_flight.size() < kChunksInFlight && (sent < size || sent == 0); sent += kChunkBytes) {
       in_flight.push_back(connection.Start(make_call(sent, size_at(sent))));
     }
-    FERRY_ASSIGN_OR_RETURN(const v1::Result result, in_flight.front().get());
+    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection.Await(std::move(in_flight.front())));
     in_flight.pop_front();
     FERRY_RETURN_IF_ERROR(take(taken, size_at(taken), result));
     taken += kChunkBytes;
@@ -42,7 +42,9 @@ absl::Status Pipeline(
 Tensor::Tensor(std::shared_ptr<internal::Connection> connection, const v1::TensorInfo& info)
     : handle_(std::make_shared<internal::Handle>(std::move(connection), info)) {}
 
-DType Tensor::dtype() const { return static_cast<DType>(handle_->info().dtype()); }
+DType Tensor::dtype() const {
+  return window_ ? window_->dtype : static_cast<DType>(handle_->info().dtype());
+}
 
 Shape Tensor::shape() const {
   if (window_) return window_->shape;
@@ -58,11 +60,20 @@ std::optional<Shard> Tensor::shard() const {
   return FromProto(info.shard());
 }
 
-absl::StatusOr<Tensor> Tensor::View(int64_t offset, Shape shape) const {
+bool Tensor::read_only() const { return handle_->info().read_only(); }
+
+absl::StatusOr<Tensor> Tensor::View(int64_t offset, Shape shape, std::optional<DType> dtype) const {
+  const DType viewed = dtype.value_or(this->dtype());
+  const int64_t width = SizeOf(viewed);
   FERRY_RETURN_IF_ERROR(CheckShape(shape));
-  FERRY_RETURN_IF_ERROR(CheckViewBounds(offset, ElementCount(shape), numel()));
+  FERRY_RETURN_IF_ERROR(CheckViewBounds(offset, ElementCount(shape), nbytes() / width));
+  const int64_t start = window_ ? window_->offset_bytes : 0;
+  if (start % width != 0) {
+    return InvalidArgument("this view starts at byte %d, where no %s can; view the whole tensor",
+                           start, NameOf(viewed));
+  }
   Tensor view = *this;
-  view.window_ = {offset + (window_ ? window_->offset : 0), std::move(shape)};
+  view.window_ = {start + offset * width, std::move(shape), viewed};
   return view;
 }
 
@@ -94,6 +105,7 @@ absl::Status Tensor::Read(void* data, int64_t size) const {
 }
 
 absl::Status Tensor::Write(const void* data, int64_t size) const {
+  if (read_only()) return ReadOnlyError();
   FERRY_RETURN_IF_ERROR(CheckSize(size));
   internal::Connection& connection = handle_->connection();
   if (connection.mapper() != nullptr) {
@@ -122,7 +134,7 @@ absl::StatusOr<Mapping> Tensor::Map() const {
         "a remote daemon's tensor cannot be mapped; use Read and Write, or "
         "connect to unix:PATH");
   }
-  return MapWhenReady(/*for_writing=*/true);
+  return MapWhenReady(/*for_writing=*/!read_only());
 }
 
 absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
@@ -134,11 +146,12 @@ absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
     call.mutable_synchronize()->set_for_writing(for_writing);
     FERRY_RETURN_IF_ERROR(connection.Call(std::move(call)).status());
   }
-  FERRY_ASSIGN_OR_RETURN(const internal::Handle::Pinned pinned, handle_->Pin());
+  FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned, handle_->Pin());
   if (!window_) return Mapping(pinned.data, pinned.size);
   const int64_t width = SizeOf(dtype());
-  FERRY_RETURN_IF_ERROR(CheckViewBounds(window_->offset, numel(), pinned.size / width));
-  return Mapping({pinned.data, pinned.data.get() + window_->offset * width}, nbytes());
+  FERRY_RETURN_IF_ERROR(
+      CheckViewBounds(window_->offset_bytes / width, numel(), pinned.size / width));
+  return Mapping({pinned.data, pinned.data.get() + window_->offset_bytes}, nbytes());
 }
 
 absl::Status Tensor::To(const std::string& device) const {
@@ -162,7 +175,8 @@ absl::Status Tensor::Encode(const internal::Connection& connection, v1::TensorRe
   }
   ref.set_id(handle_->id());
   if (window_) {
-    ref.mutable_view()->set_offset(window_->offset);
+    ref.mutable_view()->set_offset(window_->offset_bytes / SizeOf(window_->dtype));
+    ref.mutable_view()->set_dtype(ToProto(window_->dtype));
     *ref.mutable_view()->mutable_shape() = ToProto(window_->shape);
   }
   return absl::OkStatus();

@@ -19,6 +19,8 @@ class TensorRef;
 namespace internal {
 class Connection;
 class Handle;
+class Stager;
+class Staging;
 }  // namespace internal
 
 // A tensor's own bytes, in this process. They stay valid, and are not reused, for as long as any
@@ -52,16 +54,21 @@ class Tensor {
   int64_t numel() const { return ElementCount(shape()); }
   int64_t nbytes() const { return numel() * SizeOf(dtype()); }
 
-  // The elements from `offset` on, in another shape. It follows the handle: after a move has
-  // emptied the tensor, using the view is an error.
-  absl::StatusOr<Tensor> View(int64_t offset, Shape shape) const;
+  // Other ranks share its bytes, and no op may write to it.
+  bool read_only() const;
+
+  // The elements from `offset` on, in another shape. With a dtype, the bytes are read as that, and
+  // `offset` counts its elements. The view follows the handle: after a move has emptied the tensor,
+  // using it is an error.
+  absl::StatusOr<Tensor> View(int64_t offset, Shape shape, std::optional<DType> dtype = {}) const;
 
   // Copy all the bytes out or in, after earlier ops on them. `size` must be nbytes().
   absl::Status Read(void* data, int64_t size) const;
   absl::Status Write(const void* data, int64_t size) const;
 
   // The bytes without a copy, once earlier ops on them have ended. Needs a daemon on this node.
-  // Wait for any later op on the tensor before touching them again.
+  // Wait for any later op on the tensor before touching them again. A write to the mapping of a
+  // read-only tensor changes only that mapping.
   absl::StatusOr<Mapping> Map() const;
 
   // Moves it to "cpu" or "cuda:N", under the same handle.
@@ -73,10 +80,15 @@ class Tensor {
  private:
   friend class Client;
   friend class Group;
+  friend class internal::Stager;
+  friend class internal::Staging;
   struct Window {
-    int64_t offset;
+    int64_t offset_bytes;
     Shape shape;
+    DType dtype;
   };
+
+  explicit Tensor(std::shared_ptr<internal::Handle> handle) : handle_(std::move(handle)) {}
 
   Tensor(std::shared_ptr<internal::Connection> connection, const v1::TensorInfo& info);
 

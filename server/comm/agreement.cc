@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
@@ -13,12 +14,17 @@ namespace {
 
 // What a set of ranks called. Its size is fixed, so it can be received before anything is agreed.
 struct Ballot {
-  using Call = std::array<int64_t, 3 + kMaxDimensions>;
+  static constexpr int kFieldCount = 6;
+  using Call = std::array<int64_t, kFieldCount + kMaxDimensions>;
 
   static Call Encode(const Collective& collective) {
-    Call call = {static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.dtype),
+    Call call = {static_cast<int64_t>(collective.kind),
+                 static_cast<int64_t>(collective.dtype),
+                 collective.root,
+                 static_cast<int64_t>(collective.reduction),
+                 collective.is_uneven(),
                  std::ssize(collective.shape)};
-    std::ranges::copy(collective.shape, call.begin() + 3);
+    std::ranges::copy(collective.shape, call.begin() + kFieldCount);
     return call;
   }
 
@@ -35,7 +41,9 @@ struct Ballot {
 
 Ballot LocalBallot(absl::Span<const Vote> votes) {
   if (votes.empty()) return {.closing = 1};
-  const auto differs = [&](const Vote& vote) { return !vote.ok() || *vote != *votes[0]; };
+  const auto differs = [&](const Vote& vote) {
+    return !vote.ok() || Ballot::Encode(*vote) != Ballot::Encode(*votes[0]);
+  };
   if (std::ranges::any_of(votes, differs)) return {.disputed = 1};
   return {.call = Ballot::Encode(*votes[0])};
 }
@@ -104,6 +112,57 @@ v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> vote
   return dispute;
 }
 
+// Tells each node what its ranks will be sent, and gives the first part that this node's do not
+// expect, if there is one.
+absl::StatusOr<v1::Dispute> FindMiscount(const Placement& placement, Transport* transport,
+                                         uint64_t tag, absl::Span<const Vote> votes) {
+  // By node, then by source rank, then by destination rank.
+  std::vector<std::vector<int64_t>> outgoing(placement.node_count());
+  for (int node = 0; node < placement.node_count(); ++node) {
+    for (const Vote& vote : votes) {
+      for (const int rank : placement.ranks[node])
+        outgoing[node].push_back(vote->send_counts[rank]);
+    }
+  }
+  std::vector<std::vector<int64_t>> incoming = outgoing;
+  std::vector<Transport::Send> sends;
+  std::vector<Transport::Receive> receives;
+  for (int distance = 1; distance < placement.node_count(); ++distance) {
+    const int node = placement.Neighbour(distance);
+    const int64_t size = std::ssize(outgoing[node]) * int64_t{sizeof(int64_t)};
+    sends.push_back({node, BytesOf(outgoing[node].data()), size});
+    receives.push_back({node, BytesOf(incoming[node].data()), size});
+  }
+  if (!sends.empty()) FERRY_RETURN_IF_ERROR(transport->Transfer(tag, sends, receives, kNoTimeout));
+
+  v1::Dispute dispute;
+  for (int node = 0; node < placement.node_count(); ++node) {
+    for (size_t i = 0; i < incoming[node].size(); ++i) {
+      const int source = placement.ranks[node][i / votes.size()];
+      const int64_t expected = votes[i % votes.size()]->receive_counts[source];
+      if (incoming[node][i] == expected) continue;
+      v1::Dispute::Miscount& miscount = *dispute.add_miscounts();
+      miscount.set_source_rank(source);
+      miscount.set_destination_rank(placement.local_ranks()[i % votes.size()]);
+      miscount.set_sent_count(incoming[node][i]);
+      miscount.set_expected_count(expected);
+      return dispute;
+    }
+  }
+  return dispute;
+}
+
+absl::Status WordMiscount(const Collective& collective, const v1::Dispute::Miscount& miscount) {
+  const std::set<int> blamed = {miscount.source_rank(), miscount.destination_rank()};
+  return MismatchError(
+      absl::StrFormat("in %s, rank %d has %s for rank %d, which expects %s; make the lengths agree",
+                      NameOf(collective.kind), miscount.source_rank(),
+                      FormatTensor(collective.dtype, {miscount.sent_count()}),
+                      miscount.destination_rank(),
+                      FormatTensor(collective.dtype, {miscount.expected_count()})),
+      std::vector(blamed.begin(), blamed.end()));
+}
+
 // Blames the ranks that were refused; or else those outside a clear majority; or else all.
 absl::Status WordMismatch(const v1::Dispute& dispute) {
   struct Camp {
@@ -147,18 +206,28 @@ absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, 
                               absl::Span<const Vote> votes) {
   Ballot ballot = LocalBallot(votes);
   FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
-  if (ballot.closing != 0 || ballot.disputed == 0) return Verdict{.closing = ballot.closing != 0};
+  if (ballot.closing != 0) return Verdict{.closing = true};
+  v1::Dispute own;
+  if (ballot.disputed != 0) {
+    own = LocalDispute(placement, votes);
+  } else if (votes[0]->is_uneven()) {
+    FERRY_ASSIGN_OR_RETURN(own, FindMiscount(placement, transport, sequence, votes));
+    ballot.disputed = own.miscounts_size();
+    FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
+  }
+  if (ballot.disputed == 0) return Verdict();
 
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> disputes,
-                         GatherStrings(placement, transport, sequence,
-                                       LocalDispute(placement, votes).SerializeAsString()));
+                         GatherStrings(placement, transport, sequence, own.SerializeAsString()));
   v1::Dispute all;
   for (const std::string& dispute : disputes) {
     if (!all.MergeFromString(dispute)) {
       return absl::DataLossError("a peer sent a malformed dispute");
     }
   }
-  return Verdict{.mismatch = WordMismatch(all)};
+  const bool miscounted = !all.miscounts().empty() && votes[0].ok();
+  return Verdict{.mismatch =
+                     miscounted ? WordMiscount(*votes[0], all.miscounts(0)) : WordMismatch(all)};
 }
 
 }  // namespace ferry::server

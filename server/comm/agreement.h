@@ -17,7 +17,8 @@ using Vote = absl::StatusOr<Collective>;
 struct Verdict {
   // Some node is closing the group. All nodes have finished every earlier collective.
   bool closing = false;
-  // OK if all ranks made the same call. Otherwise a Mismatch that gives each rank's.
+  // OK if all ranks made the same call, and its parts are as long as their receivers expect.
+  // Otherwise a Mismatch that says how they differ.
   absl::Status mismatch;
 };
 

@@ -5,15 +5,25 @@
 #include <stop_token>
 #include <vector>
 
+#include "absl/types/span.h"
 #include "core/collective.h"
 #include "core/status.h"
 
 namespace ferry::server {
 
-// One rank's memory for one collective.
+using Block = absl::Span<std::byte>;
+
+// One rank's memory for one collective. A side has one block, or one for each rank:
+//
+//                                 inputs                outputs
+//   all_gather, and shared        one                   by source rank
+//   reduce_scatter                by destination rank   one
+//   gather, scatter, all_to_all   by destination rank   by source rank; empty where nothing goes
+//   all_reduce, reduce            one                   the same one, if this rank gets the result
+//   broadcast                     one, on the root      one, on the other ranks
 struct RankBuffers {
-  const std::byte* input = nullptr;
-  std::vector<std::byte*> outputs;  // By the rank whose input goes there.
+  std::vector<Block> inputs;
+  std::vector<Block> outputs;
 };
 
 // A backend: moves the bytes of collectives for all of a group's ranks on this node. The group has

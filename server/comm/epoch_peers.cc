@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 
+#include "absl/strings/str_cat.h"
 #include "core/wire.h"
 
 namespace ferry::server {
@@ -26,6 +27,12 @@ Ending Ending::FromProto(const v1::PeerRequest::EndEpoch& proto) {
   ending.error.Update(absl::AbortedError("the group has ended"));
   if (proto.has_from_sequence()) ending.from_sequence = proto.from_sequence();
   return ending;
+}
+
+absl::Status EpochPeers::BlameLink(const absl::Status& symptom) const {
+  const std::vector<int> nodes = RanksAtFault(symptom);
+  if (!nodes.empty()) return NodeLostError(epoch_, epoch_.nodes(nodes[0]), symptom.message());
+  return PeerLostError(absl::StrCat(GroupName(), " has ended: ", symptom.message()), {});
 }
 
 void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
@@ -76,6 +83,18 @@ void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::v
           late->ranks.insert(late->ranks.end(), ranks.begin(), ranks.end());
         });
   }
+}
+
+void EpochPeers::Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> reply) {
+  v1::PeerRequest request;
+  offer.set_epoch_id(epoch_.id());
+  *request.mutable_offer() = std::move(offer);
+  // The send's task has the deadline.
+  cluster_.peers().Call(
+      epoch_.nodes(node).member().address(), std::move(request), absl::InfiniteDuration(),
+      [reply = std::move(reply)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
+        reply(response.ok() ? absl::StatusOr<uint64_t>(response->link_tag()) : response.status());
+      });
 }
 
 std::vector<const v1::Epoch::Node*> EpochPeers::Others() const {

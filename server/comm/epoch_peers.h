@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -16,9 +17,14 @@ struct Ending {
   bool Covers(uint64_t sequence) const { return sequence >= from_sequence.value_or(0); }
 
   absl::Status error;
-  // The collectives before this one may still finish. If absent, the epoch is aborted.
+  // Set when the rank at fault has merely left: the collectives before this one may still finish,
+  // and so may other ranks' sends. If absent, the epoch is aborted.
   std::optional<uint64_t> from_sequence;
 };
+
+// A link breaks when its far end aborts or dies. The news of why comes by another road, and makes a
+// better error, so it is worth this long a wait.
+inline constexpr std::chrono::seconds kCauseDelay(1);
 
 // What a group says to, and asks of, its other nodes, apart from its links: those may be the very
 // thing that is stuck. Nothing here blocks, and callbacks may run before the call returns.
@@ -27,6 +33,10 @@ class EpochPeers {
   EpochPeers(Cluster& cluster, v1::Epoch epoch) : cluster_(cluster), epoch_(std::move(epoch)) {}
 
   const v1::Epoch& epoch() const { return epoch_; }
+  std::string GroupName() const { return DescribeGroup(epoch_.namespace_(), epoch_.group()); }
+
+  // The PeerLost error for a transport's error, when no better cause has been heard.
+  absl::Status BlameLink(const absl::Status& symptom) const;
 
   // Reports each lost node as a PeerLost error.
   void Watch(const std::function<void(absl::Status)>& on_lost);
@@ -38,6 +48,9 @@ class EpochPeers {
   // The ranks on other nodes that have not arrived at a collective, in no order. All the ranks of a
   // node that does not answer promptly count as late.
   void FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::vector<int>)> done);
+
+  // Replies with the tag under which the node awaits the bytes.
+  void Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> reply);
 
  private:
   std::vector<const v1::Epoch::Node*> Others() const;

@@ -11,10 +11,6 @@
 namespace ferry::server {
 namespace {
 
-// A link breaks when its far end aborts or dies. The news of why comes by another road, and makes a
-// better error, so it is worth this long a wait.
-constexpr std::chrono::seconds kCauseDelay(1);
-
 // A slower node may still be in a large transfer. One that is lost is noticed much sooner.
 constexpr absl::Duration kLongestClosing = absl::Minutes(10);
 
@@ -29,14 +25,20 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
       placement_(std::move(placement)),
       name_(DescribeGroup(epoch.namespace_(), epoch.group())),
       peers_(services.cluster, std::move(epoch)),
+      mailroom_(std::make_shared<Mailroom>(placement_, peers_, services)),
+      shared_results_(services.memory),
       on_closed_(std::move(on_closed)),
       seats_(placement_.local_ranks().size()) {}
 
-void Group::Start(absl::Duration timeout, Done on_ready) {
-  if (placement_.node_count() == 1) return Link(std::move(on_ready));
-  const auto abort = [weak = weak_from_this()](absl::Status error) {
+std::function<void(absl::Status)> Group::Aborter() {
+  return [weak = weak_from_this()](absl::Status error) {
     if (const auto self = weak.lock()) self->End({std::move(error)});
   };
+}
+
+void Group::Start(absl::Duration timeout, Done on_ready) {
+  if (placement_.node_count() == 1) return Link(std::move(on_ready));
+  const auto abort = Aborter();
   {
     const std::lock_guard lock(mutex_);
     watchdog_ = services_.loop.After(timeout, [abort, name = name_] {
@@ -50,26 +52,31 @@ void Group::Start(absl::Duration timeout, Done on_ready) {
   });
 }
 
+absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
+  FERRY_ASSIGN_OR_RETURN(auto collective_queue, services_.memory.host().NewQueue());
+  FERRY_ASSIGN_OR_RETURN(auto mail_queue, services_.memory.host().NewQueue());
+  std::shared_ptr<Transport> transport;
+  if (placement_.node_count() > 1) {
+    FERRY_ASSIGN_OR_RETURN(
+        transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
+  }
+  communicator_ = NewHostCommunicator(placement_, std::move(collective_queue), transport);
+  mailroom_->Open(std::move(mail_queue), transport, Aborter());
+  return transport;
+}
+
 void Group::Link(Done on_ready) {
-  absl::StatusOr<std::unique_ptr<Queue>> queue = services_.host.NewQueue();
-  absl::StatusOr<std::shared_ptr<Transport>> transport = nullptr;
-  if (queue.ok() && placement_.node_count() > 1) {
-    transport = ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token());
-  }
-  if (queue.ok() && transport.ok()) {
-    communicator_ = NewHostCommunicator(placement_, *std::move(queue), *transport);
-  } else {
-    End({queue.ok() ? transport.status() : queue.status()});
-  }
+  absl::StatusOr<std::shared_ptr<Transport>> transport = OpenBackends();
+  if (!transport.ok()) End({transport.status()});
 
   std::unique_lock lock(mutex_);
   services_.loop.Cancel(watchdog_);
   // A rank on a quicker node may have left already, which does not undo the joining.
-  if (ending_ && !ending_->from_sequence) {
+  if (IsAborted()) {
     const absl::Status error = ending_->error;
     lock.unlock();
     on_ready(error);
-    return Close({}, error);
+    return EndRounds({}, error);
   }
   transport_ = *std::move(transport);
   ready_ = true;
@@ -141,8 +148,7 @@ void Group::Advance() {
   while (!busy_) {
     Round round;  // With no votes, the last agreement.
     if (HasEnded(current_)) {
-      watchdog_ = services_.loop.After(kLongestClosing,
-                                       [self, error = ending_->error] { self->HearEnd({error}); });
+      StartClosingWatchdog();
     } else {
       const auto next = rounds_.find(current_);
       if (next == rounds_.end() || next->second.arrived_count < seats_.size()) break;
@@ -159,12 +165,19 @@ void Group::Advance() {
   advancing_ = false;
 }
 
+void Group::StartClosingWatchdog() {
+  watchdog_ = services_.loop.After(
+      kLongestClosing,
+      [self = shared_from_this(), error = ending_->error] { self->HearEnd({error}); });
+}
+
 void Group::Run(uint64_t sequence, Round round) {
+  shared_results_.Forget(sequence);
   const absl::StatusOr<Verdict> verdict =
       Agree(placement_, transport_.get(), sequence, round.votes);
-  if (!verdict.ok()) return Close(std::move(round.callers), verdict.status());
+  if (!verdict.ok()) return EndRounds(std::move(round.callers), verdict.status());
   if (verdict->closing) {
-    return Close(std::move(round.callers), absl::AbortedError("a node has closed it"));
+    return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed it"));
   }
   if (!verdict->mismatch.ok()) {
     const std::string context =
@@ -175,7 +188,7 @@ void Group::Run(uint64_t sequence, Round round) {
                        [self = shared_from_this(),
                         callers = std::move(round.callers)](const absl::Status& outcome) mutable {
                          outcome.ok() ? self->Finish(std::move(callers), outcome)
-                                      : self->Close(std::move(callers), outcome);
+                                      : self->EndRounds(std::move(callers), outcome);
                        });
 }
 
@@ -198,18 +211,42 @@ void Group::Answer(std::vector<Done>& callers, const absl::Status& outcome, Defe
   }
 }
 
-void Group::Close(std::vector<Done> callers, const absl::Status& symptom) {
+void Group::EndRounds(std::vector<Done> callers, const absl::Status& symptom) {
   const absl::Status cause = AwaitCause(symptom);
-  std::shared_ptr<Transport> transport;
   {
     Deferred after;
     const std::lock_guard lock(mutex_);
-    closed_ = true;
+    rounds_over_ = true;
     Answer(callers, cause, after);
     services_.loop.Cancel(watchdog_);
-    transport = std::move(transport_);
   }
+  CloseIfUnused();
+}
+
+void Group::CloseIfUnused() {
+  std::unique_lock lock(mutex_);
+  const bool unused = rounds_over_ && (IsAborted() || left_count_ == seats_.size());
+  if (!unused || std::exchange(closing_, true)) return;
+  StartClosingWatchdog();
+  lock.unlock();
+  if (placement_.node_count() == 1) return Close();
+  services_.blocking.Run([self = shared_from_this()] { self->Close(); });
+}
+
+void Group::Close() {
+  std::unique_lock lock(mutex_);
+  if (!IsAborted()) {
+    lock.unlock();
+    Agree(placement_, transport_.get(), kFarewellTag, {}).IgnoreError();
+    lock.lock();
+  }
+  closed_ = true;
+  services_.loop.Cancel(watchdog_);
+  std::shared_ptr<Transport> transport = std::move(transport_);
+  lock.unlock();
   peers_.Unwatch();
+  mailroom_->Close();
+  shared_results_.Close();
   communicator_.reset();
   transport.reset();
   std::exchange(on_closed_, nullptr)();
@@ -220,10 +257,7 @@ absl::Status Group::AwaitCause(const absl::Status& symptom) {
   const auto delay = placement_.node_count() > 1 ? kCauseDelay : std::chrono::seconds(0);
   if (!ended_.wait_for(lock, delay, [this] { return HasEnded(current_); })) {
     lock.unlock();
-    const std::vector<int> nodes = RanksAtFault(symptom);
-    End({nodes.empty()
-             ? PeerLostError(absl::StrCat(name_, " has ended: ", symptom.message()), {})
-             : NodeLostError(peers_.epoch(), peers_.epoch().nodes(nodes[0]), symptom.message())});
+    End({peers_.BlameLink(symptom)});
     lock.lock();
   }
   return ending_->error;
@@ -289,18 +323,25 @@ void Group::Leave(int seat, absl::string_view cause) {
   Ending ending = {PeerLostError(
       absl::StrFormat("rank %d has left %s: %s; join the group again to go on", rank, name_, cause),
       {rank})};
+  const bool has_mail = mailroom_->HasUnfinished(rank);
   {
     const std::lock_guard lock(mutex_);
-    if (ready_ && seats_[seat].unfinished == 0) ending.from_sequence = seats_[seat].next_sequence;
+    ++left_count_;
+    if (ready_ && seats_[seat].unfinished == 0 && !has_mail) {
+      ending.from_sequence = seats_[seat].next_sequence;
+    }
   }
   End(ending);
+  CloseIfUnused();
 }
 
 void Group::End(const Ending& ending) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  if (!Adopt(ending, after)) return;
-  after.Add([this, adopted = *ending_] { peers_.Announce(adopted); });
+  // Each rank that leaves is news to those who await its sends.
+  if (Adopt(ending, after) || (ending.from_sequence && !IsAborted())) {
+    after.Add([this, ending] { peers_.Announce(ending); });
+  }
 }
 
 void Group::HearEnd(const Ending& ending) {
@@ -311,6 +352,7 @@ void Group::HearEnd(const Ending& ending) {
 
 // Returns whether it ends the epoch sooner than what was known.
 bool Group::Adopt(Ending ending, Deferred& after) {
+  after.Add([this, ending] { mailroom_->HearEnd(ending); });
   // An abort, being nullopt, sorts before every sequence number.
   if (closed_ || (ending_ && ending_->from_sequence <= ending.from_sequence)) return false;
   if (HasEnded(current_)) ending.error = ending_->error;  // The first cause is the true one.
@@ -328,7 +370,10 @@ bool Group::Adopt(Ending ending, Deferred& after) {
       services_.blocking.Run([transport = transport_] { transport->Abort(); });
     }
   }
-  after.Add([self = shared_from_this()] { self->Advance(); });
+  after.Add([self = shared_from_this()] {
+    self->Advance();
+    self->CloseIfUnused();
+  });
   return true;
 }
 

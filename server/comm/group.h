@@ -12,7 +12,9 @@
 #include "server/comm/communicator.h"
 #include "server/comm/epoch_peers.h"
 #include "server/comm/group_services.h"
+#include "server/comm/mailroom.h"
 #include "server/comm/placement.h"
+#include "server/comm/shared_results.h"
 #include "server/runtime/deferred.h"
 
 namespace ferry::server {
@@ -22,8 +24,9 @@ namespace ferry::server {
 // when all seats have voted, the nodes agree, and then the communicator moves the bytes.
 //
 // An epoch ends in one of two ways. An abort closes the links at once. When a rank merely leaves,
-// the rounds that it finished still finish elsewhere, and the nodes close their links only after
-// one last agreement: closing sooner could discard bytes that a slower node has yet to read.
+// the rounds that it finished still finish elsewhere, and one last agreement releases any node that
+// has started another. The links then stay for the other ranks' sends, until all have left and the
+// nodes have said farewell: closing sooner could discard bytes that a slower node has yet to read.
 //
 // Any thread may call any method. None blocks, and callbacks run outside the lock.
 class Group : public std::enable_shared_from_this<Group> {
@@ -36,6 +39,8 @@ class Group : public std::enable_shared_from_this<Group> {
   void Start(absl::Duration timeout, Done on_ready);
 
   const Placement& placement() const { return placement_; }
+  Mailroom& mailroom() { return *mailroom_; }
+  SharedResults& shared_results() { return shared_results_; }
   v1::NodeStatus::Group Describe();
 
   // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
@@ -74,23 +79,31 @@ class Group : public std::enable_shared_from_this<Group> {
     int64_t unfinished = 0;
   };
 
+  std::function<void(absl::Status)> Aborter();
+  absl::StatusOr<std::shared_ptr<Transport>> OpenBackends();
   void Link(Done on_ready);
   void Advance();
   void Run(uint64_t sequence, Round round);
   void Finish(std::vector<Done> callers, const absl::Status& outcome);
-  void Close(std::vector<Done> callers, const absl::Status& symptom);
+  void EndRounds(std::vector<Done> callers, const absl::Status& symptom);
+  void CloseIfUnused();
+  void Close();
   absl::Status AwaitCause(const absl::Status& symptom);
   void BlameLateRanks(const absl::Status& reason);
 
   // These need the lock.
   bool Adopt(Ending ending, Deferred& after);
   void Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after);
+  void StartClosingWatchdog();
   bool HasEnded(uint64_t sequence) const { return ending_ && ending_->Covers(sequence); }
+  bool IsAborted() const { return ending_ && !ending_->from_sequence; }
 
   const GroupServices& services_;
   const Placement placement_;
   const std::string name_;
   EpochPeers peers_;
+  const std::shared_ptr<Mailroom> mailroom_;
+  SharedResults shared_results_;
   std::stop_source abort_;
   absl::AnyInvocable<void()> on_closed_;
   std::unique_ptr<Communicator> communicator_;  // Used only by whoever set `busy_`.
@@ -101,10 +114,13 @@ class Group : public std::enable_shared_from_this<Group> {
   std::vector<Seat> seats_;
   std::map<uint64_t, Round> rounds_;  // Those that have not started.
   uint64_t current_ = 0;              // The first round that has not finished.
-  bool busy_ = true;                  // Linking, running `current_`, or closed.
+  bool busy_ = true;                  // Linking, running `current_`, or past the last round.
   bool ready_ = false;
   bool advancing_ = false;
+  bool rounds_over_ = false;
+  bool closing_ = false;
   bool closed_ = false;
+  size_t left_count_ = 0;  // Of the seats.
   std::optional<Ending> ending_;
   std::optional<uint64_t> expired_;  // The last round with a call that has missed its deadline.
   EventLoop::Timer watchdog_;        // Bounds linking and closing, which no task's deadline covers.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server/cluster/cluster.h"
-#include "server/device/device.h"
+#include "server/memory/memory_manager.h"
 #include "server/runtime/blocking_pool.h"
 #include "server/runtime/event_loop.h"
 #include "server/transport/transport.h"
@@ -13,7 +13,7 @@ struct GroupServices {
   Cluster& cluster;
   EventLoop& loop;
   BlockingPool& blocking;
-  Device& host;
+  MemoryManager& memory;
   TransportFactory new_transport;
 };
 

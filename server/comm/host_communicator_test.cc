@@ -33,34 +33,114 @@ void OnEveryNode(Placement placement, Work work) {
   }
 }
 
-TEST(HostCommunicatorTest, GathersOverAnyPlacementByBothAlgorithms) {
+using enum Collective::Kind;
+using Numbers = std::vector<uint32_t>;
+
+// One collective, with what its definition says that each rank is left with.
+class Trial {
+ public:
+  Trial(Collective::Kind kind, int size, int count, std::mt19937& random)
+      : collective_{kind, DType::kUInt32, {count}, static_cast<int>(random() % size)},
+        size_(size),
+        inputs_(size),
+        expected_(size) {
+    if (!collective_.has_root()) collective_.root = 0;
+    const bool uneven = !collective_.has_root() && kind != kAllReduce && random() % 2 == 0;
+    std::vector<int> lengths(size, count);
+    if (uneven) std::ranges::generate(lengths, [&] { return random() % 3 * count / 2; });
+    for (int from = 0; from < size; ++from) {
+      for (int to = 0; to < InputCount(from); ++to) {
+        const int length = lengths[kind == kReduceScatter ? to : (from + to) % size];
+        const bool is_absent = (kind == kGather && to != collective_.root) ||
+                               (kind == kScatter && from != collective_.root);
+        inputs_[from].push_back(
+            ValuesOf<uint32_t>(RandomBytes(is_absent ? 0 : int64_t{4} * length, random())));
+      }
+    }
+    for (int rank = 0; rank < size; ++rank) expected_[rank] = Expect(rank);
+  }
+
+  void RunOn(const Placement& placement, Communicator& communicator, uint64_t sequence) const {
+    std::vector<std::vector<Numbers>> inputs, outputs;
+    std::vector<RankBuffers> buffers;
+    for (const int rank : placement.local_ranks()) {
+      RankBuffers& local = buffers.emplace_back();
+      local.inputs = BlocksOf(inputs.emplace_back(inputs_[rank]));
+      for (Numbers& output : outputs.emplace_back(expected_[rank])) std::ranges::fill(output, 7);
+      local.outputs = IsInPlace(rank) ? local.inputs : BlocksOf(outputs.back());
+    }
+    std::promise<absl::Status> promise;
+    auto outcome = promise.get_future();
+    communicator.Start(
+        collective_, sequence, buffers, {},
+        [promise = std::move(promise)](absl::Status status) mutable { promise.set_value(status); });
+    EXPECT_OK(outcome.get());
+    for (size_t i = 0; const int rank : placement.local_ranks()) {
+      SCOPED_TRACE(absl::StrFormat("%s on rank %d of %d, over %d nodes", collective_.ToString(),
+                                   rank, size_, placement.node_count()));
+      EXPECT_TRUE(inputs[i] == (IsInPlace(rank) ? expected_ : inputs_)[rank]);
+      EXPECT_TRUE(IsInPlace(rank) || outputs[i] == expected_[rank]);
+      ++i;
+    }
+  }
+
+ private:
+  static std::vector<Block> BlocksOf(std::vector<Numbers>& parts) {
+    std::vector<Block> blocks;
+    for (Numbers& part : parts) {
+      blocks.emplace_back(reinterpret_cast<std::byte*>(part.data()), 4 * part.size());
+    }
+    return blocks;
+  }
+
+  bool IsInPlace(int rank) const {
+    return collective_.kind == kAllReduce ||
+           (collective_.kind == kReduce && rank == collective_.root);
+  }
+
+  int InputCount(int rank) const {
+    const Collective::Kind kind = collective_.kind;
+    if (kind == kBroadcast) return rank == collective_.root ? 1 : 0;
+    return kind == kAllGather || kind == kAllReduce || kind == kReduce ? 1 : size_;
+  }
+
+  std::vector<Numbers> Expect(int rank) const {
+    const Collective::Kind kind = collective_.kind;
+    if (kind == kBroadcast && rank != collective_.root) return inputs_[collective_.root];
+    if (kind == kBroadcast || (kind == kReduce && !IsInPlace(rank))) return {};
+    std::vector<Numbers> parts;
+    for (const auto& input : inputs_) parts.push_back(input[input.size() == 1 ? 0 : rank]);
+    if (!collective_.reduces()) return parts;
+    Numbers sum(parts[0].size());
+    for (const Numbers& part : parts) std::ranges::transform(sum, part, sum.begin(), std::plus());
+    return {sum};
+  }
+
+  Collective collective_;
+  int size_;
+  std::vector<std::vector<Numbers>> inputs_;  // By rank.
+  std::vector<std::vector<Numbers>> expected_;
+};
+
+TEST(HostCommunicatorTest, RunsEveryCollectiveOverAnyPlacement) {
   ThreadPool threads(2);
   const auto device = NewCpuDevice(threads);
   std::mt19937 random(13);
-  for (int trial = 0; trial < 54; ++trial) {
-    const Placement everywhere = RandomPlacement(1 + trial / 6, random);
-    const int64_t size = trial % 2 == 0 ? 13 : 270'001;
-    const Bytes all = RandomBytes(size * everywhere.size, trial);
+  for (int round = 0; round < 27; ++round) {
+    const Placement everywhere = RandomPlacement(1 + round / 3, random);
+    std::vector<Trial> trials;
+    for (const Collective::Kind kind : {kAllGather, kAllReduce, kAllToAll, kBroadcast, kGather,
+                                        kReduce, kReduceScatter, kScatter}) {
+      // The last takes several steps, whatever the algorithm.
+      const int longest = everywhere.size <= 4 ? 1'700'001 : 70'001;
+      for (const int count : {0, 3, round % 3 == 0 ? longest : 20'001}) {
+        trials.emplace_back(kind, everywhere.size, count, random);
+      }
+    }
     OnEveryNode(everywhere, [&](const Placement& placement,
                                 const std::shared_ptr<Transport>& transport) {
-      std::vector<Bytes> results(placement.local_ranks().size(), Bytes(all.size()));
-      std::vector<RankBuffers> buffers;
-      for (const int rank : placement.local_ranks()) {
-        RankBuffers local = {.input = &all[rank * size]};
-        for (int from = 0; from < placement.size; ++from) {
-          local.outputs.push_back(&results[buffers.size()][from * size]);
-        }
-        buffers.push_back(local);
-      }
-      std::promise<absl::Status> promise;
-      auto outcome = promise.get_future();
       const auto communicator = NewHostCommunicator(placement, Must(device->NewQueue()), transport);
-      communicator->Start({Collective::Kind::kAllGather, DType::kUInt8, {size}}, 0, buffers, {},
-                          [promise = std::move(promise)](absl::Status status) mutable {
-                            promise.set_value(status);
-                          });
-      EXPECT_OK(outcome.get());
-      for (const Bytes& result : results) EXPECT_TRUE(SameBytes(result, all)) << "trial " << trial;
+      for (size_t i = 0; i < trials.size(); ++i) trials[i].RunOn(placement, *communicator, i);
     });
   }
 }

@@ -11,7 +11,6 @@ namespace ferry::server {
 namespace {
 
 constexpr int kAttempts = 3;
-constexpr uint64_t kGreetingTag = ~uint64_t{0};  // No collective has this sequence number.
 
 class Linker {
  public:

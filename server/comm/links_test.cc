@@ -44,6 +44,11 @@ class LinksTest : public testing::Test {
     }
   }
 
+  ~LinksTest() override {
+    loop_->Stop();
+    threads_.Stop();
+  }
+
   // A stranger gets to both nodes' ports first, in the first `spoilt_attempts` attempts.
   std::vector<absl::Status> Link(int spoilt_attempts) {
     std::vector<std::future<absl::Status>> linking;
@@ -57,7 +62,7 @@ class LinksTest : public testing::Test {
           }
           return transport;
         };
-        const GroupServices services = {cluster_, *loop_, blocking_, *device_, spoil};
+        const GroupServices services = {cluster_, *loop_, blocking_, memory_, spoil};
         return ConnectLinks(epoch_id_, {{{0}, {1}}, self, 2}, services, {}).status();
       }));
     }
@@ -79,7 +84,7 @@ class LinksTest : public testing::Test {
   Cluster cluster_{{.peer_timeout = absl::Seconds(1)}, peers_, *loop_};
   BlockingPool blocking_;
   ThreadPool threads_{1};
-  std::unique_ptr<Device> device_ = NewCpuDevice(threads_);
+  MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 0};
   TransportFactory gloo_ = GlooTransportFactory("127.0.0.1");
   uint64_t epoch_id_ = 0;
 };

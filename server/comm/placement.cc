@@ -1,5 +1,6 @@
 #include "server/comm/placement.h"
 
+#include <algorithm>
 #include <set>
 
 namespace ferry::server {
@@ -13,7 +14,7 @@ absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_
     placement.ranks.emplace_back(node.ranks().begin(), node.ranks().end());
     placement.size += node.ranks_size();
     seen.insert(node.ranks().begin(), node.ranks().end());
-    all_have_ranks &= !node.ranks().empty();
+    all_have_ranks &= !node.ranks().empty() && std::ranges::is_sorted(node.ranks());
   }
   if (placement.self < 0 || !all_have_ranks || std::ssize(seen) != placement.size ||
       *seen.begin() != 0 || *seen.rbegin() != placement.size - 1 ||
@@ -21,6 +22,11 @@ absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_
     return absl::DataLossError("the coordinator sent a malformed group");
   }
   return placement;
+}
+
+int Placement::NodeOf(int rank) const {
+  const auto has_it = [rank](const auto& held) { return std::ranges::binary_search(held, rank); };
+  return static_cast<int>(std::ranges::find_if(ranks, has_it) - ranks.begin());
 }
 
 }  // namespace ferry::server

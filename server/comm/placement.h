@@ -15,6 +15,9 @@ struct Placement {
   int node_count() const { return static_cast<int>(ranks.size()); }
   const std::vector<int>& local_ranks() const { return ranks[self]; }
 
+  // Requires a rank of the group.
+  int NodeOf(int rank) const;
+
   // The node that is `distance` further round the ring. It may be negative.
   int Neighbour(int distance) const {
     return (self + distance % node_count() + node_count()) % node_count();

@@ -13,8 +13,11 @@
 
 namespace ferry::server {
 
-// One allocation that another process can map. It starts as zeros. Destroying it takes the memory
-// back, even from a process that still maps it.
+// What the processes that map an arena may do to it. The daemon can always write.
+enum class Protection { kWritable, kReadOnly };
+
+// One allocation that another process can map. It starts as zeros. Destroying a writable one takes
+// the memory back, even from a process that still maps it.
 class Arena {
  public:
   virtual ~Arena() = default;
@@ -50,7 +53,7 @@ class Device {
   virtual int64_t granularity() const = 0;
 
   // Quick: the slow part is left to a PrepareKernel.
-  virtual absl::StatusOr<std::unique_ptr<Arena>> Allocate(int64_t bytes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Arena>> Allocate(int64_t bytes, Protection protection) = 0;
 
   // Work on one queue never waits for work on another. A queue may be destroyed from `done`.
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;

@@ -11,6 +11,7 @@
 #include "core/shape.h"
 #include "kernels/fp8/fp8.h"
 #include "kernels/intervals/interval_plan.h"
+#include "kernels/reduce/reduce.h"
 
 namespace ferry::server {
 
@@ -22,14 +23,25 @@ struct PrepareKernel {
   bool zero = false;
 };
 
-// Copies `size` bytes from each source to each of its destinations.
+// Copies each source to each of its destinations.
 struct CopyKernel {
   struct Source {
     const std::byte* from = nullptr;
     std::vector<std::byte*> to;
+    int64_t size = 0;
   };
   std::vector<Source> sources;
-  int64_t size = 0;
+};
+
+// See kernels/reduce/reduce.h. The parts are independent of each other.
+struct ReduceKernel {
+  struct Part {
+    std::vector<const std::byte*> sources;
+    std::vector<std::byte*> destinations;
+    int64_t count = 0;
+  };
+  ReduceSpec spec;
+  std::vector<Part> parts;
 };
 
 // See kernels/cast/cast.h.
@@ -55,6 +67,7 @@ struct Fp8Kernel {
   int64_t count = 0;
 };
 
-using Kernel = std::variant<PrepareKernel, CopyKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
+using Kernel =
+    std::variant<PrepareKernel, CopyKernel, ReduceKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
 
 }  // namespace ferry::server

@@ -40,12 +40,22 @@ std::vector<std::shared_ptr<Client>> ClientRegistry::All() {
 void ClientRegistry::End(const Client& client, const std::string& cause) {
   std::unique_lock lock(mutex_);
   const auto removed = clients_.extract(client.secret());
+  last_end_ = EventLoop::Clock::now();
   lock.unlock();
   if (!removed) return;
   const Entry& entry = removed.mapped();
   loop_.Cancel(entry.idle_check);
   entry.client->End(cause);
   threads_.Run([ended = entry.client] { ended->tensors().Close(); });
+}
+
+absl::Duration ClientRegistry::CloseIfUnusedFor(absl::Duration limit) {
+  const std::lock_guard lock(mutex_);
+  if (!clients_.empty()) return limit;
+  const absl::Duration left = limit - absl::FromChrono(EventLoop::Clock::now() - last_end_);
+  if (left > absl::ZeroDuration()) return left;
+  closed_ = true;
+  return absl::ZeroDuration();
 }
 
 void ClientRegistry::Close() {

@@ -24,6 +24,10 @@ class ClientRegistry {
   // `cause` completes "this client has ended: ". Only the first call for a client counts.
   void End(const Client& client, const std::string& cause);
 
+  // If there has been no client for `limit`, admits no more, and returns zero. Otherwise returns
+  // how long it takes at least until that is so.
+  absl::Duration CloseIfUnusedFor(absl::Duration limit);
+
   // Ends all clients, and admits no more.
   void Close();
 
@@ -42,6 +46,7 @@ class ClientRegistry {
 
   std::mutex mutex_;
   std::unordered_map<std::string, Entry> clients_;
+  EventLoop::Clock::time_point last_end_ = EventLoop::Clock::now();
   bool closed_ = false;
 };
 

@@ -29,7 +29,8 @@ void MemoryManager::AddDevice(std::unique_ptr<Device> device, int64_t limit_byte
                                          [this] { Reclaim(Pool::Clock::time_point::max()); })};
 }
 
-absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device) {
+absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device,
+                                                             Protection protection) {
   const auto found = devices_.find(device);
   if (found == devices_.end()) {
     const auto name = [](std::string* out, const auto& entry) { *out += entry.first.ToString(); };
@@ -38,7 +39,7 @@ absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device) {
                                                   absl::StrJoin(devices_, ", ", name)));
   }
   Entry& entry = found->second;
-  auto pool = std::make_shared<Pool>(*entry.device, *entry.budget);
+  auto pool = std::make_shared<Pool>(*entry.device, *entry.budget, protection);
   const std::lock_guard lock(mutex_);
   entry.pools.push_back(pool);
   return pool;

@@ -31,7 +31,7 @@ class MemoryManager {
   void AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes);
 
   // Unavailable, with the devices that there are, if there is no such device.
-  absl::StatusOr<std::shared_ptr<Pool>> NewPool(DeviceId device);
+  absl::StatusOr<std::shared_ptr<Pool>> NewPool(DeviceId device, Protection protection);
 
   Device& host() { return *devices_.at({}).device; }
   Budget& host_budget() { return *devices_.at({}).budget; }

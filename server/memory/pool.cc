@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
 absl::StatusOr<Pool::Entry> Pool::NewEntry(int64_t size, bool shared) {
   Entry entry = {.size = RoundUp(size, device_.granularity()), .shared = shared};
   FERRY_ASSIGN_OR_RETURN(entry.charge, budget_.Reserve(entry.size));
-  FERRY_ASSIGN_OR_RETURN(entry.arena, device_.Allocate(entry.size));
+  FERRY_ASSIGN_OR_RETURN(entry.arena, device_.Allocate(entry.size, protection_));
   return entry;
 }
 
@@ -71,6 +71,7 @@ std::shared_ptr<Storage> Pool::HandOut(FreeList::Place place, int64_t block_size
                       .arena = entry.arena.get(),
                       .arena_id = place.arena_id,
                       .arena_size = entry.size,
+                      .protection = protection_,
                       .fresh = fresh},
           [pool = shared_from_this(), place, block_size](Storage* storage) {
             pool->Release(place, block_size, storage->size);

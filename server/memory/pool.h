@@ -24,20 +24,25 @@ struct Storage {
   uint64_t arena_id = 0;
   int64_t arena_size = 0;
 
+  // That of its arena, which several clients share if it is read-only.
+  Protection protection = Protection::kWritable;
+
   // No byte of it has been used before, so it holds zeros and has no pages yet.
   bool fresh = false;
   // The op that was to fill it has failed, so ops that were queued to use it must fail too.
   std::atomic<bool> abandoned = false;
 };
 
-// One client's arenas on one device. No arena ever passes to another client, so none can see
-// another's bytes. Small tensors share arenas, since mappings and descriptors are scarce; a large
-// one has its own, so that a small survivor cannot hold it. Any thread may use it.
+// The arenas on one device of one client, or the read-only ones of one group. No arena ever changes
+// owner, so none can see another's bytes. Small tensors share arenas, since mappings and
+// descriptors are scarce; a large one has its own, so that a small survivor cannot hold it. Any
+// thread may use it.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Pool(Device& device, Budget& budget) : device_(device), budget_(budget) {}
+  Pool(Device& device, Budget& budget, Protection protection = Protection::kWritable)
+      : device_(device), budget_(budget), protection_(protection) {}
 
   // Aligned to 256 bytes.
   absl::StatusOr<std::shared_ptr<Storage>> Allocate(int64_t bytes);
@@ -77,6 +82,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   Device& device_;
   Budget& budget_;
+  const Protection protection_;
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<int64_t> shared_bytes_ = 0;
 

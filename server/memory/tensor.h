@@ -22,6 +22,7 @@ struct Tensor {
   std::optional<Shard> shard;
   std::shared_ptr<Storage> storage;
   int64_t offset_bytes = 0;
+  bool read_only = false;  // Other clients have these bytes too.
 };
 
 inline bool Overlap(const Tensor& a, const Tensor& b) {

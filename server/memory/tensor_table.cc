@@ -32,7 +32,8 @@ absl::StatusOr<std::shared_ptr<Pool>> TensorTable::PoolOn(DeviceId device) {
   const std::lock_guard lock(mutex_);
   if (closed_) return ClosedError();
   if (const auto pool = pools_.find(device); pool != pools_.end()) return pool->second;
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool, memory_.NewPool(device));
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool,
+                         memory_.NewPool(device, Protection::kWritable));
   return pools_[device] = std::move(pool);
 }
 
@@ -85,6 +86,10 @@ absl::StatusOr<UniqueFd> TensorTable::ExportArena(uint64_t arena_id) {
   for (const auto& [device, pool] : pools_) {
     absl::StatusOr<UniqueFd> fd = pool->Export(arena_id);
     if (!absl::IsNotFound(fd.status())) return fd;
+  }
+  // A group's arena is in no client's pool.
+  for (const auto& [id, storage] : pins_) {
+    if (storage->arena != nullptr && storage->arena_id == arena_id) return storage->arena->Export();
   }
   return NoSuch("arena", arena_id);
 }

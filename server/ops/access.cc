@@ -25,10 +25,12 @@ absl::StatusOr<Transfer> AdmitTransfer(Client& client, const Tensor& tensor, int
                            size, FormatSize(kMaxTransferBytes));
   }
   FERRY_ASSIGN_OR_RETURN(Budget::Charge charge, client.transfer_budget()->Reserve(size));
-  return Transfer{
-      {.shape = {size}, .storage = tensor.storage, .offset_bytes = tensor.offset_bytes + offset},
-      client.transfer_budget(),
-      std::move(charge)};
+  return Transfer{{.shape = {size},
+                   .storage = tensor.storage,
+                   .offset_bytes = tensor.offset_bytes + offset,
+                   .read_only = tensor.read_only},
+                  client.transfer_budget(),
+                  std::move(charge)};
 }
 
 }  // namespace
@@ -51,7 +53,7 @@ absl::StatusOr<Op> Read(const Caller& caller, v1::ReadRequest& request,
                          const Launcher& launch, Done done) {
               response.mutable_data()->resize(from.bytes());
               auto* to = reinterpret_cast<std::byte*>(response.mutable_data()->data());
-              launch(device, CopyKernel{{{from.data, {to}}}, from.bytes()}, std::move(done));
+              launch(device, CopyKernel{{{from.data, {to}, from.bytes()}}}, std::move(done));
             }};
 }
 
@@ -63,8 +65,8 @@ absl::StatusOr<Op> Write(const Caller& caller, v1::WriteRequest& request, v1::Wr
       AdmitTransfer(*caller.client, tensor, request.offset_bytes(), request.data().size()));
   const Tensor range = transfer.range;
   const auto data = std::make_shared<std::string>(std::move(*request.mutable_data()));
-  const CopyKernel kernel = {{{reinterpret_cast<const std::byte*>(data->data()), {range.data()}}},
-                             range.bytes()};
+  const CopyKernel kernel = {
+      {{reinterpret_cast<const std::byte*>(data->data()), {range.data()}, range.bytes()}}};
   return Op{.stream = StreamId::kNone,
             .writes = {range},
             .held = {std::make_shared<Transfer>(std::move(transfer)), data},
@@ -82,6 +84,7 @@ absl::StatusOr<v1::PinResponse> Pin(const Caller& caller, const v1::PinRequest& 
     response.set_arena_size_bytes(storage.arena_size);
     response.set_offset_bytes(storage.data - storage.arena->base());
     response.set_size_bytes(storage.size);
+    response.set_read_only(storage.protection == Protection::kReadOnly);
   }
   for (const uint64_t id : tensors.TakeDroppedArenas()) response.add_dropped_arena_ids(id);
   return response;

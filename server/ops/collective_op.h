@@ -4,25 +4,28 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
-#include "core/collective.h"
 #include "proto/groups.pb.h"
-#include "server/comm/communicator.h"
 #include "server/exec/op.h"
+#include "server/ops/collective_call.h"
 #include "server/ops/node.h"
 
 namespace ferry::server {
 
-// One rank's checked call.
-struct CollectiveCall {
-  Collective collective;
-  RankBuffers buffers;
-  std::vector<Tensor> reads;
-  std::vector<Tensor> writes;
-  absl::AnyInvocable<void()> undo;  // Optional; runs if the op fails.
-};
+absl::StatusOr<Seat> FindSeat(const Caller& caller, const v1::CollectiveOptions& options);
 
-absl::StatusOr<Op> MakeCollectiveOp(
-    const Caller& caller, const v1::TaskOptions& task, const v1::CollectiveOptions& options,
-    absl::string_view name, absl::FunctionRef<absl::StatusOr<CollectiveCall>(const Seat&)> check);
+// Refuses what the client's library has refused, and options that do not go together.
+absl::Status CheckOptions(const v1::TaskOptions& task, const v1::CollectiveOptions& options);
+
+// `check` completes the call from the request.
+absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions& task,
+                                    const v1::CollectiveOptions& options, Collective::Kind kind,
+                                    absl::FunctionRef<absl::Status(CollectiveCall&)> check);
+
+template <typename Request>
+absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const Request& request,
+                                    Collective::Kind kind,
+                                    absl::FunctionRef<absl::Status(CollectiveCall&)> check) {
+  return MakeCollectiveOp(caller, request.task(), request.collective(), kind, check);
+}
 
 }  // namespace ferry::server

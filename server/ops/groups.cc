@@ -22,8 +22,8 @@ absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller& caller,
 
 absl::StatusOr<Op> Barrier(const Caller& caller, v1::BarrierRequest& request,
                            v1::BarrierResponse&) {
-  return MakeCollectiveOp(caller, request.task(), request.collective(), "barrier",
-                          [](const Seat&) { return CollectiveCall(); });
+  return MakeCollectiveOp(caller, request, Collective::Kind::kBarrier,
+                          [](CollectiveCall&) { return absl::OkStatus(); });
 }
 
 }  // namespace ferry::server::ops

@@ -29,15 +29,11 @@ absl::Status TakeIntervals(const Caller& caller, v1::Intervals& given, IntervalW
   int64_t count = 0;
   if (given.has_tensor()) {
     FERRY_ASSIGN_OR_RETURN(const Tensor list,
-                           Resolve(*caller.client, given.tensor(), "the intervals"));
+                           ResolveOnHost(*caller.client, given.tensor(), "the intervals"));
     if (!given.bounds().empty()) {
       return InvalidArgument("the intervals are given twice; give bounds or a tensor");
     }
-    if (list.dtype != DType::kInt64 || list.shape.size() != 2 || list.shape[1] != 2 ||
-        list.device().id() != DeviceId()) {
-      return InvalidArgument("the intervals are %s on %s; they must be int64[n,2] on cpu",
-                             list.ToString(), list.device().id().ToString());
-    }
+    FERRY_RETURN_IF_ERROR(IntervalPlan::CheckList(list.dtype, list.shape));
     data = list.data();
     count = list.shape[0];
     op.reads.push_back(list);
@@ -49,10 +45,6 @@ absl::Status TakeIntervals(const Caller& caller, v1::Intervals& given, IntervalW
     work.bounds.Swap(given.mutable_bounds());
     data = work.bounds.data();
     count = work.bounds.size() / 2;
-  }
-  if (count > kMaxIntervals) {
-    return InvalidArgument("%d intervals are past the limit of %d; split them over several ops",
-                           count, kMaxIntervals);
   }
   work.intervals = {static_cast<const Interval*>(data), static_cast<size_t>(count)};
 
@@ -72,12 +64,7 @@ absl::StatusOr<IntervalsKernel> MakeKernel(IntervalWork& work) {
   if (!work.packed) {
     FERRY_ASSIGN_OR_RETURN(work.packed, work.make_packed(plan.packed_count()));
   }
-  if (work.packed->numel() != plan.packed_count()) {
-    return InvalidArgument(
-        "the %d intervals cover %d elements, but the packed tensor %s has %d; they must be equal",
-        work.intervals.size(), plan.packed_count(),
-        FormatTensor(work.packed->dtype, work.packed->shape), work.packed->numel());
-  }
+  FERRY_RETURN_IF_ERROR(plan.CheckPacked(work.packed->dtype, work.packed->shape));
   return IntervalsKernel{std::make_shared<IntervalPlan>(std::move(plan)), work.whole.data,
                          work.packed->data, SizeOf(work.whole.dtype)};
 }
@@ -107,10 +94,7 @@ absl::StatusOr<Op> CopyBetween(const Caller& caller, Request& request, Direction
                          Resolve(*caller.client, request.source(), "the source"));
   FERRY_ASSIGN_OR_RETURN(const Tensor destination,
                          Resolve(*caller.client, request.destination(), "the destination"));
-  if (source.dtype != destination.dtype) {
-    return InvalidArgument("the source is %s and the destination %s; cast one with a move first",
-                           NameOf(source.dtype), NameOf(destination.dtype));
-  }
+  FERRY_RETURN_IF_ERROR(CheckSameDType(source.dtype, destination.dtype));
   FERRY_RETURN_IF_ERROR(CheckSeparate(source, destination));
   const bool slicing = direction == Direction::kSlice;
   auto work = std::make_unique<IntervalWork>(

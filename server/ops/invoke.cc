@@ -1,13 +1,23 @@
 #include "server/ops/invoke.h"
 
+#include <algorithm>
+#include <optional>
+
 #include "core/wire.h"
 #include "server/ops/operands.h"
 
 namespace ferry::server {
 namespace {
 
+struct Waiter {
+  Reply<TaskId> reply;
+  std::optional<std::stop_callback<std::function<void()>>> on_hang_up;
+};
+
 absl::StatusOr<TaskId> Enqueue(Client& client, const v1::TaskOptions& options, Op& op,
                                Done& on_end) {
+  const auto shared = std::ranges::find_if(op.writes, &Tensor::read_only);
+  if (shared != op.writes.end()) return ReadOnlyError();
   if (options.has_timeout()) {
     FERRY_ASSIGN_OR_RETURN(op.timeout, FromProto(options.timeout()));
   }
@@ -16,14 +26,16 @@ absl::StatusOr<TaskId> Enqueue(Client& client, const v1::TaskOptions& options, O
 
 }  // namespace
 
-void SubmitOp(Client& client, const v1::TaskOptions& options,
+void SubmitOp(const Caller& caller, const v1::TaskOptions& options,
               absl::FunctionRef<absl::StatusOr<Op>()> prepare, std::shared_ptr<void> keep,
               Reply<TaskId> reply) {
-  const auto shared_reply = std::make_shared<Reply<TaskId>>(std::move(reply));
+  Client& client = *caller.client;
+  const auto waiter = std::make_shared<Waiter>();
+  waiter->reply = std::move(reply);
   Done on_end;
   if (IsSync(options)) {
-    on_end = [shared_reply](const absl::Status& outcome) {
-      (*shared_reply)(outcome.ok() ? absl::StatusOr<TaskId>(0) : outcome);
+    on_end = [waiter](const absl::Status& outcome) {
+      waiter->reply(outcome.ok() ? absl::StatusOr<TaskId>(0) : outcome);
     };
   }
 
@@ -36,7 +48,15 @@ void SubmitOp(Client& client, const v1::TaskOptions& options,
     return enqueued;
   }();
 
-  if (!task.ok() || !IsSync(options)) (*shared_reply)(task);
+  if (task.ok() && IsSync(options)) {
+    // The caller never learns the task's id, so hanging up is its one way to cancel.
+    waiter->on_hang_up.emplace(caller.hung_up, [client = caller.client, id = *task] {
+      const std::shared_ptr<Client> alive = client;  // Ending the task destroys this callback.
+      alive->tasks().Cancel(id).IgnoreError();
+    });
+  } else {
+    waiter->reply(task);
+  }
   client.tasks().StartReady();
 }
 

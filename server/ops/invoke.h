@@ -12,7 +12,7 @@ namespace ferry::server {
 
 // Submits the op that `prepare` returns. Replies with 0 when a synchronous op has ended, or with
 // the task's id when an asynchronous one has been accepted. `keep` lives as long as the op.
-void SubmitOp(Client& client, const v1::TaskOptions& options,
+void SubmitOp(const Caller& caller, const v1::TaskOptions& options,
               absl::FunctionRef<absl::StatusOr<Op>()> prepare, std::shared_ptr<void> keep,
               Reply<TaskId> reply);
 
@@ -33,8 +33,7 @@ void Invoke(absl::StatusOr<Op> (*function)(const Caller&, Request&, Response&),
             const Caller& caller, Request& request, Reply<Response> reply) {
   const auto response = std::make_shared<Response>();
   SubmitOp(
-      *caller.client, request.task(), [&] { return function(caller, request, *response); },
-      response,
+      caller, request.task(), [&] { return function(caller, request, *response); }, response,
       [response, reply = std::move(reply)](absl::StatusOr<TaskId> task) mutable {
         if (!task.ok()) return reply(task.status());
         if (*task == 0) return reply(std::move(*response));

@@ -4,6 +4,14 @@
 namespace ferry::server::ops {
 namespace {
 
+Op Copy(const Tensor& source, const Tensor& destination) {
+  // Only a GPU's queue can reach both its own memory and the host's.
+  Device& device = destination.device().id() == DeviceId() ? source.device() : destination.device();
+  return {.reads = {source},
+          .writes = {destination},
+          .start = RunKernel(device, CastKernel{source.view(), destination.view()})};
+}
+
 // Copies `source` into `destination`, and leaves the handle `id` with `replacement`.
 //
 // The handle changes now, so that ops accepted after this one see it as the move leaves it. If the
@@ -11,17 +19,14 @@ namespace {
 Op CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id, const Tensor& source,
                   const Tensor& destination, const Tensor& replacement) {
   client->tensors().Replace(id, source.storage.get(), replacement);
-  // Only a GPU's queue can reach both its own memory and the host's.
-  Device& device = destination.device().id() == DeviceId() ? source.device() : destination.device();
-  return {
-      .reads = {source},
-      .writes = {destination, replacement},
-      .start = RunKernel(device, CastKernel{source.view(), destination.view()}),
-      .finish = [client, id, source, storage = replacement.storage](const absl::Status& outcome) {
-        if (outcome.ok()) return;
-        storage->abandoned = true;
-        client->tensors().Replace(id, storage.get(), source);
-      }};
+  Op op = Copy(source, destination);
+  op.writes.push_back(replacement);
+  op.finish = [client, id, source, storage = replacement.storage](const absl::Status& outcome) {
+    if (outcome.ok()) return;
+    storage->abandoned = true;
+    client->tensors().Replace(id, storage.get(), source);
+  };
+  return op;
 }
 
 }  // namespace
@@ -33,23 +38,27 @@ absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
   FERRY_ASSIGN_OR_RETURN(const Tensor destination,
                          Resolve(client, request.destination(), "the destination"));
   const uint64_t id = request.source().id();
+  FERRY_ASSIGN_OR_RETURN(const Tensor whole, client.tensors().Find(id));
+  *response.mutable_source() = DescribeTensor(id, whole);
   if (id == request.destination().id() && source.data() == destination.data() &&
-      source.shape == destination.shape) {
-    FERRY_ASSIGN_OR_RETURN(const Tensor whole, client.tensors().Find(id));
-    *response.mutable_source() = DescribeTensor(id, whole);
+      source.dtype == destination.dtype && source.shape == destination.shape) {
     return Op{.start = DoNothing};
-  }
-  if (request.source().has_view()) {
-    return InvalidArgument("the source is a view, which cannot be emptied; move a whole tensor");
-  }
-  if (id == request.destination().id()) {
-    return InvalidArgument("the destination is a view of the source; use separate memory");
   }
   if (!BroadcastsTo(source.shape, destination.shape)) {
     return InvalidArgument(
         "cannot move %s into %s; from the right, each of the source's sizes must be 1 or the "
         "destination's",
         source.ToString(), destination.ToString());
+  }
+  if (request.keep_source()) {
+    if (Overlap(source, destination)) return CheckSeparate(source, destination);
+    return Copy(source, destination);
+  }
+  if (request.source().has_view()) {
+    return InvalidArgument("the source is a view, which cannot be emptied; move a whole tensor");
+  }
+  if (id == request.destination().id()) {
+    return InvalidArgument("the destination is a view of the source; use separate memory");
   }
 
   FERRY_ASSIGN_OR_RETURN(Tensor emptied,

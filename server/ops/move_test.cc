@@ -79,7 +79,7 @@ class MoveTest : public testing::Test {
   } no_peers_;
   Cluster cluster_{{}, no_peers_, *loop_};
   BlockingPool blocking_;
-  GroupRegistry groups_{{cluster_, *loop_, blocking_, memory_.host()}};
+  GroupRegistry groups_{{cluster_, *loop_, blocking_, memory_}};
   Node node_ = {threads_, memory_, clients_, cluster_, groups_};
   std::shared_ptr<Client> client_;
   uint64_t id_ = 0;

@@ -23,6 +23,18 @@ void DescribeProcess(v1::NodeStatus& status) {
   *status.mutable_cpu_time() = ToProto(absl::DurationFromTimespec(cpu_time));
 }
 
+void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
+  const std::shared_ptr<Group> group = node.groups.FindEpoch(offer.epoch_id());
+  if (group == nullptr) return reply(absl::AbortedError("it has closed the group"));
+  group->mailroom().HearOffer(
+      offer, [reply = std::move(reply)](const absl::StatusOr<uint64_t>& link_tag) mutable {
+        if (!link_tag.ok()) return reply(link_tag.status());
+        v1::PeerResponse response;
+        response.set_link_tag(*link_tag);
+        reply(std::move(response));
+      });
+}
+
 }  // namespace
 
 void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
@@ -75,6 +87,8 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
         response.add_late_ranks(rank);
       }
     }
+  } else if (request.has_offer()) {
+    return ServeOffer(node, request.offer(), std::move(reply));
   } else {
     return node.cluster.Serve(request, std::move(reply));
   }

@@ -9,11 +9,17 @@ absl::StatusOr<Tensor> Lookup(Client& client, const v1::TensorRef& ref) {
   FERRY_ASSIGN_OR_RETURN(Tensor tensor, client.tensors().Find(ref.id()));
   if (!ref.has_view()) return tensor;
   FERRY_ASSIGN_OR_RETURN(Shape shape, FromProto(ref.view().shape()));
-  FERRY_RETURN_IF_ERROR(CheckViewBounds(ref.view().offset(), ElementCount(shape), tensor.numel()));
-  return Tensor{.dtype = tensor.dtype,
+  DType dtype = tensor.dtype;
+  if (ref.view().dtype() != v1::DTYPE_UNSPECIFIED) {
+    FERRY_ASSIGN_OR_RETURN(dtype, FromProto(ref.view().dtype()));
+  }
+  FERRY_RETURN_IF_ERROR(
+      CheckViewBounds(ref.view().offset(), ElementCount(shape), tensor.bytes() / SizeOf(dtype)));
+  return Tensor{.dtype = dtype,
                 .shape = std::move(shape),
                 .storage = std::move(tensor.storage),
-                .offset_bytes = ref.view().offset() * SizeOf(tensor.dtype)};
+                .offset_bytes = ref.view().offset() * SizeOf(dtype),
+                .read_only = tensor.read_only};
 }
 
 }  // namespace
@@ -25,6 +31,13 @@ absl::StatusOr<Tensor> Resolve(Client& client, const v1::TensorRef& ref, absl::s
   return tensor;
 }
 
+absl::StatusOr<Tensor> ResolveOnHost(Client& client, const v1::TensorRef& ref,
+                                     absl::string_view role) {
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Resolve(client, ref, role));
+  if (tensor.device().id() == DeviceId()) return tensor;
+  return InvalidArgument("%s is on %s; move it to cpu", role, tensor.device().id().ToString());
+}
+
 v1::TensorInfo DescribeTensor(uint64_t id, const Tensor& tensor) {
   v1::TensorInfo info;
   info.set_id(id);
@@ -32,6 +45,7 @@ v1::TensorInfo DescribeTensor(uint64_t id, const Tensor& tensor) {
   *info.mutable_shape() = ToProto(tensor.shape);
   info.set_device(tensor.device().id().ToString());
   if (tensor.shard) *info.mutable_shard() = ToProto(*tensor.shard);
+  info.set_read_only(tensor.read_only);
   return info;
 }
 

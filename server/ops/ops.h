@@ -51,5 +51,25 @@ absl::StatusOr<Op> Barrier(const Caller&, v1::BarrierRequest&, v1::BarrierRespon
 
 // all_gather.cc
 absl::StatusOr<Op> AllGather(const Caller&, v1::AllGatherRequest&, v1::AllGatherResponse&);
+absl::StatusOr<Op> AllGatherShared(const Caller&, v1::AllGatherSharedRequest&,
+                                   v1::AllGatherSharedResponse&);
+
+// reduce.cc
+absl::StatusOr<Op> AllReduce(const Caller&, v1::AllReduceRequest&, v1::AllReduceResponse&);
+absl::StatusOr<Op> Reduce(const Caller&, v1::ReduceRequest&, v1::ReduceResponse&);
+absl::StatusOr<Op> ReduceScatter(const Caller&, v1::ReduceScatterRequest&,
+                                 v1::ReduceScatterResponse&);
+
+// broadcast.cc
+absl::StatusOr<Op> Broadcast(const Caller&, v1::BroadcastRequest&, v1::BroadcastResponse&);
+
+// exchange.cc
+absl::StatusOr<Op> Gather(const Caller&, v1::GatherRequest&, v1::GatherResponse&);
+absl::StatusOr<Op> Scatter(const Caller&, v1::ScatterRequest&, v1::ScatterResponse&);
+absl::StatusOr<Op> AllToAll(const Caller&, v1::AllToAllRequest&, v1::AllToAllResponse&);
+
+// send_recv.cc
+absl::StatusOr<Op> Send(const Caller&, v1::SendRequest&, v1::SendResponse&);
+absl::StatusOr<Op> Recv(const Caller&, v1::RecvRequest&, v1::RecvResponse&);
 
 }  // namespace ferry::server::ops

@@ -6,28 +6,38 @@
 
 // CALL(service, method, field): `method` is also the function in ops.h, and `field` is the member
 // of Call and Result.
-#define FERRY_CLIENT_CALLS(CALL)             \
-  CALL(Clients, Renew, renew)                \
-  CALL(Clients, Disconnect, disconnect)      \
-  CALL(Tensors, Allocate, allocate)          \
-  CALL(Tensors, Describe, describe)          \
-  CALL(Tensors, Free, free)                  \
-  CALL(Tensors, Read, read)                  \
-  CALL(Tensors, Write, write)                \
-  CALL(Tensors, Pin, pin)                    \
-  CALL(Tensors, Unpin, unpin)                \
-  CALL(Tensors, Synchronize, synchronize)    \
-  CALL(Tasks, WaitTask, wait_task)           \
-  CALL(Tasks, CancelTask, cancel_task)       \
-  CALL(Ops, Move, move)                      \
-  CALL(Ops, MoveToDevice, move_to_device)    \
-  CALL(Ops, SliceIntervals, slice_intervals) \
-  CALL(Ops, SetIntervals, set_intervals)     \
-  CALL(Ops, ConvertFp8, convert_fp8)         \
-  CALL(Groups, JoinGroup, join_group)        \
-  CALL(Groups, LeaveGroup, leave_group)      \
-  CALL(Groups, AllGather, all_gather)        \
-  CALL(Groups, Barrier, barrier)
+#define FERRY_CLIENT_CALLS(CALL)                   \
+  CALL(Clients, Renew, renew)                      \
+  CALL(Clients, Disconnect, disconnect)            \
+  CALL(Tensors, Allocate, allocate)                \
+  CALL(Tensors, Describe, describe)                \
+  CALL(Tensors, Free, free)                        \
+  CALL(Tensors, Read, read)                        \
+  CALL(Tensors, Write, write)                      \
+  CALL(Tensors, Pin, pin)                          \
+  CALL(Tensors, Unpin, unpin)                      \
+  CALL(Tensors, Synchronize, synchronize)          \
+  CALL(Tasks, WaitTask, wait_task)                 \
+  CALL(Tasks, CancelTask, cancel_task)             \
+  CALL(Ops, Move, move)                            \
+  CALL(Ops, MoveToDevice, move_to_device)          \
+  CALL(Ops, SliceIntervals, slice_intervals)       \
+  CALL(Ops, SetIntervals, set_intervals)           \
+  CALL(Ops, ConvertFp8, convert_fp8)               \
+  CALL(Groups, JoinGroup, join_group)              \
+  CALL(Groups, LeaveGroup, leave_group)            \
+  CALL(Groups, AllGather, all_gather)              \
+  CALL(Groups, Barrier, barrier)                   \
+  CALL(Groups, AllGatherShared, all_gather_shared) \
+  CALL(Groups, AllReduce, all_reduce)              \
+  CALL(Groups, Reduce, reduce)                     \
+  CALL(Groups, ReduceScatter, reduce_scatter)      \
+  CALL(Groups, Broadcast, broadcast)               \
+  CALL(Groups, Gather, gather)                     \
+  CALL(Groups, Scatter, scatter)                   \
+  CALL(Groups, AllToAll, all_to_all)               \
+  CALL(Groups, Send, send)                         \
+  CALL(Groups, Recv, recv)
 
 namespace ferry::server {
 

@@ -27,7 +27,7 @@ void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client) {
 }
 
 void SubmitStream::DispatchCalls() {
-  const Caller caller = {node_, client_};
+  Caller caller = {node_, client_};
   while (true) {
     {
       const std::lock_guard lock(mutex_);
@@ -41,6 +41,8 @@ void SubmitStream::DispatchCalls() {
         return;
       }
       ++unanswered_;
+      const uint64_t id = request_.calls(next_call_).id();
+      caller.hung_up = id == 0 ? std::stop_token() : hang_ups_[id].get_token();
     }
     client_->Touch();
     Dispatch(caller, *request_.mutable_calls(next_call_++),
@@ -49,15 +51,26 @@ void SubmitStream::DispatchCalls() {
 }
 
 void SubmitStream::OnRead(bool ok) {
-  if (ok) return DispatchCalls();
+  if (ok) {
+    for (const uint64_t id : request_.cancelled_call_ids()) HangUp(id);
+    return DispatchCalls();
+  }
   client_->RemoveEndHook(end_hook_);
   if (client_->options().end_with_stream) node_.clients.End(*client_, "its connection closed");
   Close(absl::OkStatus());
 }
 
+void SubmitStream::HangUp(uint64_t call_id) {
+  std::unique_lock lock(mutex_);
+  const auto call = hang_ups_.extract(call_id);
+  lock.unlock();
+  if (call) call.mapped().request_stop();
+}
+
 void SubmitStream::OnResult(v1::Result result) {
   const std::lock_guard lock(mutex_);
   --unanswered_;
+  hang_ups_.erase(result.id());
   if (result.id() != 0 && !broken_) {
     outbox_bytes_ += Footprint(result);
     outbox_.push_back(std::move(result));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -31,6 +32,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
  private:
   void DispatchCalls();
   void OnRead(bool ok);
+  void HangUp(uint64_t call_id);
   void OnResult(v1::Result result);
   void OnWritten(bool ok);
   void Close(absl::Status status);
@@ -50,6 +52,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   std::deque<v1::Result> outbox_;
   int64_t outbox_bytes_ = 0;
   int64_t unanswered_ = 0;
+  std::map<uint64_t, std::stop_source> hang_ups_;  // By unanswered call.
   bool paused_ = false;
   bool writing_ = false;
   bool broken_ = false;

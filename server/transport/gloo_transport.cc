@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
@@ -16,6 +17,7 @@ namespace ferry::server {
 namespace {
 
 using Buffer = gloo::transport::UnboundBuffer;
+using Buffers = std::vector<std::unique_ptr<Buffer>>;
 
 // Gloo waits five times as long for each connection.
 constexpr std::chrono::seconds kConnectTimeout(2);
@@ -69,17 +71,18 @@ class GlooTransport : public Transport {
     // To Gloo, a wait that is too long overflows, and one of 0 has expired.
     const auto limit = absl::ToChronoMilliseconds(
         std::clamp(timeout, absl::Milliseconds(1), absl::Hours(100'000)));
-    absl::Status status = Post(tag, sends, receives);
+    Buffers posted;
+    absl::Status status = Post(tag, sends, receives, posted);
     for (size_t i = 0; status.ok() && i < receives.size(); ++i) {
-      status = OnLink(receives[i].node, [&] { return posted_[i]->waitRecv(limit); });
+      status = OnLink(receives[i].node, [&] { return posted[i]->waitRecv(limit); });
     }
     for (size_t i = 0; status.ok() && i < sends.size(); ++i) {
-      status = OnLink(sends[i].node, [&] { return posted_[receives.size() + i]->waitSend(limit); });
+      status = OnLink(sends[i].node, [&] { return posted[receives.size() + i]->waitSend(limit); });
     }
     // A receive whose wait has failed is still posted, and would take late bytes.
     if (!status.ok()) Abort();
     const std::lock_guard lock(mutex_);
-    posted_.clear();
+    running_.erase(&posted);
     return status;
   }
 
@@ -88,23 +91,26 @@ class GlooTransport : public Transport {
       const std::lock_guard lock(mutex_);
       aborted_ = true;
       // Closing a pair wakes no waiter.
-      for (const std::unique_ptr<Buffer>& buffer : posted_) {
-        buffer->abortWaitRecv();
-        buffer->abortWaitSend();
+      for (const Buffers* posted : running_) {
+        for (const std::unique_ptr<Buffer>& buffer : *posted) {
+          buffer->abortWaitRecv();
+          buffer->abortWaitSend();
+        }
       }
     }
     for (const int node : others_) context_->getPair(node)->close();
   }
 
  private:
-  // Fills `posted_` with the receives, and then the sends.
-  absl::Status Post(uint64_t tag, absl::Span<const Send> sends,
-                    absl::Span<const Receive> receives) {
+  // Fills `posted` with the receives, and then the sends.
+  absl::Status Post(uint64_t tag, absl::Span<const Send> sends, absl::Span<const Receive> receives,
+                    Buffers& posted) {
     const std::lock_guard lock(mutex_);
     if (aborted_) return absl::CancelledError("the links were aborted");
+    running_.insert(&posted);
     for (const Receive& receive : receives) {
       FERRY_RETURN_IF_ERROR(OnLink(receive.node, [&] {
-        posted_.emplace_back(context_->createUnboundBuffer(receive.data, receive.size))
+        posted.emplace_back(context_->createUnboundBuffer(receive.data, receive.size))
             ->recv(receive.node, tag);
         return true;
       }));
@@ -112,7 +118,7 @@ class GlooTransport : public Transport {
     for (const Send& send : sends) {
       FERRY_RETURN_IF_ERROR(OnLink(send.node, [&] {
         auto* data = const_cast<std::byte*>(send.data);
-        posted_.emplace_back(context_->createUnboundBuffer(data, send.size))->send(send.node, tag);
+        posted.emplace_back(context_->createUnboundBuffer(data, send.size))->send(send.node, tag);
         return true;
       }));
     }
@@ -124,7 +130,7 @@ class GlooTransport : public Transport {
   std::vector<std::string> addresses_;
 
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Buffer>> posted_;  // Only Transfer() changes it.
+  std::set<const Buffers*> running_;  // By Transfer().
   bool aborted_ = false;
 };
 

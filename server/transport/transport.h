@@ -16,8 +16,13 @@ namespace ferry::server {
 // For the transfers of a collective, whose task has the deadline.
 inline constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();
 
-// One node's links to the other nodes of one epoch, which are numbered from 0. Abort() may be
-// called from any thread, the rest from one at a time. All of them block.
+// Collectives use their sequence numbers as tags. These are clear of those.
+inline constexpr uint64_t kFirstSendTag = uint64_t{1} << 63;
+inline constexpr uint64_t kFarewellTag = ~uint64_t{1};
+inline constexpr uint64_t kGreetingTag = ~uint64_t{0};
+
+// One node's links to the other nodes of one epoch, which are numbered from 0. Any thread may call
+// Abort(), and once connected, several may call Transfer() with different tags. All methods block.
 //
 // After any error the links are closed for good, and no buffer is touched again. RanksAtFault() of
 // an error is the *node* whose link failed, if that is known.
@@ -48,7 +53,7 @@ class Transport {
   virtual absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
                                 absl::Span<const Receive> receives, absl::Duration timeout) = 0;
 
-  // Fails the running call, and every later one.
+  // Fails the running calls, and every later one.
   virtual void Abort() = 0;
 };
 

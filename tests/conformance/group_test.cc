@@ -132,7 +132,7 @@ TEST_P(GroupTest, OneRanksRefusalReachesTheOthers) {
       {"the output is int32[6]",
        [&] { return group.AllGather(Guarded(client, {6}, DType::kInt32), input); }},
       {"list has 1 tensors", [&] { return into({part}); }},
-      {"output 2 is float32[6]", [&] { return into({part, input, out}); }},
+      {"output 1 is float32[6]", [&] { return into({part, out, input}); }},
       {"rank 0's output overlaps rank 2's", [&] { return into({part, input, part}); }},
       {"the input overlaps rank 0's", [&] { return group.AllGather(out, part); }},
       {"freed", [&] { return group.AllGather(out, freed); }},

@@ -54,7 +54,7 @@ TEST_F(FerrydTest, RefusesASecondDaemonOnItsSocketOrPort) {
       StartDaemon({"--socket", socket_, "--listen=127.0.0.1:0", "--insecure"});
 
   const Outcome same_socket = RunProgram({kDaemonProgram, "--socket", socket_});
-  EXPECT_EQ(same_socket.exit_code, 1);
+  EXPECT_EQ(same_socket.exit_code, 3);
   EXPECT_THAT(same_socket.output, HasSubstr("is in use"));
 
   const Outcome same_port = RunProgram({kDaemonProgram, "--socket", folder_.Path("other"),

@@ -15,8 +15,8 @@ class CpuDevice : public Device {
   DeviceId id() const override { return id_; }
   int64_t granularity() const override { return sysconf(_SC_PAGESIZE); }
 
-  absl::StatusOr<std::unique_ptr<Arena>> Allocate(int64_t bytes) override {
-    return NewMemfdArena(bytes);
+  absl::StatusOr<std::unique_ptr<Arena>> Allocate(int64_t bytes, Protection protection) override {
+    return NewMemfdArena(bytes, protection);
   }
 
   absl::StatusOr<std::unique_ptr<Queue>> NewQueue() override { return NewCpuQueue(threads_); }

@@ -9,6 +9,7 @@
 #include "kernels/copy/copy.h"
 #include "kernels/fp8/fp8.h"
 #include "kernels/intervals/intervals.h"
+#include "kernels/reduce/reduce.h"
 
 namespace ferry::server {
 namespace {
@@ -31,21 +32,48 @@ Loop AsLoop(PrepareKernel kernel) {
           }};
 }
 
-// Steps through the sources' bytes, laid end to end.
-Loop AsLoop(CopyKernel kernel) {
-  int64_t copy_count = 0;
-  for (const CopyKernel::Source& source : kernel.sources) copy_count += std::ssize(source.to);
-  const StoreHint hint = StoreHintFor(copy_count * kernel.size);
-  const int64_t count = std::ssize(kernel.sources) * kernel.size;
-  return {count, 1, [kernel = std::move(kernel), hint](int64_t begin, int64_t end) {
-            while (begin < end) {
-              const CopyKernel::Source& source = kernel.sources[begin / kernel.size];
-              const int64_t offset = begin % kernel.size;
-              const int64_t size = std::min(end - begin, kernel.size - offset);
-              FanOut(source.from, source.to, offset, size, hint);
-              begin += size;
+// Steps through parts that are laid end to end, and calls `run(part, begin, end)` within each.
+template <typename Part, typename Run>
+Loop LoopOverParts(std::vector<Part> parts, int64_t Part::* length, int64_t bytes_per_step,
+                   Run run) {
+  std::vector<int64_t> starts = {0};
+  for (const Part& part : parts) starts.push_back(starts.back() + part.*length);
+  const int64_t count = starts.back();
+  return {count, bytes_per_step,
+          [parts = std::move(parts), starts = std::move(starts), run](int64_t begin, int64_t end) {
+            for (auto i = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
+                 starts[i] < end; ++i) {
+              run(parts[i], std::max(begin, starts[i]) - starts[i],
+                  std::min(end, starts[i + 1]) - starts[i]);
             }
           }};
+}
+
+Loop AsLoop(CopyKernel kernel) {
+  using Source = CopyKernel::Source;
+  int64_t written = 0;
+  for (const Source& source : kernel.sources) written += std::ssize(source.to) * source.size;
+  return LoopOverParts(
+      std::move(kernel.sources), &Source::size, 1,
+      [hint = StoreHintFor(written)](const Source& source, int64_t begin, int64_t end) {
+        FanOut(source.from, source.to, begin, end - begin, hint);
+      });
+}
+
+Loop AsLoop(ReduceKernel kernel) {
+  using Part = ReduceKernel::Part;
+  // A destination that was just read as a source is in the cache already.
+  int64_t written = 0;
+  for (const Part& part : kernel.parts) {
+    for (const std::byte* destination : part.destinations) {
+      if (std::ranges::count(part.sources, destination) == 0) written += part.count;
+    }
+  }
+  const StoreHint hint = StoreHintFor(written * SizeOf(kernel.spec.to));
+  return LoopOverParts(std::move(kernel.parts), &Part::count, SizeOf(kernel.spec.from),
+                       [spec = kernel.spec, hint](const Part& part, int64_t begin, int64_t end) {
+                         Reduce(spec, part.sources, part.destinations, begin, end, hint);
+                       });
 }
 
 Loop AsLoop(CastKernel kernel) {

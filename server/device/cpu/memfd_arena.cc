@@ -47,17 +47,24 @@ class MemfdArena : public Arena {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes) {
+absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes, Protection protection) {
   FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(1));
   UniqueFd fd(memfd_create("ferry-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* base = MAP_FAILED;
-  // Unsealed, a client could shrink the file, and our next access would take SIGBUS.
-  if (fd.valid() && ftruncate(fd.get(), bytes) == 0 &&
-      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
+  if (fd.valid() && ftruncate(fd.get(), bytes) == 0) {
     base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
   }
   if (base == MAP_FAILED) return ErrnoError("cannot allocate " + FormatSize(bytes));
-  return std::make_unique<MemfdArena>(std::move(fd), base, bytes);
+  const int file = fd.get();
+  auto arena = std::make_unique<MemfdArena>(std::move(fd), base, bytes);
+
+  // Unsealed, a client could shrink the file, and our next access would take SIGBUS. A read-only
+  // descriptor would protect nothing, since it can be reopened; the seal spares only our mapping.
+  const int write_seal = protection == Protection::kReadOnly ? F_SEAL_FUTURE_WRITE : 0;
+  if (fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL | write_seal) != 0) {
+    return ErrnoError("cannot seal an arena");
+  }
+  return arena;
 }
 
 }  // namespace ferry::server

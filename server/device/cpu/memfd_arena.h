@@ -6,6 +6,6 @@
 
 namespace ferry::server {
 
-absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes);
+absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes, Protection protection);
 
 }  // namespace ferry::server

@@ -1,0 +1,111 @@
+#include "client/cpp/stager.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "client/cpp/handle.h"
+#include "core/limits.h"
+#include "core/wire.h"
+
+namespace ferry::internal {
+namespace {
+
+constexpr int64_t kSmallestBuffer = 4 * kKiB;
+constexpr int64_t kLargestCachedBuffer = 1 * kMiB;
+constexpr int64_t kMostCachedBytes = 8 * kMiB;
+
+}  // namespace
+
+absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
+  v1::Call call;
+  *call.mutable_allocate() = std::move(request);
+  absl::StatusOr<v1::Result> result = connection_->Call(call);
+  if (absl::IsResourceExhausted(result.status())) {
+    {
+      const std::lock_guard lock(mutex_);
+      cached_.clear();
+      cached_bytes_ = 0;
+    }
+    result = connection_->Call(call);
+  }
+  FERRY_RETURN_IF_ERROR(result.status());
+  return Tensor(connection_, result->allocate().tensor());
+}
+
+absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing) {
+  const auto* array = std::get_if<Array>(&operand);
+  if (array == nullptr) return operand;
+  FERRY_RETURN_IF_ERROR(connection_->IsBusy().status());
+  FERRY_RETURN_IF_ERROR(CheckArray(*array));
+  if (for_writing) FERRY_RETURN_IF_ERROR(CheckWritable(*array));
+  FERRY_RETURN_IF_ERROR(AwaitClaims(*array));
+
+  const Extent extent = ExtentOf(*array);
+  ArenaMapper* const mapper = connection_->mapper();
+  const std::shared_ptr<const Pinned> pinned = mapper ? mapper->Find(extent.begin) : nullptr;
+  std::shared_ptr<Handle> handle = pinned ? pinned->handle.lock() : nullptr;
+  if (handle == nullptr) return operand;
+
+  const Tensor tensor(std::move(handle));
+  const auto start =
+      static_cast<int64_t>(extent.begin - reinterpret_cast<uintptr_t>(pinned->data.get()));
+  const int64_t width = SizeOf(array->dtype);
+  if (IsDense(*array) && start % width == 0) {
+    return tensor.View(start / width, array->shape, array->dtype);
+  }
+  FERRY_ASSIGN_OR_RETURN(
+      const Tensor spanned,
+      tensor.View(start, {static_cast<int64_t>(extent.end - extent.begin)}, DType::kUInt8));
+  FERRY_RETURN_IF_ERROR(spanned.MapWhenReady(for_writing).status());
+  return operand;
+}
+
+absl::Status Stager::AwaitClaims(const Array& array) {
+  const Extent extent = ExtentOf(array);
+  std::vector<Claim> nearby;
+  {
+    const std::lock_guard lock(mutex_);
+    std::ranges::copy_if(claims_, std::back_inserter(nearby),
+                         [&](const Claim& claim) { return claim.extent.Overlaps(extent); });
+  }
+  for (const Claim& claim : nearby) {
+    if (!Overlap(claim.array, array)) continue;
+    FERRY_RETURN_IF_ERROR(connection_->channel().interrupter().Await(claim.released).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> Stager::TakeBuffer(int64_t size) {
+  if (size <= kLargestCachedBuffer) {
+    size = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(size, kSmallestBuffer)));
+    const std::lock_guard lock(mutex_);
+    if (auto buffer = cached_.extract(size)) {
+      cached_bytes_ -= size;
+      return std::move(buffer.mapped());
+    }
+  }
+  v1::AllocateRequest request;
+  request.set_dtype(v1::DTYPE_UINT8);
+  request.add_shape(size);
+  return Allocate(std::move(request));
+}
+
+void Stager::ReturnBuffer(Tensor buffer) {
+  const int64_t size = buffer.nbytes();
+  const std::lock_guard lock(mutex_);
+  if (size > kLargestCachedBuffer || cached_bytes_ + size > kMostCachedBytes) return;
+  cached_.emplace(size, std::move(buffer));
+  cached_bytes_ += size;
+}
+
+Stager::Claims::iterator Stager::AddClaim(Claim claim) {
+  const std::lock_guard lock(mutex_);
+  return claims_.insert(claims_.end(), std::move(claim));
+}
+
+void Stager::RemoveClaim(Claims::iterator claim) {
+  const std::lock_guard lock(mutex_);
+  claims_.erase(claim);
+}
+
+}  // namespace ferry::internal

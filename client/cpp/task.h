@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <memory>
+
+#include "absl/time/time.h"
+#include "core/status.h"
+
+namespace ferry {
+
+namespace internal {
+class Connection;
+}
+
+// A collective that has been accepted. Dropping this does not stop it. Any thread may call any
+// method.
+class Task {
+ public:
+  // Blocks until it has ended, and returns its outcome, as often as asked. If `timeout` passes
+  // first, that is DeadlineExceeded, and the task goes on, as it does if the wait is interrupted.
+  absl::Status Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+  bool done() const;
+
+  // Unless the task has ended, this ends the group, on all ranks.
+  void Cancel() const;
+
+  // Who sent, once a Recv has succeeded.
+  int source_rank() const;
+
+ private:
+  friend class Group;
+
+  struct Outcome {
+    absl::Status status;
+    int source_rank = -1;
+  };
+  struct Running {
+    std::shared_ptr<internal::Connection> connection;  // Also keeps the seat.
+    std::function<void(internal::Connection&)> cancel;
+    std::shared_future<Outcome> end;
+  };
+
+  std::shared_ptr<const Running> running_;  // Null if it had ended when the call returned.
+  int source_rank_ = -1;                    // If it was known by then.
+};
+
+}  // namespace ferry

@@ -1,0 +1,371 @@
+#include "server/comm/mailroom.h"
+
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "core/limits.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace ferry::server {
+
+struct Mailroom::Post {
+  int rank() const { return is_send ? route.source : route.destination; }
+  int peer() const { return is_send ? route.destination : route.source; }
+
+  Route route;
+  bool is_send = false;
+  Parcel parcel = TensorView();
+  Reply<int> reply;
+  bool started = false;
+  bool offered = false;
+  bool settled = false;
+};
+
+namespace {
+
+// Pops a queue's first post, and drops the queue if that was its last, since tags are countless.
+template <typename Queues>
+auto PopFirst(Queues& queues, typename Queues::iterator queue) {
+  auto first = std::move(queue->second.front());
+  queue->second.pop_front();
+  if (queue->second.empty()) queues.erase(queue);
+  return first;
+}
+
+Mailroom::Parcel ParcelOf(const v1::PeerRequest::Offer& offer) {
+  if (!offer.refusal().empty()) return absl::InvalidArgumentError(offer.refusal());
+  FERRY_ASSIGN_OR_RETURN(const DType dtype, FromProto(offer.dtype()));
+  FERRY_ASSIGN_OR_RETURN(Shape shape, FromProto(offer.shape()));
+  return TensorView{nullptr, dtype, std::move(shape)};
+}
+
+}  // namespace
+
+Mailroom::Mailroom(Placement placement, EpochPeers peers, const GroupServices& services)
+    : placement_(std::move(placement)),
+      peers_(std::move(peers)),
+      loop_(services.loop),
+      blocking_(services.blocking) {}
+
+void Mailroom::Open(std::unique_ptr<Queue> queue, std::shared_ptr<Transport> transport,
+                    std::function<void(absl::Status)> end_epoch) {
+  const std::lock_guard lock(mutex_);
+  queue_ = std::move(queue);
+  transport_ = std::move(transport);
+  end_epoch_ = std::move(end_epoch);
+}
+
+void Mailroom::Close() {
+  std::shared_ptr<Transport> destroyed_unlocked;
+  const std::lock_guard lock(mutex_);
+  destroyed_unlocked = std::move(transport_);
+}
+
+absl::StatusOr<Mailroom::PostPtr> Mailroom::Reserve(Route route, bool is_send) {
+  const auto post = std::make_shared<Post>(Post{route, is_send});
+  std::unique_lock lock(mutex_);
+  FERRY_RETURN_IF_ERROR(FindObstacle(route));
+  // Refused calls open no task, so the limit on tasks does not bound them.
+  const int64_t limit = int64_t{2} * kMaxOpenTasks * std::ssize(placement_.local_ranks());
+  if (queued_count_ < limit) {
+    ++queued_count_;
+    ++unfinished_[post->rank()];
+    (is_send ? sends_ : receives_)[route].push_back(post);
+    return post;
+  }
+  lock.unlock();
+  const absl::Status error = PeerLostError(
+      absl::StrFormat(
+          "rank %d of %s ran past the limit of %d unanswered calls; join the group again",
+          post->rank(), peers_.GroupName(), limit),
+      {post->rank()});
+  end_epoch_(error);
+  return error;
+}
+
+void Mailroom::Start(const PostPtr& post, Parcel parcel, Reply<int> reply) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  post->parcel = std::move(parcel);
+  post->reply = std::move(reply);
+  post->started = true;
+  const Route route = post->route;
+  // A post that is stuck has left its queue, unless it is a send whose offer will be turned down.
+  const absl::Status obstacle = post->is_send ? aborted_ : FindObstacle(route);
+  if (!post->reply || !obstacle.ok()) Settle(*post, obstacle, after);
+  post->is_send ? OfferNext(route, after) : Match(route.destination, route.tag, after);
+}
+
+void Mailroom::Interrupt(const PostPtr& post, const absl::Status& reason) {
+  std::unique_lock lock(mutex_);
+  if (post->settled) return;
+  const int peer = post->peer();
+  const std::string call = absl::StrFormat(
+      "%s %s with tag %d in %s", post->is_send ? "send to" : "recv from",
+      peer == kAnyRank ? "any rank" : FormatRanks({peer}), post->route.tag, peers_.GroupName());
+  lock.unlock();
+  if (!absl::IsDeadlineExceeded(reason)) {
+    return end_epoch_(
+        PeerLostError(absl::StrFormat("rank %d gave up its %s (%s); join the group again",
+                                      post->rank(), call, reason.message()),
+                      {post->rank()}));
+  }
+  end_epoch_(TimeoutError(
+      absl::StrFormat("rank %d's %s: %s; check that the other rank makes the matching call, then "
+                      "join the group again",
+                      post->rank(), call, reason.message()),
+      peer == kAnyRank ? std::vector<int>() : std::vector{peer}));
+}
+
+bool Mailroom::HasUnfinished(int rank) {
+  const std::lock_guard lock(mutex_);
+  return unfinished_[rank] > 0;
+}
+
+void Mailroom::OfferNext(const Route& route, Deferred& after) {
+  const auto queue = sends_.find(route);
+  if (queue == sends_.end()) return;
+  const PostPtr& first = queue->second.front();
+  if (!first->started || std::exchange(first->offered, true)) return;
+  after.Add([self = shared_from_this(), first] { self->MakeOffer(first); });
+}
+
+void Mailroom::MakeOffer(const PostPtr& send) {
+  const Route& route = send->route;
+  auto on_answer = [self = shared_from_this(), send](const absl::StatusOr<uint64_t>& link_tag) {
+    self->OnAnswer(send, link_tag);
+  };
+  if (IsLocal(route.destination)) return Admit({route, send->parcel, std::move(on_answer)});
+  v1::PeerRequest::Offer offer;
+  offer.set_source_rank(route.source);
+  offer.set_destination_rank(route.destination);
+  offer.set_tag(route.tag);
+  if (send->parcel.ok()) {
+    offer.set_dtype(ToProto(send->parcel->dtype));
+    *offer.mutable_shape() = ToProto(send->parcel->shape);
+  } else {
+    offer.set_refusal(Printable(send->parcel.status().message(), 400));
+  }
+  peers_.Offer(placement_.NodeOf(route.destination), std::move(offer), std::move(on_answer));
+}
+
+void Mailroom::HearOffer(const v1::PeerRequest::Offer& offer, Reply<uint64_t> reply) {
+  const int source = offer.source_rank();
+  if (source < 0 || source >= placement_.size || IsLocal(source) ||
+      !IsLocal(offer.destination_rank())) {
+    return reply(absl::DataLossError("the offer is for ranks that are elsewhere"));
+  }
+  Admit({{offer.destination_rank(), offer.tag(), source}, ParcelOf(offer), std::move(reply)});
+}
+
+void Mailroom::Admit(Offer offer) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const Route route = offer.route;
+  absl::Status obstacle = FindObstacle(route);
+  if (offers_.contains(route)) obstacle.Update(absl::DataLossError("the offer was made twice"));
+  if (!obstacle.ok()) return after.Reply(std::move(offer.answer), obstacle);
+  offers_.emplace(route, std::move(offer));
+  Match(route.destination, route.tag, after);
+}
+
+void Mailroom::Match(int destination, int64_t tag, Deferred& after) {
+  auto next = offers_.lower_bound({destination, tag, 0});
+  while (next != offers_.end() && next->first.destination == destination &&
+         next->first.tag == tag) {
+    const auto offer = next++;
+    if (PostPtr receive = TakeReceive(offer->first)) {
+      Dispatch({std::move(offers_.extract(offer).mapped()), std::move(receive)}, after);
+    }
+  }
+}
+
+Mailroom::PostPtr Mailroom::TakeReceive(const Route& route) {
+  auto queue = receives_.find(route);
+  if (queue == receives_.end()) queue = receives_.find({route.destination, route.tag, kAnyRank});
+  if (queue == receives_.end() || !queue->second.front()->started) return nullptr;
+  --queued_count_;
+  PostPtr receive = PopFirst(receives_, queue);
+  receive->route.source = route.source;
+  return receive;
+}
+
+absl::Status Mailroom::CheckAgreement(const Offer& offer, const Parcel& wanted) const {
+  const Parcel& sent = offer.parcel;
+  if (sent.ok() && wanted.ok() && sent->dtype == wanted->dtype && sent->shape == wanted->shape) {
+    return absl::OkStatus();
+  }
+  std::string message = absl::StrFormat(
+      "ranks disagree on a message with tag %d in %s: ", offer.route.tag, peers_.GroupName());
+  std::set<int> blamed;
+  const auto tell = [&](int rank, absl::string_view call, const Parcel& own, const Parcel& other) {
+    absl::StrAppend(&message, "rank ", rank,
+                    own.ok()
+                        ? absl::StrCat(" called ", call, "(", FormatTensor(own->dtype, own->shape))
+                        : " had a call refused (" + Printable(own.status().message(), 400),
+                    "); ");
+    if (other.ok() || !own.ok()) blamed.insert(rank);
+  };
+  tell(offer.route.source, "send", sent, wanted);
+  tell(offer.route.destination, "recv", wanted, sent);
+  return MismatchError(message + "both must give the same dtype and shape",
+                       std::vector(blamed.begin(), blamed.end()));
+}
+
+void Mailroom::Dispatch(Delivery delivery, Deferred& after) {
+  const absl::Status agreed = CheckAgreement(delivery.offer, delivery.receive->parcel);
+  const int node = placement_.NodeOf(delivery.offer.route.source);
+  if (!agreed.ok()) {
+    Settle(*delivery.receive, agreed, after);
+    after.Reply(std::move(delivery.offer.answer), agreed);
+  } else if (node == placement_.self) {
+    after.Add(
+        [this, delivery = std::move(delivery)]() mutable { CopyLocally(std::move(delivery)); });
+  } else {
+    if (!inbound_.contains(node)) {
+      blocking_.Run([self = shared_from_this(), node] { self->ReceiveFrom(node); });
+    }
+    inbound_[node].push_back(std::move(delivery));
+  }
+}
+
+void Mailroom::CopyLocally(Delivery delivery) {
+  const TensorView& from = *delivery.offer.parcel;
+  CopyKernel kernel = {{{from.data, {delivery.receive->parcel->data}, from.bytes()}}};
+  queue_->Launch(std::move(kernel), stop_.get_token(),
+                 [self = shared_from_this(),
+                  delivery = std::move(delivery)](const absl::Status& copied) mutable {
+                   const absl::Status outcome = copied.ok() ? copied : self->AwaitCause(copied);
+                   self->Finish(*delivery.receive, outcome);
+                   delivery.offer.answer(outcome.ok() ? absl::StatusOr<uint64_t>(0) : outcome);
+                 });
+}
+
+// One at a time, since they share one link; and so the sender needs only one thread too.
+void Mailroom::ReceiveFrom(int node) {
+  std::unique_lock lock(mutex_);
+  for (std::deque<Delivery>& waiting = inbound_.at(node); !waiting.empty(); lock.lock()) {
+    Delivery delivery = std::move(waiting.front());
+    waiting.pop_front();
+    const uint64_t link_tag = next_link_tag_++;
+    const absl::Status aborted = aborted_;
+    lock.unlock();
+    delivery.offer.answer(aborted.ok() ? absl::StatusOr<uint64_t>(link_tag) : aborted);
+    const TensorView& to = *delivery.receive->parcel;
+    Finish(*delivery.receive, Transfer(link_tag, {}, {{node, to.data, to.bytes()}}));
+  }
+  inbound_.erase(node);
+}
+
+void Mailroom::OnAnswer(const PostPtr& send, const absl::StatusOr<uint64_t>& link_tag) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const int node = placement_.NodeOf(send->route.destination);
+  if (aborted_.ok()) {
+    --queued_count_;
+    PopFirst(sends_, sends_.find(send->route));
+    // From a fresh stack: a long run of sends may each be answered as it is offered.
+    if (sends_.contains(send->route)) {
+      loop_.After(absl::ZeroDuration(), [self = shared_from_this(), route = send->route] {
+        Deferred offers;
+        const std::lock_guard relock(self->mutex_);
+        self->OfferNext(route, offers);
+      });
+    }
+  }
+  const absl::Status& answer = link_tag.status();
+  if (node == placement_.self || absl::IsFailedPrecondition(answer) || send->settled ||
+      !RanksAtFault(answer).empty()) {
+    return Settle(*send, answer, after);
+  }
+  blocking_.Run([self = shared_from_this(), send, node, link_tag] {
+    self->Finish(
+        *send,
+        link_tag.ok()
+            ? self->Transfer(*link_tag, {{node, send->parcel->data, send->parcel->bytes()}}, {})
+            : self->AwaitCause(WithRanksAtFault(link_tag.status(), {node})));
+  });
+}
+
+absl::Status Mailroom::Transfer(uint64_t link_tag, absl::Span<const Transport::Send> sends,
+                                absl::Span<const Transport::Receive> receives) {
+  std::unique_lock lock(mutex_);
+  FERRY_RETURN_IF_ERROR(aborted_);
+  const std::shared_ptr<Transport> transport = transport_;
+  lock.unlock();
+  const absl::Status moved = transport == nullptr
+                                 ? absl::CancelledError("the links have closed")
+                                 : transport->Transfer(link_tag, sends, receives, kNoTimeout);
+  return moved.ok() ? moved : AwaitCause(moved);
+}
+
+absl::Status Mailroom::AwaitCause(const absl::Status& symptom) {
+  std::unique_lock lock(mutex_);
+  if (on_abort_.wait_for(lock, kCauseDelay, [this] { return !aborted_.ok(); })) return aborted_;
+  lock.unlock();
+  const absl::Status cause = peers_.BlameLink(symptom);
+  end_epoch_(cause);
+  return cause;
+}
+
+void Mailroom::Finish(Post& post, const absl::Status& outcome) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  Settle(post, outcome, after);
+}
+
+void Mailroom::Settle(Post& post, const absl::Status& outcome, Deferred& after) {
+  if (std::exchange(post.settled, true)) return;
+  --unfinished_[post.rank()];
+  if (!post.reply) return;
+  after.Reply(std::move(post.reply),
+              outcome.ok() ? absl::StatusOr<int>(post.route.source) : outcome);
+}
+
+absl::Status Mailroom::FindObstacle(const Route& route) const {
+  FERRY_RETURN_IF_ERROR(aborted_);
+  for (const int rank : {route.source, route.destination}) {
+    if (const auto left = left_.find(rank); left != left_.end()) return left->second;
+  }
+  const bool alone = !left_.empty() && std::ssize(left_) == placement_.size - 1;
+  return route.source == kAnyRank && alone ? left_.begin()->second : absl::OkStatus();
+}
+
+void Mailroom::HearEnd(const Ending& ending) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (ending.from_sequence) {
+    for (const int rank : RanksAtFault(ending.error)) left_.emplace(rank, ending.error);
+  } else {
+    aborted_.Update(ending.error);
+    on_abort_.notify_all();
+    stop_.request_stop();
+  }
+  FailWhatIsStuck(after);
+}
+
+// What is being copied has left the queues, or is a send whose offer has yet to be answered here.
+// It fails when its bytes have stopped moving.
+void Mailroom::FailWhatIsStuck(Deferred& after) {
+  for (auto next = offers_.begin(); next != offers_.end();) {
+    const auto offer = next++;
+    const absl::Status obstacle = FindObstacle(offer->first);
+    if (!obstacle.ok()) after.Reply(std::move(offers_.extract(offer).mapped().answer), obstacle);
+  }
+  const auto fail = [&](const std::deque<PostPtr>& posts, const absl::Status& obstacle) {
+    if (obstacle.ok()) return false;
+    for (const PostPtr& post : posts) {
+      const bool answered_here = post->offered && IsLocal(post->route.destination);
+      if (post->started && !answered_here) Settle(*post, obstacle, after);
+    }
+    queued_count_ -= std::ssize(posts);
+    return true;
+  };
+  std::erase_if(receives_,
+                [&](auto& queue) { return fail(queue.second, FindObstacle(queue.first)); });
+  // A send to a rank that has left may have been received first, which only its answer can tell.
+  std::erase_if(sends_, [&](auto& queue) { return fail(queue.second, aborted_); });
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "server/memory/memory_manager.h"
+
+namespace ferry::server {
+
+// The read-only memory that one group's ranks on this node share. Any thread may use it.
+class SharedResults {
+ public:
+  explicit SharedResults(MemoryManager& memory) : memory_(memory) {}
+
+  // All ranks that ask for the same size in one collective get the same storage. Others will
+  // disagree, and never use theirs.
+  absl::StatusOr<std::shared_ptr<Storage>> Take(uint64_t sequence, int64_t bytes);
+
+  // No rank will ask for a collective up to this one again.
+  void Forget(uint64_t sequence);
+
+  // Stops pooling. The results stay for as long as they are held.
+  void Close();
+
+ private:
+  MemoryManager& memory_;
+
+  std::mutex mutex_;
+  std::shared_ptr<Pool> pool_;  // Made on first use.
+  std::map<std::pair<uint64_t, int64_t>, std::weak_ptr<Storage>> taken_;
+};
+
+}  // namespace ferry::server

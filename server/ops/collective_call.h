@@ -1,0 +1,68 @@
+// Checks one rank's operands for a collective, and gathers what the group and the scheduler need to
+// know of them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/collective.h"
+#include "proto/groups.pb.h"
+#include "server/comm/communicator.h"
+#include "server/comm/group_registry.h"
+#include "server/exec/client.h"
+
+namespace ferry::server {
+
+// `role` names the value, as in "the root".
+absl::Status CheckRank(absl::string_view role, int rank, const Seat& seat);
+
+// An operand that has been cut into blocks.
+struct Operand {
+  static Operand Whole(const Tensor& tensor);
+
+  std::vector<int64_t> Counts() const;
+
+  std::vector<Tensor> tensors;
+  std::vector<Block> blocks;
+};
+
+struct CollectiveCall {
+  int rank() const { return seat.rank(); }
+  int size() const { return seat.group->placement().size; }
+  bool is_root() const { return rank() == collective.root; }
+
+  // The tensor whose dtype and shape all ranks must agree on.
+  absl::StatusOr<Tensor> TakeMain(const v1::TensorRef& ref, absl::string_view role);
+
+  absl::Status TakeRoot(int root);
+  absl::Status TakeReduction(v1::Reduction reduction);  // After TakeMain().
+
+  // `side` is "input" or "output". The parts have one dtype.
+  absl::StatusOr<Operand> ResolveParts(const v1::Parts& parts, absl::string_view side) const;
+
+  // Parts of the main tensor's dtype, of which this rank's is like that tensor. Unless the
+  // collective may be uneven, so are the rest; if they are not, it becomes uneven.
+  absl::StatusOr<Operand> TakeParts(const v1::Parts& parts, absl::string_view side);
+
+  // Makes a tensor like the main one for each rank.
+  absl::StatusOr<Operand> MakeList(google::protobuf::RepeatedPtrField<v1::TensorInfo>& infos);
+
+  // Gives an output that was made for this call a handle, which is taken back if the op fails.
+  absl::StatusOr<v1::TensorInfo> Hand(const Tensor& made);
+
+  // The one overlap that is safe is an input that already lies where this rank's own part goes.
+  absl::Status SetOperands(Operand input, Operand output);
+
+  std::shared_ptr<Client> client;
+  Seat seat;
+  uint64_t sequence = 0;
+
+  Collective collective;
+  RankBuffers buffers;
+  std::vector<Tensor> reads;
+  std::vector<Tensor> writes;
+  std::vector<std::pair<uint64_t, std::shared_ptr<Storage>>> handed;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,89 @@
+// Like a collective, a call that names its peer takes its place whatever happens, so that a refusal
+// reaches the other rank, and later calls still pair rightly.
+#include <atomic>
+
+#include "server/ops/collective_op.h"
+#include "server/ops/operands.h"
+#include "server/ops/ops.h"
+
+namespace ferry::server::ops {
+namespace {
+
+// A call's place on its route.
+struct Ticket {
+  void Start(Mailroom::Parcel parcel, Reply<int> reply) {
+    used = true;
+    group->mailroom().Start(post, std::move(parcel), std::move(reply));
+  }
+
+  std::shared_ptr<Group> group;
+  Mailroom::PostPtr post;
+  std::atomic<bool> used = false;  // The mailroom has heard of the call.
+};
+
+template <typename Request>
+absl::StatusOr<Tensor> Check(Client& client, const Request& request, const Mailroom::Route& route) {
+  FERRY_RETURN_IF_ERROR(CheckOptions(request.task(), request.collective()));
+  if (route.source == Mailroom::kAnyRank && !IsSync(request.task())) {
+    return InvalidArgument("only a sync_op can say who sent; set it, or give the source rank");
+  }
+  return ResolveOnHost(client, request.tensor(), "the tensor");
+}
+
+// `received` is null for a send.
+template <typename Request>
+absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request& request,
+                          const Mailroom::Route& route, v1::RecvResponse* received) {
+  const bool is_send = received == nullptr;
+  const auto ticket = std::make_shared<Ticket>();
+  ticket->group = seat.group;
+  FERRY_ASSIGN_OR_RETURN(ticket->post, seat.group->mailroom().Reserve(route, is_send));
+  const absl::StatusOr<Tensor> tensor = Check(*caller.client, request, route);
+  if (!tensor.ok()) {
+    const absl::Status refusal = Annotate(tensor.status(), is_send ? "send" : "recv");
+    ticket->Start(refusal, nullptr);
+    return refusal;
+  }
+  // The response to an asynchronous call is copied while its op runs.
+  if (!IsSync(request.task())) received = nullptr;
+  Op op = {.stream = request.collective().use_calc_stream() ? StreamId::kCompute : StreamId::kNone,
+           .timeout = seat.timeout,
+           .start =
+               [ticket, view = tensor->view(), received](const Launcher&, Done done) {
+                 ticket->Start(view, [received, done = std::move(done)](
+                                         const absl::StatusOr<int>& source) mutable {
+                   if (source.ok() && received != nullptr) received->set_source_rank(*source);
+                   done(source.status());
+                 });
+               },
+           .interrupt =
+               [ticket](const absl::Status& reason) {
+                 ticket->used = true;
+                 ticket->group->mailroom().Interrupt(ticket->post, reason);
+               },
+           .finish =
+               [ticket](const absl::Status& outcome) {
+                 if (!ticket->used) ticket->Start(outcome, nullptr);
+               }};
+  (is_send ? op.reads : op.writes).push_back(*tensor);
+  return op;
+}
+
+}  // namespace
+
+absl::StatusOr<Op> Send(const Caller& caller, v1::SendRequest& request, v1::SendResponse&) {
+  FERRY_ASSIGN_OR_RETURN(const Seat seat, FindSeat(caller, request.collective()));
+  FERRY_RETURN_IF_ERROR(CheckRank("send: the destination", request.destination_rank(), seat));
+  return MakeOp(caller, seat, request, {request.destination_rank(), request.tag(), seat.rank()},
+                nullptr);
+}
+
+absl::StatusOr<Op> Recv(const Caller& caller, v1::RecvRequest& request,
+                        v1::RecvResponse& response) {
+  FERRY_ASSIGN_OR_RETURN(const Seat seat, FindSeat(caller, request.collective()));
+  FERRY_RETURN_IF_ERROR(CheckRank("recv: the source", request.source_rank(), seat));
+  const int source = request.has_source_rank() ? request.source_rank() : Mailroom::kAnyRank;
+  return MakeOp(caller, seat, request, {seat.rank(), request.tag(), source}, &response);
+}
+
+}  // namespace ferry::server::ops

@@ -30,6 +30,9 @@ class Arena {
 
   // Whether any process still holds, or maps, an exported descriptor.
   virtual bool IsHeldElsewhere() const = 0;
+
+  // Destroying an arena takes its memory from those processes too, unless this has been called.
+  virtual void LeaveToHolders() = 0;
 };
 
 // Runs kernels. Any thread may launch.

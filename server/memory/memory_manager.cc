@@ -19,6 +19,11 @@ MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_p
   ScheduleUpkeep();
 }
 
+MemoryManager::~MemoryManager() {
+  // A view stays valid even after the daemon has exited.
+  for (const auto& [arena, storages] : held_) arena->LeaveToHolders();
+}
+
 void MemoryManager::AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes) {
   const DeviceId id = device->id();
   const std::lock_guard lock(reclaim_mutex_);

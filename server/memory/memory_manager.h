@@ -26,6 +26,7 @@ class MemoryManager {
 
   MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
                 int64_t host_limit_bytes);
+  ~MemoryManager();
 
   // Before any client connects.
   void AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes);
@@ -59,7 +60,7 @@ class MemoryManager {
   // Held while memory is being given back, so that an allocation in need waits for it.
   std::mutex reclaim_mutex_;
   std::mutex mutex_;
-  std::map<const Arena*, std::vector<std::shared_ptr<Storage>>> held_;
+  std::map<Arena*, std::vector<std::shared_ptr<Storage>>> held_;
 };
 
 }  // namespace ferry::server

@@ -18,7 +18,8 @@ class MemfdArena : public Arena {
   ~MemfdArena() override {
     munmap(base_, size_);
     // A client's cached mapping would otherwise keep the pages.
-    fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, size_);
+    if (!left_to_holders_)
+      fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, size_);
   }
 
   std::byte* base() const override { return static_cast<std::byte*>(base_); }
@@ -39,10 +40,13 @@ class MemfdArena : public Arena {
     return fcntl(fd_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
   }
 
+  void LeaveToHolders() override { left_to_holders_ = true; }
+
  private:
   const UniqueFd fd_;
   void* const base_;
   const int64_t size_;
+  bool left_to_holders_ = false;
 };
 
 }  // namespace

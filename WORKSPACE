@@ -1,8 +1,8 @@
 workspace(name = "tensorferry")
 
-# Nothing is downloaded: every library is the system's, and `./dev` installs them.
+# Bazel downloads nothing: `./dev` installs every library first.
 
-load("//bazel:system.bzl", "system_library", "system_program")
+load("//bazel:system.bzl", "system_folder", "system_library", "system_program")
 
 local_repository(
     name = "rules_cc",
@@ -81,6 +81,18 @@ system_library(
 system_library(
     name = "spdlog",
     modules = ["spdlog"],
+)
+
+system_folder(
+    name = "nanobind",
+    build_file = "//bazel:nanobind.BUILD",
+    variable = "FERRY_NANOBIND",
+)
+
+system_folder(
+    name = "python_headers",
+    build_file = "//bazel:python_headers.BUILD",
+    variable = "FERRY_PYTHON_HEADERS",
 )
 
 system_program(

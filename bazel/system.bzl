@@ -62,3 +62,25 @@ system_program = repository_rule(
     attrs = {"variable": attr.string(mandatory = True)},
     local = True,
 )
+
+def _system_folder(ctx):
+    path = ctx.os.environ.get(ctx.attr.variable)
+    if not path:
+        fail("${} does not name a folder. Build with ./dev, which sets it.".format(ctx.attr.variable))
+    for entry in ctx.path(path).readdir():
+        ctx.symlink(entry, entry.basename)
+    ctx.symlink(ctx.attr.build_file, "BUILD.bazel")
+
+system_folder = repository_rule(
+    doc = "The folder whose path is in an environment variable, with a BUILD file of ours.",
+    implementation = _system_folder,
+    attrs = {
+        "build_file": attr.label(mandatory = True),
+        "variable": attr.string(mandatory = True),
+    },
+    environ = [
+        "FERRY_NANOBIND",
+        "FERRY_PYTHON_HEADERS",
+    ],
+    local = True,
+)

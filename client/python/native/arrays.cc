@@ -1,0 +1,130 @@
+// Tensors and arrays, to and from DLPack.
+#include <nanobind/ndarray.h>
+
+#include <map>
+
+#include "client/cpp/tensor.h"
+#include "client/python/native/bindings.h"
+#include "core/array.h"
+
+namespace ferry::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+Code CodeOf(DType dtype) {
+  using enum DType;
+  static const std::map<DType, Code> kNamed = {
+      {kBool, Code::Bool},
+      {kBFloat16, Code::Bfloat},
+      {kFloat8E4M3FN, Code::Float8_E4M3FN},
+      {kFloat8E5M2, Code::Float8_E5M2},
+      {kFloat8E4M3FNUZ, Code::Float8_E4M3FNUZ},
+      {kFloat8E5M2FNUZ, Code::Float8_E5M2FNUZ},
+  };
+  if (const auto named = kNamed.find(dtype); named != kNamed.end()) return named->second;
+  if (IsIntegral(dtype)) return NameOf(dtype)[0] == 'u' ? Code::UInt : Code::Int;
+  return IsComplex(dtype) ? Code::Complex : Code::Float;
+}
+
+nb::dlpack::dtype ToDLPack(Code code, DType dtype) {
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
+}
+
+absl::StatusOr<DType> FromDLPack(nb::dlpack::dtype given) {
+  for (const DType dtype : AllDTypes()) {
+    if (given.bits == 8 * SizeOf(dtype) && given == ToDLPack(CodeOf(dtype), dtype)) return dtype;
+  }
+  return InvalidArgument(
+      "its dtype, DLPack's code %d with %d bits, is not supported; view it as an integer type",
+      given.code, given.bits);
+}
+
+absl::StatusOr<Array> Import(nb::handle object) {
+  const auto imported = std::make_shared<nb::ndarray<nb::ro>>();
+  nb::ndarray<> writable;
+  if (nb::try_cast(object, writable, /*convert=*/false)) {
+    *imported = nb::ndarray<nb::ro>(writable);
+  } else if (!nb::try_cast(object, *imported, /*convert=*/false)) {
+    return InvalidArgument("DLPack cannot describe it; give a copy with a numeric dtype");
+  }
+  if (imported->device_type() != nb::device::cpu::value &&
+      imported->device_type() != nb::device::cuda_host::value) {
+    return InvalidArgument("it is not in host memory; copy it to the CPU");
+  }
+  FERRY_ASSIGN_OR_RETURN(const DType dtype, FromDLPack(imported->dtype()));
+  return Array{.data = const_cast<void*>(imported->data()),
+               .dtype = dtype,
+               .shape = {imported->shape_ptr(), imported->shape_ptr() + imported->ndim()},
+               .strides = {imported->stride_ptr(), imported->stride_ptr() + imported->ndim()},
+               .read_only = !writable.is_valid(),
+               .owner = DroppableAnywhere(imported)};
+}
+
+absl::StatusOr<Array> Reinterpret(Array array, DType dtype) {
+  if (SizeOf(dtype) != SizeOf(array.dtype)) {
+    return InvalidArgument("%s cannot be read as %s", array.ToString(), NameOf(dtype));
+  }
+  array.dtype = dtype;
+  return array;
+}
+
+// Requires a dense array.
+nb::object Export(const Array& array, bool as_unsigned) {
+  using Owner = std::shared_ptr<void>;
+  const nb::capsule owner(new Owner(array.owner),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const std::vector<size_t> shape(array.shape.begin(), array.shape.end());
+  return nb::ndarray<nb::array_api, nb::device::cpu>(
+             array.data, shape.size(), shape.data(), owner, /*strides=*/nullptr,
+             ToDLPack(as_unsigned ? Code::UInt : CodeOf(array.dtype), array.dtype))
+      .cast();
+}
+
+absl::StatusOr<Array> CopyOf(const Tensor& tensor) {
+  FERRY_ASSIGN_OR_RETURN(Array array, Array::Allocate(tensor.dtype(), tensor.shape()));
+  FERRY_RETURN_IF_ERROR(tensor.Read(array.data, array.nbytes()));
+  return array;
+}
+
+// It holds the handle too, so that ops can use it in place.
+absl::StatusOr<Array> ViewOf(const Tensor& tensor) {
+  Array array = {.dtype = tensor.dtype(), .shape = tensor.shape()};
+  FERRY_ASSIGN_OR_RETURN(const Mapping mapping, tensor.Map());
+  if (mapping.size() == 0) return CopyOf(tensor);  // NumPy takes a null pointer for no array.
+  array.data = mapping.data();
+  array.owner = std::make_shared<std::pair<Tensor, Mapping>>(tensor, mapping);
+  return array;
+}
+
+}  // namespace
+
+void BindArrays(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (const DType dtype : AllDTypes()) dtypes.value(std::string(NameOf(dtype)).c_str(), dtype);
+
+  nb::class_<Array>(module, "Array")
+      .def_static("of", [](nb::handle object) { return Unwrap(Import(object)); })
+      .def("view", [](const Array& self, DType dtype) { return Unwrap(Reinterpret(self, dtype)); })
+      .def_ro("dtype", &Array::dtype)
+      .def("export", Export, nb::arg("as_unsigned") = false);
+
+  nb::class_<Shard>(module, "Shard")
+      .def(nb::init<Shape, Shape>())
+      .def_ro("global_shape", &Shard::global_shape)
+      .def_ro("offset", &Shard::offset);
+
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("dtype", &Tensor::dtype)
+      .def_prop_ro("shape", &Tensor::shape)
+      .def_prop_ro("device", &Tensor::device)
+      .def_prop_ro("shard", &Tensor::shard)
+      .def_prop_ro("nbytes", &Tensor::nbytes)
+      .def_prop_ro("read_only", &Tensor::read_only)
+      .def("view", [](const Tensor& self) { return Await([&] { return ViewOf(self); }); })
+      .def("copy", [](const Tensor& self) { return Await([&] { return CopyOf(self); }); })
+      .def("to", Blocking(&Tensor::To))
+      .def("free", Blocking(&Tensor::Free));
+}
+
+}  // namespace ferry::python

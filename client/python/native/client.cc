@@ -1,0 +1,127 @@
+#include "client/cpp/client.h"
+
+#include <nanobind/ndarray.h>
+
+#include "client/cpp/local_cluster.h"
+#include "client/python/native/bindings.h"
+#include "google/protobuf/util/json_util.h"
+
+namespace ferry::python {
+namespace {
+
+using IntervalArray = nb::ndarray<const int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using IntervalList = std::variant<Tensor, IntervalArray>;
+
+Intervals ToIntervals(const IntervalList& list) {
+  if (const auto* tensor = std::get_if<Tensor>(&list)) return *tensor;
+  const auto& array = std::get<IntervalArray>(list);
+  return absl::Span(reinterpret_cast<const Interval*>(array.data()), array.shape(0));
+}
+
+Client Connect(const std::string& address, const std::string& token, const std::string& name_space,
+               const nb::bytes& daemon_program) {
+  const ConnectOptions options = {.address = address,
+                                  .token = token,
+                                  .name_space = name_space,
+                                  .daemon_program = daemon_program.c_str(),
+                                  .interrupted = SignalHandlerRaised};
+  return Await([&] { return Client::Connect(options); });
+}
+
+std::string StatusAsJson(const Client& client) {
+  const v1::NodeStatus status = Await([&] { return client.GetStatus(); });
+  google::protobuf::util::JsonPrintOptions options;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(status, &json, options).ok()) {
+    Unwrap(absl::DataLossError("the daemon's status cannot be written as JSON"));
+  }
+  return json;
+}
+
+// Python cannot tell when an object is destroyed, so this one can be stopped before that.
+struct Cluster {
+  std::vector<std::string> addresses;
+  std::vector<std::string> tcp_addresses;
+  std::string token;
+  std::vector<pid_t> pids;
+  std::shared_ptr<LocalCluster> running;
+};
+
+void BindCluster(nb::module_& module) {
+  nb::class_<Cluster>(module, "LocalCluster")
+      .def_static("start",
+                  [](int nodes, std::vector<std::string> flags, const nb::bytes& program) {
+                    const LocalClusterOptions options = {nodes, std::move(flags), program.c_str()};
+                    const std::shared_ptr<LocalCluster> cluster =
+                        Await([&] { return LocalCluster::Start(options); });
+                    return Cluster{cluster->addresses(), cluster->tcp_addresses(), cluster->token(),
+                                   cluster->pids(), cluster};
+                  })
+      .def_ro("addresses", &Cluster::addresses)
+      .def_ro("tcp_addresses", &Cluster::tcp_addresses)
+      .def_ro("token", &Cluster::token)
+      .def_ro("pids", &Cluster::pids)
+      .def("stop", [](Cluster& self) {
+        std::shared_ptr<LocalCluster> running = std::move(self.running);
+        WithoutGil([&] { running = nullptr; });
+      });
+}
+
+void BindIntervalOps(nb::class_<Client>& client) {
+  client
+      .def("slice_intervals",
+           [](const Client& self, const Operand& source, const IntervalList& list) {
+             const auto slice = [&](const auto& whole) -> Operand {
+               return Await([&] { return self.SliceIntervals(whole, ToIntervals(list)); });
+             };
+             return std::visit(slice, source);
+           })
+      .def("slice_intervals_into",
+           [](const Client& self, const Operand& source, const IntervalList& list,
+              const Operand& out) {
+             Await([&] { return self.SliceIntervals(source, ToIntervals(list), out); });
+           })
+      .def("set_intervals", [](const Client& self, const Operand& source,
+                               const Operand& destination, const IntervalList& list) {
+        Await([&] { return self.SetIntervals(source, destination, ToIntervals(list)); });
+      });
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  BindCluster(module);
+
+  nb::class_<Topology>(module, "Topology").def(nb::init<int32_t, int32_t, int32_t>());
+
+  nb::class_<TensorOptions>(module, "TensorOptions")
+      .def(nb::init<std::string, std::optional<Shard>>(), nb::arg("device"),
+           nb::arg("shard") = nb::none());
+
+  nb::class_<Fp8Options>(module, "Fp8Options")
+      .def(nb::init<std::optional<DType>, float>(), nb::arg("format").none(), nb::arg("scale"));
+
+  nb::class_<Client> client(module, "Client");
+  client.def_static("connect", Connect)
+      .def("close", [](const Client& self) { WithoutGil([&] { self.Close(); }); })
+      .def_prop_ro("is_local", &Client::is_local)
+      .def("status_as_json", StatusAsJson)
+      .def("empty", Blocking(&Client::Empty))
+      .def("zeros", Blocking(&Client::Zeros))
+      .def("from_array", Blocking(&Client::FromArray))
+      .def("copy", Blocking(&Client::Copy))
+      .def("move", Blocking(&Client::Move))
+      .def("convert_fp8", Blocking(&Client::ConvertFp8))
+      .def("plan_reshape", Blocking(&Client::PlanReshape))
+      .def("can_reshape", Blocking(&Client::CanReshape))
+      .def("join_group", [](const Client& self, const std::string& name, int rank, int size,
+                            const std::string& backend, double timeout) {
+        return Await(
+            [&] { return self.JoinGroup(name, rank, size, {backend, absl::Seconds(timeout)}); });
+      });
+  BindIntervalOps(client);
+}
+
+}  // namespace ferry::python

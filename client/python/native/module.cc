@@ -1,0 +1,11 @@
+#include "client/python/native/bindings.h"
+#include "core/version.h"
+
+NB_MODULE(_native, module) {
+  // Daemon threads and forks leave objects behind, through no fault of the user's.
+  nanobind::set_leak_warnings(false);
+  module.attr("version") = ferry::kVersion;
+  ferry::python::BindArrays(module);
+  ferry::python::BindGroup(module);
+  ferry::python::BindClient(module);
+}

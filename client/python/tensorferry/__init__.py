@@ -1,0 +1,56 @@
+"""Moves tensors between training processes, through one daemon on each node.
+
+    import tensorferry as ferry
+
+    with ferry.connect() as client, client.group("trainers", rank=rank, size=8) as group:
+        group.all_reduce(gradients)
+
+For PyTorch's own API, import `tensorferry.torch`.
+"""
+
+from tensorferry import _native
+from tensorferry.client import Client, Topology, connect
+from tensorferry.cluster import LocalCluster
+from tensorferry.errors import (
+    AlreadyExists,
+    Cancelled,
+    DataLoss,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    NotFound,
+    OutOfMemory,
+    PeerLost,
+    PermissionDenied,
+    Timeout,
+    Unavailable,
+)
+from tensorferry.group import Group
+from tensorferry.task import Task
+from tensorferry.tensor import Shard, Tensor, TensorLike
+
+__version__: str = _native.version
+
+__all__ = [
+    "AlreadyExists",
+    "Cancelled",
+    "Client",
+    "DataLoss",
+    "Error",
+    "Group",
+    "InvalidArgument",
+    "LocalCluster",
+    "Mismatch",
+    "NotFound",
+    "OutOfMemory",
+    "PeerLost",
+    "PermissionDenied",
+    "Shard",
+    "Task",
+    "Tensor",
+    "TensorLike",
+    "Timeout",
+    "Topology",
+    "Unavailable",
+    "connect",
+]

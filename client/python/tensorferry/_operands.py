@@ -1,0 +1,141 @@
+"""Tensor arguments of any kind on their way to the C++ client, and results on their way back."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorferry import _arguments, _native
+from tensorferry.errors import InvalidArgument
+from tensorferry.tensor import Shard, Tensor, TensorLike, as_numpy, as_torch
+
+Operand = _native.Tensor | _native.Array
+PartsLike = TensorLike | Sequence[TensorLike]
+
+_ML_DTYPES = {
+    name: dtype
+    for name, dtype in _arguments.DTYPES.items()
+    if name.startswith(("bfloat", "float8"))
+}
+
+
+def operand(name: str, value: TensorLike, written: bool = False) -> Operand:
+    if isinstance(value, Tensor):
+        return value._handle
+    if isinstance(value, Shard):
+        return operand(name, value.local, written)
+    try:
+        if is_torch(value):
+            return _from_torch(value, written)
+        if isinstance(value, np.ndarray):
+            return _from_numpy(value, written)
+        if hasattr(value, "__dlpack__"):
+            return _native.Array.of(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name} is refused: {error}") from None
+    raise _arguments.refusal(name, value, "give a tensor, or any array that has __dlpack__")
+
+
+def parts(
+    name: str, value: Any, written: bool = False, splits: Sequence[int] | None = None
+) -> _native.Parts:
+    if not isinstance(value, list | tuple):
+        sizes = [] if splits is None else _arguments.integers(f"{name}'s splits", splits)
+        return _native.Parts(operand(name, value, written), sizes)
+    if splits is not None:
+        raise InvalidArgument(f"{name} is a list; give no splits for it")
+    if not value:
+        raise InvalidArgument(f"{name} is an empty list; give one tensor for each rank")
+    return _native.Parts([operand(f"{name}[{i}]", part, written) for i, part in enumerate(value)])
+
+
+def intervals(value: Any) -> _native.Tensor | NDArray[np.int64]:
+    if isinstance(value, Tensor):
+        return value._handle
+    try:
+        array = np.asarray(value if hasattr(value, "__len__") else list(value))
+        if array.shape in ((0,), (0, 2)):
+            return np.empty((0, 2), np.int64)
+        if array.shape[1:] == (2,) and array.dtype.kind in "iu":
+            return np.require(array, np.int64, ["C_CONTIGUOUS", "ALIGNED"])
+    except (TypeError, ValueError):
+        pass
+    raise _arguments.refusal("intervals", value, "give pairs of integers, or an [n, 2] int64 array")
+
+
+def local(value: TensorLike) -> Any:
+    """The plain tensor inside a `Shard` or one of PyTorch's wrappers."""
+    if isinstance(value, Shard):
+        return local(value.local)
+    return _unwrap_torch(value) if is_torch(value) else value
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def empty_like(example: TensorLike) -> Any:
+    """A new tensor of PyTorch or NumPy, or None if the example is of another kind."""
+    plain = local(example)
+    if is_torch(plain):
+        return plain.new_empty(plain.shape)
+    if isinstance(plain, np.ndarray):
+        return np.empty(plain.shape, plain.dtype.newbyteorder("="))
+    return None
+
+
+def of_kind(example: TensorLike, result: Tensor | _native.Array) -> Any:
+    """The result as a tensor of PyTorch or NumPy, if the example is one. Otherwise unchanged."""
+    plain = local(example)
+    if is_torch(plain):
+        return result.torch() if isinstance(result, Tensor) else as_torch(result)
+    if isinstance(plain, np.ndarray):
+        return result.numpy() if isinstance(result, Tensor) else as_numpy(result)
+    return result
+
+
+def _unwrap_torch(tensor: Any) -> Any:
+    """These wrappers have no memory of their own, and export a null pointer."""
+    if hasattr(tensor, "trigger_wait"):  # AsyncCollectiveTensor.
+        return _unwrap_torch(tensor.trigger_wait())
+    if hasattr(tensor, "_local_tensor"):  # DTensor.
+        return _unwrap_torch(tensor._local_tensor)
+    return tensor
+
+
+def _from_torch(tensor: Any, written: bool) -> _native.Array:
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrap_torch(tensor)
+    if not tensor.is_cpu:
+        raise InvalidArgument(f"it is on {tensor.device}; copy it to the CPU")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise InvalidArgument("it is sparse, nested or quantized; give a plain, dense tensor")
+    if tensor.is_conj() or tensor.is_neg():
+        if written:
+            raise InvalidArgument("it is a conjugate or negative view; write to its base")
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    # FSDP frees storage and keeps the shape. PyTorch would then export a pointer to nothing.
+    if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+        raise InvalidArgument("its storage has been freed; give a tensor that has its memory")
+    try:
+        capsule = torch.utils.dlpack.to_dlpack(tensor)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidArgument(f"PyTorch cannot export it ({error})") from None
+    return _native.Array.of(capsule)
+
+
+def _from_numpy(array: NDArray[Any], written: bool) -> _native.Array:
+    dtype = array.dtype
+    if dtype.isbuiltin == 2 and dtype.name in _ML_DTYPES:  # NumPy exports none but its own.
+        return _native.Array.of(array.view(f"u{dtype.itemsize}")).view(_ML_DTYPES[dtype.name])
+    if dtype.kind not in "biufc":
+        raise InvalidArgument(f"its dtype is {dtype}; give numbers")
+    if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+        if written:
+            raise InvalidArgument("it is byte-swapped, or a packed record's field; write to a copy")
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    return _native.Array.of(array)

@@ -1,0 +1,212 @@
+"""Connecting, and the ops that need no group."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from tensorferry import _arguments, _native, _operands, _programs
+from tensorferry._arguments import DTypeLike, Seconds, ShapeLike
+from tensorferry.group import Group
+from tensorferry.tensor import Shard, Tensor, TensorLike
+
+Out = TypeVar("Out", bound=TensorLike)
+
+
+def connect(
+    address: str | None = None, token: str | None = None, namespace: str | None = None
+) -> Client:
+    """Connects to a daemon.
+
+    Args:
+        address: "unix:PATH" or "HOST:PORT". Default: $FERRY_ADDRESS, or else this user's daemon on
+            this node, which is started if need be, and exits a minute after its last client.
+        token: For "HOST:PORT". Default: the contents of $FERRY_TOKEN_FILE.
+        namespace: Keeps the group names of different jobs apart.
+    """
+    return Client(
+        _native.Client.connect(
+            "" if address is None else _arguments.text("address", address),
+            "" if token is None else _arguments.text("token", token),
+            "" if namespace is None else _arguments.text("namespace", namespace),
+            _programs.DAEMON,
+        )
+    )
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A job's degrees of pipeline, tensor and data parallelism."""
+
+    pp: int = 1
+    tp: int = 1
+    dp: int = 1
+
+
+class Client:
+    """One client of one daemon. Any thread may use it, but not a forked child.
+
+    Ops block until they have ended, and one that is refused changes nothing. Results are of the
+    input's kind if that is PyTorch or NumPy, and otherwise a `Tensor`.
+    """
+
+    def __init__(self, client: _native.Client) -> None:
+        """Use `connect`."""
+        self._client = client
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this process shares the daemon's memory."""
+        return self._client.is_local
+
+    def status(self) -> dict[str, Any]:
+        """The daemon's clients, memory, groups and cluster, as in `ferry status --json`."""
+        return dict(json.loads(self._client.status_as_json()))
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike, device: str = "cpu") -> Tensor:
+        """A new tensor in the daemon, with any contents."""
+        return self._wrap(self._client.empty(*_description(shape, dtype, device)))
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike, device: str = "cpu") -> Tensor:
+        """A new tensor in the daemon, filled with zeros."""
+        return self._wrap(self._client.zeros(*_description(shape, dtype, device)))
+
+    def tensor(self, array: TensorLike, device: str | None = None) -> Tensor:
+        """A new tensor in the daemon, with a copy of `array`, and its place if it is a `Shard`."""
+        shard = array.shard if isinstance(array, Tensor) else array
+        place = None
+        if isinstance(shard, Shard):
+            place = _native.Shard(
+                _arguments.integers("global_shape", shard.global_shape),
+                _arguments.integers("offset", shard.offset),
+            )
+        options = _native.TensorOptions(_arguments.text("device", str(device or "cpu")), place)
+        source = _operands.operand("array", array)
+        if isinstance(source, _native.Array):
+            return self._wrap(self._client.from_array(source, options))
+        copy = self._client.empty(source.shape, source.dtype, options)
+        self._client.copy(source, copy)
+        return self._wrap(copy)
+
+    def move(self, src: TensorLike, dst: TensorLike) -> None:
+        """Copies with broadcasting and casting, as `torch.Tensor.copy_` does.
+
+        A `Tensor` or a PyTorch tensor is then left with shape (0,), unless it is `dst` itself.
+        """
+        source = _operands.operand("src", src)
+        destination = _operands.operand("dst", dst, written=True)
+        if isinstance(source, _native.Tensor):
+            self._client.move(source, destination)
+            return
+        self._client.copy(source, destination)
+        moved = _operands.local(src)
+        if _operands.is_torch(moved) and moved is not _operands.local(dst):
+            moved.data = moved.new_empty(0)
+
+    @overload
+    def slice_intervals(self, src: TensorLike, intervals: Any, out: Out) -> Out: ...
+    @overload
+    def slice_intervals(self, src: Tensor, intervals: Any, out: None = None) -> Tensor: ...
+    @overload
+    def slice_intervals(self, src: TensorLike, intervals: Any, out: None = None) -> Any: ...
+
+    def slice_intervals(
+        self, src: TensorLike, intervals: Any, out: TensorLike | None = None
+    ) -> Any:
+        """Packs ranges of `src` back to back, in the order given, in `out` or a new 1-d tensor.
+
+        `intervals` are pairs (start, end) that count elements in row-major order, or an [n, 2]
+        int64 array of them. A list that is used often is best kept in a `Tensor`.
+        """
+        source, bounds = _operands.operand("src", src), _operands.intervals(intervals)
+        if out is not None:
+            destination = _operands.operand("out", out, written=True)
+            self._client.slice_intervals_into(source, bounds, destination)
+            return out
+        packed = self._client.slice_intervals(source, bounds)
+        if isinstance(packed, _native.Tensor):
+            return self._wrap(packed)
+        result = _operands.of_kind(src, packed)
+        if result is packed:
+            return self._wrap(self._client.from_array(packed, _native.TensorOptions("cpu")))
+        return result
+
+    def set_intervals(self, src: TensorLike, dst: TensorLike, intervals: Any) -> None:
+        """The inverse: writes the packed `src` to ranges of `dst`, which must not overlap."""
+        self._client.set_intervals(
+            _operands.operand("src", src),
+            _operands.operand("dst", dst, written=True),
+            _operands.intervals(intervals),
+        )
+
+    def convert_fp8(
+        self, src: TensorLike, dst: TensorLike, format: str | None = None, scale: float = 1.0
+    ) -> None:
+        """Converts float32, float16 or bfloat16 to FP8, or back. The dtypes give the direction.
+
+        Args:
+            format: "e4m3", "e5m2", "e4m3fnuz" or "e5m2fnuz". Default: that of the FP8 tensor's
+                dtype, or "e4m3" if it is uint8.
+            scale: Encoding divides by it, and decoding multiplies.
+        """
+        with np.errstate(over="ignore"):  # The daemon refuses the infinity.
+            single = float(np.float32(_arguments.number("scale", scale)))
+        self._client.convert_fp8(
+            _operands.operand("src", src),
+            _operands.operand("dst", dst, written=True),
+            _native.Fp8Options(None if format is None else _arguments.fp8_format(format), single),
+        )
+
+    def plan_reshape(self, src: Topology, dst: Topology) -> list[list[list[list[int]]]]:
+        """Which of DeepSpeed's optimizer files each rank of `dst` reads, by [dp][pp][tp]."""
+        return self._client.plan_reshape(_topology("src", src), _topology("dst", dst))
+
+    def can_reshape(self, src: Topology, dst: Topology) -> bool:
+        """Whether `plan_reshape` would succeed."""
+        return self._client.can_reshape(_topology("src", src), _topology("dst", dst))
+
+    def group(
+        self, name: str, rank: int, size: int, backend: str = "auto", timeout: Seconds = 600.0
+    ) -> Group:
+        """Takes one seat of a named group, and blocks until all are taken.
+
+        The ranks may use any daemons of one cluster. `timeout` is for joining, and for each call.
+        """
+        seat = self._client.join_group(
+            _arguments.text("name", name),
+            _arguments.integer("rank", rank),
+            _arguments.integer("size", size),
+            _arguments.text("backend", backend),
+            _arguments.seconds("timeout", timeout),
+        )
+        return Group(seat, self.is_local)
+
+    def close(self) -> None:
+        """Fails its tasks, leaves its groups and frees its tensors. Views stay valid."""
+        self._client.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wrap(self, handle: _native.Tensor) -> Tensor:
+        return Tensor(handle, self.is_local)
+
+
+def _description(
+    shape: ShapeLike, dtype: DTypeLike, device: str
+) -> tuple[list[int], _native.DType, _native.TensorOptions]:
+    options = _native.TensorOptions(_arguments.text("device", str(device)))
+    return _arguments.integers("shape", shape), _arguments.dtype(dtype), options
+
+
+def _topology(name: str, value: Topology) -> _native.Topology:
+    if not isinstance(value, Topology):
+        raise _arguments.refusal(name, value, "give a tensorferry.Topology")
+    degrees = (_arguments.integer(f"{name}.{axis}", size) for axis, size in vars(value).items())
+    return _native.Topology(*degrees)

@@ -1,0 +1,45 @@
+"""A cluster on one machine, for tests and for trying things out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorferry import _arguments, _native, _programs
+
+
+class LocalCluster:
+    """Real daemons on loopback that act as the nodes of one cluster, node 0 coordinating.
+
+    They stop on `close`, at the end of a `with` block, or when this process dies.
+    """
+
+    addresses: list[str]
+    """By node: "unix:PATH", for clients that share the daemon's memory."""
+    tcp_addresses: list[str]
+    """By node: "HOST:PORT", for remote clients, which need the token."""
+    token: str
+    pids: list[int]
+
+    def __init__(self, nodes: int = 1, flags: Iterable[str] = ()) -> None:
+        """Returns once all serve. `flags` are added to each daemon's command line."""
+        if isinstance(flags, str):
+            raise _arguments.refusal("flags", flags, "give a list of flags")
+        self._cluster = _native.LocalCluster.start(
+            _arguments.integer("nodes", nodes),
+            [_arguments.text("a flag", flag) for flag in flags],
+            _programs.DAEMON,
+        )
+        self.addresses = self._cluster.addresses
+        self.tcp_addresses = self._cluster.tcp_addresses
+        self.token = self._cluster.token
+        self.pids = self._cluster.pids
+
+    def close(self) -> None:
+        """Stops the daemons. Repeating this is harmless."""
+        self._cluster.stop()
+
+    def __enter__(self) -> LocalCluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,39 @@
+"""Calls that have been accepted, and may still be running."""
+
+import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from tensorferry import _arguments, _native
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Task(Generic[Result]):
+    """A collective, a send or a receive. Dropping this does not stop it.
+
+    Leave its tensors alone until it is done.
+    """
+
+    __slots__ = ("_task", "_result")
+
+    def __init__(self, task: _native.Task, result: Callable[[], Result]) -> None:
+        """Use the methods of `Group`."""
+        self._task = task
+        self._result = result
+
+    def wait(self, timeout: _arguments.Seconds | None = None) -> Result:
+        """Blocks until it has ended, and returns its result or raises its error, as often as asked.
+
+        If `timeout` passes first, this raises `Timeout`, and the task goes on, as after Ctrl-C.
+        """
+        self._task.wait(math.inf if timeout is None else _arguments.seconds("timeout", timeout))
+        return self._result()
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._task.done()
+
+    def cancel(self) -> None:
+        """Unless the task has ended, this ends its group, on all ranks."""
+        self._task.cancel()

@@ -1,0 +1,159 @@
+"""Tensors in the daemon, and their place in a larger one."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tensorferry import _arguments, _native
+from tensorferry.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from torch import Tensor as TorchTensor
+
+_DLPACK_CPU = (1, 0)
+
+
+class Tensor:
+    """A dense, row-major tensor that the daemon holds. Ops use it with no copy.
+
+    It is freed by `free`, or when this object and its views have all gone. A view keeps its bytes
+    even after that, and after the client has closed.
+    """
+
+    __slots__ = ("_handle", "_is_local", "__weakref__")
+
+    def __init__(self, handle: _native.Tensor, is_local: bool) -> None:
+        """Use `Client.empty`, `Client.zeros` or `Client.tensor`."""
+        self._handle = handle
+        self._is_local = is_local
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
+        return tuple(self._handle.shape)
+
+    @property
+    def dtype(self) -> str:
+        """PyTorch's name for the dtype, such as "bfloat16"."""
+        return self._handle.dtype.name
+
+    @property
+    def device(self) -> str:
+        """Where the bytes are: "cpu"."""
+        return self._handle.device
+
+    @property
+    def shard(self) -> Shard | None:
+        """Its place in a larger tensor, if it was made from a `Shard`."""
+        place = self._handle.shard
+        return place and Shard(self, tuple(place.global_shape), tuple(place.offset))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all elements together."""
+        return self._handle.nbytes
+
+    def numel(self) -> int:
+        """The number of elements."""
+        return math.prod(self._handle.shape)
+
+    def free(self) -> None:
+        """Frees it now. Repeating this is harmless."""
+        self._handle.free()
+
+    def to_(self, device: str) -> Tensor:
+        """Moves it to another device, and returns this same object."""
+        self._handle.to(_arguments.text("device", str(device)))
+        return self
+
+    def torch(self) -> TorchTensor:
+        """A view, or a copy if the daemon is remote. Waits for earlier ops on the tensor.
+
+        Wait for any later op on the tensor before touching the view again.
+        """
+        return as_torch(self._array())
+
+    def numpy(self) -> NDArray[Any]:
+        """Like `torch`. For bfloat16 and FP8 it needs the package ml_dtypes."""
+        array = as_numpy(self._array())
+        if self._is_local and self._handle.read_only:
+            array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self.numpy()
+        converts = dtype is not None and np.dtype(dtype) != array.dtype
+        if copy is False and (converts or not self._is_local):
+            raise InvalidArgument(f"{self!r} cannot be given so without a copy; allow one")
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if dl_device not in (None, _DLPACK_CPU):
+            raise BufferError(f"{self!r} cannot be exported to the device {dl_device}")
+        if copy is False and not self._is_local:
+            raise BufferError(f"{self!r} is in a remote daemon, and can only be copied")
+        array = self._handle.copy() if copy else self._array()
+        exported: Any = array.export()
+        return exported.__dlpack__(max_version=max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} belongs to its client; pickle its numpy() or torch()")
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Tensor {self.dtype}{list(self.shape)} on {self.device}>"
+
+    def _array(self) -> _native.Array:
+        return self._handle.view() if self._is_local else self._handle.copy()
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A tensor that is the box at `offset` of a larger one. Ops work on `local`."""
+
+    local: TensorLike
+    global_shape: Sequence[int]
+    offset: Sequence[int]
+
+
+class SupportsDLPack(Protocol):
+    """A tensor of PyTorch, NumPy or any other library."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+TensorLike: TypeAlias = Tensor | Shard | SupportsDLPack
+"""Any tensor argument. It may have any strides."""
+
+
+def as_torch(array: _native.Array) -> TorchTensor:
+    return importlib.import_module("torch").from_dlpack(array.export())
+
+
+def as_numpy(array: _native.Array) -> NDArray[Any]:
+    name = array.dtype.name
+    if not name.startswith(("bfloat", "float8")):
+        return np.asarray(array.export())
+    try:
+        dtype = getattr(importlib.import_module("ml_dtypes"), name)
+    except ImportError:
+        raise InvalidArgument(
+            f"NumPy has no {name}; install ml_dtypes, use torch(), or move it to float32"
+        ) from None
+    return np.asarray(array.export(as_unsigned=True)).view(dtype)

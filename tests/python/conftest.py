@@ -1,0 +1,42 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import tensorferry as ferry
+from harness import Job, connect
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with ferry.LocalCluster(nodes=3) as running:
+        yield running
+
+
+@pytest.fixture(params=["local", "remote"])
+def client(request, cluster):
+    with connect(cluster, 0, remote=request.param == "remote") as connected:
+        yield connected
+
+
+@pytest.fixture(params=["one node", "two nodes", "remote"])
+def job(request, cluster):
+    """Three ranks."""
+    nodes = {"one node": [0, 0, 0], "two nodes": [1, 2, 1], "remote": [0, 1, 2]}[request.param]
+    with Job(cluster, nodes, remote=request.param == "remote") as joined:
+        yield joined
+
+
+@pytest.fixture
+def folder():
+    """Its path is short enough for sockets, unlike that of tmp_path."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture(scope="module")
+def workers(cluster):
+    from workers import Workers
+
+    with Workers(4) as pool:
+        yield pool

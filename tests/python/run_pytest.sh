@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs pytest on the given files, against the package that Bazel has built.
+set -euo pipefail
+
+export PYTHONPATH=$PWD/client/python:$PWD/tests/python
+export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
+# -r prints the line for each test that ./dev counts.
+exec "${FERRY_TEST_PYTHON:?run ./dev test, which sets it}" -m pytest -p no:cacheprovider \
+  --rootdir=. --timeout=240 -q -rfEp --durations=5 ${TESTBRIDGE_TEST_ONLY:+-k "$TESTBRIDGE_TEST_ONLY"} "$@"

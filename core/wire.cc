@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "google/protobuf/util/json_util.h"
 
 namespace ferry {
 namespace {
@@ -70,6 +71,17 @@ absl::StatusOr<absl::Duration> FromProto(const google::protobuf::Duration& durat
     return InvalidArgument("the time limit %s must not be negative", absl::FormatDuration(decoded));
   }
   return std::min(decoded, kLongest);
+}
+
+absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (!google::protobuf::util::MessageToJsonString(message, &json, options).ok()) {
+    return absl::DataLossError(message.GetTypeName() + " cannot be written as JSON");
+  }
+  return json;
 }
 
 }  // namespace ferry

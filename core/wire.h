@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "absl/time/time.h"
 #include "core/dtype.h"
@@ -32,5 +33,8 @@ absl::Status FromProto(const v1::Error& error);
 // Anything longer than a year, infinity included, counts as a year. Decoding refuses a negative.
 google::protobuf::Duration ToProto(absl::Duration duration);
 absl::StatusOr<absl::Duration> FromProto(const google::protobuf::Duration& duration);
+
+// With the proto's own field names, and with the fields that are at their defaults.
+absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message);
 
 }  // namespace ferry

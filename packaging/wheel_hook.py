@@ -1,4 +1,4 @@
-"""Has Hatchling put the compiled files in the wheel, and auditwheel the libraries that they need."""
+"""Has Hatchling put the compiled files in the wheel, and auditwheel their libraries."""
 
 import os
 import platform

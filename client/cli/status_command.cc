@@ -1,18 +1,12 @@
 #include "client/cli/commands.h"
 #include "core/text.h"
-#include "google/protobuf/util/json_util.h"
+#include "core/wire.h"
 
 namespace ferry::cli {
 namespace {
 
 absl::Status PrintJson(const v1::NodeStatus& status) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (!google::protobuf::util::MessageToJsonString(status, &json, options).ok()) {
-    return absl::DataLossError("the daemon's status cannot be written as JSON");
-  }
+  FERRY_ASSIGN_OR_RETURN(const std::string json, ToJson(status));
   absl::PrintF("%s\n", json);
   return absl::OkStatus();
 }

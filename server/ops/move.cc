@@ -44,6 +44,14 @@ absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
       source.dtype == destination.dtype && source.shape == destination.shape) {
     return Op{.start = DoNothing};
   }
+  if (!request.keep_source()) {
+    if (request.source().has_view()) {
+      return InvalidArgument("the source is a view, which cannot be emptied; move a whole tensor");
+    }
+    if (id == request.destination().id()) {
+      return InvalidArgument("the destination is a view of the source; use separate memory");
+    }
+  }
   if (!BroadcastsTo(source.shape, destination.shape)) {
     return InvalidArgument(
         "cannot move %s into %s; from the right, each of the source's sizes must be 1 or the "
@@ -53,12 +61,6 @@ absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
   if (request.keep_source()) {
     if (Overlap(source, destination)) return CheckSeparate(source, destination);
     return Copy(source, destination);
-  }
-  if (request.source().has_view()) {
-    return InvalidArgument("the source is a view, which cannot be emptied; move a whole tensor");
-  }
-  if (id == request.destination().id()) {
-    return InvalidArgument("the destination is a view of the source; use separate memory");
   }
 
   FERRY_ASSIGN_OR_RETURN(Tensor emptied,

@@ -4,7 +4,7 @@
 
 #include "client/cpp/local_cluster.h"
 #include "client/python/native/bindings.h"
-#include "google/protobuf/util/json_util.h"
+#include "core/wire.h"
 
 namespace ferry::python {
 namespace {
@@ -29,15 +29,7 @@ Client Connect(const std::string& address, const std::string& token, const std::
 }
 
 std::string StatusAsJson(const Client& client) {
-  const v1::NodeStatus status = Await([&] { return client.GetStatus(); });
-  google::protobuf::util::JsonPrintOptions options;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (!google::protobuf::util::MessageToJsonString(status, &json, options).ok()) {
-    Unwrap(absl::DataLossError("the daemon's status cannot be written as JSON"));
-  }
-  return json;
+  return Unwrap(ToJson(Await([&] { return client.GetStatus(); })));
 }
 
 // Python cannot tell when an object is destroyed, so this one can be stopped before that.

@@ -17,6 +17,7 @@ from tensorferry.errors import Error
 from tensorferry.task import Task
 from tensorferry.tensor import Tensor, TensorLike
 
+_DEFAULT_OPTIONS = _native.Options(sync_op=True, use_calc_stream=False, timeout=None)
 _UNUSED_OPERAND = _native.Array.of(np.empty(0))
 _UNUSED_PARTS = _native.Parts([])
 
@@ -315,7 +316,7 @@ class _Checking:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception):
-            refused = _options(True, False, None)
+            refused = _native.Options(sync_op=True, use_calc_stream=False, timeout=None)
             reason = str(error) or type(error).__name__
             refused.refusal = reason.encode(errors="backslashreplace").decode()
             with contextlib.suppress(Error):
@@ -323,6 +324,8 @@ class _Checking:
 
 
 def _options(sync_op: bool, use_calc_stream: bool, timeout: Seconds | None) -> _native.Options:
+    if sync_op and not use_calc_stream and timeout is None:
+        return _DEFAULT_OPTIONS
     limit = None if timeout is None else _arguments.seconds("timeout", timeout)
     return _native.Options(bool(sync_op), bool(use_calc_stream), limit)
 

@@ -53,7 +53,9 @@ class Tensor:
     def shard(self) -> Shard | None:
         """Its place in a larger tensor, if it was made from a `Shard`."""
         place = self._handle.shard
-        return place and Shard(self, tuple(place.global_shape), tuple(place.offset))
+        if place is None:
+            return None
+        return Shard(self, tuple(place.global_shape), tuple(place.offset))
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +89,7 @@ class Tensor:
             array.flags.writeable = False
         return array
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy()
         converts = dtype is not None and np.dtype(dtype) != array.dtype
         if copy is False and (converts or not self._is_local):

@@ -42,7 +42,7 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self._name: str = options.group_id
         self._description = ""
         self._coalesced: list[Work] | None = None
-        _register_placeholder(self)
+        self._placeholder = _register_placeholder(self)
         self._client: Client | None
         self._client, self._group = rendezvous.join(options.store, rank, size, self._timeout)
 
@@ -242,7 +242,7 @@ class ProcessGroupFerry(dist.ProcessGroup):
                 inputs = [x.detach() * factor for x in inputs]
             return _REDUCTIONS[name], inputs
 
-    def _only(self, items: list[Item]) -> Item:
+    def _only(self, items: Sequence[Item]) -> Item:
         with self._group._checking:
             if len(items) != 1:
                 raise InvalidArgument(f"the call has {len(items)} tensors a rank; give one")
@@ -264,11 +264,13 @@ class _Placeholder(torch._C._distributed_c10d.Backend):
         return NAME
 
 
-def _register_placeholder(group: ProcessGroupFerry) -> None:
+def _register_placeholder(group: dist.ProcessGroup) -> _Placeholder | None:
+    """The caller must keep the result, because PyTorch keeps only its C++ half."""
     try:
-        group._placeholder = _Placeholder(group.rank(), group.size())
+        placeholder = _Placeholder(group.rank(), group.size())
     except TypeError:  # The releases that cannot make one do not need one.
-        group._placeholder = None
+        placeholder = None
     custom = dist.ProcessGroup.BackendType.CUSTOM
     group._set_default_backend(custom)
-    group._register_backend(torch.device("cpu"), custom, group._placeholder)
+    group._register_backend(torch.device("cpu"), custom, placeholder)
+    return placeholder

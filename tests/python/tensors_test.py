@@ -172,8 +172,8 @@ def test_fp8_formats_and_scale(client, dtype, format):
     assert torch.equal(x, expected.float() * 2)
 
 
-def freed_storage():
-    tensor = torch.ones(8)
+def freed_storage(offset):
+    tensor = torch.ones(8)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -189,7 +189,8 @@ def freed_storage():
         (lambda c: c.tensor([1, 2]), r"array is \[1, 2\]; give a tensor"),
         (lambda c: c.tensor(np.ones(2, np.longdouble)), "array is refused"),
         (lambda c: c.tensor(torch.empty(2, dtype=torch.float8_e8m0fnu)), "not supported"),
-        (lambda c: c.tensor(freed_storage()), "storage has been freed"),
+        (lambda c: c.move(torch.ones(8), freed_storage(0)), "storage has been freed"),
+        (lambda c: c.move(torch.ones(6), freed_storage(2)), "storage has been freed"),
         (lambda c: c.tensor(ferry.Shard(np.ones(3), [4], [2])), "4"),
         (lambda c: c.move(np.ones(2), np.ones(2, ">f8")), "byte-swapped"),
         (lambda c: c.slice_intervals(np.ones(4), [(0.5, 2)]), "give pairs of integers"),

@@ -2,6 +2,7 @@
 #include <nanobind/ndarray.h>
 
 #include <map>
+#include <vector>
 
 #include "client/cpp/tensor.h"
 #include "client/python/native/bindings.h"
@@ -32,8 +33,13 @@ nb::dlpack::dtype ToDLPack(Code code, DType dtype) {
 }
 
 absl::StatusOr<DType> FromDLPack(nb::dlpack::dtype given) {
-  for (const DType dtype : AllDTypes()) {
-    if (given.bits == 8 * SizeOf(dtype) && given == ToDLPack(CodeOf(dtype), dtype)) return dtype;
+  static const auto kKnown = [] {
+    std::vector<std::pair<nb::dlpack::dtype, DType>> known;
+    for (const DType dtype : AllDTypes()) known.emplace_back(ToDLPack(CodeOf(dtype), dtype), dtype);
+    return known;
+  }();
+  for (const auto& [described, dtype] : kKnown) {
+    if (described == given) return dtype;
   }
   return InvalidArgument(
       "its dtype, DLPack's code %d with %d bits, is not supported; view it as an integer type",

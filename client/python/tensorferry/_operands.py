@@ -21,27 +21,30 @@ _ML_DTYPES = {
 }
 
 
-def operand(name: str, value: TensorLike, written: bool = False) -> Operand:
-    if isinstance(value, Tensor):
-        return value._handle
-    if isinstance(value, Shard):
-        return operand(name, value.local, written)
+# Set when the first of PyTorch's tensors is seen, since this package never imports it unasked.
+_torch_tensor: Any = None
+_torch_export: Any = None
+
+
+def operand(name: str, value: Any, written: bool = False) -> Operand:
+    # The usual cases take few steps, because each is slow on the cold caches that a wait leaves.
+    kind = type(value)
     try:
-        if is_torch(value):
-            return _from_torch(value, written)
-        if isinstance(value, np.ndarray):
-            return _from_numpy(value, written)
-        if hasattr(value, "__dlpack__"):
+        if kind is Tensor:
+            return value._handle  # type: ignore[no-any-return]
+        if kind is np.ndarray:
             return _native.Array.of(value)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{name} is refused: {error}") from None
-    raise _arguments.refusal(name, value, "give a tensor, or any array that has __dlpack__")
+        if kind is _torch_tensor and not (value.is_neg() or value.is_conj() or _is_freed(value)):
+            return _native.Array.of(_torch_export(value))
+    except (BufferError, RuntimeError):
+        pass
+    return _unusual_operand(name, value, written)
 
 
 def parts(
     name: str, value: Any, written: bool = False, splits: Sequence[int] | None = None
 ) -> _native.Parts:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         sizes = [] if splits is None else _arguments.integers(f"{name}'s splits", splits)
         return _native.Parts(operand(name, value, written), sizes)
     if splits is not None:
@@ -97,6 +100,28 @@ def of_kind(example: TensorLike, result: Tensor | _native.Array) -> Any:
     return result
 
 
+def _unusual_operand(name: str, value: TensorLike, written: bool) -> Operand:
+    if isinstance(value, Tensor):
+        return value._handle
+    if isinstance(value, Shard):
+        return operand(name, value.local, written)
+    try:
+        if is_torch(value):
+            return _from_torch(value, written)
+        if isinstance(value, np.ndarray):
+            return _from_numpy(value, written)
+        if hasattr(value, "__dlpack__"):
+            return _native.Array.of(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name} is refused: {error}") from None
+    raise _arguments.refusal(name, value, "give a tensor, or any array that has __dlpack__")
+
+
+def _is_freed(tensor: Any) -> bool:
+    """FSDP frees storage and keeps the shape. The pointer is then the offset from null."""
+    return bool(tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize)
+
+
 def _unwrap_torch(tensor: Any) -> Any:
     """These wrappers have no memory of their own, and export a null pointer."""
     if hasattr(tensor, "trigger_wait"):  # AsyncCollectiveTensor.
@@ -107,9 +132,10 @@ def _unwrap_torch(tensor: Any) -> Any:
 
 
 def _from_torch(tensor: Any, written: bool) -> _native.Array:
+    global _torch_tensor, _torch_export
     torch = sys.modules["torch"]
-    if type(tensor) is not torch.Tensor:
-        tensor = _unwrap_torch(tensor)
+    _torch_tensor, _torch_export = torch.Tensor, torch.utils.dlpack.to_dlpack
+    tensor = _unwrap_torch(tensor)
     if not tensor.is_cpu:
         raise InvalidArgument(f"it is on {tensor.device}; copy it to the CPU")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -118,11 +144,10 @@ def _from_torch(tensor: Any, written: bool) -> _native.Array:
         if written:
             raise InvalidArgument("it is a conjugate or negative view; write to its base")
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    # FSDP frees storage and keeps the shape. PyTorch would then export a pointer to nothing.
-    if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+    if tensor.numel() > 0 and _is_freed(tensor):
         raise InvalidArgument("its storage has been freed; give a tensor that has its memory")
     try:
-        capsule = torch.utils.dlpack.to_dlpack(tensor)
+        capsule = _torch_export(tensor)
     except (BufferError, RuntimeError) as error:
         raise InvalidArgument(f"PyTorch cannot export it ({error})") from None
     return _native.Array.of(capsule)

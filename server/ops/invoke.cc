@@ -51,8 +51,8 @@ void SubmitOp(const Caller& caller, const v1::TaskOptions& options,
   if (task.ok() && IsSync(options)) {
     // The caller never learns the task's id, so hanging up is its one way to cancel.
     waiter->on_hang_up.emplace(caller.hung_up, [client = caller.client, id = *task] {
-      const std::shared_ptr<Client> alive = client;  // Ending the task destroys this callback.
-      alive->tasks().Cancel(id).IgnoreError();
+      // Through a copy, because ending the task destroys this callback.
+      std::shared_ptr(client)->tasks().Cancel(id).IgnoreError();
     });
   } else {
     waiter->reply(task);

@@ -11,7 +11,7 @@ namespace {
 using absl::StatusCode;
 using testing::ElementsAre;
 
-constexpr CollectiveOptions kAsync = {.sync_op = false};
+const CollectiveOptions kAsync = {.sync_op = false};
 
 struct Setting {
   Access access;

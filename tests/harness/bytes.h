@@ -35,7 +35,8 @@ Bytes BytesOf(const std::vector<T>& values) {
 template <typename T>
 std::vector<T> ValuesOf(const Bytes& bytes) {
   const auto* first = reinterpret_cast<const T*>(bytes.data());
-  return {first, first + bytes.size() / sizeof(T)};
+  const size_t count = bytes.size() / sizeof(T);
+  return {first, first + count};
 }
 
 // Reports the first difference, and not a gigabyte of both.

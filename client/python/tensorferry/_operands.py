@@ -14,6 +14,7 @@ from tensorferry.tensor import Shard, Tensor, TensorLike, as_numpy, as_torch
 Operand = _native.Tensor | _native.Array
 PartsLike = TensorLike | Sequence[TensorLike]
 
+_LISTS = list | tuple
 _ML_DTYPES = {
     name: dtype
     for name, dtype in _arguments.DTYPES.items()
@@ -44,7 +45,7 @@ def operand(name: str, value: Any, written: bool = False) -> Operand:
 def parts(
     name: str, value: Any, written: bool = False, splits: Sequence[int] | None = None
 ) -> _native.Parts:
-    if not isinstance(value, (list, tuple)):
+    if not isinstance(value, _LISTS):
         sizes = [] if splits is None else _arguments.integers(f"{name}'s splits", splits)
         return _native.Parts(operand(name, value, written), sizes)
     if splits is not None:

@@ -1,7 +1,9 @@
 """Has Hatchling put the compiled files in the wheel, and auditwheel their libraries."""
 
+import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +22,22 @@ def platform_tag() -> str:
     return f"manylinux_{major}_{minor}_{platform.machine()}"
 
 
+def add_notices(compiled: Path) -> None:
+    """Adds the copyright files of all that the programs link, or were compiled with."""
+    programs = [compiled / "_native.so", *(compiled / "bin").iterdir()]
+    linked = subprocess.check_output(["ldd", *programs], text=True)
+    patterns = {f"*/{name}" for name in re.findall(r"(\S+) => /", linked)}
+    owners = subprocess.check_output(["dpkg-query", "--search", *patterns], text=True)
+    packages = {line.split(":")[0] for line in owners.splitlines()}
+    notices = compiled / "notices"
+    notices.mkdir()
+    for package in packages | {"libcli11-dev", "nlohmann-json3-dev"}:
+        shutil.copyfile(f"/usr/share/doc/{package}/copyright", notices / package)
+    licence = importlib.metadata.distribution("nanobind").read_text("licenses/LICENSE")
+    assert licence is not None
+    (notices / "nanobind").write_text(licence)
+
+
 class WheelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
@@ -35,6 +53,7 @@ class WheelHook(BuildHookInterface):
             env=os.environ | python,
             check=True,
         )
+        add_notices(compiled)
         interpreter = "cp" + sysconfig.get_config_var("py_version_nodot")
         build_data["tag"] = f"{interpreter}-{interpreter}{sys.abiflags}-{platform_tag()}"
         build_data["pure_python"] = False

@@ -14,7 +14,7 @@ from tensorferry.tensor import Shard, Tensor, TensorLike, as_numpy, as_torch
 Operand = _native.Tensor | _native.Array
 PartsLike = TensorLike | Sequence[TensorLike]
 
-_LISTS = list | tuple
+_LISTS = (list, tuple)
 _ML_DTYPES = {
     name: dtype
     for name, dtype in _arguments.DTYPES.items()

@@ -75,9 +75,10 @@ void AddSubmit(Router& router, v1::Clients::AsyncService& service, Node& node) {
               service.RequestSubmit(&call->context(), &call->stream(), queue, queue, tag);
             },
         .serve =
-            [&router, &node, call] {
+            [&router, &node, call](QueueHold hold) {
               const absl::Status admitted = router.Admit(call->context());
-              call->Serve(admitted.ok() ? FindClient(node, call->context()) : admitted);
+              call->Serve(admitted.ok() ? FindClient(node, call->context()) : admitted,
+                          std::move(hold));
             }};
   });
 }

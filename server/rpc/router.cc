@@ -26,7 +26,10 @@ absl::string_view MetadataValue(const grpc::ServerContext& context, absl::string
 }
 
 Router::Router(grpc::ServerBuilder& builder, std::optional<std::string> token)
-    : builder_(&builder), token_(std::move(token)), queue_(builder.AddCompletionQueue()) {}
+    : builder_(&builder),
+      token_(std::move(token)),
+      queue_(builder.AddCompletionQueue()),
+      hold_(queue_.get(), [](grpc::ServerCompletionQueue* queue) { queue->Shutdown(); }) {}
 
 absl::Status Router::Admit(const grpc::ServerContext& context) const {
   absl::string_view offered = MetadataValue(context, kTokenKey);
@@ -46,13 +49,13 @@ void Router::StartAccepting() {
 void Router::AcceptNext(const Method& method) {
   Acceptance acceptance = method(queue_.get());
   const std::lock_guard lock(mutex_);
-  if (stopped_) return;
-  acceptance.post(Tag([this, &method, serve = std::move(acceptance.serve),
+  if (hold_ == nullptr) return;
+  acceptance.post(Tag([this, &method, hold = hold_, serve = std::move(acceptance.serve),
                        tag = std::move(acceptance.tag_if_served)](bool ok) mutable {
     if (!ok) return;  // The server is shutting down.
     std::ignore = tag.release();
     AcceptNext(method);
-    serve();
+    serve(std::move(hold));
   }));
 }
 
@@ -67,8 +70,7 @@ void Router::Run() {
 
 void Router::Stop() {
   const std::lock_guard lock(mutex_);
-  stopped_ = true;
-  queue_->Shutdown();
+  hold_ = nullptr;
 }
 
 }  // namespace ferry::server

@@ -35,6 +35,10 @@ struct UnaryContext : grpc::ServerContext {
   std::stop_source over;
 };
 
+// Keeps the queue open. A call holds one until its last operation has completed, because gRPC
+// aborts on an operation that starts after the queue has shut down.
+using QueueHold = std::shared_ptr<void>;
+
 class Router {
  public:
   // Calls must carry `token`, if there is one.
@@ -66,11 +70,6 @@ class Router {
     };
     AddMethod([this, &service, request_call, handler](grpc::ServerCompletionQueue* queue) {
       auto call = std::make_shared<Call>();
-      Reply<Response> reply = [call](absl::StatusOr<Response> response) {
-        void* release = Tag([call](bool) {});
-        if (response.ok()) return call->writer.Finish(*response, grpc::Status::OK, release);
-        call->writer.FinishWithError(ToGrpcStatus(response.status(), call->context), release);
-      };
       void* over = Tag([call](bool) { call->context.over.request_stop(); });
       call->context.AsyncNotifyWhenDone(over);
       return Acceptance{
@@ -80,7 +79,15 @@ class Router {
                                         tag);
               },
           .serve =
-              [this, handler, call, reply = std::move(reply)]() mutable {
+              [this, handler, call](QueueHold hold) {
+                Reply<Response> reply =
+                    [call, hold = std::move(hold)](absl::StatusOr<Response> response) mutable {
+                      void* release = Tag([call, hold = std::move(hold)](bool) {});
+                      if (response.ok())
+                        return call->writer.Finish(*response, grpc::Status::OK, release);
+                      call->writer.FinishWithError(ToGrpcStatus(response.status(), call->context),
+                                                   release);
+                    };
                 if (absl::Status admitted = Admit(call->context); !admitted.ok()) {
                   return reply(admitted);
                 }
@@ -93,7 +100,7 @@ class Router {
   // The state of one call that has yet to arrive.
   struct Acceptance {
     absl::AnyInvocable<void(void* tag)> post;   // Asks gRPC for the call.
-    absl::AnyInvocable<void()> serve;           // Runs when it has come.
+    absl::AnyInvocable<void(QueueHold)> serve;  // Runs when it has come.
     std::unique_ptr<Completion> tag_if_served;  // A tag that gRPC returns only if it does come.
   };
   using Method = std::function<Acceptance(grpc::ServerCompletionQueue*)>;
@@ -107,7 +114,8 @@ class Router {
   // Once the server has started.
   void StartAccepting();
 
-  // Runs completions until Stop(). Several threads may call it.
+  // Runs completions until Stop(), and then until all calls have ended. Several threads may call
+  // it.
   void Run();
 
   // Once the server has shut down.
@@ -123,7 +131,7 @@ class Router {
   std::vector<Method> methods_;
 
   std::mutex mutex_;
-  bool stopped_ = false;
+  QueueHold hold_;  // Null once stopped.
 };
 
 }  // namespace ferry::server

@@ -2,7 +2,6 @@
 
 #include "core/limits.h"
 #include "server/rpc/call_table.h"
-#include "server/rpc/router.h"
 
 namespace ferry::server {
 namespace {
@@ -17,7 +16,8 @@ int64_t Footprint(const v1::Result& result) {
 
 }  // namespace
 
-void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client) {
+void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client, QueueHold hold) {
+  hold_ = std::move(hold);
   if (!client.ok()) return Close(client.status());
   client_ = *std::move(client);
   end_hook_ = client_->AddEndHook([weak = weak_from_this()](const std::string& cause) {
@@ -113,7 +113,8 @@ void SubmitStream::WriteOrFinish() {
     stream_.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));
   } else if (closing_ && unanswered_ == 0) {
     finished_ = true;
-    stream_.Finish(ToGrpcStatus(*closing_, context_), Tag([self = shared_from_this()](bool) {}));
+    stream_.Finish(ToGrpcStatus(*closing_, context_),
+                   Tag([self = shared_from_this(), hold = std::move(hold_)](bool) {}));
   }
 }
 

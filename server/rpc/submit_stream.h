@@ -11,6 +11,7 @@
 #include "grpcpp/support/async_stream.h"
 #include "proto/clients.pb.h"
 #include "server/ops/node.h"
+#include "server/rpc/router.h"
 
 namespace ferry::server {
 
@@ -27,7 +28,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   Stream& stream() { return stream_; }
 
   // Once the call has arrived: serves the client, or ends the call with the error.
-  void Serve(absl::StatusOr<std::shared_ptr<Client>> client);
+  void Serve(absl::StatusOr<std::shared_ptr<Client>> client, QueueHold hold);
 
  private:
   void DispatchCalls();
@@ -43,6 +44,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   Stream stream_{&context_};
   std::shared_ptr<Client> client_;
   uint64_t end_hook_ = 0;
+  QueueHold hold_;
 
   // Used by one thread at a time: the one that is dispatching.
   v1::SubmitRequest request_;

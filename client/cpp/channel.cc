@@ -35,7 +35,9 @@ grpc::ChannelArguments ChannelArguments() {
 }
 
 absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address) {
-  if (status.error_code() == grpc::StatusCode::UNAVAILABLE) {
+  // A server that is shutting down cancels the calls that it has not taken.
+  if (status.error_code() == grpc::StatusCode::UNAVAILABLE ||
+      status.error_code() == grpc::StatusCode::CANCELLED) {
     return absl::UnavailableError(
         absl::StrFormat("no daemon answers at %s (%s); check that ferryd runs there",
                         Quote(address), status.error_message()));

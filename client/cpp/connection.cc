@@ -37,6 +37,11 @@ absl::Status Connection::CheckProcess() const {
       process_);
 }
 
+absl::Status Connection::AwaitClaims(const Array& array, absl::Duration timeout) {
+  FERRY_RETURN_IF_ERROR(CheckProcess());
+  return claims_.Await(array, channel_.interrupter(), timeout);
+}
+
 PendingResult Connection::Start(v1::Call call) {
   std::promise<absl::StatusOr<v1::Result>> promise;
   PendingResult pending = {.result = promise.get_future()};

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "client/cpp/arena_mapper.h"
 #include "client/cpp/channel.h"
+#include "client/cpp/claims.h"
 #include "client/cpp/worker.h"
 #include "core/status.h"
 
@@ -39,6 +40,10 @@ class Connection {
   ArenaMapper* mapper() const { return mapper_.get(); }
 
   Worker& worker() { return worker_; }
+  Claims& claims() { return claims_; }
+
+  // Waits for the earlier ops that are to write `array` from a staging buffer.
+  absl::Status AwaitClaims(const Array& array, absl::Duration timeout);
 
   absl::StatusOr<v1::Result> Call(v1::Call call) { return Await(Start(std::move(call))); }
   PendingResult Start(v1::Call call);
@@ -82,6 +87,7 @@ class Connection {
   absl::Status ended_;
   bool stream_finished_ = false;
 
+  Claims claims_;
   Worker worker_;
   std::once_flag close_once_;
   std::thread reader_;

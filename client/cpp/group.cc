@@ -38,7 +38,8 @@ class Group::Call {
   Call(const Group& group, Request* (v1::Call::*request_field)(),
        Response* (v1::Result::*response_field)(), const CollectiveOptions& options)
       : seat_(group.seat_),
-        staging_(std::make_unique<internal::Staging>(seat_->stager)),
+        staging_(std::make_unique<internal::Staging>(
+            seat_->stager, options.timeout.value_or(absl::InfiniteDuration()))),
         request_((call_.*request_field)()),
         response_field_(response_field),
         refusal_(options.refusal) {

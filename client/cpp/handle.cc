@@ -62,6 +62,11 @@ absl::StatusOr<Pinned> Handle::Pin() {
   return pinned;
 }
 
+std::shared_ptr<const Pinned> Handle::retained_pin() {
+  const std::lock_guard lock(mutex_);
+  return pinned_.lock();
+}
+
 void Handle::Update(v1::TensorInfo info) {
   const std::lock_guard lock(mutex_);
   info_ = std::move(info);

@@ -24,6 +24,9 @@ class Handle : public std::enable_shared_from_this<Handle> {
   // Requires a local daemon.
   absl::StatusOr<Pinned> Pin();
 
+  // Null unless its bytes have been pinned, and may be written.
+  std::shared_ptr<const Pinned> retained_pin();
+
   // After a move, which may have given the tensor other storage.
   void Update(v1::TensorInfo info);
 

@@ -32,13 +32,14 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
   return Tensor(connection_, result->allocate().tensor());
 }
 
-absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing) {
+absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing,
+                                        absl::Duration timeout) {
   const auto* array = std::get_if<Array>(&operand);
   if (array == nullptr) return operand;
   FERRY_RETURN_IF_ERROR(connection_->IsBusy().status());
   FERRY_RETURN_IF_ERROR(CheckArray(*array));
   if (for_writing) FERRY_RETURN_IF_ERROR(CheckWritable(*array));
-  FERRY_RETURN_IF_ERROR(AwaitClaims(*array));
+  FERRY_RETURN_IF_ERROR(connection_->AwaitClaims(*array, timeout));
 
   const Extent extent = ExtentOf(*array);
   ArenaMapper* const mapper = connection_->mapper();
@@ -56,23 +57,8 @@ absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing
   FERRY_ASSIGN_OR_RETURN(
       const Tensor spanned,
       tensor.View(start, {static_cast<int64_t>(extent.end - extent.begin)}, DType::kUInt8));
-  FERRY_RETURN_IF_ERROR(spanned.MapWhenReady(for_writing).status());
+  FERRY_RETURN_IF_ERROR(spanned.AwaitDaemon(for_writing, timeout));
   return operand;
-}
-
-absl::Status Stager::AwaitClaims(const Array& array) {
-  const Extent extent = ExtentOf(array);
-  std::vector<Claim> nearby;
-  {
-    const std::lock_guard lock(mutex_);
-    std::ranges::copy_if(claims_, std::back_inserter(nearby),
-                         [&](const Claim& claim) { return claim.extent.Overlaps(extent); });
-  }
-  for (const Claim& claim : nearby) {
-    if (!Overlap(claim.array, array)) continue;
-    FERRY_RETURN_IF_ERROR(connection_->channel().interrupter().Await(claim.released).status());
-  }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> Stager::TakeBuffer(int64_t size) {
@@ -96,16 +82,6 @@ void Stager::ReturnBuffer(Tensor buffer) {
   if (size > kLargestCachedBuffer || cached_bytes_ + size > kMostCachedBytes) return;
   cached_.emplace(size, std::move(buffer));
   cached_bytes_ += size;
-}
-
-Stager::Claims::iterator Stager::AddClaim(Claim claim) {
-  const std::lock_guard lock(mutex_);
-  return claims_.insert(claims_.end(), std::move(claim));
-}
-
-void Stager::RemoveClaim(Claims::iterator claim) {
-  const std::lock_guard lock(mutex_);
-  claims_.erase(claim);
 }
 
 }  // namespace ferry::internal

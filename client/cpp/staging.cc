@@ -8,17 +8,17 @@
 namespace ferry::internal {
 
 Staging::~Staging() {
-  for (const auto claim : claims_) stager_->RemoveClaim(claim);
+  for (const auto claim : claims_) stager_->connection()->claims().Remove(claim);
   released_.set_value();
 }
 
 void Staging::Add(const Operand& operand, Use use, v1::TensorRef& ref) {
   if (!status_.ok()) return;
-  absl::StatusOr<Operand> resolved = stager_->Resolve(operand, use != Use::kRead);
+  absl::StatusOr<Operand> resolved = stager_->Resolve(operand, use != Use::kRead, timeout_);
   if (!resolved.ok()) {
     status_ = resolved.status();
   } else if (auto* tensor = std::get_if<Tensor>(&*resolved)) {
-    status_ = tensor->Encode(*stager_->connection(), ref);
+    status_ = tensor->Encode(*stager_->connection(), ref, timeout_);
     in_place_.push_back(std::move(*tensor));
   } else {
     staged_.push_back({std::get<Array>(*std::move(resolved)), use, &ref});
@@ -69,7 +69,7 @@ absl::Status Staging::Commit() {
     FERRY_ASSIGN_OR_RETURN(slot,
                            buffer_->View(offset / SizeOf(array.dtype), array.shape, array.dtype));
     FERRY_RETURN_IF_ERROR(slot->Encode(*stager_->connection(), *ref));
-    if (use != Use::kRead) claims_.push_back(stager_->AddClaim({array, ExtentOf(array), released}));
+    if (use != Use::kRead) claims_.push_back(stager_->connection()->claims().Add(array, released));
     if (use == Use::kWrite) continue;
     if (mapped_ == nullptr) {
       FERRY_RETURN_IF_ERROR(Upload(array, *slot));

@@ -17,7 +17,10 @@ enum class Use { kRead, kWrite, kReadAndWrite };
 // arrays that need it share one buffer in the daemon.
 class Staging {
  public:
-  explicit Staging(std::shared_ptr<Stager> stager) : stager_(std::move(stager)) {}
+  // `timeout` is for each wait for an earlier op on an operand.
+  explicit Staging(std::shared_ptr<Stager> stager,
+                   absl::Duration timeout = absl::InfiniteDuration())
+      : stager_(std::move(stager)), timeout_(timeout) {}
   Staging(const Staging&) = delete;
   ~Staging();
 
@@ -44,12 +47,13 @@ class Staging {
   absl::Status CheckOutputsApart() const;
 
   const std::shared_ptr<Stager> stager_;
+  const absl::Duration timeout_;
   absl::Status status_;
   std::vector<Staged> staged_;
   std::vector<Tensor> in_place_;  // Keeps their handles open until the call has been made.
   std::optional<Tensor> buffer_;
   std::shared_ptr<std::byte> mapped_;  // The buffer's bytes, unless the daemon is remote.
-  std::vector<Stager::Claims::iterator> claims_;
+  std::vector<Claims::Id> claims_;
   std::promise<void> released_;
 };
 

@@ -137,15 +137,28 @@ absl::StatusOr<Mapping> Tensor::Map() const {
   return MapWhenReady(/*for_writing=*/!read_only());
 }
 
-absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
-  internal::Connection& connection = handle_->connection();
-  FERRY_ASSIGN_OR_RETURN(const bool busy, connection.IsBusy());
-  if (busy) {
-    v1::Call call;
-    FERRY_RETURN_IF_ERROR(Encode(connection, *call.mutable_synchronize()->mutable_tensor()));
-    call.mutable_synchronize()->set_for_writing(for_writing);
-    FERRY_RETURN_IF_ERROR(connection.Call(std::move(call)).status());
+absl::Status Tensor::AwaitClaims(absl::Duration timeout) const {
+  const std::shared_ptr<const internal::Pinned> pinned = handle_->retained_pin();
+  if (pinned == nullptr) return absl::OkStatus();
+  std::byte* const start = pinned->data.get() + (window_ ? window_->offset_bytes : 0);
+  return handle_->connection().AwaitClaims({start, dtype(), shape()}, timeout);
+}
+
+absl::Status Tensor::AwaitDaemon(bool for_writing, absl::Duration timeout) const {
+  FERRY_ASSIGN_OR_RETURN(const bool busy, handle_->connection().IsBusy());
+  if (!busy) return absl::OkStatus();
+  v1::Call call;
+  *call.mutable_synchronize()->mutable_tensor() = Ref();
+  call.mutable_synchronize()->set_for_writing(for_writing);
+  if (timeout != absl::InfiniteDuration()) {
+    *call.mutable_synchronize()->mutable_task()->mutable_timeout() = ToProto(timeout);
   }
+  return handle_->connection().Call(std::move(call)).status();
+}
+
+absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
+  FERRY_RETURN_IF_ERROR(AwaitClaims());
+  FERRY_RETURN_IF_ERROR(AwaitDaemon(for_writing));
   FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned, handle_->Pin());
   if (!window_) return Mapping(pinned.data, pinned.size);
   const int64_t width = SizeOf(dtype());
@@ -167,19 +180,26 @@ absl::Status Tensor::To(const std::string& device) const {
 
 absl::Status Tensor::Free() const { return handle_->Free(); }
 
-absl::Status Tensor::Encode(const internal::Connection& connection, v1::TensorRef& ref) const {
+absl::Status Tensor::Encode(const internal::Connection& connection, v1::TensorRef& ref,
+                            absl::Duration timeout) const {
   if (&handle_->connection() != &connection) {
     return InvalidArgument(
         "the tensor %s belongs to another client; use it with the one that made it",
         FormatTensor(dtype(), shape()));
   }
+  ref = Ref();
+  return AwaitClaims(timeout);
+}
+
+v1::TensorRef Tensor::Ref() const {
+  v1::TensorRef ref;
   ref.set_id(handle_->id());
   if (window_) {
     ref.mutable_view()->set_offset(window_->offset_bytes / SizeOf(window_->dtype));
     ref.mutable_view()->set_dtype(ToProto(window_->dtype));
     *ref.mutable_view()->mutable_shape() = ToProto(window_->shape);
   }
-  return absl::OkStatus();
+  return ref;
 }
 
 absl::Status Tensor::CheckSize(int64_t size) const {

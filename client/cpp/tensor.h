@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "core/shape.h"
 #include "core/status.h"
@@ -93,7 +94,15 @@ class Tensor {
   Tensor(std::shared_ptr<internal::Connection> connection, const v1::TensorInfo& info);
 
   // Refuses a tensor of another connection, whose handle could name something else on this one.
-  absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref) const;
+  // Since every op does this first, it also has the op wait for staged outputs within the tensor.
+  absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref,
+                      absl::Duration timeout = absl::InfiniteDuration()) const;
+  v1::TensorRef Ref() const;
+
+  // Wait for earlier ops on these bytes: those that write through a mapping, and the daemon's.
+  absl::Status AwaitClaims(absl::Duration timeout = absl::InfiniteDuration()) const;
+  absl::Status AwaitDaemon(bool for_writing,
+                           absl::Duration timeout = absl::InfiniteDuration()) const;
 
   absl::Status CheckSize(int64_t size) const;
   absl::StatusOr<Mapping> MapWhenReady(bool for_writing) const;

@@ -92,6 +92,53 @@ TEST_P(GroupTest, ABarrierWaitsForTheLastRank) {
   EXPECT_OK(second.Wait());
 }
 
+// tests/python has the many shapes and dtypes. Here each rank holds 1, 2, 3 times 10^rank.
+TEST_P(GroupTest, EachCollectiveTakesTensorsAndArrays) {
+  using Row = std::vector<int32_t>;
+  using Call = std::function<absl::StatusOr<Task>(const Group&, const Tensor&, const Array&)>;
+  const auto run = [&](const Call& call) {
+    std::vector<Row> rows = {{1, 2, 3}, {10, 20, 30}, {100, 200, 300}};
+    std::vector<Task> tasks;
+    for (int rank = 0; rank < 3; ++rank) {
+      const Tensor copy = Upload(clients_[rank], rows[rank], DType::kInt32);
+      tasks.push_back(Must(call(groups_[rank], copy, {rows[rank].data(), DType::kInt32, {3}})));
+    }
+    for (const Task& task : tasks) EXPECT_OK(task.Wait());
+    return rows;
+  };
+  const auto first = [](const Array& row) { return Array{row.data, row.dtype, {1}}; };
+
+  EXPECT_THAT(run([](auto& group, auto&, auto& row) {
+                return group.AllReduce(row, Reduction::kSum, kAsync);
+              }),
+              testing::Each(Row{111, 222, 333}));
+  EXPECT_THAT(run([](auto& group, auto&, auto& row) {
+                return group.Reduce(row, 1, Reduction::kMax, kAsync);
+              }),
+              ElementsAre(Row{1, 2, 3}, Row{100, 200, 300}, Row{100, 200, 300}));
+  EXPECT_THAT(run([&](auto& group, auto& copy, auto& row) {
+                return group.ReduceScatter(first(row), copy, Reduction::kSum, kAsync);
+              }),
+              ElementsAre(Row{111, 2, 3}, Row{222, 20, 30}, Row{333, 200, 300}));
+  EXPECT_THAT(run([](auto& group, auto&, auto& row) { return group.Broadcast(row, 1, kAsync); }),
+              testing::Each(Row{10, 20, 30}));
+  EXPECT_THAT(
+      run([&](auto& group, auto&, auto& row) { return group.Gather(row, first(row), 2, kAsync); }),
+      ElementsAre(Row{1, 2, 3}, Row{10, 20, 30}, Row{1, 10, 100}));
+  EXPECT_THAT(run([&](auto& group, auto& copy, auto& row) {
+                return group.Scatter(first(row), copy, 1, kAsync);
+              }),
+              ElementsAre(Row{10, 2, 3}, Row{20, 20, 30}, Row{30, 200, 300}));
+  EXPECT_THAT(
+      run([](auto& group, auto& copy, auto& row) { return group.AllToAll(row, copy, kAsync); }),
+      ElementsAre(Row{1, 10, 100}, Row{2, 20, 200}, Row{3, 30, 300}));
+  EXPECT_THAT(run([](auto& group, auto& copy, auto& row) {
+                Must(group.Send(copy, (group.rank() + 1) % 3, /*tag=*/7, kAsync));
+                return group.Recv(row, (group.rank() + 2) % 3, /*tag=*/7, kAsync);
+              }),
+              ElementsAre(Row{100, 200, 300}, Row{1, 2, 3}, Row{10, 20, 30}));
+}
+
 TEST_P(GroupTest, DifferentShapesFailOnAllRanksAndNameEachCall) {
   for (const Task& task :
        {StartGather(0, {2, 3}), StartGather(1, {3, 2}), StartGather(2, {2, 3})}) {

@@ -203,6 +203,32 @@ def test_calls_in_flight_on_one_array_run_in_order(job):
     assert job.run(triple_often) == [([3**20] * 3, list(range(0, 300, 3)))] * 3
 
 
+def test_a_strided_view_and_its_tensor_are_used_in_order(cluster):
+    def triple_twice(group):
+        client = job.clients[group.rank]
+        tensor = client.tensor(np.ones((1000, 1000), np.float32))
+        view = tensor.numpy()
+        group.all_reduce(view.T, sync_op=False)
+        group.all_reduce(tensor, sync_op=False)
+        group.all_reduce(view[::-1], sync_op=False)
+        return np.unique(tensor.numpy()[::-1].copy()).tolist()
+
+    with Job(cluster, [0, 0, 0]) as job:
+        assert job.run(triple_twice) == [[27]] * 3
+
+
+@pytest.mark.parametrize("in_daemon", [False, True])
+def test_a_call_that_waits_for_an_earlier_one_on_its_array_heeds_its_timeout(cluster, in_daemon):
+    with Job(cluster, [0, 0]) as job:
+        x = job.clients[0].zeros(4, "int8").numpy() if in_daemon else np.zeros(4, np.int8)
+        job.groups[0].all_reduce(x, sync_op=False)
+        with pytest.raises(ferry.Timeout, match="50ms"):
+            job.groups[0].all_reduce(x[::2], timeout=0.05)
+        with pytest.raises(ferry.Error):
+            job.groups[1].all_reduce(np.zeros(4, np.int8))
+            job.groups[1].barrier()
+
+
 def test_the_input_may_be_its_own_part_of_the_output(job):
     def gather_and_scatter(group):
         out = (
@@ -234,8 +260,8 @@ def test_results_are_of_the_inputs_kind(job, sync_op):
         shared = shared if sync_op else shared.wait()
         assert {type(result) for result in [shared, *everywhere, *at_root]} == {type(x)}
         assert len(at_root) == (3 if group.rank == 2 else 0)
-        for parts in [shared, everywhere] + [at_root] * (group.rank == 2):
-            assert np.array(parts).tolist() == [[0, 0], [1, 1], [2, 2]]
+        for parts in [np.from_dlpack(shared), everywhere] + [at_root] * (group.rank == 2):
+            assert [np.from_dlpack(part).tolist() for part in parts] == [[0, 0], [1, 1], [2, 2]]
 
     job.run(gather)
 

@@ -75,6 +75,16 @@ def test_it_stays_for_a_client_and_leaves_after_the_last(environment, monkeypatc
     assert not os.path.exists(environment["FERRY_SOCKET"])
 
 
+def test_connecting_while_it_leaves_starts_another(environment, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    for _ in range(100):
+        ferry.connect().close()
+        with contextlib.suppress(OSError), daemon_at(environment["FERRY_SOCKET"]) as daemon:
+            signal.pidfd_send_signal(daemon, signal.SIGTERM)
+    assert ferry.connect().is_local
+
+
 def test_a_killed_one_is_replaced(environment):
     code, environment["FERRY_EXIT_WHEN_IDLE"] = (
         "import tensorferry as ferry; " + WHICH_DAEMON,

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +64,29 @@ print(x)
         assert program.stdout.readline() == "interrupted\n"
         group.all_reduce(client.zeros(1, "float64"))
         assert output_of(program) == "[1.]\n"
+
+
+def test_a_daemon_that_is_stopped_with_its_busy_client_exits_cleanly(folder):
+    code = (
+        PRELUDE
+        + """
+threading.Thread(target=lambda: globals().update(idle=ferry.connect().group("g", 0, 2))).start()
+group = client.group("g", 1, 2)
+for count in range(20000):
+    group.all_reduce(np.ones(1), sync_op=False)
+    if count == 1000:
+        print()
+"""
+    )
+    program = Path(ferry.__file__).parent / "bin/ferryd"
+    for _ in range(15):
+        with started([program, f"--socket={folder}/s", "--log_level=warning"]) as daemon:
+            daemon.stdout.readline()
+            with started(code, FERRY_ADDRESS=f"unix:{folder}/s") as client:
+                client.stdout.readline()
+                client.terminate()
+                daemon.terminate()
+                assert daemon.wait(PATIENCE) == 0, daemon.stderr.read()
 
 
 def test_ctrl_c_ends_a_wait_for_a_frozen_daemon():

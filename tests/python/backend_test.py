@@ -1,13 +1,17 @@
 """What the backend does beyond single collectives. Functions named on_* run on each worker."""
 
+import contextlib
 import copy
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
 
 import tensorferry as ferry
 from harness import PATIENCE, assert_error
@@ -153,6 +157,94 @@ def test_premul_sum_scales_each_input_and_leaves_it_alone(run):
     assert run(on_premultiplied) == [
         (total, total if rank == 2 else given, given, total[rank], total[rank]) for rank in range(4)
     ]
+
+
+def on_chained_premultiplied():
+    op, x, all_x = dist.ReduceOp.PREMUL_SUM(0.5), torch.ones(1), torch.empty(4)
+    with ferry_group() as group:
+        works = [dist.all_reduce(x, op, group, True) for op in (dist.ReduceOp.SUM, op, op)]
+        dist.all_gather_into_tensor(all_x, x, group)
+        assert all(work.wait() for work in works)
+    return all_x.tolist()
+
+
+def test_premul_sum_keeps_its_place_among_calls_in_flight(run):
+    assert run(on_chained_premultiplied) == [[4 * 2 * 2] * 4] * 4
+
+
+def on_destroying():
+    rank, x = dist.get_rank(), torch.ones(1)
+    with ferry_group() as group:
+        dist.irecv(torch.ones(1), (rank + 1) % 4, group)
+        if rank == 3:
+            dist.barrier()
+        dist.all_reduce(x, group=group, async_op=True)
+        if rank != 3:
+            dist.barrier()
+    return x.item()
+
+
+def test_destroying_a_group_finishes_its_collectives_but_not_its_receives(run):
+    for _ in range(10):
+        assert run(on_destroying) == [4] * 4
+
+
+def on_never_waiting():
+    with ferry_group() as group:
+        outputs = weakref.WeakSet()
+        for _ in range(200):
+            outputs.add(x := torch.ones(1))
+            dist.all_reduce(x, group=group, async_op=True)
+            dist.barrier(group)
+        return len(outputs)
+
+
+def test_works_that_no_one_waits_for_do_not_pile_up(run):
+    assert max(run(on_never_waiting)) < 20
+
+
+def on_shorthands(backend):
+    rank = dist.get_rank()
+    largest, last, total = (torch.tensor([1.0 + rank]) for _ in range(3))
+    parts = [torch.zeros(1) for _ in range(4)]
+    with ferry_group() as group:
+        group = group if backend == "ferry" else dist.group.WORLD
+        group.allgather(parts, largest).wait()
+        group.allreduce(largest, op=dist.ReduceOp.MAX).wait()
+        group.broadcast(last, 2).wait()
+        group.allreduce([total]).wait()
+        group.barrier().wait()
+    return torch.cat([largest, last, total, *parts]).tolist()
+
+
+def test_the_groups_own_methods_take_their_short_forms(run):
+    assert run(on_shorthands, "ferry") == run(on_shorthands, "gloo")
+
+
+def on_ddp(backend, manner):
+    torch.manual_seed(dist.get_rank())
+    with ferry_group() as group:
+        group = group if backend == "ferry" else None
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        model = ddp = DistributedDataParallel(layers, process_group=group)
+        steps, context = 2, contextlib.nullcontext()
+        if manner == "compiled":
+            model = torch.compile(ddp, backend="eager")
+        elif manner == "hooked":
+            ddp.register_comm_hook(group, fp16_compress_hook)
+        else:
+            steps, context = 1 + dist.get_rank(), ddp.join(divide_by_initial_world_size=False)
+        with context:
+            for _ in range(steps):
+                model(torch.randn(8, 2)).sin().sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in layers.parameters()]).tolist()
+
+
+@pytest.mark.parametrize("manner", ["compiled", "hooked", "with uneven inputs"])
+def test_ddp_gives_gloos_gradients(run, manner):
+    tolerance = 1e-2 if manner == "hooked" else 1e-4  # The hook sends float16.
+    for ours, gloos in zip(run(on_ddp, "ferry", manner), run(on_ddp, "gloo", manner), strict=True):
+        assert ours == pytest.approx(gloos, rel=tolerance, abs=tolerance)
 
 
 def on_uneven():

@@ -172,6 +172,12 @@ def test_fp8_formats_and_scale(client, dtype, format):
     assert torch.equal(x, expected.float() * 2)
 
 
+def test_shapes_and_dtypes_are_taken_as_numpy_takes_them(client):
+    for shape, dtype in (np.array(3), float), (torch.tensor(3), bool), (np.array([2, 0]), int):
+        made, expected = client.empty(shape, dtype), np.empty(shape.tolist(), dtype)
+        assert (made.shape, made.dtype) == (expected.shape, expected.dtype.name)
+
+
 def freed_storage(offset):
     tensor = torch.ones(8)[offset:]
     tensor.untyped_storage().resize_(0)

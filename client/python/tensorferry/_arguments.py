@@ -16,6 +16,7 @@ ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 DTypeLike = Any  # A name, or a PyTorch or NumPy dtype.
 
 DTYPES = dict(_native.DType.__members__)
+_SCALARS = (np.generic, bool, int, float, complex)
 _REDUCTIONS = dict(_native.Reduction.__members__)
 _FP8_FORMATS = {
     "e4m3": _native.DType.float8_e4m3fn,
@@ -40,7 +41,8 @@ def integer(name: str, value: SupportsIndex, bits: int = 32) -> int:
 
 
 def integers(name: str, values: ShapeLike) -> list[int]:
-    listed = values if isinstance(values, Iterable) else [values]
+    is_sequence = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    listed: Any = values if is_sequence else [values]
     return [integer(f"{name}[{i}]", value, bits=64) for i, value in enumerate(listed)]
 
 
@@ -66,7 +68,7 @@ def text(name: str, value: str) -> str:
 
 
 def dtype(value: DTypeLike) -> _native.DType:
-    if isinstance(value, np.dtype) or isinstance(value, type) and issubclass(value, np.generic):
+    if isinstance(value, np.dtype) or isinstance(value, type) and issubclass(value, _SCALARS):
         name = np.dtype(value).name
     else:
         name = str(value).removeprefix("torch.")

@@ -1,5 +1,6 @@
 """torch.distributed's collectives, each as one call of a `Group`."""
 
+import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tensorferry.client import Client
-from tensorferry.errors import InvalidArgument
+from tensorferry.errors import Error, InvalidArgument
 from tensorferry.task import Task
 from tensorferry.torch import rendezvous
-from tensorferry.torch.work import Work
+from tensorferry.torch.entry import untraced, with_shorthands
+from tensorferry.torch.work import Backlog, Work
 
 NAME = "ferry"
 
@@ -37,41 +39,51 @@ class ProcessGroupFerry(dist.ProcessGroup):
 
     def __init__(self, options: Any, backend_options: object = None) -> None:
         rank, size = options.group_rank, options.group_size
-        super().__init__(options.store, rank, size)
+        try:
+            super().__init__(options.store, rank, size)
+        except TypeError:  # Older releases let no subclass have a store.
+            super().__init__(rank, size)
         self._timeout: timedelta = options.timeout
         self._name: str = options.group_id
         self._description = ""
         self._coalesced: list[Work] | None = None
+        self._collectives, self._messages = Backlog(), Backlog()
         self._placeholder = _register_placeholder(self)
         self._client: Client | None
         self._client, self._group = rendezvous.join(options.store, rank, size, self._timeout)
 
     # Collectives.
 
-    def allreduce(self, tensors: list[Tensor] | Tensor, opts: Options = None) -> Work:
-        tensor = tensors if isinstance(tensors, Tensor) else self._only(tensors)
-        return self.allreduce_coalesced([tensor], opts)
+    @with_shorthands
+    def allreduce(self, tensors: list[Tensor], opts: Options) -> Work:
+        return self.allreduce_coalesced([self._only(tensors)], opts)
 
+    @untraced
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Options = None) -> Work:
         op, scaled = self._reduction(opts, tensors)
         tasks = [self._group.all_reduce(x, op, **self._manner(opts)) for x in scaled]
-        return self._work(tasks, tensors, results=scaled)
+        return self._work_in_place(tasks, tensors, scaled)
 
+    @with_shorthands
     def reduce(self, tensors: list[Tensor], opts: Options) -> Work:
         op, scaled = self._reduction(opts, [self._only(tensors)])
+        is_root = opts.rootRank == self.rank()
         task = self._group.reduce(scaled[0], opts.rootRank, op, **self._manner(opts))
-        return self._work([task], tensors, scaled if opts.rootRank == self.rank() else tensors)
+        return self._work_in_place([task], tensors, scaled if is_root else tensors)
 
+    @with_shorthands
     def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options = None
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options
     ) -> Work:
         op, scaled = self._reduction(opts, self._only(inputs))
         task = self._group.reduce_scatter(self._only(outputs), scaled, op, **self._manner(opts))
         return self._work([task], outputs)
 
+    @untraced
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @untraced
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None
     ) -> Work:
@@ -82,17 +94,18 @@ class ProcessGroupFerry(dist.ProcessGroup):
         ]
         return self._work(tasks, outputs)
 
+    @with_shorthands
     def broadcast(self, tensors: list[Tensor], opts: Options) -> Work:
         task = self._group.broadcast(self._only(tensors), opts.rootRank, **self._manner(opts))
         return self._work([task], tensors)
 
-    def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options = None
-    ) -> Work:
+    @with_shorthands
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> Work:
         parts = tuple(self._only(outputs))  # An empty list would be given new tensors.
         task = self._group.all_gather(parts, self._only(inputs), **self._manner(opts))
         return self._work([task], parts)
 
+    @untraced
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options = None
     ) -> Work:
@@ -103,9 +116,11 @@ class ProcessGroupFerry(dist.ProcessGroup):
         ]
         return self._work(tasks, [part for parts in outputs for part in parts])
 
+    @untraced
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @untraced
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None
     ) -> Work:
@@ -115,50 +130,61 @@ class ProcessGroupFerry(dist.ProcessGroup):
         ]
         return self._work(tasks, outputs)
 
+    @with_shorthands
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Options) -> Work:
         parts = tuple(self._only(outputs)) if opts.rootRank == self.rank() else ()
         task = self._group.gather(parts, self._only(inputs), opts.rootRank, **self._manner(opts))
         return self._work([task], parts)
 
+    @untraced
     def gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
         task = self._group.gather(output, input, opts.rootRank, **self._manner(opts))
         return self._work([task], [output])
 
+    @with_shorthands
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Options) -> Work:
         parts = self._only(inputs) if opts.rootRank == self.rank() else None
         task = self._group.scatter(self._only(outputs), parts, opts.rootRank, **self._manner(opts))
         return self._work([task], outputs)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options = None) -> Work:
+    @with_shorthands
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options) -> Work:
         return self._work([self._group.all_to_all(outputs, inputs, **self._manner(opts))], outputs)
 
-    def all_to_all_single(
+    @with_shorthands
+    def alltoall_base(
         self,
         output: Tensor,
         input: Tensor,
         output_splits: list[int],
         input_splits: list[int],
-        opts: Options = None,
+        opts: Options,
     ) -> Work:
         manner = self._manner(opts)
         task = self._group.all_to_all(output, input, output_splits, input_splits, **manner)
         return self._work([task], [output])
 
-    def barrier(self, opts: Options = None) -> Work:
+    @with_shorthands
+    def barrier(self, opts: Options) -> Work:
         return self._work([self._group.barrier(**self._manner(opts))])
 
+    @untraced
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         self._group.barrier(timeout=timeout)  # Every timeout names the ranks that are late.
 
     # Sends and receives.
 
+    @untraced
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
-        return self._work([self._group.send(x, dst, tag, **self._manner()) for x in tensors])
+        tasks = [self._group.send(x, dst, tag, **self._manner()) for x in tensors]
+        return self._work(tasks, backlog=self._messages)
 
+    @untraced
     def recv(self, tensors: list[Tensor], src: int | None, tag: int = 0) -> Work:
         tasks = [self._group.recv(x, src, tag, **self._manner()) for x in tensors]
-        return self._work(tasks, tensors)
+        return self._work(tasks, tensors, backlog=self._messages)
 
+    @untraced
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
@@ -166,8 +192,8 @@ class ProcessGroupFerry(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
+    all_to_all_single = alltoall_base
     allgather_into_tensor_coalesced = all_gather_single_coalesced
-    alltoall_base = all_to_all_single
     recvAnysource = recv_anysource
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
@@ -184,7 +210,7 @@ class ProcessGroupFerry(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
-        return Work.merge(works)
+        return Work.merge(self._messages, works)
 
     def getBackendName(self) -> str:
         return NAME
@@ -205,10 +231,14 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self._timeout = timeout
 
     def shutdown(self) -> None:
-        self._group.close()
-        self._client = None
+        self._collectives.finish()  # Not the receives, which may never be met.
+        self.abort()
 
-    abort = shutdown
+    def abort(self) -> None:
+        self._group.close()
+        self._collectives.clear()
+        self._messages.clear()
+        self._client = None
 
     def _manner(self, opts: Options = None) -> dict[str, Any]:
         timeout = getattr(opts, "timeout", timedelta(0))
@@ -221,24 +251,34 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self,
         tasks: Sequence[Task[Any]],
         outputs: Sequence[Tensor] = (),
-        results: Sequence[Tensor] = (),
+        backlog: Backlog | None = None,
     ) -> Work:
-        """`results` are where the tasks leave the outputs, if that is elsewhere."""
-        copies = [(out, x) for out, x in zip(outputs, results, strict=False) if out is not x]
-        work = Work(tasks, outputs, copies)
+        work = Work(backlog or self._collectives, tasks, outputs)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
+    def _work_in_place(
+        self, tasks: Sequence[Task[Any]], outputs: list[Tensor], results: list[Tensor]
+    ) -> Work:
+        """Results in scaled copies are awaited and copied back now, for later calls to see."""
+        for task, output, result in zip(tasks, outputs, results, strict=True):
+            if result is not output:
+                with contextlib.suppress(Error):  # The work reports it.
+                    task.wait()
+                    output.data.copy_(result)
+        return self._work(tasks, outputs)
+
     def _reduction(self, opts: Options, inputs: list[Tensor]) -> tuple[str, list[Tensor]]:
         """The reduction's name, and the inputs, or for PREMUL_SUM scaled copies of them."""
         with self._group._checking:
-            op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+            op = getattr(opts, "reduceOp", dist.ReduceOp.SUM)
             name = getattr(op, "op", op).name
             if name == "PREMUL_SUM":
                 if not all(x.is_floating_point() for x in inputs):
                     raise InvalidArgument("PREMUL_SUM needs floating tensors; scale, and use SUM")
                 factor = float(op.__getstate__()[1])
+                self._collectives.finish()  # They may be writing to the inputs.
                 inputs = [x.detach() * factor for x in inputs]
             return _REDUCTIONS[name], inputs
 

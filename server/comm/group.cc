@@ -323,7 +323,7 @@ void Group::Leave(int seat, absl::string_view cause) {
   Ending ending = {PeerLostError(
       absl::StrFormat("rank %d has left %s: %s; join the group again to go on", rank, name_, cause),
       {rank})};
-  const bool has_mail = mailroom_->HasUnfinished(rank);
+  const bool has_mail = !mailroom_->Withdraw(rank, ending.error);
   {
     const std::lock_guard lock(mutex_);
     ++left_count_;

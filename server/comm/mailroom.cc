@@ -12,6 +12,7 @@ namespace ferry::server {
 struct Mailroom::Post {
   int rank() const { return is_send ? route.source : route.destination; }
   int peer() const { return is_send ? route.destination : route.source; }
+  bool IsWaiting() const { return started && !settled; }
 
   Route route;
   bool is_send = false;
@@ -118,9 +119,17 @@ void Mailroom::Interrupt(const PostPtr& post, const absl::Status& reason) {
       peer == kAnyRank ? std::vector<int>() : std::vector{peer}));
 }
 
-bool Mailroom::HasUnfinished(int rank) {
+bool Mailroom::Withdraw(int rank, const absl::Status& error) {
+  Deferred after;
   const std::lock_guard lock(mutex_);
-  return unfinished_[rank] > 0;
+  int64_t unmet = 0;
+  for (const auto& [route, posts] : receives_) {
+    if (route.destination == rank) unmet += std::ranges::count(posts, true, &Post::IsWaiting);
+  }
+  if (unfinished_[rank] > unmet) return false;
+  left_.emplace(rank, error);
+  FailWhatIsStuck(after);
+  return true;
 }
 
 void Mailroom::OfferNext(const Route& route, Deferred& after) {

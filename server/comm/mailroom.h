@@ -60,7 +60,9 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   // A call was cancelled or missed its deadline. Unless it has finished, the epoch is aborted.
   void Interrupt(const PostPtr& post, const absl::Status& reason);
 
-  bool HasUnfinished(int rank);
+  // For a rank that leaves. If all its unfinished calls are receives that no send has met, this
+  // fails them and returns true. Otherwise the epoch must be aborted.
+  bool Withdraw(int rank, const absl::Status& error);
 
   // From another node. The reply has the tag under which to send the bytes.
   void HearOffer(const v1::PeerRequest::Offer& offer, Reply<uint64_t> reply);

@@ -60,10 +60,12 @@ def test_a_disagreement_or_a_refusal_fails_both_ends_and_no_more(job):
 
 def test_the_rest_go_on_when_a_rank_leaves(job):
     waiting = job.groups[1].recv(np.zeros(1), 2, sync_op=False)
+    abandoned = job.groups[2].recv(np.zeros(1), 0, sync_op=False)
     job.groups[2].close()
-    with pytest.raises(ferry.PeerLost) as caught:
-        waiting.wait()
-    assert caught.value.ranks == [2]
+    for task in waiting, abandoned:
+        with pytest.raises(ferry.PeerLost) as caught:
+            task.wait()
+        assert caught.value.ranks == [2]
 
     out = np.zeros(100_000)
     job.groups[0].send(np.ones_like(out), 1, sync_op=False)

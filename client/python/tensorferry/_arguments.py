@@ -42,7 +42,7 @@ def integer(name: str, value: SupportsIndex, bits: int = 32) -> int:
 
 def integers(name: str, values: ShapeLike) -> list[int]:
     is_sequence = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    listed: Any = values if is_sequence else [values]
+    listed: Any = values if is_sequence else (values,)
     return [integer(f"{name}[{i}]", value, bits=64) for i, value in enumerate(listed)]
 
 

@@ -70,6 +70,16 @@ absl::StatusOr<IntervalPlan> PlanIntervals(const Intervals& intervals, const Arr
   return IntervalPlan::Make(list, whole.numel(), direction);
 }
 
+// An interval op whose whole tensor is an array that has been through Resolve().
+absl::Status CopyIntervalsHere(internal::Stager& stager, const Array& whole, const Operand& packed,
+                               const Intervals& intervals, IntervalPlan::Direction direction) {
+  const bool slicing = direction == IntervalPlan::Direction::kSlice;
+  FERRY_ASSIGN_OR_RETURN(const Operand resolved, stager.Resolve(packed, /*for_writing=*/slicing));
+  FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan, PlanIntervals(intervals, whole, direction));
+  const bool mappable = stager.connection()->mapper() != nullptr;
+  return internal::CopyArrayIntervals(plan, whole, resolved, mappable);
+}
+
 v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target) {
   const auto encode = [](const Topology& topology, v1::Topology& proto) {
     proto.set_pp(topology.pp);
@@ -182,8 +192,9 @@ absl::StatusOr<Tensor> Client::SliceIntervals(const Tensor& source,
 absl::StatusOr<Array> Client::SliceIntervals(const Array& source,
                                              const Intervals& intervals) const {
   FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(source, /*for_writing=*/false));
-  if (const auto* tensor = std::get_if<Tensor>(&whole))
+  if (const auto* tensor = std::get_if<Tensor>(&whole)) {
     FERRY_RETURN_IF_ERROR(tensor->MapWhenReady(/*for_writing=*/false).status());
+  }
   FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
                          PlanIntervals(intervals, source, IntervalPlan::Direction::kSlice));
   FERRY_ASSIGN_OR_RETURN(Array packed, Array::Allocate(source.dtype, {plan.packed_count()}));
@@ -195,10 +206,7 @@ absl::Status Client::SliceIntervals(const Operand& source, const Intervals& inte
                                     const Operand& out) const {
   FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(source, /*for_writing=*/false));
   if (const auto* array = std::get_if<Array>(&whole)) {
-    FERRY_ASSIGN_OR_RETURN(const Operand packed, stager_->Resolve(out, /*for_writing=*/true));
-    FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
-                           PlanIntervals(intervals, *array, IntervalPlan::Direction::kSlice));
-    return internal::CopyArrayIntervals(plan, *array, packed, is_local());
+    return CopyIntervalsHere(*stager_, *array, out, intervals, IntervalPlan::Direction::kSlice);
   }
   v1::Call call;
   v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
@@ -210,10 +218,7 @@ absl::Status Client::SetIntervals(const Operand& source, const Operand& destinat
                                   const Intervals& intervals) const {
   FERRY_ASSIGN_OR_RETURN(const Operand whole, stager_->Resolve(destination, /*for_writing=*/true));
   if (const auto* array = std::get_if<Array>(&whole)) {
-    FERRY_ASSIGN_OR_RETURN(const Operand packed, stager_->Resolve(source, /*for_writing=*/false));
-    FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
-                           PlanIntervals(intervals, *array, IntervalPlan::Direction::kSet));
-    return internal::CopyArrayIntervals(plan, *array, packed, is_local());
+    return CopyIntervalsHere(*stager_, *array, source, intervals, IntervalPlan::Direction::kSet);
   }
   v1::Call call;
   v1::SetIntervalsRequest& request = *call.mutable_set_intervals();

@@ -86,8 +86,9 @@ absl::Status Handle::Free() {
 void Handle::Unpin() {
   ++detach_count_;
   const std::shared_ptr<const Pinned> pinned = std::exchange(pinned_, {}).lock();
-  if (pinned != nullptr && connection_->CheckProcess().ok())
+  if (pinned != nullptr && connection_->CheckProcess().ok()) {
     connection_->mapper()->Release(*pinned);
+  }
 }
 
 }  // namespace ferry::internal

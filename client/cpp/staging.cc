@@ -68,7 +68,7 @@ absl::Status Staging::Commit() {
     const int64_t offset = *start++;
     FERRY_ASSIGN_OR_RETURN(slot,
                            buffer_->View(offset / SizeOf(array.dtype), array.shape, array.dtype));
-    FERRY_RETURN_IF_ERROR(slot->Encode(*stager_->connection(), *ref));
+    *ref = slot->Ref();
     if (use != Use::kRead) claims_.push_back(stager_->connection()->claims().Add(array, released));
     if (use == Use::kWrite) continue;
     if (mapped_ == nullptr) {

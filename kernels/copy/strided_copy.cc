@@ -11,8 +11,9 @@ namespace {
 template <int kWidth>
 void CopyEach(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
               int64_t count) {
-  for (int64_t i = 0; i < count; ++i)
+  for (int64_t i = 0; i < count; ++i) {
     std::memcpy(to + i * to_stride, from + i * from_stride, kWidth);
+  }
 }
 
 void CopyRow(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,

@@ -1,11 +1,10 @@
 #include "kernels/intervals/interval_plan.h"
 
-#include "core/limits.h"
-
 #include <algorithm>
 #include <string>
 
 #include "absl/strings/str_join.h"
+#include "core/limits.h"
 #include "core/shape.h"
 #include "hwy/contrib/sort/vqsort.h"
 

@@ -120,8 +120,9 @@ absl::StatusOr<v1::Dispute> FindMiscount(const Placement& placement, Transport* 
   std::vector<std::vector<int64_t>> outgoing(placement.node_count());
   for (int node = 0; node < placement.node_count(); ++node) {
     for (const Vote& vote : votes) {
-      for (const int rank : placement.ranks[node])
+      for (const int rank : placement.ranks[node]) {
         outgoing[node].push_back(vote->send_counts[rank]);
+      }
     }
   }
   std::vector<std::vector<int64_t>> incoming = outgoing;

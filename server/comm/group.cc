@@ -23,8 +23,8 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
              absl::AnyInvocable<void()> on_closed)
     : services_(services),
       placement_(std::move(placement)),
-      name_(DescribeGroup(epoch.namespace_(), epoch.group())),
       peers_(services.cluster, std::move(epoch)),
+      name_(peers_.GroupName()),
       mailroom_(std::make_shared<Mailroom>(placement_, peers_, services)),
       shared_results_(services.memory),
       on_closed_(std::move(on_closed)),

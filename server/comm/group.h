@@ -100,8 +100,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   const GroupServices& services_;
   const Placement placement_;
-  const std::string name_;
   EpochPeers peers_;
+  const std::string name_;
   const std::shared_ptr<Mailroom> mailroom_;
   SharedResults shared_results_;
   std::stop_source abort_;

@@ -11,8 +11,6 @@
 namespace ferry::server {
 namespace {
 
-Block BlockOf(const Tensor& tensor) { return Block(tensor.data(), tensor.bytes()); }
-
 // The number of elements in each rank's part.
 absl::StatusOr<std::vector<int64_t>> Split(const Tensor& tensor, const Shape& splits, int size,
                                            absl::string_view side) {

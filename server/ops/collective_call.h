@@ -17,6 +17,8 @@ namespace ferry::server {
 // `role` names the value, as in "the root".
 absl::Status CheckRank(absl::string_view role, int rank, const Seat& seat);
 
+inline Block BlockOf(const Tensor& tensor) { return Block(tensor.data(), tensor.bytes()); }
+
 // An operand that has been cut into blocks.
 struct Operand {
   static Operand Whole(const Tensor& tensor);

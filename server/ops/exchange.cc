@@ -12,7 +12,7 @@ Operand NothingForAnyone(const CollectiveCall& call) {
 Operand OnlyTheRoots(const CollectiveCall& call, const Tensor& tensor) {
   Operand operand = NothingForAnyone(call);
   operand.tensors = {tensor};
-  operand.blocks[call.collective.root] = Block(tensor.data(), tensor.bytes());
+  operand.blocks[call.collective.root] = BlockOf(tensor);
   return operand;
 }
 

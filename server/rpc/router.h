@@ -83,8 +83,9 @@ class Router {
                 Reply<Response> reply =
                     [call, hold = std::move(hold)](absl::StatusOr<Response> response) mutable {
                       void* release = Tag([call, hold = std::move(hold)](bool) {});
-                      if (response.ok())
+                      if (response.ok()) {
                         return call->writer.Finish(*response, grpc::Status::OK, release);
+                      }
                       call->writer.FinishWithError(ToGrpcStatus(response.status(), call->context),
                                                    release);
                     };

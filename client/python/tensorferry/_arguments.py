@@ -16,6 +16,8 @@ ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 DTypeLike = Any  # A name, or a PyTorch or NumPy dtype.
 
 DTYPES = dict(_native.DType.__members__)
+# NumPy has these only through the package ml_dtypes.
+ML_DTYPES = {name for name in DTYPES if name.startswith(("bfloat", "float8"))}
 _SCALARS = (np.generic, bool, int, float, complex)
 _REDUCTIONS = dict(_native.Reduction.__members__)
 _FP8_FORMATS = {

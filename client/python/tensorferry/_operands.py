@@ -15,11 +15,6 @@ Operand = _native.Tensor | _native.Array
 PartsLike = TensorLike | Sequence[TensorLike]
 
 _LISTS = (list, tuple)
-_ML_DTYPES = {
-    name: dtype
-    for name, dtype in _arguments.DTYPES.items()
-    if name.startswith(("bfloat", "float8"))
-}
 
 
 # Set when the first of PyTorch's tensors is seen, since this package never imports it unasked.
@@ -156,8 +151,9 @@ def _from_torch(tensor: Any, written: bool) -> _native.Array:
 
 def _from_numpy(array: NDArray[Any], written: bool) -> _native.Array:
     dtype = array.dtype
-    if dtype.isbuiltin == 2 and dtype.name in _ML_DTYPES:  # NumPy exports none but its own.
-        return _native.Array.of(array.view(f"u{dtype.itemsize}")).view(_ML_DTYPES[dtype.name])
+    if dtype.isbuiltin == 2 and dtype.name in _arguments.ML_DTYPES:  # NumPy cannot export these.
+        bits = _native.Array.of(array.view(f"u{dtype.itemsize}"))
+        return bits.view(_arguments.DTYPES[dtype.name])
     if dtype.kind not in "biufc":
         raise InvalidArgument(f"its dtype is {dtype}; give numbers")
     if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):

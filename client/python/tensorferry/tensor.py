@@ -150,7 +150,7 @@ def as_torch(array: _native.Array) -> TorchTensor:
 
 def as_numpy(array: _native.Array) -> NDArray[Any]:
     name = array.dtype.name
-    if not name.startswith(("bfloat", "float8")):
+    if name not in _arguments.ML_DTYPES:
         return np.asarray(array.export())
     try:
         dtype = getattr(importlib.import_module("ml_dtypes"), name)

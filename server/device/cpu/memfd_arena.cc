@@ -18,8 +18,9 @@ class MemfdArena : public Arena {
   ~MemfdArena() override {
     munmap(base_, size_);
     // A client's cached mapping would otherwise keep the pages.
-    if (!left_to_holders_)
+    if (!left_to_holders_) {
       fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, size_);
+    }
   }
 
   std::byte* base() const override { return static_cast<std::byte*>(base_); }

@@ -80,7 +80,7 @@ class Work(dist.Work):
         return future
 
     def _announce(self, ended: torch.futures.Future[None]) -> None:
-        with contextlib.suppress(Error):
+        with contextlib.suppress(Exception):  # The future must end, and its callback raises it.
             self.wait()
         ended.set_result(None)
 
@@ -113,7 +113,9 @@ class Backlog:
 
     def remove(self, work: Work) -> None:
         with self._lock:
-            self._works.pop(work, None)
+            if work not in self._works:
+                return
+            del self._works[work]
             if sum(output.nbytes for output in work._outputs) <= self._FEW_BYTES:
                 self._waited.append(work)
 

@@ -2,6 +2,7 @@ workspace(name = "tensorferry")
 
 # Bazel downloads nothing: `./dev` installs every library first.
 
+load("//bazel:cuda_toolkit.bzl", "cuda_toolkit")
 load("//bazel:system.bzl", "system_folder", "system_library", "system_program")
 
 local_repository(
@@ -94,6 +95,8 @@ system_folder(
     build_file = "//bazel:python_headers.BUILD",
     variable = "FERRY_PYTHON_HEADERS",
 )
+
+cuda_toolkit(name = "cuda")
 
 system_program(
     name = "clang_tidy",

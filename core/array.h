@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,12 +13,13 @@ namespace ferry {
 
 // Elements in this process's own memory, with any strides and any alignment.
 struct Array {
-  // Dense, and owned by the array. Requires a shape that passed CheckShape().
+  // Dense, on the host, and owned by the array. Requires a shape that passed CheckShape().
   static absl::StatusOr<Array> Allocate(DType dtype, Shape shape);
 
   int64_t numel() const { return ElementCount(shape); }
   int64_t nbytes() const { return numel() * SizeOf(dtype); }
   std::string ToString() const { return FormatTensor(dtype, shape); }
+  std::string device() const { return gpu ? "cuda:" + std::to_string(*gpu) : "cpu"; }
 
   void* data = nullptr;  // The element whose indices are all 0.
   DType dtype = DType::kUInt8;
@@ -26,6 +28,7 @@ struct Array {
   bool read_only = false;
   // Optional. Keeps the memory alive while an op needs it, and may be dropped on any thread.
   std::shared_ptr<void> owner;
+  std::optional<int> gpu;  // The CUDA device that has the memory, as this process counts.
 };
 
 // The functions below require an array that has passed this.

@@ -14,6 +14,10 @@ absl::string_view NameOf(Collective::Kind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
+absl::string_view NameOf(Backend backend) {
+  return backend == Backend::kGloo ? "gloo" : backend == Backend::kNccl ? "nccl" : "flagcx";
+}
+
 bool Collective::has_root() const {
   return kind == Kind::kBroadcast || kind == Kind::kGather || kind == Kind::kReduce ||
          kind == Kind::kScatter;
@@ -34,7 +38,8 @@ std::string Collective::ToString() const {
   }
   if (has_root()) absl::StrAppend(&text, ", root=", root);
   if (reduces()) absl::StrAppend(&text, ", op=", NameOf(reduction));
-  return text + ")";
+  return absl::StrCat(text, ")",
+                      backend == Backend::kGloo ? "" : absl::StrCat(" on a GPU by ", NameOf(backend)));
 }
 
 }  // namespace ferry

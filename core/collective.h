@@ -9,6 +9,11 @@
 
 namespace ferry {
 
+// What carries a collective's bytes. Gloo's are on the host.
+enum class Backend { kGloo, kNccl, kFlagcx };
+
+absl::string_view NameOf(Backend backend);
+
 // One rank's collective call, as far as the other ranks must agree with it.
 struct Collective {
   enum class Kind {
@@ -41,6 +46,8 @@ struct Collective {
   // In an uneven call: the elements that this rank has for each rank, and expects from each.
   std::vector<int64_t> send_counts;
   std::vector<int64_t> receive_counts;
+
+  Backend backend = Backend::kGloo;  // The same on all ranks.
 };
 
 absl::string_view NameOf(Collective::Kind kind);

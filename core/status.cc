@@ -72,6 +72,12 @@ absl::Status ReadOnlyError() {
       "the tensor to be written is shared with other ranks, and read-only; write to a copy");
 }
 
+absl::Status DevicesDifferError(absl::string_view source, absl::string_view destination) {
+  return InvalidArgument(
+      "the source is on %s and the destination on %s; move one to the other's device", source,
+      destination);
+}
+
 absl::Status ErrnoError(absl::string_view what) {
   const int number = errno;
   return {CodeOfErrno(number), absl::StrCat(what, ": ", std::generic_category().message(number))};

@@ -44,6 +44,9 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context);
 // For a write to a tensor that several clients share.
 absl::Status ReadOnlyError();
 
+// For an op that works within one device.
+absl::Status DevicesDifferError(absl::string_view source, absl::string_view destination);
+
 // The current errno as "what: its text".
 absl::Status ErrnoError(absl::string_view what);
 

@@ -20,6 +20,8 @@ struct SubprocessOptions {
   // override the defaults that the caller relies on.
   std::vector<std::string> environment;
   bool inherit_ferry_variables = false;
+  // Further names not to inherit.
+  std::vector<std::string> withheld;
 };
 
 // A child process whose standard input and output are ours to write and read. It is killed when

@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/version.h"
@@ -39,6 +40,24 @@ absl::StatusOr<std::string> ParseHost(const std::string& text) {
   }
   return InvalidArgument("%s is not a host; give a name or an address of this node, with no port",
                          Quote(text));
+}
+
+absl::StatusOr<std::optional<std::vector<std::string>>> ParseGpus(const std::string& text) {
+  if (text == "all") return std::nullopt;
+  std::vector<std::string> names;
+  if (text == "none") return names;
+  for (absl::string_view word : absl::StrSplit(text, ',')) {
+    word = absl::StripAsciiWhitespace(word);
+    if (uint32_t index = 0; absl::SimpleAtoi(absl::StripPrefix(word, "cuda:"), &index)) {
+      names.push_back(absl::StrCat("cuda:", index));
+    } else if (absl::StartsWith(word, "GPU-")) {
+      names.emplace_back(word);
+    } else {
+      return InvalidArgument("%s is not a GPU; write all, none, or numbers or UUIDs with commas",
+                             Quote(word));
+    }
+  }
+  return names;
 }
 
 absl::StatusOr<Severity> ParseLogLevel(const std::string& text) {
@@ -110,6 +129,13 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "This node's name in errors and status; default the host's name");
   set.Add("memory_limit", "SIZE", server.memory_limit, ParseSize,
           "Host memory for tensors, like 512M or 2GiB; default half of the host's");
+  set.Add("gpus", "LIST", server.gpus, ParseGpus,
+          "The GPUs to serve, like 0,1 or UUIDs, or none; default all");
+  set.Add("gpu_memory_limit", "SIZE", server.gpu_memory_limit, ParseSize,
+          "Each GPU's memory for tensors; default half of it");
+  set.Add("nccl_library", "FILE", server.nccl_library, AsText, "Default " + server.nccl_library);
+  set.Add("flagcx_library", "FILE", server.flagcx_library, AsText,
+          "Default " + server.flagcx_library);
   set.Add("threads", "N", server.threads, ParseThreadCount,
           "Threads that run kernels; default one for each core");
   set.Add("log_level", "LEVEL", flags.log_level, ParseLogLevel, "info or warning; default info");

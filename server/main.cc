@@ -7,6 +7,7 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "core/unique_fd.h"
 #include "server/detach.h"
@@ -65,6 +66,8 @@ absl::Status Run(int argc, const char* const* argv) {
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.
   umask(S_IRWXG | S_IRWXO);       // The sockets are private from the moment they exist.
   RaiseDescriptorLimit();
+  // NCCL would listen on a fixed port, unasked, where a trainer's own NCCL may want to.
+  setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);
 
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(flags.server));
   absl::PrintF("ferryd ready socket=%s listen=%s\n", flags.server.socket,

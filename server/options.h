@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "core/address.h"
@@ -22,6 +23,11 @@ struct ServerOptions {
   std::string node_name;                // Default: the host's name.
   std::optional<int64_t> memory_limit;  // Default: half of the host's memory.
   int threads = 0;                      // Default: one for each usable core.
+
+  std::optional<std::vector<std::string>> gpus;  // Each "cuda:N" or a UUID. Default: all.
+  std::optional<int64_t> gpu_memory_limit;       // For each. Default: half of its memory.
+  std::string nccl_library = "libnccl.so.2";
+  std::string flagcx_library = "libflagcx.so";
 };
 
 }  // namespace ferry::server

@@ -43,13 +43,24 @@ std::string AdvertisedHost(const ServerOptions& options) {
 
 int64_t HostMemory() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
+MemoryManager::Opener GpuOpener(GpuSet& gpus, std::optional<int64_t> limit) {
+  return [&gpus, limit](DeviceId id) -> absl::StatusOr<MemoryManager::Opened> {
+    FERRY_ASSIGN_OR_RETURN(CudaDevice* const device, gpus.Open(id.ToString()));
+    return MemoryManager::Opened{device, limit.value_or(device->gpu().info().memory_bytes / 2)};
+  };
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(options));
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
   std::unique_ptr<Server> server(new Server(options, std::move(loop)));
+  if (options.gpus && !options.gpus->empty()) {
+    FERRY_RETURN_IF_ERROR(Annotate(server->gpus_.Served().status(), "--gpus"));
+  }
   FERRY_RETURN_IF_ERROR(server->Bind(options));
+  server->ReportGpuHealth();
   for (const auto& endpoint : server->endpoints_) endpoint->Serve();
   FERRY_RETURN_IF_ERROR(Annotate(server->JoinCluster(), "--join"));
   return server;
@@ -58,19 +69,24 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
     : loop_(std::move(loop)),
       threads_(options.threads),
+      gpus_(options.gpus, threads_),
       memory_(*loop_, threads_, NewCpuDevice(threads_),
-              options.memory_limit.value_or(HostMemory() / 2)),
+              options.memory_limit.value_or(HostMemory() / 2),
+              GpuOpener(gpus_, options.gpu_memory_limit)),
       clients_(memory_, *loop_, threads_),
       peers_(options.token),
       cluster_({.node_name = options.node_name.empty() ? HostName() : options.node_name,
                 .join = options.join ? options.join->ToString() : "",
                 .peer_timeout = options.peer_timeout},
                peers_, *loop_),
-      groups_(
-          {cluster_, *loop_, blocking_, memory_, GlooTransportFactory(AdvertisedHost(options))}),
-      node_{threads_, memory_, clients_, cluster_, groups_} {}
+      ccl_({options.nccl_library, options.flagcx_library, 3 * options.peer_timeout}, gpus_,
+           blocking_),
+      groups_({cluster_, *loop_, blocking_, memory_, GlooTransportFactory(AdvertisedHost(options)),
+               &ccl_}),
+      node_{threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_} {}
 
 Server::~Server() {
+  gpus_.Watch(nullptr);
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
   // First answer every call, since the endpoints wait for that. Then stop the threads, so that
   // nothing runs while the parts are destroyed.
@@ -81,6 +97,7 @@ Server::~Server() {
   endpoints_.clear();
   loop_->Stop();
   blocking_.Stop();
+  gpus_.Stop();
   threads_.Stop();
 }
 
@@ -109,6 +126,17 @@ absl::Status Server::Bind(const ServerOptions& options) {
   cluster_.SetAddress(HostPort{AdvertisedHost(options), (*tcp)->port()}.ToString());
   endpoints_.push_back(*std::move(tcp));
   return absl::OkStatus();
+}
+
+// The daemon as a whole stays healthy, since it still serves the host and its other GPUs.
+void Server::ReportGpuHealth() {
+  for (const auto& endpoint : endpoints_) endpoint->ReportHealth("gpus", true);
+  gpus_.Watch([this](DeviceId id, const absl::Status& health) {
+    for (const auto& endpoint : endpoints_) {
+      endpoint->ReportHealth(id.ToString(), health.ok());
+      if (!health.ok()) endpoint->ReportHealth("gpus", false);
+    }
+  });
 }
 
 // A coordinator that refuses us is a mistake to stop for. One that is absent may yet start.

@@ -39,16 +39,19 @@ class Server {
 
   absl::Status Bind(const ServerOptions& options);
   absl::Status JoinCluster();
+  void ReportGpuHealth();
 
   // Each may use those above it.
   std::unique_ptr<SocketLock> socket_lock_;
   const std::unique_ptr<EventLoop> loop_;
   ThreadPool threads_;
+  GpuSet gpus_;
   MemoryManager memory_;
   ClientRegistry clients_;
   GrpcPeerControl peers_;
   Cluster cluster_;
   BlockingPool blocking_;
+  CclBackends ccl_;
   GroupRegistry groups_;
   Node node_;
   std::unique_ptr<DescriptorServer> descriptors_;

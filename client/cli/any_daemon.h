@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstdlib>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "client/cpp/client.h"
 #include "client/cpp/local_cluster.h"
@@ -12,9 +15,19 @@ namespace ferry::cli {
 struct AnyDaemon {
   static absl::StatusOr<AnyDaemon> Find(const ConnectOptions& given) {
     if (!given.address.empty()) return AnyDaemon{.connect = given};
-    FERRY_ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster, LocalCluster::Start());
+    FERRY_ASSIGN_OR_RETURN(std::unique_ptr<LocalCluster> cluster,
+                           LocalCluster::Start({.environment = GpuVariables}));
     return AnyDaemon{.connect = {.address = cluster->addresses()[0]},
                      .started = std::move(cluster)};
+  }
+
+  // Those of the user's settings that say which GPUs and libraries any daemon of theirs has.
+  static std::vector<std::string> GpuVariables(int /*node*/) {
+    std::vector<std::string> entries;
+    for (const std::string name : {"FERRY_GPUS", "FERRY_NCCL_LIBRARY", "FERRY_FLAGCX_LIBRARY"}) {
+      if (const char* value = std::getenv(name.c_str())) entries.push_back(name + "=" + value);
+    }
+    return entries;
   }
 
   ConnectOptions connect;

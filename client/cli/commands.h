@@ -12,6 +12,9 @@ namespace ferry::cli {
 
 absl::Status RunStatus(const ConnectOptions& connect, bool json);
 
+// An error if it finds a problem.
+absl::Status RunDoctor(const ConnectOptions& connect, bool json);
+
 absl::Status RunPlanReshape(const ConnectOptions& connect, const std::string& from,
                             const std::string& to, bool json);
 

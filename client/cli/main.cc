@@ -19,7 +19,8 @@ constexpr char kExamples[] = R"(Examples:
   ferry demo model.safetensors
   ferry bench fp8 all_gather
 
-With no address, status asks this user's daemon, and plan and bench start one of their own.)";
+With no address, status asks this user's daemon, and plan and bench start one of their own.
+doctor asks this user's daemon if it runs, and otherwise starts one.)";
 
 absl::Status Run(int argc, const char* const* argv) {
   CLI::App app("Talks to a Tensorferry daemon.", "ferry");
@@ -37,6 +38,10 @@ absl::Status Run(int argc, const char* const* argv) {
   CLI::App* status = app.add_subcommand("status", "Show what a daemon holds, and its cluster");
   status->add_flag("--json", json, "Print JSON");
   actions[status] = [&] { return RunStatus(connect, json); };
+
+  CLI::App* doctor = app.add_subcommand("doctor", "Examine the driver, the GPUs and NCCL");
+  doctor->add_flag("--json", json, "Print JSON");
+  actions[doctor] = [&] { return RunDoctor(connect, json); };
 
   std::string from;
   std::string to;

@@ -21,6 +21,10 @@ void PrintText(const v1::NodeStatus& status) {
                  FormatSize(memory.used_bytes()), FormatSize(memory.reserved_bytes()),
                  FormatSize(memory.limit_bytes()));
   }
+  for (const v1::NodeStatus::Gpu& gpu : status.gpus()) {
+    absl::PrintF("gpu      %s: %s, %s%s\n", gpu.device(), gpu.model(), gpu.uuid(),
+                 gpu.failure().empty() ? "" : ", FAILED: " + gpu.failure());
+  }
   for (const v1::NodeStatus::Group& group : status.groups()) {
     absl::PrintF("group    %s%s: %d ranks on %d nodes, %s here, %d collectives finished\n",
                  Quote(group.name()),

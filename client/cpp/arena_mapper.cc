@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include "client/cpp/gpu_janitor.h"
 #include "core/address.h"
 #include "core/pages.h"
 #include "core/text.h"
@@ -42,7 +43,7 @@ absl::StatusOr<std::unique_ptr<ArenaMapper>> ArenaMapper::Attach(const std::stri
 
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinResponse& pin) {
   std::unique_lock lock(mutex_);
-  for (const uint64_t id : pin.dropped_arena_ids()) arenas_.erase(id);
+  ForgetDropped(pin);
   if (pin.size_bytes() == 0) return nullptr;
   if (pin.read_only()) {
     return MapRange(pin.arena_id(), pin.offset_bytes(), pin.size_bytes(), MAP_PRIVATE);
@@ -58,6 +59,27 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
   lock.unlock();
   if (is_new) FaultIn(bytes.get(), pin.size_bytes());
   return bytes;
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapOnGpu(const v1::PinResponse& pin,
+                                                                 cuda::Gpu& gpu) {
+  const std::lock_guard lock(mutex_);
+  ForgetDropped(pin);
+  std::shared_ptr<cuda::Memory> arena = gpu_arenas_[pin.arena_id()].lock();
+  if (arena == nullptr) {
+    FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, RequestArena(pin.arena_id()));
+    FERRY_ASSIGN_OR_RETURN(arena, gpu.Import(fd.get(), pin.arena_size_bytes()));
+    gpu_arenas_[pin.arena_id()] = arena;
+  }
+  return std::shared_ptr<std::byte>(arena->data() + pin.offset_bytes(),
+                                    [arena](std::byte*) mutable { KeepAWhile(std::move(arena)); });
+}
+
+void ArenaMapper::ForgetDropped(const v1::PinResponse& pin) {
+  for (const uint64_t id : pin.dropped_arena_ids()) {
+    arenas_.erase(id);
+    gpu_arenas_.erase(id);
+  }
 }
 
 void ArenaMapper::Retain(std::shared_ptr<const Pinned> pinned) {
@@ -98,14 +120,17 @@ absl::StatusOr<UniqueFd> ArenaMapper::Request(const v1::DescriptorRequest& reque
   return std::move(packet->fd);
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapRange(uint64_t arena_id, int64_t offset,
-                                                                 int64_t size, int flags) {
+absl::StatusOr<UniqueFd> ArenaMapper::RequestArena(uint64_t arena_id) {
   v1::DescriptorRequest request;
   request.set_arena_id(arena_id);
-  FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, Request(request, -1));
-  if (!fd.valid()) {
-    return absl::ResourceExhaustedError("this process has no descriptor to spare; raise ulimit -n");
-  }
+  FERRY_ASSIGN_OR_RETURN(UniqueFd fd, Request(request, -1));
+  if (fd.valid()) return fd;
+  return absl::ResourceExhaustedError("this process has no descriptor to spare; raise ulimit -n");
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapRange(uint64_t arena_id, int64_t offset,
+                                                                 int64_t size, int flags) {
+  FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, RequestArena(arena_id));
   const int64_t lead = offset % sysconf(_SC_PAGESIZE);
   const int64_t length = lead + size;
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, fd.get(), offset - lead);

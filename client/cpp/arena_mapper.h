@@ -9,6 +9,7 @@
 
 #include "core/status.h"
 #include "core/unique_fd.h"
+#include "kernels/cuda/gpu.h"
 #include "proto/clients.pb.h"
 
 namespace ferry::internal {
@@ -20,6 +21,7 @@ struct Pinned {
   std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
   int64_t size = 0;
   std::weak_ptr<Handle> handle;
+  cuda::Gpu* gpu = nullptr;  // Null on the host.
 };
 
 // Keeps arenas mapped for as long as the daemon pools them, so that a recycled tensor costs no page
@@ -33,6 +35,9 @@ class ArenaMapper {
   // The pinned bytes. The pointer keeps them mapped. Read-only ones get a new copy-on-write
   // mapping each time, since not every library heeds a read-only flag.
   absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);
+
+  // The same on a GPU. No stream may still use the bytes when the pointer is dropped.
+  absl::StatusOr<std::shared_ptr<std::byte>> MapOnGpu(const v1::PinResponse& pin, cuda::Gpu& gpu);
 
   // Holds a tensor's pin between uses, which saves a round trip each time. The cache is here and
   // not in the tensor, so that Close() can empty it.
@@ -49,12 +54,15 @@ class ArenaMapper {
   explicit ArenaMapper(UniqueFd socket) : socket_(std::move(socket)) {}
 
   absl::StatusOr<UniqueFd> Request(const v1::DescriptorRequest& request, int fd);
+  absl::StatusOr<UniqueFd> RequestArena(uint64_t arena_id);
+  void ForgetDropped(const v1::PinResponse& pin);
   absl::StatusOr<std::shared_ptr<std::byte>> MapRange(uint64_t arena_id, int64_t offset,
                                                       int64_t size, int flags);
 
   std::mutex mutex_;
   UniqueFd socket_;
   std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
+  std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_;
   std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
 };
 

@@ -3,13 +3,14 @@
 #pragma once
 
 #include "client/cpp/operand.h"
+#include "client/cpp/stager.h"
 #include "kernels/intervals/interval_plan.h"
 
 namespace ferry::internal {
 
-// `whole` and `packed` have been through Stager::Resolve(). `mappable` says that the daemon is
-// local.
-absl::Status CopyArrayIntervals(const IntervalPlan& plan, const Array& whole, const Operand& packed,
-                                bool mappable);
+// `whole` and `packed` have been through Stager::Resolve(). On a GPU, the copy goes in the caller's
+// stream, and has ended when this returns.
+absl::Status CopyArrayIntervals(Stager& stager, const IntervalPlan& plan, const Array& whole,
+                                const Operand& packed);
 
 }  // namespace ferry::internal

@@ -158,6 +158,10 @@ absl::StatusOr<v1::NodeStatus> Channel::GetStatus() const {
                                                v1::GetStatusRequest());
 }
 
+absl::StatusOr<v1::Diagnosis> Channel::Diagnose() const {
+  return Unary<v1::Node::Stub, v1::Diagnosis>(&v1::Node::Stub::AsyncDiagnose, v1::DiagnoseRequest());
+}
+
 absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& request) const {
   return Unary<v1::Clients::Stub, v1::ConnectResponse>(&v1::Clients::Stub::AsyncConnect, request);
 }

@@ -50,6 +50,7 @@ class Channel {
   absl::StatusOr<v1::CanReshapeResponse> CanReshape(const v1::ReshapeRequest& request) const;
 
   absl::StatusOr<v1::NodeStatus> GetStatus() const;
+  absl::StatusOr<v1::Diagnosis> Diagnose() const;
   absl::StatusOr<v1::ConnectResponse> Connect(const v1::ConnectRequest& request) const;
   std::unique_ptr<CallStream> Submit(const std::string& client_secret) const;
 

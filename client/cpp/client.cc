@@ -36,7 +36,7 @@ absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const Connec
   request.set_namespace_(options.name_space);
   *request.mutable_idle_limit() = ToProto(options.idle_limit);
   request.set_end_with_stream(true);
-  return internal::Connection::Open(std::move(channel), request);
+  return internal::Connection::Open(std::move(channel), request, options.current_stream);
 }
 
 absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) {
@@ -50,7 +50,7 @@ absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) 
        pause += absl::Milliseconds(20)) {
     absl::SleepFor(pause);
     FERRY_RETURN_IF_ERROR(internal::Interrupter{options.interrupted}.Check());
-    FERRY_RETURN_IF_ERROR(internal::EnsureDaemon(socket, options.daemon_program));
+    FERRY_RETURN_IF_ERROR(internal::EnsureDaemon(socket, options.daemon_program, options.daemon_environment));
     connection = ConnectTo("unix:" + socket, options);
   }
   return connection;
@@ -76,8 +76,20 @@ absl::Status CopyIntervalsHere(internal::Stager& stager, const Array& whole, con
   const bool slicing = direction == IntervalPlan::Direction::kSlice;
   FERRY_ASSIGN_OR_RETURN(const Operand resolved, stager.Resolve(packed, /*for_writing=*/slicing));
   FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan, PlanIntervals(intervals, whole, direction));
-  const bool mappable = stager.connection()->mapper() != nullptr;
-  return internal::CopyArrayIntervals(plan, whole, resolved, mappable);
+  FERRY_RETURN_IF_ERROR(internal::CopyArrayIntervals(stager, plan, whole, resolved));
+  return stager.connection()->late_errors().Take();
+}
+
+// Dense, and on the same device as `like`. A GPU's is in the daemon's memory.
+absl::StatusOr<Array> NewArray(const Client& client, const Array& like, const Shape& shape) {
+  if (!like.gpu) return Array::Allocate(like.dtype, shape);
+  FERRY_ASSIGN_OR_RETURN(const Tensor tensor, client.Empty(shape, like.dtype, {like.device()}));
+  FERRY_ASSIGN_OR_RETURN(const Mapping mapping, tensor.Map());
+  return Array{.data = mapping.data(),
+               .dtype = like.dtype,
+               .shape = shape,
+               .owner = std::make_shared<std::pair<Tensor, Mapping>>(tensor, mapping),
+               .gpu = like.gpu};
 }
 
 v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target) {
@@ -116,6 +128,11 @@ absl::StatusOr<v1::NodeStatus> Client::GetStatus() const {
   return connection_->channel().GetStatus();
 }
 
+absl::StatusOr<v1::Diagnosis> Client::Diagnose() const {
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
+  return connection_->channel().Diagnose();
+}
+
 absl::StatusOr<Tensor> Client::Empty(const Shape& shape, DType dtype,
                                      const TensorOptions& options) const {
   return Allocate(shape, dtype, options, /*zeroed=*/false);
@@ -136,7 +153,7 @@ absl::StatusOr<Tensor> Client::FromBytes(const void* data, int64_t size, const S
 absl::StatusOr<Tensor> Client::FromArray(const Array& array, const TensorOptions& options) const {
   FERRY_ASSIGN_OR_RETURN(const Operand source, stager_->Resolve(array, /*for_writing=*/false));
   FERRY_ASSIGN_OR_RETURN(Tensor tensor, Empty(array.shape, array.dtype, options));
-  FERRY_RETURN_IF_ERROR(std::holds_alternative<Tensor>(source) ? Copy(source, tensor)
+  FERRY_RETURN_IF_ERROR(std::holds_alternative<Tensor>(source) || array.gpu ? Copy(source, tensor)
                                                                : internal::Upload(array, tensor));
   return tensor;
 }
@@ -147,7 +164,7 @@ absl::StatusOr<Tensor> Client::Allocate(const Shape& shape, DType dtype,
   v1::AllocateRequest request;
   request.set_dtype(ToProto(dtype));
   *request.mutable_shape() = ToProto(shape);
-  request.set_device(options.device);
+  FERRY_ASSIGN_OR_RETURN(*request.mutable_device(), connection_->gpus().DaemonName(options.device));
   if (options.shard) *request.mutable_shard() = ToProto(*options.shard);
   request.set_zeroed(zeroed);
   return stager_->Allocate(std::move(request));
@@ -159,16 +176,20 @@ absl::StatusOr<v1::Result> Client::CallBetween(const Operand& source, const Oper
   internal::Staging staging(stager_);
   staging.Add(source, internal::Use::kRead, *request.mutable_source());
   staging.Add(destination, internal::Use::kWrite, *request.mutable_destination());
-  FERRY_RETURN_IF_ERROR(staging.Commit());
+  FERRY_RETURN_IF_ERROR(staging.Commit(*request.mutable_task()));
   FERRY_ASSIGN_OR_RETURN(v1::Result result, connection_->Call(std::move(call)));
   FERRY_RETURN_IF_ERROR(staging.Finish());
   return result;
 }
 
+absl::Status Client::Conclude(const absl::StatusOr<v1::Result>& result) const {
+  return result.ok() ? connection_->late_errors().Take() : result.status();
+}
+
 absl::Status Client::Copy(const Operand& source, const Operand& destination) const {
   v1::Call call;
   call.mutable_move()->set_keep_source(true);
-  return CallBetween(source, destination, call, *call.mutable_move()).status();
+  return Conclude(CallBetween(source, destination, call, *call.mutable_move()));
 }
 
 absl::Status Client::Move(const Tensor& source, const Operand& destination) const {
@@ -176,7 +197,7 @@ absl::Status Client::Move(const Tensor& source, const Operand& destination) cons
   FERRY_ASSIGN_OR_RETURN(const v1::Result result,
                          CallBetween(source, destination, call, *call.mutable_move()));
   source.handle_->Update(result.move().source());
-  return absl::OkStatus();
+  return connection_->late_errors().Take();
 }
 
 absl::StatusOr<Tensor> Client::SliceIntervals(const Tensor& source,
@@ -186,7 +207,9 @@ absl::StatusOr<Tensor> Client::SliceIntervals(const Tensor& source,
   FERRY_RETURN_IF_ERROR(source.Encode(*connection_, *request.mutable_source()));
   FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  return Tensor(connection_, result.slice_intervals().destination());
+  Tensor packed(connection_, result.slice_intervals().destination());
+  FERRY_RETURN_IF_ERROR(connection_->late_errors().Take());
+  return packed;
 }
 
 absl::StatusOr<Array> Client::SliceIntervals(const Array& source,
@@ -197,8 +220,10 @@ absl::StatusOr<Array> Client::SliceIntervals(const Array& source,
   }
   FERRY_ASSIGN_OR_RETURN(const IntervalPlan plan,
                          PlanIntervals(intervals, source, IntervalPlan::Direction::kSlice));
-  FERRY_ASSIGN_OR_RETURN(Array packed, Array::Allocate(source.dtype, {plan.packed_count()}));
-  FERRY_RETURN_IF_ERROR(internal::CopyArrayIntervals(plan, source, packed, is_local()));
+  if (source.gpu) FERRY_RETURN_IF_ERROR(connection_->gpus().Find(*source.gpu).status());
+  FERRY_ASSIGN_OR_RETURN(Array packed, NewArray(*this, source, {plan.packed_count()}));
+  FERRY_RETURN_IF_ERROR(internal::CopyArrayIntervals(*stager_, plan, source, packed));
+  FERRY_RETURN_IF_ERROR(connection_->late_errors().Take());
   return packed;
 }
 
@@ -211,7 +236,7 @@ absl::Status Client::SliceIntervals(const Operand& source, const Intervals& inte
   v1::Call call;
   v1::SliceIntervalsRequest& request = *call.mutable_slice_intervals();
   FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
-  return CallBetween(whole, out, call, request).status();
+  return Conclude(CallBetween(whole, out, call, request));
 }
 
 absl::Status Client::SetIntervals(const Operand& source, const Operand& destination,
@@ -223,7 +248,7 @@ absl::Status Client::SetIntervals(const Operand& source, const Operand& destinat
   v1::Call call;
   v1::SetIntervalsRequest& request = *call.mutable_set_intervals();
   FERRY_ASSIGN_OR_RETURN(const auto list, Encode(intervals, *request.mutable_intervals()));
-  return CallBetween(source, whole, call, request).status();
+  return Conclude(CallBetween(source, whole, call, request));
 }
 
 absl::StatusOr<Tensor> Client::UploadIntervals(absl::Span<const Interval> intervals) const {
@@ -256,7 +281,7 @@ absl::Status Client::ConvertFp8(const Operand& source, const Operand& destinatio
   v1::ConvertFp8Request& request = *call.mutable_convert_fp8();
   if (options.format) request.set_format(ToProto(*options.format));
   request.set_scale(options.scale);
-  return CallBetween(source, destination, call, request).status();
+  return Conclude(CallBetween(source, destination, call, request));
 }
 
 absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int size,

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "client/cpp/group.h"
@@ -45,13 +46,20 @@ struct ConnectOptions {
   bool start_daemon = true;
   // The ferryd to start. If empty: the one beside the running program, or else the one on PATH.
   std::string daemon_program;
+  // "NAME=value" entries to add to its environment.
+  std::vector<std::string> daemon_environment;
 
   // Optional. A thread that waits asks this every 50 ms. On true the wait ends with Cancelled, and
   // the call is cancelled, unless the wait is Task::Wait().
   std::function<bool()> interrupted;
+
+  // Optional. Gives the CUstream, or cudaStream_t, in which the calling thread works on a GPU.
+  // Default: the default stream.
+  std::function<void*(int gpu)> current_stream;
 };
 
 struct TensorOptions {
+  // Or "cuda:N", as this process counts. If it is remote or sees no GPU, as the daemon does.
   std::string device = "cpu";
   std::optional<Shard> shard;
 };
@@ -67,7 +75,8 @@ struct Fp8Options {
 };
 
 struct GroupOptions {
-  // "auto" or "gloo".
+  // What carries tensors that are on a GPU: "nccl", "flagcx", or "gloo" through the host. "auto" is
+  // NCCL, except that joining works without it.
   std::string backend = "auto";
   // For joining, and for each collective.
   absl::Duration timeout = absl::Seconds(600);
@@ -87,6 +96,9 @@ class Client {
   bool is_local() const;
 
   absl::StatusOr<v1::NodeStatus> GetStatus() const;
+
+  // What the daemon finds of the driver, the GPUs and the collective libraries.
+  absl::StatusOr<v1::Diagnosis> Diagnose() const;
 
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype,
                                const TensorOptions& options = {}) const;
@@ -143,6 +155,9 @@ class Client {
   template <typename Request>
   absl::StatusOr<v1::Result> CallBetween(const Operand& source, const Operand& destination,
                                          v1::Call& call, Request& request) const;
+
+  // An op that has succeeded may have read the output of a collective that has since failed.
+  absl::Status Conclude(const absl::StatusOr<v1::Result>& result) const;
 
   // Returns the tensor that the call must keep alive, if the list is in one.
   absl::StatusOr<std::optional<Tensor>> Encode(const Intervals& intervals,

@@ -14,6 +14,8 @@
 #include "client/cpp/arena_mapper.h"
 #include "client/cpp/channel.h"
 #include "client/cpp/claims.h"
+#include "client/cpp/gpus.h"
+#include "client/cpp/late_errors.h"
 #include "client/cpp/worker.h"
 #include "core/status.h"
 
@@ -28,7 +30,7 @@ struct PendingResult {
 class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(Channel channel,
-                                                          const v1::ConnectRequest& request);
+                                                          const v1::ConnectRequest& request, Gpus::CurrentStream current_stream);
   ~Connection() { Close(); }
 
   // An error in a forked child, which has neither gRPC's threads nor ours.
@@ -41,6 +43,8 @@ class Connection {
 
   Worker& worker() { return worker_; }
   Claims& claims() { return claims_; }
+  Gpus& gpus() { return gpus_; }
+  LateErrors& late_errors() { return late_errors_; }
 
   // Waits for the earlier ops that are to write `array` from a staging buffer.
   absl::Status AwaitClaims(const Array& array, absl::Duration timeout);
@@ -61,11 +65,11 @@ class Connection {
   // Whether the daemon may be at work for this client; an error once the connection has ended.
   absl::StatusOr<bool> IsBusy();
 
-  // Ends the client. Calls in progress fail.
+  // Ends the client. Calls in progress fail, except collectives whose wait has returned.
   void Close();
 
  private:
-  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret);
+  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret, Gpus::CurrentStream current_stream);
 
   void Write(v1::Call call);
   void Write(const v1::SubmitRequest& request);
@@ -88,6 +92,8 @@ class Connection {
   bool stream_finished_ = false;
 
   Claims claims_;
+  Gpus gpus_;
+  LateErrors late_errors_;
   Worker worker_;
   std::once_flag close_once_;
   std::thread reader_;

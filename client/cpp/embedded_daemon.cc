@@ -22,7 +22,8 @@ std::string FindDaemonProgram() {
   return "ferryd";
 }
 
-absl::Status EnsureDaemon(const std::string& socket_path, const std::string& program) {
+absl::Status EnsureDaemon(const std::string& socket_path, const std::string& program,
+                          const std::vector<std::string>& environment) {
   if (ConnectUnix(socket_path, SOCK_STREAM, absl::Seconds(1)).ok()) return absl::OkStatus();
   std::vector<std::string> command = {program.empty() ? FindDaemonProgram() : program, "--detach",
                                       "--socket=" + socket_path};
@@ -35,8 +36,11 @@ absl::Status EnsureDaemon(const std::string& socket_path, const std::string& pro
         "daemon that runs",
         Quote(socket_path), Printable(absl::StripAsciiWhitespace(cause), 1000)));
   };
-  const auto launcher =
-      Subprocess::Start(command, {.capture_errors = true, .inherit_ferry_variables = true});
+  // It serves all the user's trainers, of which each may see only its own GPU.
+  const auto launcher = Subprocess::Start(command, {.capture_errors = true,
+                                                    .environment = environment,
+                                                    .inherit_ferry_variables = true,
+                                                    .withheld = {"CUDA_VISIBLE_DEVICES"}});
   if (!launcher.ok()) return failure(launcher.status().message());
   const absl::Time deadline = absl::Now() + absl::Seconds(30);
   const absl::StatusOr<std::string> output = (*launcher)->ReadAll(deadline);

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "client/cpp/connection.h"
+#include "client/cpp/launch.h"
 #include "client/cpp/staging.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -13,7 +14,9 @@ using internal::Use;
 
 struct internal::Seat {
   ~Seat() {
-    if (!closed) connection().Post(LeaveCall());
+    if (closed || !connection().CheckProcess().ok()) return;
+    connection().late_errors().Await(id);
+    connection().Post(LeaveCall());
   }
 
   Connection& connection() const { return *stager->connection(); }
@@ -38,7 +41,7 @@ class Group::Call {
   Call(const Group& group, Request* (v1::Call::*request_field)(),
        Response* (v1::Result::*response_field)(), const CollectiveOptions& options)
       : seat_(group.seat_),
-        staging_(std::make_unique<internal::Staging>(
+        staging_(std::make_shared<internal::Staging>(
             seat_->stager, options.timeout.value_or(absl::InfiniteDuration()))),
         request_((call_.*request_field)()),
         response_field_(response_field),
@@ -59,9 +62,12 @@ class Group::Call {
 
   absl::StatusOr<Task> Run() {
     const absl::Status accepted = Commit();
+    const bool sync_op = request_->task().sync_op();
+    if (accepted.ok()) AskForEvent();
     absl::StatusOr<v1::Result> result = seat_->connection().Call(std::move(call_));
     FERRY_RETURN_IF_ERROR(accepted);
-    FERRY_ASSIGN_OR_RETURN(result_, std::move(result));
+    if (!result.ok()) return Explain(result.status());
+    result_ = *std::move(result);
     const uint64_t task_id = response().task_id();
     if (task_id == 0) {
       FERRY_RETURN_IF_ERROR(staging_->Finish());
@@ -72,7 +78,12 @@ class Group::Call {
     // Asks for the outcome at once, so that polling costs no call, and a dropped task still closes.
     v1::Call wait;
     wait.mutable_wait_task()->set_task_id(task_id);
-    return Track(std::move(wait), task_id);
+    if (launch_ != nullptr) TrackEvent();
+    const Task task = Track(std::move(wait), task_id);
+    const absl::Status waited = sync_op ? task.Wait() : absl::OkStatus();
+    if (waited.ok()) return task;
+    task.Cancel();  // If the wait was interrupted.
+    return waited;
   }
 
   // An asynchronous call that needs the response of a synchronous one. It is not waited for, so
@@ -96,17 +107,50 @@ class Group::Call {
   // Even a call that we refuse goes to the daemon, or the other ranks would wait for it.
   const absl::Status& Commit() {
     if (!committed_) {
-      committed_ = refusal_.empty() ? staging_->Commit() : absl::InvalidArgumentError(refusal_);
+      committed_ = refusal_.empty() ? staging_->Commit(*request_->mutable_task()) : absl::InvalidArgumentError(refusal_);
       request_->mutable_collective()->set_refusal(Printable(committed_->message(), 1024));
     }
     return *committed_;
+  }
+
+  absl::Status Explain(const absl::Status& error) const {
+    // An interrupted wait must not block again.
+    if (absl::IsCancelled(error) || !seat_->connection().CheckProcess().ok()) return error;
+    return seat_->connection().late_errors().Explain(seat_->id, error);
+  }
+
+  // With an event to wait for, the daemon need only accept the call, even if it is a sync_op.
+  void AskForEvent() {
+    constexpr bool kIsCollective = !requires(Request request) { request.tag(); };
+    internal::StagingArea* const area = staging_->only_gpu_area();
+    const bool refused = request_->collective().use_calc_stream() && !request_->task().sync_op();
+    if (!kIsCollective || area == nullptr || refused) return;
+    request_->mutable_collective()->set_record_event_id(area->lane()->done_id);
+    request_->mutable_task()->set_sync_op(false);
+    launch_ = std::make_shared<internal::Launch>(seat_->connection(), seat_->id);
+  }
+
+  // The answer comes before that of the task's end, so the worker still has the staging.
+  void TrackEvent() {
+    internal::Connection& connection = seat_->connection();
+    v1::Call call;
+    call.mutable_wait_event()->set_event_id(staging_->only_gpu_area()->lane()->done_id);
+    auto follow = [launch = launch_, weak = std::weak_ptr(staging_)] {
+      const std::shared_ptr<internal::Staging> staging = weak.lock();
+      internal::StagingArea* const area = staging ? staging->only_gpu_area() : nullptr;
+      // Otherwise the wait lasts until the end, and Finish() tries again.
+      if (area != nullptr && area->CopyBackWhenDone().ok()) launch->OnRecorded(area->lane());
+    };
+    connection.Start(std::move(call), [&connection, follow](absl::StatusOr<v1::Result> result) {
+      if (result.ok() && result->wait_event().recorded()) connection.worker().Run(follow);
+    });
   }
 
   // A task that ends with `call`.
   Task Track(v1::Call call, uint64_t task_id) {
     internal::Connection& connection = seat_->connection();
     std::promise<Task::Outcome> promise;
-    Task::Running running = {.connection = {seat_, &connection}, .end = promise.get_future()};
+    Task::Running running = {.connection = {seat_, &connection}, .end = promise.get_future(), .group_id = seat_->id, .launch = launch_};
 
     // On the worker, because it may copy for long, or drop the last reference to the connection.
     const bool needs_worker = !staging_->empty();
@@ -119,8 +163,9 @@ class Group::Call {
           {status, result.ok() && result->has_recv() ? result->recv().source_rank() : -1});
     };
     const uint64_t call_id =
-        connection.Start(std::move(call), [&connection, needs_worker, finish = std::move(finish)](
+        connection.Start(std::move(call), [&connection, needs_worker, launch = launch_, finish = std::move(finish)](
                                               absl::StatusOr<v1::Result> result) mutable {
+          if (launch != nullptr) launch->OnOutcome(result.status());
           if (!needs_worker) return finish(result);
           connection.worker().Run([finish = std::move(finish),
                                    result = std::move(result)]() mutable { finish(result); });
@@ -137,7 +182,8 @@ class Group::Call {
   }
 
   const std::shared_ptr<internal::Seat>& seat_;
-  std::unique_ptr<internal::Staging> staging_;
+  std::shared_ptr<internal::Staging> staging_;
+  std::shared_ptr<internal::Launch> launch_;
   v1::Call call_;
   Request* const request_;
   Response* (v1::Result::* const response_field_)();
@@ -274,7 +320,11 @@ absl::StatusOr<Task> Group::Recv(const Operand& tensor, std::optional<int> sourc
 
 absl::Status Group::Close() const {
   if (seat_->closed.exchange(true)) return absl::OkStatus();
-  const absl::Status left = seat_->connection().Call(seat_->LeaveCall()).status();
+  internal::Connection& connection = seat_->connection();
+  FERRY_RETURN_IF_ERROR(connection.CheckProcess());
+  connection.late_errors().Await(seat_->id);
+  const absl::Status left = connection.Call(seat_->LeaveCall()).status();
+  FERRY_RETURN_IF_ERROR(connection.late_errors().Take());
   return absl::IsUnavailable(left) ? absl::OkStatus() : left;  // The seat went with its client.
 }
 

@@ -22,7 +22,7 @@ struct Seat;
 }
 
 struct CollectiveOptions {
-  // Return only when it has ended.
+  // Call Task::Wait() before returning.
   bool sync_op = true;
   // Run in order with the client's moves and conversions, and not beside them. Needs `sync_op`.
   bool use_calc_stream = false;
@@ -100,7 +100,7 @@ class Group {
   absl::StatusOr<Task> Recv(const Operand& tensor, std::optional<int> source, int64_t tag = 0,
                             const CollectiveOptions& options = {}) const;
 
-  // Wait for its tasks first: an unfinished one fails on all ranks. Repeating it is harmless.
+  // Wait for its tasks first: one that has not been waited for fails on all ranks. Repeating it is harmless.
   absl::Status Close() const;
 
  private:

@@ -1,5 +1,9 @@
 #include "client/cpp/handle.h"
 
+#include <algorithm>
+
+#include "client/cpp/gpu_janitor.h"
+
 namespace ferry::internal {
 namespace {
 
@@ -36,7 +40,7 @@ v1::TensorInfo Handle::info() {
   return info_;
 }
 
-absl::StatusOr<Pinned> Handle::Pin() {
+absl::StatusOr<Pinned> Handle::Pin(User user) {
   std::unique_lock lock(mutex_);
   if (const auto pinned = pinned_.lock()) return *pinned;
   const int64_t detach_count = detach_count_;
@@ -45,13 +49,22 @@ absl::StatusOr<Pinned> Handle::Pin() {
   v1::Call call;
   call.mutable_pin()->set_tensor_id(id_);
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  const auto owner = std::make_shared<PinOwner>();
+  auto owner = std::make_shared<PinOwner>();
   owner->connection = connection_;
   owner->pin_id = result.pin().pin_id();
-  FERRY_ASSIGN_OR_RETURN(owner->mapping, connection_->mapper()->Map(result.pin()));
+  ArenaMapper& mapper = *connection_->mapper();
+  cuda::Gpu* gpu = nullptr;
+  if (result.pin().size_bytes() > 0 && result.pin().device() != "cpu") {
+    FERRY_ASSIGN_OR_RETURN(gpu, connection_->gpus().Find(result.pin().device()));
+  }
+  FERRY_ASSIGN_OR_RETURN(owner->mapping,
+                         gpu ? mapper.MapOnGpu(result.pin(), *gpu) : mapper.Map(result.pin()));
+  if (gpu != nullptr && user == User::kProgram) {
+    owner = {owner.get(), [gpu, owner](PinOwner*) mutable { DropWhenIdle(*gpu, std::move(owner)); }};
+  }
 
   const Pinned pinned = {
-      {owner, owner->mapping.get()}, result.pin().size_bytes(), weak_from_this()};
+      {owner, owner->mapping.get()}, result.pin().size_bytes(), weak_from_this(), gpu};
   lock.lock();
   if (pinned.size > 0 && !result.pin().read_only() && detach_count == detach_count_ &&
       pinned_.expired()) {
@@ -69,6 +82,8 @@ std::shared_ptr<const Pinned> Handle::retained_pin() {
 
 void Handle::Update(v1::TensorInfo info) {
   const std::lock_guard lock(mutex_);
+  // A move that does nothing leaves the storage, and the pin shows that it is being viewed.
+  if (info.device() == info_.device() && std::ranges::equal(info.shape(), info_.shape())) return;
   info_ = std::move(info);
   Unpin();
 }

@@ -21,8 +21,10 @@ class Handle : public std::enable_shared_from_this<Handle> {
   uint64_t id() const { return id_; }
   v1::TensorInfo info();
 
-  // Requires a local daemon.
-  absl::StatusOr<Pinned> Pin();
+  // Requires a local daemon. Bytes on a GPU that the program views stay until its work on them has
+  // ended. Of those that only the library uses, it must know that itself.
+  enum class User { kProgram, kLibrary };
+  absl::StatusOr<Pinned> Pin(User user);
 
   // Null unless its bytes have been pinned, and may be written.
   std::shared_ptr<const Pinned> retained_pin();

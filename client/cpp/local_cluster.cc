@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
   const std::string program =
       options.program.empty() ? internal::FindDaemonProgram() : options.program;
   for (int node = 0; node < options.nodes; ++node) {
-    FERRY_RETURN_IF_ERROR(Annotate(cluster->AddNode(program, options.flags),
+    FERRY_RETURN_IF_ERROR(Annotate(cluster->AddNode(program, options),
                                    absl::StrCat("node ", node, " did not start")));
   }
   return cluster;
@@ -65,7 +65,7 @@ absl::Status LocalCluster::CreateFolder() {
 }
 
 absl::Status LocalCluster::AddNode(const std::string& program,
-                                   const std::vector<std::string>& flags) {
+                                   const LocalClusterOptions& cluster) {
   const std::string name = absl::StrCat("node", daemons_.size());
   const std::string socket = absl::StrCat(folder_, "/", name, ".sock");
   // As variables, so that `flags` can override them.
@@ -77,8 +77,12 @@ absl::Status LocalCluster::AddNode(const std::string& program,
                                    "FERRY_TOKEN_FILE=" + folder_ + "/token",
                                }};
   if (!daemons_.empty()) options.environment.push_back("FERRY_JOIN=" + tcp_addresses_[0]);
+  if (cluster.environment) {
+    const std::vector<std::string> own = cluster.environment(static_cast<int>(daemons_.size()));
+    options.environment.insert(options.environment.begin(), own.begin(), own.end());
+  }
   std::vector<std::string> command = {program, "--exit_with_stdin"};
-  command.insert(command.end(), flags.begin(), flags.end());
+  command.insert(command.end(), cluster.flags.begin(), cluster.flags.end());
 
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<Subprocess> daemon, Subprocess::Start(command, options));
   FERRY_ASSIGN_OR_RETURN(const std::string ready, daemon->ReadLine(absl::Now() + kStartTimeout));

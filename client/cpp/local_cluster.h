@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,6 +18,8 @@ struct LocalClusterOptions {
   std::vector<std::string> flags;
   // The ferryd to run. If empty: the one beside the running program, or else the one on PATH.
   std::string program;
+  // Optional. Gives "NAME=value" entries for one node, such as FERRY_GPUS=2,3.
+  std::function<std::vector<std::string>(int node)> environment;
 };
 
 // Real ferryd processes on loopback that act as the nodes of one cluster, node 0 coordinating.
@@ -38,7 +41,7 @@ class LocalCluster {
   LocalCluster() = default;
 
   absl::Status CreateFolder();
-  absl::Status AddNode(const std::string& program, const std::vector<std::string>& flags);
+  absl::Status AddNode(const std::string& program, const LocalClusterOptions& cluster);
 
   const pid_t owner_ = getpid();  // A fork must leave the daemons alone.
   std::string folder_;

@@ -15,6 +15,9 @@ namespace ferry {
 // Array is staged: an input is copied when the call is made, and an output is written only once the
 // op has succeeded, and before its task is done. A call waits for the client's earlier tasks that
 // are still to write to its arrays.
+//
+// An op on a GPU's Array, or on a Tensor that is mapped there, comes after the work in the caller's
+// stream; see ConnectOptions::current_stream.
 using Operand = std::variant<Tensor, Array>;
 
 // One part for each rank, in rank order: a list, or one operand that has them back to back.

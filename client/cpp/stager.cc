@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "client/cpp/gpu_janitor.h"
 #include "client/cpp/handle.h"
 #include "core/limits.h"
 #include "core/wire.h"
@@ -26,6 +27,7 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
       cached_.clear();
       cached_bytes_ = 0;
     }
+    FlushJanitor();
     result = connection_->Call(call);
   }
   FERRY_RETURN_IF_ERROR(result.status());
@@ -61,11 +63,11 @@ absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing
   return operand;
 }
 
-absl::StatusOr<Tensor> Stager::TakeBuffer(int64_t size) {
+absl::StatusOr<Stager::Buffer> Stager::TakeBuffer(int64_t size, const cuda::Gpu* gpu) {
   if (size <= kLargestCachedBuffer) {
     size = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(size, kSmallestBuffer)));
     const std::lock_guard lock(mutex_);
-    if (auto buffer = cached_.extract(size)) {
+    if (auto buffer = cached_.extract({gpu, size})) {
       cached_bytes_ -= size;
       return std::move(buffer.mapped());
     }
@@ -73,14 +75,22 @@ absl::StatusOr<Tensor> Stager::TakeBuffer(int64_t size) {
   v1::AllocateRequest request;
   request.set_dtype(v1::DTYPE_UINT8);
   request.add_shape(size);
-  return Allocate(std::move(request));
+  if (gpu != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(*request.mutable_device(),
+                           connection_->gpus().DaemonName(gpu->info().device));
+  }
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Allocate(std::move(request)));
+  if (connection_->mapper() == nullptr) return Buffer{std::move(tensor), nullptr, gpu};
+  FERRY_ASSIGN_OR_RETURN(const Pinned pinned, tensor.handle_->Pin(Handle::User::kLibrary));
+  return Buffer{std::move(tensor), pinned.data, gpu};
 }
 
-void Stager::ReturnBuffer(Tensor buffer) {
-  const int64_t size = buffer.nbytes();
+void Stager::ReturnBuffer(Buffer buffer) {
+  const int64_t size = buffer.tensor.nbytes();
   const std::lock_guard lock(mutex_);
   if (size > kLargestCachedBuffer || cached_bytes_ + size > kMostCachedBytes) return;
-  cached_.emplace(size, std::move(buffer));
+  const std::pair key(buffer.gpu, size);
+  cached_.emplace(key, std::move(buffer));
   cached_bytes_ += size;
 }
 

@@ -25,16 +25,23 @@ class Stager {
   absl::StatusOr<Operand> Resolve(const Operand& operand, bool for_writing,
                                   absl::Duration timeout = absl::InfiniteDuration());
 
-  // A uint8 tensor of at least this size. Small ones are cached, which saves two round trips an op;
+  struct Buffer {
+    Tensor tensor;                     // Of uint8.
+    std::shared_ptr<std::byte> mapped;  // Null if the daemon is remote.
+    const cuda::Gpu* gpu;
+  };
+
+  // Of at least this size, on a GPU or the host. Small ones are cached, which saves two round trips an op;
   // the daemon pools the rest, and can take them back when memory is short.
-  absl::StatusOr<Tensor> TakeBuffer(int64_t size);
-  void ReturnBuffer(Tensor buffer);
+  // No stream may still use one when it is returned or dropped.
+  absl::StatusOr<Buffer> TakeBuffer(int64_t size, const cuda::Gpu* gpu);
+  void ReturnBuffer(Buffer buffer);
 
  private:
   const std::shared_ptr<Connection> connection_;
 
   std::mutex mutex_;
-  std::multimap<int64_t, Tensor> cached_;  // By size.
+  std::multimap<std::pair<const cuda::Gpu*, int64_t>, Buffer> cached_;  // By place and size.
   int64_t cached_bytes_ = 0;
 };
 

@@ -2,27 +2,42 @@
 
 #include <algorithm>
 
-#include "client/cpp/handle.h"
-#include "kernels/copy/strided_copy.h"
-
 namespace ferry::internal {
 
 Staging::~Staging() {
+  areas_.clear();
   for (const auto claim : claims_) stager_->connection()->claims().Remove(claim);
   released_.set_value();
 }
 
 void Staging::Add(const Operand& operand, Use use, v1::TensorRef& ref) {
-  if (!status_.ok()) return;
-  absl::StatusOr<Operand> resolved = stager_->Resolve(operand, use != Use::kRead, timeout_);
-  if (!resolved.ok()) {
-    status_ = resolved.status();
-  } else if (auto* tensor = std::get_if<Tensor>(&*resolved)) {
-    status_ = tensor->Encode(*stager_->connection(), ref, timeout_);
+  if (status_.ok()) status_ = Place(operand, use, ref);
+}
+
+absl::Status Staging::Place(const Operand& operand, Use use, v1::TensorRef& ref) {
+  FERRY_ASSIGN_OR_RETURN(Operand resolved, stager_->Resolve(operand, use != Use::kRead, timeout_));
+  if (auto* tensor = std::get_if<Tensor>(&resolved)) {
+    FERRY_RETURN_IF_ERROR(tensor->Admit(*stager_->connection(), timeout_));
+    ref = tensor->Ref();
+    if (cuda::Gpu* const gpu = tensor->mapped_gpu()) AreaOn(gpu);
     in_place_.push_back(std::move(*tensor));
-  } else {
-    staged_.push_back({std::get<Array>(*std::move(resolved)), use, &ref});
+    return absl::OkStatus();
   }
+  auto& array = std::get<Array>(resolved);
+  cuda::Gpu* gpu = nullptr;
+  if (array.gpu) {
+    FERRY_ASSIGN_OR_RETURN(gpu, stager_->connection()->gpus().Find(*array.gpu));
+  }
+  AreaOn(gpu).staged().push_back({std::move(array), use, &ref});
+  return absl::OkStatus();
+}
+
+StagingArea& Staging::AreaOn(cuda::Gpu* gpu) {
+  return areas_.try_emplace(gpu, *stager_, gpu).first->second;
+}
+
+StagingArea* Staging::only_gpu_area() {
+  return areas_.size() == 1 && areas_.begin()->first != nullptr ? &areas_.begin()->second : nullptr;
 }
 
 void Staging::Add(const Parts& parts, Use use, v1::Parts& proto) {
@@ -31,10 +46,12 @@ void Staging::Add(const Parts& parts, Use use, v1::Parts& proto) {
   for (const Operand& part : parts.list) Add(part, use, *proto.add_list());
 }
 
-absl::Status Staging::CheckOutputsApart() const {
+absl::Status Staging::CheckOutputsApart() {
   std::vector<std::pair<Extent, const Array*>> outputs;
-  for (const Staged& staged : staged_) {
-    if (staged.use != Use::kRead) outputs.emplace_back(ExtentOf(staged.array), &staged.array);
+  for (auto& [gpu, area] : areas_) {
+    for (const StagingArea::Staged& staged : area.staged()) {
+      if (staged.use != Use::kRead) outputs.emplace_back(ExtentOf(staged.array), &staged.array);
+    }
   }
   std::ranges::sort(outputs, {}, [](const auto& output) { return output.first.begin; });
   for (auto low = outputs.begin(); low != outputs.end(); ++low) {
@@ -47,65 +64,26 @@ absl::Status Staging::CheckOutputsApart() const {
   return absl::OkStatus();
 }
 
-absl::Status Staging::Commit() {
-  if (!status_.ok() || empty()) return status_;
+absl::Status Staging::Commit(v1::TaskOptions& task) {
+  Connection& connection = *stager_->connection();
+  FERRY_RETURN_IF_ERROR(status_);
+  FERRY_RETURN_IF_ERROR(connection.late_errors().Take());
+  if (empty()) return absl::OkStatus();
   FERRY_RETURN_IF_ERROR(CheckOutputsApart());
-  constexpr int64_t kAlignment = 64;
-  std::vector<int64_t> starts = {0};
-  for (const Staged& staged : staged_) {
-    const int64_t padded = (staged.array.nbytes() + kAlignment - 1) / kAlignment * kAlignment;
-    starts.push_back(std::min(starts.back() + padded, kMaxElements));  // No budget has that much.
-  }
-  FERRY_ASSIGN_OR_RETURN(buffer_, stager_->TakeBuffer(starts.back()));
-  // No op has the buffer, so there is nothing to wait for.
-  if (stager_->connection()->mapper() != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(const Pinned pinned, buffer_->handle_->Pin());
-    mapped_ = pinned.data;
-  }
-
   const std::shared_future<void> released = released_.get_future();
-  for (auto start = starts.begin(); auto& [array, use, ref, slot] : staged_) {
-    const int64_t offset = *start++;
-    FERRY_ASSIGN_OR_RETURN(slot,
-                           buffer_->View(offset / SizeOf(array.dtype), array.shape, array.dtype));
-    *ref = slot->Ref();
-    if (use != Use::kRead) claims_.push_back(stager_->connection()->claims().Add(array, released));
-    if (use == Use::kWrite) continue;
-    if (mapped_ == nullptr) {
-      FERRY_RETURN_IF_ERROR(Upload(array, *slot));
-    } else {
-      StridedCopy(array).Pack(0, array.numel(), mapped_.get() + offset);
+  for (auto& [gpu, area] : areas_) {
+    FERRY_RETURN_IF_ERROR(area.Allocate());
+    for (const StagingArea::Staged& staged : area.staged()) {
+      *staged.ref = staged.slot->Ref();
+      if (staged.use != Use::kRead) claims_.push_back(connection.claims().Add(staged.array, released));
     }
+    FERRY_RETURN_IF_ERROR(area.CopyIn(task));
   }
   return absl::OkStatus();
 }
 
 absl::Status Staging::Finish() {
-  for (const auto& [array, use, ref, slot] : staged_) {
-    if (use == Use::kRead) continue;
-    if (mapped_ == nullptr) {
-      FERRY_RETURN_IF_ERROR(Download(*slot, array));
-    } else {
-      StridedCopy(array).Unpack(mapped_.get() + slot->window_->offset_bytes, 0, array.numel());
-    }
-  }
-  // Only now: after an interruption, the daemon might still be using it.
-  if (buffer_) stager_->ReturnBuffer(*buffer_);
-  return absl::OkStatus();
-}
-
-absl::Status Upload(const Array& array, const Tensor& tensor) {
-  if (IsDense(array)) return tensor.Write(array.data, array.nbytes());
-  FERRY_ASSIGN_OR_RETURN(const Array dense, Array::Allocate(array.dtype, array.shape));
-  StridedCopy(array).Pack(0, array.numel(), static_cast<std::byte*>(dense.data));
-  return tensor.Write(dense.data, dense.nbytes());
-}
-
-absl::Status Download(const Tensor& tensor, const Array& array) {
-  if (IsDense(array)) return tensor.Read(array.data, array.nbytes());
-  FERRY_ASSIGN_OR_RETURN(const Array dense, Array::Allocate(array.dtype, array.shape));
-  FERRY_RETURN_IF_ERROR(tensor.Read(dense.data, dense.nbytes()));
-  StridedCopy(array).Unpack(static_cast<const std::byte*>(dense.data), 0, array.numel());
+  for (auto& [gpu, area] : areas_) FERRY_RETURN_IF_ERROR(area.Finish());
   return absl::OkStatus();
 }
 

@@ -2,19 +2,16 @@
 #pragma once
 
 #include <future>
+#include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "client/cpp/operand.h"
-#include "client/cpp/stager.h"
+#include "client/cpp/staging_area.h"
 
 namespace ferry::internal {
 
-enum class Use { kRead, kWrite, kReadAndWrite };
-
-// Add() each operand, then Commit(), then make the call, and Finish() once it has succeeded. The
-// arrays that need it share one buffer in the daemon.
+// Add() each operand, then Commit(), then make the call, and Finish() once it has succeeded.
 class Staging {
  public:
   // `timeout` is for each wait for an earlier op on an operand.
@@ -28,37 +25,29 @@ class Staging {
   void Add(const Operand& operand, Use use, v1::TensorRef& ref);
   void Add(const Parts& parts, Use use, v1::Parts& proto);
 
-  // Copies the inputs in.
-  absl::Status Commit();
+  // Copies the inputs in, and has `task` wait for the caller's streams.
+  absl::Status Commit(v1::TaskOptions& task);
 
-  bool empty() const { return staged_.empty(); }
+  bool empty() const { return areas_.empty(); }
+
+  // Null unless the op is ordered with the stream of just one GPU.
+  StagingArea* only_gpu_area();
 
   // Copies the outputs back.
   absl::Status Finish();
 
  private:
-  struct Staged {
-    Array array;
-    Use use;
-    v1::TensorRef* ref;
-    std::optional<Tensor> slot;
-  };
-
-  absl::Status CheckOutputsApart() const;
+  absl::Status Place(const Operand& operand, Use use, v1::TensorRef& ref);
+  StagingArea& AreaOn(cuda::Gpu* gpu);
+  absl::Status CheckOutputsApart();
 
   const std::shared_ptr<Stager> stager_;
   const absl::Duration timeout_;
   absl::Status status_;
-  std::vector<Staged> staged_;
+  std::map<cuda::Gpu*, StagingArea> areas_;  // Null is the host.
   std::vector<Tensor> in_place_;  // Keeps their handles open until the call has been made.
-  std::optional<Tensor> buffer_;
-  std::shared_ptr<std::byte> mapped_;  // The buffer's bytes, unless the daemon is remote.
   std::vector<Claims::Id> claims_;
   std::promise<void> released_;
 };
-
-// Copy between an array and a tensor of as many bytes, after earlier ops on the tensor.
-absl::Status Upload(const Array& array, const Tensor& tensor);
-absl::Status Download(const Tensor& tensor, const Array& array);
 
 }  // namespace ferry::internal

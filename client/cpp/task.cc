@@ -1,18 +1,41 @@
 #include "client/cpp/task.h"
 
+#include "absl/time/clock.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/launch.h"
 
 namespace ferry {
 
+namespace {
+
+absl::Status StillRunningError(absl::Duration timeout) {
+  return absl::DeadlineExceededError("the task is still running after " +
+                                     absl::FormatDuration(timeout) + "; wait again, or cancel it");
+}
+
+}  // namespace
+
 absl::Status Task::Wait(absl::Duration timeout) const {
-  if (running_ == nullptr) return absl::OkStatus();
+  if (running_ == nullptr || running_->launch == nullptr) return Synchronize(timeout);
   const internal::Connection& connection = *running_->connection;
+  FERRY_RETURN_IF_ERROR(connection.CheckProcess());
+  const absl::Time deadline = absl::Now() + timeout;
+  FERRY_ASSIGN_OR_RETURN(const bool reached, connection.channel().interrupter().Await(
+                                                 running_->launch->reached(), timeout));
+  if (!reached) return StillRunningError(timeout);
+  FERRY_ASSIGN_OR_RETURN(const bool ordered, running_->launch->OrderStream());
+  return ordered ? absl::OkStatus()
+                 : Synchronize(std::max(deadline - absl::Now(), absl::ZeroDuration()));
+}
+
+absl::Status Task::Synchronize(absl::Duration timeout) const {
+  if (running_ == nullptr) return absl::OkStatus();
+  internal::Connection& connection = *running_->connection;
   FERRY_RETURN_IF_ERROR(connection.CheckProcess());
   FERRY_ASSIGN_OR_RETURN(const bool ended,
                          connection.channel().interrupter().Await(running_->end, timeout));
-  if (ended) return running_->end.get().status;
-  return absl::DeadlineExceededError("the task is still running after " +
-                                     absl::FormatDuration(timeout) + "; wait again, or cancel it");
+  if (!ended) return StillRunningError(timeout);
+  return connection.late_errors().Explain(running_->group_id, running_->end.get().status);
 }
 
 bool Task::done() const {

@@ -11,6 +11,7 @@ namespace ferry {
 
 namespace internal {
 class Connection;
+class Launch;
 }
 
 // A collective that has been accepted. Dropping this does not stop it. Any thread may call any
@@ -19,7 +20,14 @@ class Task {
  public:
   // Blocks until it has ended, and returns its outcome, as often as asked. If `timeout` passes
   // first, that is DeadlineExceeded, and the task goes on, as it does if the wait is interrupted.
+  //
+  // If NCCL or FlagCX carries operands that the caller's stream can see, this blocks only until the
+  // collective is launched, and has that stream wait for it. Should it then fail, the client's next
+  // op or read gives that error.
   absl::Status Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+  // The same, except that it always blocks until the end.
+  absl::Status Synchronize(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   bool done() const;
 
@@ -40,6 +48,8 @@ class Task {
     std::shared_ptr<internal::Connection> connection;  // Also keeps the seat.
     std::function<void(internal::Connection&)> cancel;
     std::shared_future<Outcome> end;
+    uint64_t group_id = 0;
+    std::shared_ptr<internal::Launch> launch;  // Null unless a stream can wait for it.
   };
 
   std::shared_ptr<const Running> running_;  // Null if it had ended when the call returned.

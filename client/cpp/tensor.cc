@@ -1,44 +1,11 @@
 #include "client/cpp/tensor.h"
 
-#include <algorithm>
-#include <cstring>
-#include <deque>
-
-#include "absl/functional/function_ref.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/handle.h"
-#include "core/limits.h"
 #include "core/text.h"
 #include "core/wire.h"
 
 namespace ferry {
-namespace {
-
-// Moves `size` bytes in chunks, with enough in flight to keep the link busy.
-absl::Status Pipeline(
-    internal::Connection& connection, int64_t size,
-    absl::FunctionRef<v1::Call(int64_t offset, int64_t size)> make_call,
-    absl::FunctionRef<absl::Status(int64_t offset, int64_t size, const v1::Result&)> take) {
-  constexpr int64_t kChunkBytes = 1 * kMiB;
-  constexpr size_t kChunksInFlight = 8;
-  const auto size_at = [&](int64_t offset) { return std::min(kChunkBytes, size - offset); };
-  std::deque<internal::PendingResult> in_flight;
-  int64_t sent = 0;
-  int64_t taken = 0;
-  do {  // Even for no bytes, so that a freed tensor is an error.
-    for (; in_flight.size() < kChunksInFlight && (sent < size || sent == 0); sent += kChunkBytes) {
-      in_flight.push_back(connection.Start(make_call(sent, size_at(sent))));
-    }
-    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection.Await(std::move(in_flight.front())));
-    in_flight.pop_front();
-    FERRY_RETURN_IF_ERROR(take(taken, size_at(taken), result));
-    taken += kChunkBytes;
-  } while (taken < size);
-  return absl::OkStatus();
-}
-
-}  // namespace
-
 Tensor::Tensor(std::shared_ptr<internal::Connection> connection, const v1::TensorInfo& info)
     : handle_(std::make_shared<internal::Handle>(std::move(connection), info)) {}
 
@@ -52,7 +19,7 @@ Shape Tensor::shape() const {
   return {info.shape().begin(), info.shape().end()};
 }
 
-std::string Tensor::device() const { return handle_->info().device(); }
+std::string Tensor::device() const { return handle_->connection().gpus().OwnName(handle_->info().device()); }
 
 std::optional<Shard> Tensor::shard() const {
   const v1::TensorInfo info = handle_->info();
@@ -77,64 +44,15 @@ absl::StatusOr<Tensor> Tensor::View(int64_t offset, Shape shape, std::optional<D
   return view;
 }
 
-absl::Status Tensor::Read(void* data, int64_t size) const {
-  FERRY_RETURN_IF_ERROR(CheckSize(size));
-  internal::Connection& connection = handle_->connection();
-  if (connection.mapper() != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(const Mapping mapping, MapWhenReady(/*for_writing=*/false));
-    std::copy_n(mapping.data(), std::min(size, mapping.size()), static_cast<std::byte*>(data));
-    return absl::OkStatus();
-  }
-  v1::Call call;
-  FERRY_RETURN_IF_ERROR(Encode(connection, *call.mutable_read()->mutable_tensor()));
-  return Pipeline(
-      connection, size,
-      [&](int64_t offset, int64_t count) {
-        call.mutable_read()->set_offset_bytes(offset);
-        call.mutable_read()->set_size_bytes(count);
-        return call;
-      },
-      [&](int64_t offset, int64_t count, const v1::Result& result) {
-        const std::string& chunk = result.read().data();
-        if (std::ssize(chunk) != count) {
-          return absl::DataLossError("the daemon sent a wrong length");
-        }
-        chunk.copy(static_cast<char*>(data) + offset, count);
-        return absl::OkStatus();
-      });
-}
-
-absl::Status Tensor::Write(const void* data, int64_t size) const {
-  if (read_only()) return ReadOnlyError();
-  FERRY_RETURN_IF_ERROR(CheckSize(size));
-  internal::Connection& connection = handle_->connection();
-  if (connection.mapper() != nullptr) {
-    FERRY_ASSIGN_OR_RETURN(const Mapping mapping, MapWhenReady(/*for_writing=*/true));
-    std::copy_n(static_cast<const std::byte*>(data), std::min(size, mapping.size()),
-                mapping.data());
-    return absl::OkStatus();
-  }
-  v1::Call blank;
-  FERRY_RETURN_IF_ERROR(Encode(connection, *blank.mutable_write()->mutable_tensor()));
-  return Pipeline(
-      connection, size,
-      [&](int64_t offset, int64_t count) {
-        v1::Call call = blank;
-        call.mutable_write()->set_offset_bytes(offset);
-        call.mutable_write()->mutable_data()->assign(static_cast<const char*>(data) + offset,
-                                                     count);
-        return call;
-      },
-      [](int64_t, int64_t, const v1::Result&) { return absl::OkStatus(); });
-}
-
 absl::StatusOr<Mapping> Tensor::Map() const {
   if (handle_->connection().mapper() == nullptr) {
     return InvalidArgument(
         "a remote daemon's tensor cannot be mapped; use Read and Write, or "
         "connect to unix:PATH");
   }
-  return MapWhenReady(/*for_writing=*/!read_only());
+  FERRY_ASSIGN_OR_RETURN(Mapping mapping, MapWhenReady(/*for_writing=*/!read_only()));
+  FERRY_RETURN_IF_ERROR(handle_->connection().late_errors().Take());
+  return mapping;
 }
 
 absl::Status Tensor::AwaitClaims(absl::Duration timeout) const {
@@ -159,36 +77,55 @@ absl::Status Tensor::AwaitDaemon(bool for_writing, absl::Duration timeout) const
 absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
   FERRY_RETURN_IF_ERROR(AwaitClaims());
   FERRY_RETURN_IF_ERROR(AwaitDaemon(for_writing));
-  FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned, handle_->Pin());
-  if (!window_) return Mapping(pinned.data, pinned.size);
+  FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned, handle_->Pin(internal::Handle::User::kProgram));
+  std::optional<int> gpu;
+  if (pinned.gpu != nullptr) gpu = pinned.gpu->info().ordinal;
+  if (!window_) return Mapping(pinned.data, pinned.size, gpu);
   const int64_t width = SizeOf(dtype());
   FERRY_RETURN_IF_ERROR(
       CheckViewBounds(window_->offset_bytes / width, numel(), pinned.size / width));
-  return Mapping({pinned.data, pinned.data.get() + window_->offset_bytes}, nbytes());
+  return Mapping({pinned.data, pinned.data.get() + window_->offset_bytes}, nbytes(), gpu);
 }
 
 absl::Status Tensor::To(const std::string& device) const {
   if (window_) return InvalidArgument("a view cannot change device; move the whole tensor");
   FERRY_RETURN_IF_ERROR(CheckName("device", device));
+  internal::Connection& connection = handle_->connection();
+  v1::TensorRef ref;
+  FERRY_RETURN_IF_ERROR(Encode(connection, ref));
   v1::Call call;
-  call.mutable_move_to_device()->set_tensor_id(handle_->id());
-  call.mutable_move_to_device()->set_device(device);
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result, handle_->connection().Call(std::move(call)));
+  call.mutable_move_to_device()->set_tensor_id(ref.id());
+  FERRY_ASSIGN_OR_RETURN(*call.mutable_move_to_device()->mutable_device(),
+                         connection.gpus().DaemonName(device));
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection.Call(std::move(call)));
   handle_->Update(result.move_to_device().tensor());
   return absl::OkStatus();
 }
 
 absl::Status Tensor::Free() const { return handle_->Free(); }
 
-absl::Status Tensor::Encode(const internal::Connection& connection, v1::TensorRef& ref,
+absl::Status Tensor::Admit(const internal::Connection& connection,
                             absl::Duration timeout) const {
   if (&handle_->connection() != &connection) {
     return InvalidArgument(
         "the tensor %s belongs to another client; use it with the one that made it",
         FormatTensor(dtype(), shape()));
   }
-  ref = Ref();
   return AwaitClaims(timeout);
+}
+
+absl::Status Tensor::Encode(const internal::Connection& connection, v1::TensorRef& ref) const {
+  FERRY_RETURN_IF_ERROR(Admit(connection));
+  ref = Ref();
+  cuda::Gpu* const gpu = mapped_gpu();
+  if (gpu == nullptr) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(const auto stream, handle_->connection().gpus().CallersStream(*gpu));
+  return stream->Synchronize();
+}
+
+cuda::Gpu* Tensor::mapped_gpu() const {
+  const std::shared_ptr<const internal::Pinned> pinned = handle_->retained_pin();
+  return pinned == nullptr ? nullptr : pinned->gpu;
 }
 
 v1::TensorRef Tensor::Ref() const {
@@ -200,12 +137,6 @@ v1::TensorRef Tensor::Ref() const {
     *ref.mutable_view()->mutable_shape() = ToProto(window_->shape);
   }
   return ref;
-}
-
-absl::Status Tensor::CheckSize(int64_t size) const {
-  if (size == nbytes()) return absl::OkStatus();
-  return InvalidArgument("the buffer has %d bytes, but %s has %d; use a View for a part", size,
-                         FormatTensor(dtype(), shape()), nbytes());
 }
 
 }  // namespace ferry

@@ -17,6 +17,9 @@ namespace v1 {
 class TensorInfo;
 class TensorRef;
 }  // namespace v1
+namespace cuda {
+class Gpu;
+}
 namespace internal {
 class Connection;
 class Handle;
@@ -25,11 +28,15 @@ class Staging;
 }  // namespace internal
 
 // A tensor's own bytes, in this process. They stay valid, and are not reused, for as long as any
-// copy of this lives, even after the tensor has been moved or freed or the client has gone.
+// copy of this lives, even after the tensor has been moved or freed or the client has gone. On
+// a GPU, data() is a device pointer, which also stays valid for the work already in any stream.
 class Mapping {
  public:
   std::byte* data() const { return data_.get(); }
   int64_t size() const { return size_; }
+
+  // The CUDA device that has the bytes, as this process counts. Absent if there are none.
+  std::optional<int> gpu() const { return gpu_; }
 
   template <typename T>
   absl::Span<T> As() const {
@@ -38,10 +45,11 @@ class Mapping {
 
  private:
   friend class Tensor;
-  Mapping(std::shared_ptr<std::byte> data, int64_t size) : data_(std::move(data)), size_(size) {}
+  Mapping(std::shared_ptr<std::byte> data, int64_t size, std::optional<int> gpu) : data_(std::move(data)), size_(size), gpu_(gpu) {}
 
   std::shared_ptr<std::byte> data_;
   int64_t size_;
+  std::optional<int> gpu_;
 };
 
 // A dense, row-major tensor in the daemon, or a contiguous view of one. Copies refer to the same
@@ -63,7 +71,7 @@ class Tensor {
   // using it is an error.
   absl::StatusOr<Tensor> View(int64_t offset, Shape shape, std::optional<DType> dtype = {}) const;
 
-  // Copy all the bytes out or in, after earlier ops on them. `size` must be nbytes().
+  // Copy all the bytes to or from host memory, after earlier ops on them. `size` must be nbytes().
   absl::Status Read(void* data, int64_t size) const;
   absl::Status Write(const void* data, int64_t size) const;
 
@@ -95,16 +103,24 @@ class Tensor {
 
   // Refuses a tensor of another connection, whose handle could name something else on this one.
   // Since every op does this first, it also has the op wait for staged outputs within the tensor.
-  absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref,
-                      absl::Duration timeout = absl::InfiniteDuration()) const;
+  absl::Status Admit(const internal::Connection& connection,
+                     absl::Duration timeout = absl::InfiniteDuration()) const;
   v1::TensorRef Ref() const;
+
+  // Both, for an op that has no Staging to order it with the caller's stream: this waits for that.
+  absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref) const;
+
+  // Null unless it is on a GPU, and the program's streams may use it.
+  cuda::Gpu* mapped_gpu() const;
 
   // Wait for earlier ops on these bytes: those that write through a mapping, and the daemon's.
   absl::Status AwaitClaims(absl::Duration timeout = absl::InfiniteDuration()) const;
   absl::Status AwaitDaemon(bool for_writing,
                            absl::Duration timeout = absl::InfiniteDuration()) const;
 
-  absl::Status CheckSize(int64_t size) const;
+  // Copies in or out, as `writing` says.
+  absl::Status Transfer(std::byte* data, int64_t size, bool writing) const;
+  absl::Status TransferThrough(const Tensor& bounce, std::byte* data, bool writing) const;
   absl::StatusOr<Mapping> MapWhenReady(bool for_writing) const;
 
   std::shared_ptr<internal::Handle> handle_;

@@ -8,13 +8,14 @@
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "server/comm/node_exchange.h"
 
 namespace ferry::server {
 namespace {
 
 // What a set of ranks called. Its size is fixed, so it can be received before anything is agreed.
 struct Ballot {
-  static constexpr int kFieldCount = 6;
+  static constexpr int kFieldCount = 7;
   using Call = std::array<int64_t, kFieldCount + kMaxDimensions>;
 
   static Call Encode(const Collective& collective) {
@@ -22,6 +23,7 @@ struct Ballot {
                  static_cast<int64_t>(collective.dtype),
                  collective.root,
                  static_cast<int64_t>(collective.reduction),
+                 static_cast<int64_t>(collective.backend),
                  collective.is_uneven(),
                  std::ssize(collective.shape)};
     std::ranges::copy(collective.shape, call.begin() + kFieldCount);
@@ -46,58 +48,6 @@ Ballot LocalBallot(absl::Span<const Vote> votes) {
   };
   if (std::ranges::any_of(votes, differs)) return {.disputed = 1};
   return {.call = Ballot::Encode(*votes[0])};
-}
-
-template <typename T>
-std::byte* BytesOf(T* data) {
-  return reinterpret_cast<std::byte*>(data);
-}
-
-// After the step at distance d, a node has heard from the 2d nodes up to itself.
-absl::Status Disseminate(const Placement& placement, Transport* transport, uint64_t tag,
-                         Ballot& ballot) {
-  for (int distance = 1; distance < placement.node_count(); distance *= 2) {
-    Ballot heard;
-    FERRY_RETURN_IF_ERROR(transport->Transfer(
-        tag, {{placement.Neighbour(distance), BytesOf(&ballot), sizeof(ballot)}},
-        {{placement.Neighbour(-distance), BytesOf(&heard), sizeof(heard)}}, kNoTimeout));
-    ballot.Merge(heard);
-  }
-  return absl::OkStatus();
-}
-
-// Gives each node's string, by node.
-absl::StatusOr<std::vector<std::string>> GatherStrings(const Placement& placement,
-                                                       Transport* transport, uint64_t tag,
-                                                       std::string own) {
-  std::vector<std::string> strings(placement.node_count());
-  std::vector<int64_t> sizes(placement.node_count());
-  sizes[placement.self] = std::ssize(own);
-  strings[placement.self] = std::move(own);
-  if (placement.node_count() == 1) return strings;
-
-  const auto exchange = [&](auto buffer_of) {
-    std::vector<Transport::Send> sends;
-    std::vector<Transport::Receive> receives;
-    const Transport::Receive mine = buffer_of(placement.self);
-    for (int distance = 1; distance < placement.node_count(); ++distance) {
-      sends.push_back({placement.Neighbour(distance), mine.data, mine.size});
-      receives.push_back(buffer_of(placement.Neighbour(distance)));
-    }
-    return transport->Transfer(tag, sends, receives, kNoTimeout);
-  };
-  FERRY_RETURN_IF_ERROR(exchange(
-      [&](int node) { return Transport::Receive{node, BytesOf(&sizes[node]), sizeof(int64_t)}; }));
-  for (int node = 0; node < placement.node_count(); ++node) {
-    if (sizes[node] < 0 || sizes[node] > kMaxMessageBytes) {
-      return absl::DataLossError("a peer sent a bad length");
-    }
-    strings[node].resize(sizes[node]);
-  }
-  FERRY_RETURN_IF_ERROR(exchange([&](int node) {
-    return Transport::Receive{node, BytesOf(strings[node].data()), sizes[node]};
-  }));
-  return strings;
 }
 
 v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> votes) {

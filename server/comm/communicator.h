@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <stop_token>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "core/collective.h"
 #include "core/status.h"
+#include "server/device/device.h"
 
 namespace ferry::server {
 
@@ -24,6 +26,12 @@ using Block = absl::Span<std::byte>;
 struct RankBuffers {
   std::vector<Block> inputs;
   std::vector<Block> outputs;
+
+  // For a backend that works on GPUs: where the blocks are.
+  DeviceId device;
+  // Optional. It records the event behind the collective, and then says so.
+  const Event* event = nullptr;
+  std::function<void()> on_recorded;
 };
 
 // A backend: moves the bytes of collectives for all of a group's ranks on this node. The group has
@@ -34,7 +42,8 @@ class Communicator {
 
   // `buffers` are by local rank. It may block only if the group spans several nodes. When `done`
   // runs, the buffers are no longer touched; after an error their contents are unspecified. `stop`
-  // is requested when the epoch is aborted. After an error, `done` destroys the communicator.
+  // is requested when the epoch is aborted. A Mismatch must come on all nodes, before any output
+  // changes, and fails only this collective. After any other error, `done` destroys the communicator.
   virtual void Start(const Collective& collective, uint64_t sequence,
                      std::vector<RankBuffers> buffers, std::stop_token stop, Done done) = 0;
 };

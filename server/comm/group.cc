@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "server/comm/ccl/ccl_communicator.h"
 #include "server/comm/host_communicator.h"
 #include "server/comm/links.h"
 
@@ -60,7 +61,8 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
     FERRY_ASSIGN_OR_RETURN(
         transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
   }
-  communicator_ = NewHostCommunicator(placement_, std::move(collective_queue), transport);
+  communicators_[Backend::kGloo] =
+      NewHostCommunicator(placement_, std::move(collective_queue), transport);
   mailroom_->Open(std::move(mail_queue), transport, Aborter());
   return transport;
 }
@@ -179,17 +181,23 @@ void Group::Run(uint64_t sequence, Round round) {
   if (verdict->closing) {
     return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed it"));
   }
-  if (!verdict->mismatch.ok()) {
+  auto done = [self = shared_from_this(), sequence,
+               callers = std::move(round.callers)](const absl::Status& outcome) mutable {
+    if (outcome.ok()) return self->Finish(std::move(callers), outcome);
+    if (!absl::IsFailedPrecondition(outcome)) return self->EndRounds(std::move(callers), outcome);
     const std::string context =
-        absl::StrFormat("ranks disagree on collective %d of %s", sequence, name_);
-    return Finish(std::move(round.callers), Annotate(verdict->mismatch, context));
+        absl::StrFormat("ranks disagree on collective %d of %s", sequence, self->name_);
+    self->Finish(std::move(callers), Annotate(outcome, context));
+  };
+  if (!verdict->mismatch.ok()) return done(verdict->mismatch);
+
+  const Collective& collective = *round.votes[0];
+  std::unique_ptr<Communicator>& communicator = communicators_[collective.backend];
+  if (communicator == nullptr) {
+    communicator = NewCclCommunicator(*services_.ccl, peers_.epoch(), placement_, transport_);
   }
-  communicator_->Start(*round.votes[0], sequence, std::move(round.buffers), abort_.get_token(),
-                       [self = shared_from_this(),
-                        callers = std::move(round.callers)](const absl::Status& outcome) mutable {
-                         outcome.ok() ? self->Finish(std::move(callers), outcome)
-                                      : self->EndRounds(std::move(callers), outcome);
-                       });
+  communicator->Start(collective, sequence, std::move(round.buffers), abort_.get_token(),
+                      std::move(done));
 }
 
 void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
@@ -247,7 +255,7 @@ void Group::Close() {
   peers_.Unwatch();
   mailroom_->Close();
   shared_results_.Close();
-  communicator_.reset();
+  communicators_.clear();
   transport.reset();
   std::exchange(on_closed_, nullptr)();
 }

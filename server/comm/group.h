@@ -106,7 +106,8 @@ class Group : public std::enable_shared_from_this<Group> {
   SharedResults shared_results_;
   std::stop_source abort_;
   absl::AnyInvocable<void()> on_closed_;
-  std::unique_ptr<Communicator> communicator_;  // Used only by whoever set `busy_`.
+  // Used only by whoever set `busy_`.
+  std::map<Backend, std::unique_ptr<Communicator>> communicators_;
 
   std::mutex mutex_;
   std::condition_variable ended_;

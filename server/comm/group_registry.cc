@@ -3,6 +3,7 @@
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "server/comm/ccl/ccl_backends.h"
 #include "server/exec/op.h"
 
 namespace ferry::server {
@@ -13,13 +14,14 @@ constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 // A seat that was just given up stays taken until the news has reached the coordinator.
 constexpr absl::Duration kTakenSeatPatience = absl::Seconds(1);
 
-absl::Status CheckBackend(const std::string& backend) {
-  if (backend.empty() || backend == "auto" || backend == "gloo") return absl::OkStatus();
-  if (backend == "nccl" || backend == "flagcx") {
-    return absl::UnavailableError("this daemon has no backend " + Quote(backend) +
-                                  "; use auto or gloo");
+absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& ccl) {
+  if (name.empty() || name == "auto") return Backend::kNccl;  // Opened when a GPU is first used.
+  for (const Backend backend : {Backend::kGloo, Backend::kNccl, Backend::kFlagcx}) {
+    if (name != NameOf(backend)) continue;
+    FERRY_RETURN_IF_ERROR(ccl.Check(backend));
+    return backend;
   }
-  return InvalidArgument("%s is not a backend; use auto or gloo", Quote(backend));
+  return InvalidArgument("%s is not a backend; use auto, gloo, nccl or flagcx", Quote(name));
 }
 
 // Small enough for a JSON number to hold.
@@ -38,9 +40,9 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   claim.set_rank(request.rank());
   claim.set_size(request.size());
   *claim.mutable_timeout() = request.has_timeout() ? request.timeout() : ToProto(kDefaultTimeout);
-  absl::Status valid = CheckClaim(claim);
-  valid.Update(CheckBackend(request.backend()));
-  if (!valid.ok()) return reply(valid);
+  if (const absl::Status valid = CheckClaim(claim); !valid.ok()) return reply(valid);
+  const absl::StatusOr<Backend> backend = ChooseGpuBackend(request.backend(), *services_.ccl);
+  if (!backend.ok()) return reply(backend.status());
 
   // The reply owns the callback, because replies are destroyed outside the lock that it takes.
   const auto on_hang_up =
@@ -55,7 +57,7 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
                     .claim = claim,
                     .since = EventLoop::Clock::now(),
                     .reply = std::move(reply),
-                    .seat = {.timeout = *FromProto(claim.timeout())}};
+                    .seat = {.timeout = *FromProto(claim.timeout()), .gpu_backend = *backend}};
   }
   const uint64_t hook =
       client->AddEndHook([this, id](const std::string& cause) { Vacate(id, cause); });

@@ -20,6 +20,7 @@ struct Seat {
   std::shared_ptr<Group> group;
   int index = 0;
   absl::Duration timeout;
+  Backend gpu_backend = Backend::kNccl;
 };
 
 // This node's groups, and which client sits where. Any thread may use it.

@@ -8,6 +8,8 @@
 
 namespace ferry::server {
 
+class CclBackends;
+
 // The parts of the daemon that groups use. They outlive every group's work.
 struct GroupServices {
   Cluster& cluster;
@@ -15,6 +17,7 @@ struct GroupServices {
   BlockingPool& blocking;
   MemoryManager& memory;
   TransportFactory new_transport;
+  CclBackends* ccl = nullptr;
 };
 
 }  // namespace ferry::server

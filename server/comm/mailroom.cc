@@ -16,7 +16,7 @@ struct Mailroom::Post {
 
   Route route;
   bool is_send = false;
-  Parcel parcel = TensorView();
+  Parcel parcel = Cargo();
   Reply<int> reply;
   bool started = false;
   bool offered = false;
@@ -38,7 +38,7 @@ Mailroom::Parcel ParcelOf(const v1::PeerRequest::Offer& offer) {
   if (!offer.refusal().empty()) return absl::InvalidArgumentError(offer.refusal());
   FERRY_ASSIGN_OR_RETURN(const DType dtype, FromProto(offer.dtype()));
   FERRY_ASSIGN_OR_RETURN(Shape shape, FromProto(offer.shape()));
-  return TensorView{nullptr, dtype, std::move(shape)};
+  return Mailroom::Cargo{{nullptr, dtype, std::move(shape)}};
 }
 
 }  // namespace
@@ -240,15 +240,25 @@ void Mailroom::Dispatch(Delivery delivery, Deferred& after) {
 }
 
 void Mailroom::CopyLocally(Delivery delivery) {
-  const TensorView& from = *delivery.offer.parcel;
-  CopyKernel kernel = {{{from.data, {delivery.receive->parcel->data}, from.bytes()}}};
-  queue_->Launch(std::move(kernel), stop_.get_token(),
-                 [self = shared_from_this(),
-                  delivery = std::move(delivery)](const absl::Status& copied) mutable {
-                   const absl::Status outcome = copied.ok() ? copied : self->AwaitCause(copied);
-                   self->Finish(*delivery.receive, outcome);
-                   delivery.offer.answer(outcome.ok() ? absl::StatusOr<uint64_t>(0) : outcome);
-                 });
+  const Cargo& from = *delivery.offer.parcel;
+  const Cargo& to = *delivery.receive->parcel;
+  CopyKernel kernel = {{{from.data, {to.data}, from.bytes()}}};
+  Device* const gpu = to.gpu != nullptr ? to.gpu : from.gpu;
+  absl::StatusOr<std::shared_ptr<Queue>> queue = queue_;
+  if (gpu != nullptr) queue = gpu->NewQueue();
+
+  auto finish = [self = shared_from_this(),
+                 delivery = std::move(delivery)](const absl::Status& copied) mutable {
+    const absl::Status outcome = copied.ok() ? copied : self->AwaitCause(copied);
+    self->Finish(*delivery.receive, outcome);
+    delivery.offer.answer(outcome.ok() ? absl::StatusOr<uint64_t>(0) : outcome);
+  };
+  auto done = [&blocking = blocking_, finish = std::move(finish)](const absl::Status& copied) mutable {
+    if (copied.ok()) return finish(copied);
+    blocking.Run([finish = std::move(finish), copied]() mutable { finish(copied); });
+  };
+  queue.ok() ? (*queue)->Launch(std::move(kernel), stop_.get_token(), std::move(done))
+             : done(queue.status());
 }
 
 // One at a time, since they share one link; and so the sender needs only one thread too.

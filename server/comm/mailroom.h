@@ -35,8 +35,13 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
     int source = 0;
   };
 
+  // Bytes that go to or from another node must be on the host.
+  struct Cargo : TensorView {
+    Device* gpu = nullptr;
+  };
+
   // A call's tensor, or why the call was refused.
-  using Parcel = absl::StatusOr<TensorView>;
+  using Parcel = absl::StatusOr<Cargo>;
 
   // One send or receive.
   struct Post;
@@ -107,7 +112,7 @@ class Mailroom : public std::enable_shared_from_this<Mailroom> {
   EpochPeers peers_;
   EventLoop& loop_;
   BlockingPool& blocking_;
-  std::unique_ptr<Queue> queue_;
+  std::shared_ptr<Queue> queue_;
   std::function<void(absl::Status)> end_epoch_;
   std::stop_source stop_;
 

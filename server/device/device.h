@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <stop_token>
+#include <string>
 
 #include "core/status.h"
 #include "core/unique_fd.h"
@@ -16,8 +17,8 @@ namespace ferry::server {
 // What the processes that map an arena may do to it. The daemon can always write.
 enum class Protection { kWritable, kReadOnly };
 
-// One allocation that another process can map. It starts as zeros. Destroying a writable one takes
-// the memory back, even from a process that still maps it.
+// One allocation that another process can map. It starts as zeros. Destroying a writable one on the
+// host takes the memory back, even from a process that still maps it. A GPU's stays with those.
 class Arena {
  public:
   virtual ~Arena() = default;
@@ -28,11 +29,20 @@ class Arena {
   // A new descriptor to hand to a client.
   virtual absl::StatusOr<UniqueFd> Export() = 0;
 
-  // Whether any process still holds, or maps, an exported descriptor.
+  // Whether destroying it would take memory from a process that holds, or maps, a descriptor.
   virtual bool IsHeldElsewhere() const = 0;
 
   // Destroying an arena takes its memory from those processes too, unless this has been called.
   virtual void LeaveToHolders() = 0;
+};
+
+// A point in a GPU's stream, which either a client or the daemon may record.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // For the client to open it with.
+  virtual absl::StatusOr<std::string> Export() const = 0;
 };
 
 // Runs kernels. Any thread may launch.
@@ -60,6 +70,8 @@ class Device {
 
   // Work on one queue never waits for work on another. A queue may be destroyed from `done`.
   virtual absl::StatusOr<std::unique_ptr<Queue>> NewQueue() = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
 };
 
 }  // namespace ferry::server

@@ -13,6 +13,7 @@ struct DeviceId {
   // "cpu" or "cuda:N". Empty means "cpu".
   static absl::StatusOr<DeviceId> Parse(absl::string_view text);
   std::string ToString() const;
+  bool is_gpu() const { return kind == Kind::kCuda; }
   auto operator<=>(const DeviceId&) const = default;
 
   Kind kind = Kind::kCpu;

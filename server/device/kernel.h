@@ -1,5 +1,6 @@
 // Work for a device, as plain values. Everything here has been checked, and whoever launches it
-// keeps the memory alive. An address is on the device that runs the kernel, or on the host.
+// keeps the memory alive. An address is on the device that runs the kernel, except that a GPU's
+// copies and casts may have one side on another device, if they do not broadcast.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,13 @@
 #include "kernels/reduce/reduce.h"
 
 namespace ferry::server {
+
+class Event;
+
+// Ends once the event is complete.
+struct WaitKernel {
+  const Event* event = nullptr;
+};
 
 // Makes new memory ready, so that later kernels take no page faults.
 struct PrepareKernel {
@@ -33,7 +41,7 @@ struct CopyKernel {
   std::vector<Source> sources;
 };
 
-// See kernels/reduce/reduce.h. The parts are independent of each other.
+// See kernels/reduce/reduce.h. The parts are independent of each other. Only for the host.
 struct ReduceKernel {
   struct Part {
     std::vector<const std::byte*> sources;
@@ -53,9 +61,8 @@ struct CastKernel {
 // See kernels/intervals/intervals.h.
 struct IntervalsKernel {
   std::shared_ptr<const IntervalPlan> plan;
-  std::byte* whole = nullptr;
+  TensorView whole;
   std::byte* packed = nullptr;
-  int64_t element_bytes = 0;
 };
 
 // See kernels/fp8/fp8.h.
@@ -68,6 +75,6 @@ struct Fp8Kernel {
 };
 
 using Kernel =
-    std::variant<PrepareKernel, CopyKernel, ReduceKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
+    std::variant<WaitKernel, PrepareKernel, CopyKernel, ReduceKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
 
 }  // namespace ferry::server

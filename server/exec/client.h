@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "server/exec/event_table.h"
 #include "server/exec/scheduler.h"
 #include "server/memory/budget.h"
 #include "server/memory/tensor_table.h"
@@ -30,6 +31,7 @@ class Client {
   const ClientOptions& options() const { return options_; }
   const std::string& secret() const { return secret_; }
   TensorTable& tensors() { return tensors_; }
+  EventTable& events() { return events_; }
   Scheduler& tasks() { return *tasks_; }
 
   // Bounds the bytes of Read and Write calls that are waiting in the daemon.
@@ -56,6 +58,7 @@ class Client {
   const ClientOptions options_;
   const std::string secret_;
   TensorTable tensors_;
+  EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;
   const std::shared_ptr<Scheduler> tasks_;
   std::mutex submit_mutex_;

@@ -59,4 +59,8 @@ inline auto RunKernel(Device& device, Kernel kernel) {
   };
 }
 
+// Each makes a kernel one more step of the op. A step runs only if those before it have succeeded.
+void RunFirst(Device& device, Kernel kernel, Op& op);
+void RunLast(Device& device, Kernel kernel, Op& op);
+
 }  // namespace ferry::server

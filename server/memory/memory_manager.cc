@@ -1,6 +1,6 @@
 #include "server/memory/memory_manager.h"
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/str_cat.h"
 
 namespace ferry::server {
 namespace {
@@ -13,9 +13,9 @@ constexpr std::chrono::seconds kKeepEmptyArenas(30);
 }  // namespace
 
 MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
-                             int64_t host_limit_bytes)
-    : loop_(loop), threads_(threads) {
-  AddDevice(std::move(host), host_limit_bytes);
+                             int64_t host_limit_bytes, Opener open)
+    : loop_(loop), threads_(threads), host_(std::move(host)), open_(std::move(open)) {
+  host_budget_ = AddDevice({host_.get(), host_limit_bytes}).budget.get();
   ScheduleUpkeep();
 }
 
@@ -24,26 +24,35 @@ MemoryManager::~MemoryManager() {
   for (const auto& [arena, storages] : held_) arena->LeaveToHolders();
 }
 
-void MemoryManager::AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes) {
-  const DeviceId id = device->id();
-  const std::lock_guard lock(reclaim_mutex_);
-  devices_[id] = {
-      .device = std::move(device),
-      .budget = std::make_unique<Budget>(limit_bytes, "the memory of " + id.ToString(),
-                                         "free some tensors, or raise ferryd's --memory_limit",
-                                         [this] { Reclaim(Pool::Clock::time_point::max()); })};
+// Adding one again changes nothing.
+MemoryManager::Entry& MemoryManager::AddDevice(Opened opened) {
+  const DeviceId id = opened.device->id();
+  const std::lock_guard lock(mutex_);
+  Entry& entry = devices_[id];
+  if (entry.device != nullptr) return entry;
+  entry.device = opened.device;
+  entry.budget = std::make_unique<Budget>(
+      opened.limit_bytes, "the memory of " + id.ToString(),
+      absl::StrCat("free some tensors, or raise ferryd's ",
+                   id.is_gpu() ? "--gpu_memory_limit" : "--memory_limit"),
+      [this] { Reclaim(Pool::Clock::time_point::max()); });
+  return entry;
+}
+
+std::vector<MemoryManager::Entry*> MemoryManager::Entries() {
+  std::vector<Entry*> entries;
+  const std::lock_guard lock(mutex_);
+  for (auto& [id, entry] : devices_) entries.push_back(&entry);
+  return entries;
 }
 
 absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device,
                                                              Protection protection) {
-  const auto found = devices_.find(device);
-  if (found == devices_.end()) {
-    const auto name = [](std::string* out, const auto& entry) { *out += entry.first.ToString(); };
-    return absl::UnavailableError(absl::StrFormat("this daemon has no device %s; use one of: %s",
-                                                  device.ToString(),
-                                                  absl::StrJoin(devices_, ", ", name)));
+  Opened opened = {host_.get()};
+  if (device != host_->id()) {
+    FERRY_ASSIGN_OR_RETURN(opened, open_(device));
   }
-  Entry& entry = found->second;
+  Entry& entry = AddDevice(opened);
   auto pool = std::make_shared<Pool>(*entry.device, *entry.budget, protection);
   const std::lock_guard lock(mutex_);
   entry.pools.push_back(pool);
@@ -53,15 +62,17 @@ absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device,
 void MemoryManager::HoldWhileMapped(std::vector<std::shared_ptr<Storage>> storages) {
   const std::lock_guard lock(mutex_);
   for (const std::shared_ptr<Storage>& storage : storages) {
-    if (storage->arena != nullptr) held_[storage->arena].push_back(storage);
+    if (storage->arena != nullptr && storage->arena->IsHeldElsewhere()) {
+      held_[storage->arena].push_back(storage);
+    }
   }
 }
 
 std::vector<MemoryManager::Usage> MemoryManager::usage() {
   std::vector<Usage> usage;
-  for (auto& [id, entry] : devices_) {
-    usage.push_back({id, entry.budget->limit(), 0, entry.budget->reserved()});
-    for (const auto& pool : LivePools(entry)) usage.back().used_bytes += pool->used_bytes();
+  for (Entry* entry : Entries()) {
+    usage.push_back({entry->device->id(), entry->budget->limit(), 0, entry->budget->reserved()});
+    for (const auto& pool : LivePools(*entry)) usage.back().used_bytes += pool->used_bytes();
   }
   return usage;
 }
@@ -87,8 +98,8 @@ void MemoryManager::Reclaim(Pool::Clock::time_point empty_before) {
     }
   }
   unmapped.clear();
-  for (auto& [id, entry] : devices_) {
-    for (const auto& pool : LivePools(entry)) pool->Trim(empty_before);
+  for (Entry* entry : Entries()) {
+    for (const auto& pool : LivePools(*entry)) pool->Trim(empty_before);
   }
 }
 

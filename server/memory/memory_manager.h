@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,18 +25,22 @@ class MemoryManager {
     int64_t reserved_bytes = 0;
   };
 
+  // Finds a device other than the host, when it is first wanted. The device must outlive this.
+  struct Opened {
+    Device* device = nullptr;
+    int64_t limit_bytes = 0;
+  };
+  using Opener = std::function<absl::StatusOr<Opened>(DeviceId)>;
+
   MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
-                int64_t host_limit_bytes);
+                int64_t host_limit_bytes, Opener open = nullptr);
   ~MemoryManager();
 
-  // Before any client connects.
-  void AddDevice(std::unique_ptr<Device> device, int64_t limit_bytes);
-
-  // Unavailable, with the devices that there are, if there is no such device.
+  // Unavailable if there is no such device.
   absl::StatusOr<std::shared_ptr<Pool>> NewPool(DeviceId device, Protection protection);
 
-  Device& host() { return *devices_.at({}).device; }
-  Budget& host_budget() { return *devices_.at({}).budget; }
+  Device& host() { return *host_; }
+  Budget& host_budget() { return *host_budget_; }
 
   // Keeps storage that an ended client may still be viewing, until no process maps its arena.
   void HoldWhileMapped(std::vector<std::shared_ptr<Storage>> storages);
@@ -44,22 +49,27 @@ class MemoryManager {
 
  private:
   struct Entry {
-    std::unique_ptr<Device> device;
+    Device* device = nullptr;
     std::unique_ptr<Budget> budget;
     std::vector<std::weak_ptr<Pool>> pools;  // Guarded by `mutex_`.
   };
 
+  Entry& AddDevice(Opened opened);
+  std::vector<Entry*> Entries();
   std::vector<std::shared_ptr<Pool>> LivePools(Entry& entry);
   void Reclaim(Pool::Clock::time_point empty_before);
   void ScheduleUpkeep();
 
   EventLoop& loop_;
   ThreadPool& threads_;
-  std::map<DeviceId, Entry> devices_;
+  const std::unique_ptr<Device> host_;
+  const Opener open_;
+  Budget* host_budget_ = nullptr;
 
   // Held while memory is being given back, so that an allocation in need waits for it.
   std::mutex reclaim_mutex_;
   std::mutex mutex_;
+  std::map<DeviceId, Entry> devices_;  // None is ever removed.
   std::map<Arena*, std::vector<std::shared_ptr<Storage>>> held_;
 };
 

@@ -80,6 +80,7 @@ absl::StatusOr<v1::PinResponse> Pin(const Caller& caller, const v1::PinRequest& 
   v1::PinResponse response;
   response.set_pin_id(pin_id);
   if (const Storage& storage = *tensor.storage; storage.arena != nullptr) {
+    response.set_device(storage.device->id().ToString());
     response.set_arena_id(storage.arena_id);
     response.set_arena_size_bytes(storage.arena_size);
     response.set_offset_bytes(storage.data - storage.arena->base());

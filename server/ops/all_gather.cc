@@ -22,8 +22,14 @@ absl::StatusOr<Op> AllGatherShared(const Caller& caller, v1::AllGatherSharedRequ
     Tensor result = {.dtype = input.dtype, .shape = input.shape};
     result.shape.insert(result.shape.begin(), call.size());
     FERRY_RETURN_IF_ERROR(Annotate(CheckShape(result.shape), "the result"));
-    FERRY_ASSIGN_OR_RETURN(result.storage,
-                           call.seat.group->shared_results().Take(call.sequence, result.bytes()));
+    if (const DeviceId device = input.device().id(); device.is_gpu()) {
+      // A GPU's memory cannot be shared for reading only.
+      FERRY_ASSIGN_OR_RETURN(result,
+                             call.client->tensors().Allocate(device, result.dtype, result.shape));
+    } else {
+      FERRY_ASSIGN_OR_RETURN(result.storage,
+                             call.seat.group->shared_results().Take(call.sequence, result.bytes()));
+    }
     Operand output = {{result}};
     for (int rank = 0; rank < call.size(); ++rank) {
       output.blocks.emplace_back(result.data() + rank * input.bytes(), input.bytes());

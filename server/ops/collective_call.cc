@@ -39,7 +39,8 @@ std::string NameBlock(absl::string_view side, const std::vector<Block>& blocks, 
 }
 
 absl::Status CheckOverlap(const RankBuffers& buffers, size_t own_rank) {
-  const auto& [inputs, outputs] = buffers;
+  const std::vector<Block>& inputs = buffers.inputs;
+  const std::vector<Block>& outputs = buffers.outputs;
   std::map<const std::byte*, size_t> outputs_by_end;
   const auto find_clash = [&](Block block) -> std::optional<size_t> {
     const auto next = outputs_by_end.upper_bound(block.begin());
@@ -87,8 +88,16 @@ std::vector<int64_t> Operand::Counts() const {
   return counts;
 }
 
+absl::StatusOr<Tensor> CollectiveCall::Take(const v1::TensorRef& ref, absl::string_view role) {
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Resolve(*client, ref, role));
+  if (device == nullptr) device = &tensor.device();
+  if (device == &tensor.device()) return tensor;
+  return InvalidArgument("%s is on %s, and another operand on %s; put all on one device", role,
+                         tensor.device().id().ToString(), device->id().ToString());
+}
+
 absl::StatusOr<Tensor> CollectiveCall::TakeMain(const v1::TensorRef& ref, absl::string_view role) {
-  FERRY_ASSIGN_OR_RETURN(Tensor tensor, ResolveOnHost(*client, ref, role));
+  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Take(ref, role));
   collective.dtype = tensor.dtype;
   collective.shape = tensor.shape;
   return tensor;
@@ -105,11 +114,11 @@ absl::Status CollectiveCall::TakeReduction(v1::Reduction reduction) {
 }
 
 absl::StatusOr<Operand> CollectiveCall::ResolveParts(const v1::Parts& parts,
-                                                     absl::string_view side) const {
+                                                     absl::string_view side) {
   Operand operand;
   if (parts.list().empty()) {
     FERRY_ASSIGN_OR_RETURN(const Tensor tensor,
-                           ResolveOnHost(*client, parts.tensor(), absl::StrCat("the ", side)));
+                           Take(parts.tensor(), absl::StrCat("the ", side)));
     FERRY_ASSIGN_OR_RETURN(
         const std::vector<int64_t> counts,
         Split(tensor, {parts.splits().begin(), parts.splits().end()}, size(), side));
@@ -128,7 +137,7 @@ absl::StatusOr<Operand> CollectiveCall::ResolveParts(const v1::Parts& parts,
   }
   for (const v1::TensorRef& ref : parts.list()) {
     const std::string role = absl::StrCat(side, " ", operand.tensors.size());
-    FERRY_ASSIGN_OR_RETURN(const Tensor tensor, ResolveOnHost(*client, ref, role));
+    FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Take(ref, role));
     operand.tensors.push_back(tensor);
     operand.blocks.push_back(BlockOf(tensor));
     if (tensor.dtype != operand.tensors[0].dtype) {
@@ -175,7 +184,7 @@ absl::StatusOr<Operand> CollectiveCall::MakeList(
   Operand list;
   for (int part = 0; part < size(); ++part) {
     FERRY_ASSIGN_OR_RETURN(const Tensor tensor,
-                           client->tensors().Allocate({}, collective.dtype, collective.shape));
+                           client->tensors().Allocate(device->id(), collective.dtype, collective.shape));
     FERRY_ASSIGN_OR_RETURN(*infos.Add(), Hand(tensor));
     list.tensors.push_back(tensor);
     list.blocks.push_back(BlockOf(tensor));

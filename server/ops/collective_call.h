@@ -34,6 +34,9 @@ struct CollectiveCall {
   int size() const { return seat.group->placement().size; }
   bool is_root() const { return rank() == collective.root; }
 
+  // Any operand. All of a rank's are on one device.
+  absl::StatusOr<Tensor> Take(const v1::TensorRef& ref, absl::string_view role);
+
   // The tensor whose dtype and shape all ranks must agree on.
   absl::StatusOr<Tensor> TakeMain(const v1::TensorRef& ref, absl::string_view role);
 
@@ -41,7 +44,7 @@ struct CollectiveCall {
   absl::Status TakeReduction(v1::Reduction reduction);  // After TakeMain().
 
   // `side` is "input" or "output". The parts have one dtype.
-  absl::StatusOr<Operand> ResolveParts(const v1::Parts& parts, absl::string_view side) const;
+  absl::StatusOr<Operand> ResolveParts(const v1::Parts& parts, absl::string_view side);
 
   // Parts of the main tensor's dtype, of which this rank's is like that tensor. Unless the
   // collective may be uneven, so are the rest; if they are not, it becomes uneven.
@@ -61,6 +64,7 @@ struct CollectiveCall {
   uint64_t sequence = 0;
 
   Collective collective;
+  Device* device = nullptr;  // Null for a barrier.
   RankBuffers buffers;
   std::vector<Tensor> reads;
   std::vector<Tensor> writes;

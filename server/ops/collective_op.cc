@@ -3,7 +3,9 @@
 #include <atomic>
 
 #include "core/text.h"
+#include "server/comm/ccl/ccl_plan.h"
 #include "server/ops/operands.h"
+#include "server/ops/stand_ins.h"
 
 namespace ferry::server {
 namespace {
@@ -19,6 +21,38 @@ struct Ticket {
   std::atomic<bool> used = false;  // The group has heard of the call.
 };
 
+// Chooses what carries a call whose tensors are on a GPU. The choice depends only on what the ranks
+// must agree on anyway. Gives stand-ins if it is the host.
+absl::StatusOr<std::optional<StandIns>> Route(CclBackends& ccl, CollectiveCall& call) {
+  if (call.device == nullptr || !call.device->id().is_gpu()) return std::nullopt;
+  if (call.seat.gpu_backend != Backend::kGloo && CclServes(call.collective)) {
+    FERRY_RETURN_IF_ERROR(ccl.Check(call.seat.gpu_backend));
+    call.collective.backend = call.seat.gpu_backend;
+    call.buffers.device = call.device->id();
+    return std::nullopt;
+  }
+  std::shared_ptr<Storage> shared;
+  if (call.collective.kind == Collective::Kind::kAllGatherShared) {
+    FERRY_ASSIGN_OR_RETURN(
+        shared, call.seat.group->shared_results().Take(call.sequence, call.writes[0].bytes()));
+  }
+  return StandIns::Make(*call.client, *call.device, call.buffers, shared);
+}
+
+// Null if the call asks for none to be recorded.
+absl::StatusOr<std::shared_ptr<SharedEvent>> PromiseEvent(uint64_t id, CollectiveCall& call) {
+  if (id == 0) return nullptr;
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<SharedEvent> event, call.client->events().Find(id));
+  if (&event->device() != call.device) {
+    return InvalidArgument("event %d is on %s; give one on the tensors' GPU", id,
+                           event->device().id().ToString());
+  }
+  FERRY_RETURN_IF_ERROR(event->Promise());
+  call.buffers.event = &event->event();
+  call.buffers.on_recorded = [event] { event->MarkRecorded(); };
+  return event;
+}
+
 }  // namespace
 
 absl::StatusOr<Seat> FindSeat(const Caller& caller, const v1::CollectiveOptions& options) {
@@ -30,7 +64,7 @@ absl::Status CheckOptions(const v1::TaskOptions& task, const v1::CollectiveOptio
   if (!options.refusal().empty()) {
     return absl::InvalidArgumentError(Printable(options.refusal(), 1024));
   }
-  if (options.use_calc_stream() && !IsSync(task)) {
+  if (options.use_calc_stream() && !IsSync(task) && options.record_event_id() == 0) {
     return InvalidArgument(
         "use_calc_stream is true and sync_op is false; set sync_op, or use the group's stream");
   }
@@ -46,11 +80,19 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
   FERRY_ASSIGN_OR_RETURN(ticket->sequence, seat.group->NextSequence(seat.index));
 
   CollectiveCall call = {caller.client, seat, ticket->sequence, {.kind = kind}};
-  // A library that refuses a call may not get as far as building that kind of request.
-  absl::Status checked = CheckOptions(task, options);
-  if (checked.ok()) checked = Annotate(check(call), NameOf(kind));
-  auto finish = [ticket, client = caller.client,
+  std::optional<StandIns> stand_ins;
+  std::shared_ptr<SharedEvent> event;
+  const absl::Status checked = [&]() -> absl::Status {
+    // A library that refuses a call may not get as far as building that kind of request.
+    FERRY_RETURN_IF_ERROR(CheckOptions(task, options));
+    FERRY_RETURN_IF_ERROR(Annotate(check(call), NameOf(kind)));
+    FERRY_ASSIGN_OR_RETURN(stand_ins, Route(caller.node.ccl, call));
+    FERRY_ASSIGN_OR_RETURN(event, PromiseEvent(options.record_event_id(), call));
+    return absl::OkStatus();
+  }();
+  auto finish = [ticket, event, client = caller.client,
                  handed = std::move(call.handed)](const absl::Status& outcome) {
+    if (event != nullptr) event->EndPromise();
     if (outcome.ok()) return;
     if (!ticket->used) ticket->Refuse(outcome);
     for (const auto& [id, storage] : handed) Abandon(*client, id, *storage);
@@ -59,7 +101,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
     finish(checked);
     return checked;
   }
-  return Op{.stream = options.use_calc_stream() ? StreamId::kCompute : StreamId{options.group_id()},
+  Op op = {.stream = options.use_calc_stream() ? StreamId::kCompute : StreamId{options.group_id()},
             .timeout = seat.timeout,
             .reads = std::move(call.reads),
             .writes = std::move(call.writes),
@@ -77,6 +119,8 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                   ticket->seat.group->Interrupt(ticket->seat.index, ticket->sequence, reason);
                 },
             .finish = std::move(finish)};
+  if (stand_ins) std::move(*stand_ins).Surround(op);
+  return op;
 }
 
 }  // namespace ferry::server

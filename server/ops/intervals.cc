@@ -28,15 +28,20 @@ absl::Status TakeIntervals(const Caller& caller, v1::Intervals& given, IntervalW
   const void* data = nullptr;
   int64_t count = 0;
   if (given.has_tensor()) {
-    FERRY_ASSIGN_OR_RETURN(const Tensor list,
-                           ResolveOnHost(*caller.client, given.tensor(), "the intervals"));
+    FERRY_ASSIGN_OR_RETURN(Tensor list, Resolve(*caller.client, given.tensor(), "the intervals"));
     if (!given.bounds().empty()) {
       return InvalidArgument("the intervals are given twice; give bounds or a tensor");
     }
     FERRY_RETURN_IF_ERROR(IntervalPlan::CheckList(list.dtype, list.shape));
+    op.reads.push_back(list);
+    if (list.device().id().is_gpu()) {
+      FERRY_ASSIGN_OR_RETURN(const Tensor on_host,
+                             caller.client->tensors().Allocate({}, list.dtype, list.shape));
+      RunFirst(list.device(), CastKernel{list.view(), on_host.view()}, op);
+      op.writes.push_back(list = on_host);
+    }
     data = list.data();
     count = list.shape[0];
-    op.reads.push_back(list);
   } else {
     if (given.bounds_size() % 2 != 0) {
       return InvalidArgument("the intervals have %d bounds; give a start and an end for each",
@@ -65,8 +70,7 @@ absl::StatusOr<IntervalsKernel> MakeKernel(IntervalWork& work) {
     FERRY_ASSIGN_OR_RETURN(work.packed, work.make_packed(plan.packed_count()));
   }
   FERRY_RETURN_IF_ERROR(plan.CheckPacked(work.packed->dtype, work.packed->shape));
-  return IntervalsKernel{std::make_shared<IntervalPlan>(std::move(plan)), work.whole.data,
-                         work.packed->data, SizeOf(work.whole.dtype)};
+  return IntervalsKernel{std::make_shared<IntervalPlan>(std::move(plan)), work.whole, work.packed->data};
 }
 
 // Completes `op`, whose tensors are set, and which owns `work` from here on.
@@ -76,7 +80,6 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, Request& request,
   if (!request.has_intervals()) {
     return InvalidArgument("the intervals are missing; give bounds or a tensor");
   }
-  FERRY_RETURN_IF_ERROR(TakeIntervals(caller, *request.mutable_intervals(), *work, op));
   op.start = [&threads = caller.node.threads, &work = *work](const Launcher& launch, Done done) {
     threads.Run([&work, launch, done = std::move(done)]() mutable {
       absl::StatusOr<IntervalsKernel> kernel = MakeKernel(work);
@@ -84,6 +87,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, Request& request,
       launch(*work.device, *std::move(kernel), std::move(done));
     });
   };
+  FERRY_RETURN_IF_ERROR(TakeIntervals(caller, *request.mutable_intervals(), *work, op));
   op.held.push_back(std::move(work));
   return op;
 }

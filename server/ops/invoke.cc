@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/limits.h"
 #include "core/wire.h"
 #include "server/ops/operands.h"
 
@@ -20,6 +21,15 @@ absl::StatusOr<TaskId> Enqueue(Client& client, const v1::TaskOptions& options, O
   if (shared != op.writes.end()) return ReadOnlyError();
   if (options.has_timeout()) {
     FERRY_ASSIGN_OR_RETURN(op.timeout, FromProto(options.timeout()));
+  }
+  if (options.wait_event_ids_size() > kMaxEventsOfAnOp) {
+    return InvalidArgument("%d events are past the limit of %d an op; give one for each GPU",
+                           options.wait_event_ids_size(), kMaxEventsOfAnOp);
+  }
+  for (const uint64_t id : options.wait_event_ids()) {
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<SharedEvent> event, client.events().Find(id));
+    RunFirst(event->device(), WaitKernel{&event->event()}, op);
+    op.held.push_back(event);
   }
   return client.tasks().Enqueue(op, on_end);
 }

@@ -4,22 +4,32 @@
 namespace ferry::server::ops {
 namespace {
 
-Op Copy(const Tensor& source, const Tensor& destination) {
-  // Only a GPU's queue can reach both its own memory and the host's.
-  Device& device = destination.device().id() == DeviceId() ? source.device() : destination.device();
-  return {.reads = {source},
-          .writes = {destination},
-          .start = RunKernel(device, CastKernel{source.view(), destination.view()})};
+absl::StatusOr<Op> Copy(Client& client, const Tensor& source, const Tensor& destination) {
+  // Only a GPU's queue can reach both its own memory and another device's.
+  Device& device = destination.device().id().is_gpu() ? destination.device() : source.device();
+  Op op = {.reads = {source}, .writes = {destination}};
+  if (&source.device() == &destination.device() || source.numel() >= destination.numel()) {
+    op.start = RunKernel(device, CastKernel{source.view(), destination.view()});
+    return op;
+  }
+  // The source crosses once, and is broadcast on the other side.
+  FERRY_ASSIGN_OR_RETURN(
+      const Tensor crossed,
+      client.tensors().Allocate(destination.device().id(), source.dtype, source.shape));
+  op.start = RunKernel(device, CastKernel{source.view(), crossed.view()});
+  RunLast(destination.device(), CastKernel{crossed.view(), destination.view()}, op);
+  op.writes.push_back(crossed);
+  return op;
 }
 
 // Copies `source` into `destination`, and leaves the handle `id` with `replacement`.
 //
 // The handle changes now, so that ops accepted after this one see it as the move leaves it. If the
 // move fails, the handle gets the source back, and those ops fail too.
-Op CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id, const Tensor& source,
+absl::StatusOr<Op> CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id, const Tensor& source,
                   const Tensor& destination, const Tensor& replacement) {
+  FERRY_ASSIGN_OR_RETURN(Op op, Copy(*client, source, destination));
   client->tensors().Replace(id, source.storage.get(), replacement);
-  Op op = Copy(source, destination);
   op.writes.push_back(replacement);
   op.finish = [client, id, source, storage = replacement.storage](const absl::Status& outcome) {
     if (outcome.ok()) return;
@@ -60,7 +70,7 @@ absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
   }
   if (request.keep_source()) {
     if (Overlap(source, destination)) return CheckSeparate(source, destination);
-    return Copy(source, destination);
+    return Copy(client, source, destination);
   }
 
   FERRY_ASSIGN_OR_RETURN(Tensor emptied,

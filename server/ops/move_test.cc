@@ -1,4 +1,4 @@
-// What needs a second device, or a move that fails after it has been accepted. The conformance
+// A move that fails after it has been accepted. The conformance
 // suite has the rest.
 #include <future>
 
@@ -19,8 +19,6 @@ constexpr DeviceId kSecond = {DeviceId::Kind::kCuda, 0}, kThird = {DeviceId::Kin
 class MoveTest : public testing::Test {
  protected:
   MoveTest() {
-    memory_.AddDevice(NewCpuDevice(threads_, kSecond), 8 * kMiB);
-    memory_.AddDevice(NewCpuDevice(threads_, kThird), 8 * kMiB);
     client_ = Must(clients_.Connect({}));
     Tensor tensor = Must(client_->tensors().Allocate({}, DType::kUInt8, {3}));
     tensor.shard = kShard;
@@ -72,7 +70,11 @@ class MoveTest : public testing::Test {
   const Shard kShard = {{9}, {6}};
   std::unique_ptr<EventLoop> loop_ = Must(EventLoop::Start());
   ThreadPool threads_{2};
-  MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 8 * kMiB};
+  const std::unique_ptr<Device> others_[2] = {NewCpuDevice(threads_, kSecond),
+                                              NewCpuDevice(threads_, kThird)};
+  MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 8 * kMiB, [this](DeviceId id) {
+                          return MemoryManager::Opened{others_[id.index].get(), 8 * kMiB};
+                        }};
   ClientRegistry clients_{memory_, *loop_, threads_};
   struct : PeerControl {
     void Call(const std::string&, v1::PeerRequest, absl::Duration, PeerReply) override { FAIL(); }
@@ -80,7 +82,9 @@ class MoveTest : public testing::Test {
   Cluster cluster_{{}, no_peers_, *loop_};
   BlockingPool blocking_;
   GroupRegistry groups_{{cluster_, *loop_, blocking_, memory_}};
-  Node node_ = {threads_, memory_, clients_, cluster_, groups_};
+  GpuSet gpus_{{}, threads_};
+  CclBackends ccl_{{}, gpus_, blocking_};
+  Node node_ = {threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_};
   std::shared_ptr<Client> client_;
   uint64_t id_ = 0;
 };

@@ -23,6 +23,13 @@ void DescribeProcess(v1::NodeStatus& status) {
   *status.mutable_cpu_time() = ToProto(absl::DurationFromTimespec(cpu_time));
 }
 
+void DescribeGpu(const cuda::Gpu& gpu, v1::NodeStatus::Gpu& status) {
+  status.set_device(gpu.info().device);
+  status.set_uuid(gpu.info().uuid);
+  status.set_model(Printable(gpu.info().model, 256));
+  status.set_failure(ToProto(gpu.failure()).message());
+}
+
 void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
   const std::shared_ptr<Group> group = node.groups.FindEpoch(offer.epoch_id());
   if (group == nullptr) return reply(absl::AbortedError("it has closed the group"));
@@ -57,6 +64,7 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
   for (const std::shared_ptr<Group>& group : node.groups.All()) {
     *status.add_groups() = group->Describe();
   }
+  for (const CudaDevice* device : node.gpus.opened()) DescribeGpu(device->gpu(), *status.add_gpus());
   DescribeProcess(status);
 
   v1::PeerRequest request;

@@ -5,6 +5,7 @@
 
 #include "proto/node.pb.h"
 #include "server/cluster/cluster.h"
+#include "server/comm/ccl/ccl_backends.h"
 #include "server/comm/group_registry.h"
 #include "server/exec/client_registry.h"
 #include "server/memory/memory_manager.h"
@@ -19,6 +20,9 @@ struct Node {
   ClientRegistry& clients;
   Cluster& cluster;
   GroupRegistry& groups;
+  BlockingPool& blocking;
+  GpuSet& gpus;
+  CclBackends& ccl;
 };
 
 // A call's node, and the client on whose behalf it is made.

@@ -31,13 +31,6 @@ absl::StatusOr<Tensor> Resolve(Client& client, const v1::TensorRef& ref, absl::s
   return tensor;
 }
 
-absl::StatusOr<Tensor> ResolveOnHost(Client& client, const v1::TensorRef& ref,
-                                     absl::string_view role) {
-  FERRY_ASSIGN_OR_RETURN(Tensor tensor, Resolve(client, ref, role));
-  if (tensor.device().id() == DeviceId()) return tensor;
-  return InvalidArgument("%s is on %s; move it to cpu", role, tensor.device().id().ToString());
-}
-
 v1::TensorInfo DescribeTensor(uint64_t id, const Tensor& tensor) {
   v1::TensorInfo info;
   info.set_id(id);
@@ -61,8 +54,7 @@ void Abandon(Client& client, uint64_t id, Storage& storage) {
 
 absl::Status CheckSeparate(const Tensor& source, const Tensor& destination) {
   if (&source.device() != &destination.device()) {
-    return InvalidArgument(
-        "the source is on %s and the destination on %s; move one to the other's device",
+    return DevicesDifferError(
         source.device().id().ToString(), destination.device().id().ToString());
   }
   if (Overlap(source, destination)) {

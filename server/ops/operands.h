@@ -10,9 +10,6 @@ namespace ferry::server {
 // `role` names the operand in an error, as in "the source".
 absl::StatusOr<Tensor> Resolve(Client& client, const v1::TensorRef& ref, absl::string_view role);
 
-absl::StatusOr<Tensor> ResolveOnHost(Client& client, const v1::TensorRef& ref,
-                                     absl::string_view role);
-
 v1::TensorInfo DescribeTensor(uint64_t id, const Tensor& tensor);
 
 // Gives the tensor a handle.

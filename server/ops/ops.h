@@ -32,6 +32,11 @@ absl::StatusOr<v1::PinResponse> Pin(const Caller&, const v1::PinRequest&);
 absl::StatusOr<v1::UnpinResponse> Unpin(const Caller&, const v1::UnpinRequest&);
 absl::StatusOr<Op> Synchronize(const Caller&, v1::SynchronizeRequest&, v1::SynchronizeResponse&);
 
+// gpus.cc
+void OpenGpu(const Caller&, const v1::OpenGpuRequest&, Reply<v1::OpenGpuResponse>);
+absl::StatusOr<v1::CreateEventResponse> CreateEvent(const Caller&, const v1::CreateEventRequest&);
+void WaitEvent(const Caller&, const v1::WaitEventRequest&, Reply<v1::WaitEventResponse>);
+
 // move.cc
 absl::StatusOr<Op> Move(const Caller&, v1::MoveRequest&, v1::MoveResponse&);
 absl::StatusOr<Op> MoveToDevice(const Caller&, v1::MoveToDeviceRequest&, v1::MoveToDeviceResponse&);

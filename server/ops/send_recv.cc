@@ -5,6 +5,7 @@
 #include "server/ops/collective_op.h"
 #include "server/ops/operands.h"
 #include "server/ops/ops.h"
+#include "server/ops/stand_ins.h"
 
 namespace ferry::server::ops {
 namespace {
@@ -21,13 +22,40 @@ struct Ticket {
   std::atomic<bool> used = false;  // The mailroom has heard of the call.
 };
 
+// A call's tensor, and how the mailroom gets at it.
+struct Load {
+  Tensor tensor;
+  Mailroom::Cargo cargo;
+  std::optional<StandIns> stand_ins;
+};
+
 template <typename Request>
-absl::StatusOr<Tensor> Check(Client& client, const Request& request, const Mailroom::Route& route) {
+absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& request,
+                           const Mailroom::Route& route, bool is_send) {
   FERRY_RETURN_IF_ERROR(CheckOptions(request.task(), request.collective()));
+  if (request.collective().record_event_id() != 0) {
+    return InvalidArgument("only a collective records an event; leave record_event_id out");
+  }
   if (route.source == Mailroom::kAnyRank && !IsSync(request.task())) {
     return InvalidArgument("only a sync_op can say who sent; set it, or give the source rank");
   }
-  return ResolveOnHost(client, request.tensor(), "the tensor");
+  FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Resolve(client, request.tensor(), "the tensor"));
+  Load load = {tensor, {tensor.view()}};
+  if (!tensor.device().id().is_gpu()) return load;
+
+  // NCCL's sends would have to take a place in the order of the collectives.
+  const Placement& placement = seat.group->placement();
+  const int peer = is_send ? route.destination : route.source;
+  if (peer != Mailroom::kAnyRank && placement.NodeOf(peer) == placement.self) {
+    load.cargo.gpu = &tensor.device();
+    return load;
+  }
+  RankBuffers buffers;
+  std::vector<Block>& blocks = is_send ? buffers.inputs : buffers.outputs;
+  blocks = {BlockOf(tensor)};
+  FERRY_ASSIGN_OR_RETURN(load.stand_ins, StandIns::Make(client, tensor.device(), buffers));
+  load.cargo.data = blocks[0].data();
+  return load;
 }
 
 // `received` is null for a send.
@@ -38,9 +66,9 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
   const auto ticket = std::make_shared<Ticket>();
   ticket->group = seat.group;
   FERRY_ASSIGN_OR_RETURN(ticket->post, seat.group->mailroom().Reserve(route, is_send));
-  const absl::StatusOr<Tensor> tensor = Check(*caller.client, request, route);
-  if (!tensor.ok()) {
-    const absl::Status refusal = Annotate(tensor.status(), is_send ? "send" : "recv");
+  absl::StatusOr<Load> load = Check(*caller.client, seat, request, route, is_send);
+  if (!load.ok()) {
+    const absl::Status refusal = Annotate(load.status(), is_send ? "send" : "recv");
     ticket->Start(refusal, nullptr);
     return refusal;
   }
@@ -49,8 +77,8 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
   Op op = {.stream = request.collective().use_calc_stream() ? StreamId::kCompute : StreamId::kNone,
            .timeout = seat.timeout,
            .start =
-               [ticket, view = tensor->view(), received](const Launcher&, Done done) {
-                 ticket->Start(view, [received, done = std::move(done)](
+               [ticket, cargo = load->cargo, received](const Launcher&, Done done) {
+                 ticket->Start(cargo, [received, done = std::move(done)](
                                          const absl::StatusOr<int>& source) mutable {
                    if (source.ok() && received != nullptr) received->set_source_rank(*source);
                    done(source.status());
@@ -65,7 +93,8 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
                [ticket](const absl::Status& outcome) {
                  if (!ticket->used) ticket->Start(outcome, nullptr);
                }};
-  (is_send ? op.reads : op.writes).push_back(*tensor);
+  (is_send ? op.reads : op.writes).push_back(load->tensor);
+  if (load->stand_ins) std::move(*load->stand_ins).Surround(op);
   return op;
 }
 

@@ -1,6 +1,7 @@
 #include "core/secret.h"
 #include "core/wire.h"
 #include "proto/clients.grpc.pb.h"
+#include "proto/gpus.grpc.pb.h"
 #include "proto/groups.grpc.pb.h"
 #include "proto/ops.grpc.pb.h"
 #include "proto/tasks.grpc.pb.h"
@@ -89,7 +90,7 @@ void AddClientServices(Router& router, Node& node) {
   const std::tuple services =
       std::tie(router.AddService<v1::Clients>(), router.AddService<v1::Tensors>(),
                router.AddService<v1::Tasks>(), router.AddService<v1::Ops>(),
-               router.AddService<v1::Groups>());
+               router.AddService<v1::Groups>(), router.AddService<v1::Gpus>());
 
   auto& clients = std::get<v1::Clients::AsyncService&>(services);
   router.AddUnary(clients, &v1::Clients::AsyncService::RequestConnect,

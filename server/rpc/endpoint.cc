@@ -68,6 +68,10 @@ void Endpoint::Serve() {
   for (int i = 0; i < kThreadCount; ++i) threads_.emplace_back([this] { router_->Run(); });
 }
 
+void Endpoint::ReportHealth(const std::string& service, bool serving) {
+  server_->GetHealthCheckService()->SetServingStatus(service, serving);
+}
+
 void Endpoint::ReportStopping() { server_->GetHealthCheckService()->Shutdown(); }
 
 }  // namespace ferry::server

@@ -35,7 +35,10 @@ class Endpoint {
 
   void Serve();
 
-  // Makes health checks answer NOT_SERVING.
+  // For health checks that name `service`.
+  void ReportHealth(const std::string& service, bool serving);
+
+  // Makes all health checks answer NOT_SERVING.
   void ReportStopping();
 
   int port() const { return port_; }

@@ -1,4 +1,5 @@
 #include "proto/node.grpc.pb.h"
+#include "server/ops/diagnosis.h"
 #include "server/ops/node.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
@@ -6,7 +7,11 @@
 namespace ferry::server {
 
 void AddNodeService(Router& router, Node& node) {
-  router.AddUnary(router.AddService<v1::Node>(), &v1::Node::AsyncService::RequestGetStatus,
+  auto& service = router.AddService<v1::Node>();
+  router.AddUnary(service, &v1::Node::AsyncService::RequestDiagnose,
+                  [&node](const grpc::ServerContext&, const v1::DiagnoseRequest&,
+                          Reply<v1::Diagnosis> reply) { Diagnose(node, std::move(reply)); });
+  router.AddUnary(service, &v1::Node::AsyncService::RequestGetStatus,
                   [&node](const grpc::ServerContext&, const v1::GetStatusRequest&,
                           Reply<v1::NodeStatus> reply) { DescribeNode(node, std::move(reply)); });
 }

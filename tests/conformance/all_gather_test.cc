@@ -9,8 +9,17 @@ namespace {
 class AllGatherTest : public ConformanceTest {
  protected:
   // `nodes` gives each rank's daemon.
-  void ExpectGathers(const std::vector<int>& nodes, std::vector<GatherCase> cases) {
-    std::vector<Trainer> trainers = StartGroup(SharedCluster(), nodes, GetParam());
+  void ExpectGathers(const std::vector<int>& nodes, const std::vector<GatherCase>& cases) {
+    for (const std::string& backend : TestBackends()) {
+      SCOPED_TRACE(backend);
+      if (const auto places = PlaceRanks(nodes, backend)) {
+        ExpectGathers(StartGroup(SharedCluster(), *places, GetParam(), backend), nodes, cases);
+      }
+    }
+  }
+
+  void ExpectGathers(std::vector<Trainer> trainers, const std::vector<int>& nodes,
+                     std::vector<GatherCase> cases) {
     for (int seed = 10; GatherCase & gather : cases) {
       gather.seed = std::exchange(seed, seed + 100);
       for (Trainer& trainer : trainers) trainer.AllGather(gather);
@@ -40,7 +49,7 @@ FERRY_CONFORMANCE_SUITE(AllGatherTest);
 
 const std::vector<std::vector<int>> kPairs = {{0, 0}, {1, 0}};
 const std::vector<std::vector<int>> kSpreads = {
-    {1}, {0, 0, 0}, {1, 2, 1}, {2, 0, 1}, {2, 2, 2, 2, 2}, {0, 1, 0, 0, 1}, {1, 0, 2, 1, 1}};
+    {1}, {0, 0, 0}, {1, 2, 1}, {2, 0, 1}, {0, 1, 1, 0}, {2, 2, 2, 2, 2}, {0, 1, 0, 0, 1}, {1, 0, 2, 1, 1}};
 
 TEST_P(AllGatherTest, TwoRanksInEveryForm) {
   for (const auto& nodes : kPairs) ExpectGathers(nodes, AllForms({{100, 200}}));

@@ -1,4 +1,5 @@
-// Every conformance test runs twice: with clients on the daemon's socket, and over TCP.
+// Every conformance test runs twice: with clients on the daemon's socket, and over TCP. The whole
+// suite runs again with its tensors on GPUs; see places.h.
 #pragma once
 
 #include <string>
@@ -11,7 +12,11 @@ namespace ferry {
 
 class ConformanceTest : public testing::TestWithParam<Access> {
  protected:
-  Client client_ = Connect(SharedCluster(), /*node=*/0, GetParam());
+  DeviceClient ConnectTo(const LocalCluster& cluster) const {
+    return Connect(cluster, Place::FirstOn(0), GetParam());
+  }
+
+  DeviceClient client_ = ConnectTo(SharedCluster());
 };
 
 inline std::string AccessName(const testing::TestParamInfo<Access>& info) {

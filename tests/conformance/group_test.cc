@@ -16,13 +16,26 @@ const CollectiveOptions kAsync = {.sync_op = false};
 struct Setting {
   Access access;
   std::vector<int> nodes;  // By rank.
+  std::string backend;
 };
+
+std::vector<Setting> AllSettings() {
+  std::vector<Setting> settings;
+  for (const std::string& backend : TestBackends()) {
+    settings.push_back({Access::kLocal, {0, 0, 0}, backend});
+    settings.push_back({Access::kRemote, {2, 1, 2}, backend});
+    if (OnGpus()) continue;  // Whose places for these would be nearly the same.
+    settings.push_back({Access::kRemote, {0, 0, 0}, backend});
+    settings.push_back({Access::kLocal, {1, 2, 0}, backend});
+  }
+  return settings;
+}
 
 class GroupTest : public testing::TestWithParam<Setting> {
  protected:
   GroupTest() {
-    for (const int node : GetParam().nodes) {
-      clients_.push_back(Connect(SharedCluster(), node, GetParam().access));
+    for (const Place& place : places_) {
+      clients_.push_back(Connect(SharedCluster(), place, GetParam().access));
     }
     JoinAll();
   }
@@ -31,7 +44,7 @@ class GroupTest : public testing::TestWithParam<Setting> {
                                                   int size,
                                                   absl::Duration timeout = absl::Seconds(60)) {
     return std::async(std::launch::async, [=, this] {
-      return clients_[client].JoinGroup(name, rank, size, {.timeout = timeout});
+      return clients_[client].JoinGroup(name, rank, size, {GetParam().backend, timeout});
     });
   }
 
@@ -69,17 +82,17 @@ class GroupTest : public testing::TestWithParam<Setting> {
   }
 
   const std::string name_ = NewGroupName();
-  std::vector<Client> clients_;
+  const std::vector<Place> places_ = PlaceRanks(GetParam().nodes, GetParam().backend).value();
+  std::vector<DeviceClient> clients_;
   std::vector<Group> groups_;
   std::vector<Tensor> outputs_;
 };
 
 INSTANTIATE_TEST_SUITE_P(
     , GroupTest,
-    testing::Values(Setting{Access::kLocal, {0, 0, 0}}, Setting{Access::kRemote, {0, 0, 0}},
-                    Setting{Access::kLocal, {1, 2, 0}}, Setting{Access::kRemote, {2, 1, 2}}),
+    testing::ValuesIn(AllSettings()),
     [](const auto& info) {
-      return AccessName({info.param.access, 0}) + "OnNodes" + absl::StrJoin(info.param.nodes, "");
+      return AccessName({info.param.access, 0}) + "OnNodes" + absl::StrJoin(info.param.nodes, "") + "_" + info.param.backend;
     });
 
 TEST_P(GroupTest, ABarrierWaitsForTheLastRank) {
@@ -92,7 +105,8 @@ TEST_P(GroupTest, ABarrierWaitsForTheLastRank) {
   EXPECT_OK(second.Wait());
 }
 
-// tests/python has the many shapes and dtypes. Here each rank holds 1, 2, 3 times 10^rank.
+// tests/python and tests/gpu have the many shapes and dtypes. Here each rank holds 1, 2, 3 times
+// 10^rank, on the host whatever the backend.
 TEST_P(GroupTest, EachCollectiveTakesTensorsAndArrays) {
   using Row = std::vector<int32_t>;
   using Call = std::function<absl::StatusOr<Task>(const Group&, const Tensor&, const Array&)>;
@@ -100,7 +114,7 @@ TEST_P(GroupTest, EachCollectiveTakesTensorsAndArrays) {
     std::vector<Row> rows = {{1, 2, 3}, {10, 20, 30}, {100, 200, 300}};
     std::vector<Task> tasks;
     for (int rank = 0; rank < 3; ++rank) {
-      const Tensor copy = Upload(clients_[rank], rows[rank], DType::kInt32);
+      const Tensor copy = Upload(Client(clients_[rank]), rows[rank], DType::kInt32);
       tasks.push_back(Must(call(groups_[rank], copy, {rows[rank].data(), DType::kInt32, {3}})));
     }
     for (const Task& task : tasks) EXPECT_OK(task.Wait());
@@ -166,7 +180,7 @@ TEST_P(GroupTest, DifferentDTypesAndOpsFailOnAllRanks) {
 }
 
 TEST_P(GroupTest, OneRanksRefusalReachesTheOthers) {
-  const Client& client = clients_[1];
+  const DeviceClient& client = clients_[1];
   const Group& group = groups_[1];
   const Tensor input = Guarded(client, {2}, DType::kFloat32),
                out = Guarded(client, {6}, DType::kFloat32);
@@ -248,7 +262,7 @@ TEST_P(GroupTest, ManyGathersInFlightKeepTheirOrder) {
 }
 
 TEST_P(GroupTest, OnlyOpsOnTheSameBytesWaitForAGather) {
-  const Client& client = clients_[0];
+  const DeviceClient& client = clients_[0];
   const Tensor out = Guarded(client, {3}, DType::kInt32),
                copy = Guarded(client, {3}, DType::kInt64);
   const Task gather = Must(groups_[0].AllGather(out, Number(0, 5), kAsync));
@@ -266,7 +280,7 @@ TEST_P(GroupTest, OnlyOpsOnTheSameBytesWaitForAGather) {
 }
 
 TEST_P(GroupTest, ACollectiveOnTheComputeStreamHoldsBackOtherOps) {
-  const Client& client = clients_[0];
+  const DeviceClient& client = clients_[0];
   const Tensor from = Number(0, 1), to = Number(0, 2);
   auto barrier =
       std::async(std::launch::async, [&] { return groups_[0].Barrier({.use_calc_stream = true}); });
@@ -313,7 +327,7 @@ TEST_P(GroupTest, ARankThatLeavesLetsTheOthersFinish) {
 TEST_P(GroupTest, ALiveSeatCannotBeTakenExceptInAnotherNamespace) {
   EXPECT_THAT(clients_[1].JoinGroup(name_, 0, 3),
               Fails(StatusCode::kAlreadyExists, "rank 0", name_));
-  ConnectOptions options = OptionsFor(SharedCluster(), GetParam().nodes[0], GetParam().access);
+  ConnectOptions options = OptionsFor(SharedCluster(), places_[0].node, GetParam().access);
   options.name_space = "another job";
   EXPECT_OK(Must(Must(Client::Connect(options)).JoinGroup(name_, 0, 1)).Barrier());
   ExpectUntouchedAndUsable();
@@ -328,7 +342,7 @@ TEST_P(GroupTest, JoiningNamesWhatIsWrong) {
     EXPECT_THAT(joining->get(),
                 Fails(StatusCode::kFailedPrecondition, "rank 0 gave 2", "rank 1 gave 3"));
   }
-  const Client& client = clients_[0];
+  const DeviceClient& client = clients_[0];
   EXPECT_THAT(client.JoinGroup(name, 2, 2), IsInvalid("rank 2", "0 to 1"));
   EXPECT_THAT(client.JoinGroup(name, 0, 65537), IsInvalid("65537", "65536"));
   EXPECT_THAT(client.JoinGroup("", 0, 1), IsInvalid("empty"));

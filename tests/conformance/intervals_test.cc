@@ -126,7 +126,7 @@ TEST_P(IntervalsTest, RefusesBadOperands) {
 
 TEST_P(IntervalsTest, ALongListIsChargedToTheBudget) {
   const auto cluster = StartCluster(1, {"--memory_limit=24M"});
-  const Client client = Connect(*cluster, 0, GetParam());
+  const DeviceClient client = ConnectTo(*cluster);
   const Tensor source = Guarded(client, {1}, DType::kInt8);
   EXPECT_THAT(client.SliceIntervals(source, Must(client.Zeros({kMiB, 2}, DType::kInt64))),
               Fails(absl::StatusCode::kResourceExhausted, "checking 1048576 intervals"));

@@ -74,7 +74,7 @@ TEST_P(MoveTest, AFailedMoveChangesNothing) {
 TEST_P(MoveTest, OntoItselfOrItsOwnDeviceDoesNothing) {
   const Tensor tensor = Upload<int8_t>(client_, {1, 2, 3}, DType::kInt8);
   EXPECT_OK(client_.Move(tensor, tensor));
-  EXPECT_OK(tensor.To("cpu"));
+  EXPECT_OK(tensor.To(client_.device()));
   EXPECT_THAT(Values<int8_t>(tensor), ElementsAre(1, 2, 3));
 }
 
@@ -89,8 +89,8 @@ TEST_P(MoveTest, BothTensorsKeepTheirShards) {
 }
 
 TEST_P(MoveTest, ReturnsTheSourcesMemory) {
-  const auto cluster = StartCluster(1, {"--memory_limit=64M"});
-  const Client client = Connect(*cluster, 0, GetParam());
+  const auto cluster = StartCluster(1, {MemoryLimitFlag() + "=64M"});
+  const DeviceClient client = ConnectTo(*cluster);
   const Tensor source = Guarded(client, {10 * kMiB}, DType::kFloat32);
   const Tensor destination = Must(client.Empty({10 * kMiB}, DType::kFloat16));
   EXPECT_THAT(client.Empty({40 * kMiB}, DType::kUInt8),

@@ -19,7 +19,7 @@ TEST_P(TensorTest, HoldsEveryDTypeAndShape) {
       const Tensor tensor = Upload(client_, bytes, shape, dtype);
       EXPECT_EQ(tensor.dtype(), dtype);
       EXPECT_EQ(tensor.shape(), shape);
-      EXPECT_EQ(tensor.device(), "cpu");
+      EXPECT_EQ(tensor.device(), client_.device());
       EXPECT_TRUE(SameBytes(Download(tensor), bytes));
     }
   }
@@ -46,7 +46,7 @@ TEST_P(TensorTest, ZerosAreZeroInRecycledMemory) {
 
 TEST_P(TensorTest, NeverShowsAnotherClientsOldBytes) {
   Guarded(client_, {5 * kMiB}, DType::kUInt8);
-  const Client other = Connect(SharedCluster(), 0, GetParam());
+  const DeviceClient other = ConnectTo(SharedCluster());
   EXPECT_TRUE(SameBytes(Download(Must(other.Empty({5 * kMiB}, DType::kUInt8))), Bytes(5 * kMiB)));
 }
 
@@ -88,18 +88,18 @@ TEST_P(TensorTest, AFreedTensorOrAClosedClientIsAnError) {
 }
 
 TEST_P(TensorTest, TheBudgetIsSharedAndComesBack) {
-  const auto cluster = StartCluster(1, {"--memory_limit=64M"});
-  const Client first = Connect(*cluster, 0, GetParam()), second = Connect(*cluster, 0, GetParam());
+  const auto cluster = StartCluster(1, {MemoryLimitFlag() + "=64M"});
+  const DeviceClient first = ConnectTo(*cluster), second = ConnectTo(*cluster);
   const Tensor large = Guarded(first, {40 * kMiB}, DType::kUInt8);
   EXPECT_THAT(
       second.Empty({30 * kMiB}, DType::kUInt8),
-      Fails(StatusCode::kResourceExhausted, "30 MiB", "40 MiB of 64 MiB", "--memory_limit"));
+      Fails(StatusCode::kResourceExhausted, "30 MiB", "40 MiB of 64 MiB", MemoryLimitFlag()));
   Must(large.Free());
   const Tensor all = Guarded(second, {64 * kMiB}, DType::kUInt8);
 
   second.Close();
   EXPECT_TRUE(
-      StatusBecomes(first, [](auto& status) { return status.memory(0).reserved_bytes() == 0; }));
+      StatusBecomes(first, [&](auto& status) { return MemoryOn(status, first.device()).reserved_bytes() == 0; }));
 }
 
 TEST_P(TensorTest, ServesSeveralThreadsOfOneClient) {

@@ -29,7 +29,13 @@ void FindGpus() {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   for (int slot = 0; visible == nullptr && slot < count; ++slot) add(slot);
   std::istringstream list(visible == nullptr ? "" : visible);
-  for (int slot = 0; list >> slot && slot >= 0 && slot < count; list.ignore()) add(slot);
+  for (std::string name; std::getline(list, name, ',');) {
+    // A UUID starts with the slot.
+    const int slot = name.starts_with("GPU-") ? std::stoi(name.substr(4, 2), nullptr, 16)
+                                              : std::atoi(name.c_str());
+    if (slot < 0 || slot >= count) break;
+    add(slot);
+  }
   started = !gpus.empty();
 }
 
@@ -79,7 +85,7 @@ CUresult CheckContext() {
 
 extern "C" {
 
-[[gnu::visibility("default")]] Hooks gpu_sim_hooks = {CurrentGpu, cuCtxSetCurrent, Enqueue, Reach, IsTold, Refuse};
+Hooks gpu_sim_hooks = {CurrentGpu, cuCtxSetCurrent, Enqueue, Reach, IsTold, Refuse};
 
 CUresult cuInit(unsigned) {
   static std::once_flag once;

@@ -1,11 +1,7 @@
 // The ranks behind the simulated NCCL and FlagCX, which meet over Unix sockets.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
-#pragma GCC visibility push(default)
 #include <nccl.h>
-#pragma GCC visibility pop
 
 #include <mutex>
 #include <string>

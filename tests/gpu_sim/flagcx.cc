@@ -31,82 +31,83 @@ int Add(const Call& call, Comm* comm, Stream* stream) {
 
 }  // namespace
 
-#define EXPORTED extern "C" [[gnu::visibility("default")]]
+extern "C" {
 
-EXPORTED int flagcxDeviceHandleInit(void**) { Die("the table of device functions is not simulated"); }
+int flagcxDeviceHandleInit(void**) { Die("the table of device functions is not simulated"); }
 
-EXPORTED int flagcxGetUniqueId(char* id) {
+int flagcxGetUniqueId(char* id) {
   MakeUniqueId(id, kIdBytes);
   return ncclSuccess;
 }
 
-EXPORTED int flagcxCommInitRank(void** comm, int rank_count, const char* id, int rank) {
+int flagcxCommInitRank(void** comm, int rank_count, const char* id, int rank) {
   auto* made = new Comm{std::make_shared<Rank>(id + kIdBytes - 32, rank, rank_count)};
   *comm = made;  // Even if it fails, half made.
   return made->rank->Connect();
 }
 
-EXPORTED int flagcxCommGetAsyncError(void* comm, int* error) {
+int flagcxCommGetAsyncError(void* comm, int* error) {
   *error = static_cast<Comm*>(comm)->rank->state;
   return ncclSuccess;
 }
 
-EXPORTED int flagcxCommAbort(void* comm) {
+int flagcxCommAbort(void* comm) {
   static_cast<Comm*>(comm)->rank->Abort();
   return ncclSuccess;
 }
 
-EXPORTED int flagcxCommDestroy(void* comm) {
+int flagcxCommDestroy(void* comm) {
   if (static_cast<Comm*>(comm)->rank->aborted()) Die("an aborted communicator is freed again");
   delete static_cast<Comm*>(comm);
   return ncclSuccess;
 }
 
-EXPORTED int flagcxGroupStart(void* comm) {
+int flagcxGroupStart(void* comm) {
   ++depth;
   return comm == nullptr ? ncclInvalidArgument : ncclSuccess;
 }
 
-EXPORTED int flagcxGroupEnd(void* comm) {
+int flagcxGroupEnd(void* comm) {
   if (--depth > 0 || calls.empty()) return ncclSuccess;
   return static_cast<Comm*>(comm)->rank->Launch(std::exchange(calls, {}), calls_stream);
 }
 
 #define ON_STREAM static_cast<Comm*>(comm), static_cast<Stream*>(stream)
 
-EXPORTED int flagcxAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
+int flagcxAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
                              void* comm, void* stream) {
   return Add({Call::kAllGather, in, out, count, type}, ON_STREAM);
 }
 
-EXPORTED int flagcxAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+int flagcxAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                              ncclRedOp_t op, void* comm, void* stream) {
   return Add({Call::kAllReduce, in, out, count, type, op}, ON_STREAM);
 }
 
-EXPORTED int flagcxBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+int flagcxBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
                              void* comm, void* stream) {
   return Add({Call::kBroadcast, in, out, count, type, ncclSum, root}, ON_STREAM);
 }
 
-EXPORTED int flagcxReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+int flagcxReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                           ncclRedOp_t op, int root, void* comm, void* stream) {
   return Add({Call::kReduce, in, out, count, type, op, root}, ON_STREAM);
 }
 
-EXPORTED int flagcxReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
+int flagcxReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
                                  ncclRedOp_t op, void* comm, void* stream) {
   return Add({Call::kReduceScatter, in, out, count, type, op}, ON_STREAM);
 }
 
-EXPORTED int flagcxSend(const void* in, size_t count, ncclDataType_t type, int peer, void* comm,
+int flagcxSend(const void* in, size_t count, ncclDataType_t type, int peer, void* comm,
                         void* stream) {
   return Add({Call::kSend, in, nullptr, count, type, ncclSum, peer}, ON_STREAM);
 }
 
-EXPORTED int flagcxRecv(void* out, size_t count, ncclDataType_t type, int peer, void* comm,
+int flagcxRecv(void* out, size_t count, ncclDataType_t type, int peer, void* comm,
                         void* stream) {
   return Add({Call::kRecv, nullptr, out, count, type, ncclSum, peer}, ON_STREAM);
 }
 
+}  // extern "C"
 }  // namespace gpu_sim

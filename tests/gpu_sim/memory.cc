@@ -310,7 +310,10 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, 
   return Enqueue(stream, [=] {
     const auto bytes = Reach(*gpu, address, size);
     if (!bytes) return Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a memset's memory has gone");
-    std::memset(bytes.get(), value, size);
+    // Dropping whole pages clears them too, and spares a test of a huge tensor the memory.
+    if (value != 0 || size % kGranularity != 0 || madvise(bytes.get(), size, MADV_REMOVE) != 0) {
+      std::memset(bytes.get(), value, size);
+    }
     return CUDA_SUCCESS;
   });
 }

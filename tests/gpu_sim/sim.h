@@ -1,9 +1,7 @@
 // What the parts of the simulated libcuda.so.1 share. README.md says how it behaves.
 #pragma once
 
-#pragma GCC visibility push(default)
 #include <cuda.h>
-#pragma GCC visibility pop
 
 #include <atomic>
 #include <cstddef>

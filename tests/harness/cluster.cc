@@ -1,5 +1,6 @@
 #include "tests/harness/cluster.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "absl/time/clock.h"
@@ -13,11 +14,11 @@ absl::Time Deadline() { return absl::Now() + absl::Seconds(FullSize() ? 600 : 60
 
 std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags) {
   return Must(
-      LocalCluster::Start({.nodes = nodes, .flags = std::move(flags), .program = kDaemonProgram}));
+      LocalCluster::Start({.nodes = nodes, .flags = std::move(flags), .program = kDaemonProgram, .environment = NodeEnvironment}));
 }
 
 LocalCluster& SharedCluster() {
-  static const std::unique_ptr<LocalCluster> cluster = StartCluster(3);
+  static const std::unique_ptr<LocalCluster> cluster = StartCluster(SharedNodeCount());
   return *cluster;
 }
 
@@ -28,6 +29,16 @@ ConnectOptions OptionsFor(const LocalCluster& cluster, int node, Access access) 
 
 Client Connect(const LocalCluster& cluster, int node, Access access) {
   return Must(Client::Connect(OptionsFor(cluster, node, access)));
+}
+
+DeviceClient Connect(const LocalCluster& cluster, const Place& place, Access access) {
+  return {Connect(cluster, place.node, access), place.Device(access)};
+}
+
+v1::NodeStatus::Memory MemoryOn(const v1::NodeStatus& status, const std::string& device) {
+  const auto found = std::ranges::find(status.memory(), device, &v1::NodeStatus::Memory::device);
+  if (found == status.memory().end()) throw std::runtime_error("the status has no " + device);
+  return *found;
 }
 
 bool StatusBecomes(const Client& observer,

@@ -9,20 +9,20 @@
 
 namespace ferry {
 
-inline Tensor Upload(const Client& client, const Bytes& bytes, const Shape& shape, DType dtype,
-                     const TensorOptions& options = {}) {
-  return Must(client.FromBytes(bytes.data(), std::ssize(bytes), shape, dtype, options));
+// `client` is a Client, or a DeviceClient.
+Tensor Upload(const auto& client, const Bytes& bytes, const Shape& shape, DType dtype) {
+  return Must(client.FromBytes(bytes.data(), std::ssize(bytes), shape, dtype));
 }
 
 // A 1-d tensor.
 template <typename T>
-Tensor Upload(const Client& client, const std::vector<T>& values, DType dtype) {
+Tensor Upload(const auto& client, const std::vector<T>& values, DType dtype) {
   const Bytes bytes = BytesOf(values);
   return Upload(client, bytes, {std::ssize(bytes) / SizeOf(dtype)}, dtype);
 }
 
 // Filled with kGuard.
-inline Tensor Guarded(const Client& client, const Shape& shape, DType dtype) {
+Tensor Guarded(const auto& client, const Shape& shape, DType dtype) {
   return Upload(client, Bytes(ElementCount(shape) * SizeOf(dtype), kGuard), shape, dtype);
 }
 

@@ -7,13 +7,13 @@
 
 namespace ferry {
 
-Trainer::Trainer(const ConnectOptions& options)
+Trainer::Trainer(const ConnectOptions& options, const std::string& device)
     : process_(
-          Must(Subprocess::Start({"tests/harness/trainer_main", options.address, options.token}))) {
+          Must(Subprocess::Start({"tests/harness/trainer_main", options.address, options.token, device}))) {
 }
 
-void Trainer::Join(const std::string& name, int rank, int size) {
-  Send(absl::StrCat("join ", name, " ", rank, " ", size));
+void Trainer::Join(const std::string& name, int rank, int size, const std::string& backend) {
+  Send(absl::StrCat("join ", name, " ", rank, " ", size, " ", backend));
 }
 
 void Trainer::AllGather(const GatherCase& gather) {
@@ -45,12 +45,19 @@ std::string NewGroupName() {
 
 std::vector<Trainer> StartGroup(const LocalCluster& cluster, const std::vector<int>& nodes,
                                 Access access) {
+  std::vector<Place> places;
+  for (const int node : nodes) places.push_back({node});
+  return StartGroup(cluster, places, access, "auto");
+}
+
+std::vector<Trainer> StartGroup(const LocalCluster& cluster, const std::vector<Place>& places,
+                                Access access, const std::string& backend) {
   const std::string name = NewGroupName();
   std::vector<Trainer> trainers;
-  for (const int node : nodes) {
+  for (const Place& place : places) {
     const int rank = static_cast<int>(trainers.size());
-    trainers.emplace_back(OptionsFor(cluster, node, access))
-        .Join(name, rank, static_cast<int>(nodes.size()));
+    trainers.emplace_back(OptionsFor(cluster, place.node, access), place.Device(access))
+        .Join(name, rank, static_cast<int>(places.size()), backend);
   }
   for (Trainer& trainer : trainers) Must(trainer.Result());
   return trainers;

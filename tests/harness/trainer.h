@@ -14,9 +14,9 @@ namespace ferry {
 // Each command returns at once. Result() gives their outcomes, in order.
 class Trainer {
  public:
-  explicit Trainer(const ConnectOptions& options);
+  explicit Trainer(const ConnectOptions& options, const std::string& device = "cpu");
 
-  void Join(const std::string& name, int rank, int size);
+  void Join(const std::string& name, int rank, int size, const std::string& backend = "auto");
   void AllGather(const GatherCase& gather);
   void Barrier() { Send("barrier"); }
   void Leave() { Send("leave"); }
@@ -42,5 +42,7 @@ std::string NewGroupName();
 // One trainer for each entry of `nodes`, by rank, all in a new group.
 std::vector<Trainer> StartGroup(const LocalCluster& cluster, const std::vector<int>& nodes,
                                 Access access = Access::kLocal);
+std::vector<Trainer> StartGroup(const LocalCluster& cluster, const std::vector<Place>& places,
+                                Access access, const std::string& backend);
 
 }  // namespace ferry

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "tests/harness/gather_case.h"
+#include "tests/harness/places.h"
 #include "tests/harness/tensors.h"
 
 namespace ferry {
@@ -17,7 +18,7 @@ void Report(const absl::Status& status) {
             << absl::StrJoin(ranks, " ") << " " << status.message() << std::endl;
 }
 
-absl::Status GatherAndCheck(const Client& client, const Group& group, const GatherCase& gather) {
+absl::Status GatherAndCheck(const DeviceClient& client, const Group& group, const GatherCase& gather) {
   const int64_t count = ElementCount(gather.shape), width = SizeOf(gather.dtype);
   const auto input_of = [&](int rank) { return RandomBytes(count * width, gather.seed + rank); };
   const Tensor input = Upload(client, input_of(group.rank()), gather.shape, gather.dtype);
@@ -40,7 +41,7 @@ absl::Status GatherAndCheck(const Client& client, const Group& group, const Gath
     return absl::DataLossError("not done, or a wrong list");
   }
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (parts[rank].shape() != gather.shape || parts[rank].dtype() != gather.dtype ||
+    if (parts[rank].shape() != gather.shape || parts[rank].dtype() != gather.dtype || parts[rank].device() != client.device() ||
         Download(parts[rank]) != input_of(rank)) {
       return absl::DataLossError(absl::StrFormat("the output from rank %d is wrong", rank));
     }
@@ -69,7 +70,7 @@ GatherCase ReadCase(std::istream& words) {
   _exit(0);
 }
 
-void Serve(const Client& client) {
+void Serve(const DeviceClient& client) {
   std::optional<Group> group;
   std::vector<Tensor> held;
   for (std::string line; std::getline(std::cin, line);) {
@@ -77,11 +78,11 @@ void Serve(const Client& client) {
     std::string command;
     words >> command;
     if (command == "join") {
-      std::string name;
+      std::string name, backend;
       int rank = 0, size = 0;
-      words >> name >> rank >> size;
+      words >> name >> rank >> size >> backend;
       group.reset();
-      const absl::StatusOr<Group> joined = client.JoinGroup(name, rank, size);
+      const absl::StatusOr<Group> joined = client.JoinGroup(name, rank, size, {backend});
       if (joined.ok()) group = *joined;
       Report(joined.status());
     } else if (command == "gather") {
@@ -94,7 +95,7 @@ void Serve(const Client& client) {
       int64_t bytes = 0;
       words >> bytes;
       held.push_back(Guarded(client, {bytes}, DType::kUInt8));
-      Report(absl::OkStatus());
+      Report(client.is_local() ? held.back().Map().status() : absl::OkStatus());
     } else if (command == "fork" && fork() == 0) {
       ActAsForkedWorker(client);
     }
@@ -105,5 +106,5 @@ void Serve(const Client& client) {
 }  // namespace ferry
 
 int main(int, char** argv) {
-  ferry::Serve(ferry::Must(ferry::Client::Connect({.address = argv[1], .token = argv[2]})));
+  ferry::Serve({ferry::Must(ferry::Client::Connect({.address = argv[1], .token = argv[2]})), argv[3]});
 }

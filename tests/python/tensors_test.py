@@ -220,8 +220,8 @@ def test_what_is_gone_or_missing_is_an_error(client, monkeypatch):
     monkeypatch.setitem(sys.modules, "ml_dtypes", None)
     with pytest.raises(ferry.InvalidArgument, match="install ml_dtypes"):
         tensor.numpy()
-    with pytest.raises(ferry.Unavailable, match="cuda:0"):
-        tensor.to_("cuda:0")
+    with pytest.raises(ferry.Unavailable, match="cuda:999"):
+        tensor.to_("cuda:999")
     with pytest.raises(TypeError, match="belongs to its client"):
         pickle.dumps(tensor)
     tensor.free()

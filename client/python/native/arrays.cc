@@ -54,9 +54,12 @@ absl::StatusOr<Array> Import(nb::handle object) {
   } else if (!nb::try_cast(object, *imported, /*convert=*/false)) {
     return InvalidArgument("DLPack cannot describe it; give a copy with a numeric dtype");
   }
-  if (imported->device_type() != nb::device::cpu::value &&
-      imported->device_type() != nb::device::cuda_host::value) {
-    return InvalidArgument("it is not in host memory; copy it to the CPU");
+  std::optional<int> gpu;
+  if (imported->device_type() == nb::device::cuda::value) {
+    gpu = imported->device_id();
+  } else if (imported->device_type() != nb::device::cpu::value &&
+             imported->device_type() != nb::device::cuda_host::value) {
+    return InvalidArgument("it is neither in host memory nor on a CUDA device; copy it to one");
   }
   FERRY_ASSIGN_OR_RETURN(const DType dtype, FromDLPack(imported->dtype()));
   return Array{.data = const_cast<void*>(imported->data()),
@@ -64,7 +67,7 @@ absl::StatusOr<Array> Import(nb::handle object) {
                .shape = {imported->shape_ptr(), imported->shape_ptr() + imported->ndim()},
                .strides = {imported->stride_ptr(), imported->stride_ptr() + imported->ndim()},
                .read_only = !writable.is_valid(),
-               .owner = DroppableAnywhere(imported)};
+               .owner = DroppableAnywhere(imported), .gpu = gpu};
 }
 
 absl::StatusOr<Array> Reinterpret(Array array, DType dtype) {
@@ -81,9 +84,10 @@ nb::object Export(const Array& array, bool as_unsigned) {
   const nb::capsule owner(new Owner(array.owner),
                           [](void* held) noexcept { delete static_cast<Owner*>(held); });
   const std::vector<size_t> shape(array.shape.begin(), array.shape.end());
-  return nb::ndarray<nb::array_api, nb::device::cpu>(
+  return nb::ndarray<nb::array_api>(
              array.data, shape.size(), shape.data(), owner, /*strides=*/nullptr,
-             ToDLPack(as_unsigned ? Code::UInt : CodeOf(array.dtype), array.dtype))
+             ToDLPack(as_unsigned ? Code::UInt : CodeOf(array.dtype), array.dtype),
+             array.gpu ? nb::device::cuda::value : nb::device::cpu::value, array.gpu.value_or(0))
       .cast();
 }
 
@@ -97,7 +101,11 @@ absl::StatusOr<Array> CopyOf(const Tensor& tensor) {
 absl::StatusOr<Array> ViewOf(const Tensor& tensor) {
   Array array = {.dtype = tensor.dtype(), .shape = tensor.shape()};
   FERRY_ASSIGN_OR_RETURN(const Mapping mapping, tensor.Map());
-  if (mapping.size() == 0) return CopyOf(tensor);  // NumPy takes a null pointer for no array.
+  if (const std::string device = tensor.device(); device != "cpu") {
+    array.gpu = std::stoi(device.substr(device.find(':') + 1));
+  } else if (mapping.size() == 0) {
+    return CopyOf(tensor);  // NumPy takes a null pointer for no array.
+  }
   array.data = mapping.data();
   array.owner = std::make_shared<std::pair<Tensor, Mapping>>(tensor, mapping);
   return array;
@@ -113,6 +121,7 @@ void BindArrays(nb::module_& module) {
       .def_static("of", [](nb::handle object) { return Unwrap(Import(object)); })
       .def("view", [](const Array& self, DType dtype) { return Unwrap(Reinterpret(self, dtype)); })
       .def_ro("dtype", &Array::dtype)
+      .def_prop_ro("device", &Array::device)
       .def("export", Export, nb::arg("as_unsigned") = false);
 
   nb::class_<Shard>(module, "Shard")

@@ -18,13 +18,21 @@ Intervals ToIntervals(const IntervalList& list) {
   return absl::Span(reinterpret_cast<const Interval*>(array.data()), array.shape(0));
 }
 
+std::vector<std::string> AsStrings(const std::vector<nb::bytes>& entries) {
+  std::vector<std::string> strings;
+  for (const nb::bytes& entry : entries) strings.emplace_back(entry.c_str());
+  return strings;
+}
+
 Client Connect(const std::string& address, const std::string& token, const std::string& name_space,
-               const nb::bytes& daemon_program) {
+               const nb::bytes& daemon_program, const std::vector<nb::bytes>& daemon_environment) {
   const ConnectOptions options = {.address = address,
                                   .token = token,
                                   .name_space = name_space,
                                   .daemon_program = daemon_program.c_str(),
-                                  .interrupted = SignalHandlerRaised};
+                                  .daemon_environment = AsStrings(daemon_environment),
+                                  .interrupted = SignalHandlerRaised,
+                                  .current_stream = CurrentStream};
   return Await([&] { return Client::Connect(options); });
 }
 
@@ -44,8 +52,11 @@ struct Cluster {
 void BindCluster(nb::module_& module) {
   nb::class_<Cluster>(module, "LocalCluster")
       .def_static("start",
-                  [](int nodes, std::vector<std::string> flags, const nb::bytes& program) {
-                    const LocalClusterOptions options = {nodes, std::move(flags), program.c_str()};
+                  [](int nodes, std::vector<std::string> flags, const nb::bytes& program, const std::vector<std::vector<nb::bytes>>& environments) {
+                    std::vector<std::vector<std::string>> by_node;
+                    for (const auto& entries : environments) by_node.push_back(AsStrings(entries));
+                    const LocalClusterOptions options = {nodes, std::move(flags), program.c_str(),
+                                                         [&](int node) { return by_node.at(node); }};
                     const std::shared_ptr<LocalCluster> cluster =
                         Await([&] { return LocalCluster::Start(options); });
                     return Cluster{cluster->addresses(), cluster->tcp_addresses(), cluster->token(),

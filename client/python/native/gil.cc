@@ -72,6 +72,21 @@ bool SignalHandlerRaised() {
   return raised;
 }
 
+void* CurrentStream(int gpu) {
+  const bool resumes = suspended != nullptr;
+  if (resumes) Resume();
+  uintptr_t stream = 0;
+  try {
+    if (PyErr_Occurred() == nullptr) {
+      stream = nb::cast<uintptr_t>(nb::module_::import_("tensorferry.streams").attr("current")(gpu));
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+  if (resumes) Suspend();
+  return reinterpret_cast<void*>(stream);
+}
+
 std::shared_ptr<void> DroppableAnywhere(std::shared_ptr<void> needs_gil) {
   return {new Dropped{std::move(needs_gil)}, [](Dropped* entry) {
             if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) return delete entry;

@@ -26,6 +26,9 @@ void WithoutGil(absl::FunctionRef<void()> work);
 // For ConnectOptions::interrupted: runs Python's signal handlers, and says whether one has raised.
 bool SignalHandlerRaised();
 
+// For ConnectOptions::current_stream: asks Python, and leaves what that raises for WithoutGil().
+void* CurrentStream(int gpu);
+
 // Returns the value of a call that blocks, or raises its error.
 template <typename Call>
 auto Await(Call call) {

@@ -26,6 +26,7 @@ from tensorferry.errors import (
     Unavailable,
 )
 from tensorferry.group import Group
+from tensorferry.streams import use_stream
 from tensorferry.task import Task
 from tensorferry.tensor import Shard, Tensor, TensorLike
 
@@ -53,4 +54,5 @@ __all__ = [
     "Topology",
     "Unavailable",
     "connect",
+    "use_stream",
 ]

@@ -2,6 +2,7 @@
 
 import operator
 import reprlib
+import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, SupportsFloat, SupportsIndex
@@ -67,6 +68,14 @@ def text(name: str, value: str) -> str:
     except (TypeError, UnicodeError):
         raise refusal(name, value, "give a str that is valid Unicode") from None
     return value
+
+
+def device(value: object) -> str:
+    """A bare "cuda" is PyTorch's current GPU, if the program has imported PyTorch."""
+    name, torch = text("device", str(value)), sys.modules.get("torch")
+    if name == "cuda" and torch is not None and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return name
 
 
 def dtype(value: DTypeLike) -> _native.DType:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry import _arguments, _native
+from tensorferry import _arguments, _native, streams
 from tensorferry.errors import InvalidArgument
-from tensorferry.tensor import Shard, Tensor, TensorLike, as_numpy, as_torch
+from tensorferry.tensor import DLPACK_CUDA, Shard, Tensor, TensorLike, as_numpy, as_torch
 
 Operand = _native.Tensor | _native.Array
 PartsLike = TensorLike | Sequence[TensorLike]
@@ -107,10 +107,18 @@ def _unusual_operand(name: str, value: TensorLike, written: bool) -> Operand:
         if isinstance(value, np.ndarray):
             return _from_numpy(value, written)
         if hasattr(value, "__dlpack__"):
-            return _native.Array.of(value)
+            return _from_dlpack(value)
     except InvalidArgument as error:
         raise InvalidArgument(f"{name} is refused: {error}") from None
     raise _arguments.refusal(name, value, "give a tensor, or any array that has __dlpack__")
+
+
+def _from_dlpack(value: Any) -> _native.Array:
+    kind, gpu = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
+    if kind != DLPACK_CUDA:
+        return _native.Array.of(value)
+    # Its library has our stream wait for its own. DLPack calls the default stream 1.
+    return _native.Array.of(value.__dlpack__(stream=streams.current(gpu) or 1))
 
 
 def _is_freed(tensor: Any) -> bool:
@@ -132,8 +140,8 @@ def _from_torch(tensor: Any, written: bool) -> _native.Array:
     torch = sys.modules["torch"]
     _torch_tensor, _torch_export = torch.Tensor, torch.utils.dlpack.to_dlpack
     tensor = _unwrap_torch(tensor)
-    if not tensor.is_cpu:
-        raise InvalidArgument(f"it is on {tensor.device}; copy it to the CPU")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InvalidArgument(f"it is on {tensor.device}; copy it to the CPU or a CUDA device")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidArgument("it is sparse, nested or quantized; give a plain, dense tensor")
     if tensor.is_conj() or tensor.is_neg():

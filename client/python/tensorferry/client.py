@@ -33,6 +33,7 @@ def connect(
             "" if token is None else _arguments.text("token", token),
             "" if namespace is None else _arguments.text("namespace", namespace),
             _programs.DAEMON,
+            _programs.as_entries(_programs.daemon_variables()),
         )
     )
 
@@ -75,7 +76,10 @@ class Client:
         return self._wrap(self._client.zeros(*_description(shape, dtype, device)))
 
     def tensor(self, array: TensorLike, device: str | None = None) -> Tensor:
-        """A new tensor in the daemon, with a copy of `array`, and its place if it is a `Shard`."""
+        """A new tensor in the daemon, with a copy of `array`, and its place if it is a `Shard`.
+
+        By default it is on the array's device.
+        """
         shard = array.shard if isinstance(array, Tensor) else array
         place = None
         if isinstance(shard, Shard):
@@ -83,8 +87,8 @@ class Client:
                 _arguments.integers("global_shape", shard.global_shape),
                 _arguments.integers("offset", shard.offset),
             )
-        options = _native.TensorOptions(_arguments.text("device", str(device or "cpu")), place)
         source = _operands.operand("array", array)
+        options = _native.TensorOptions(_arguments.device(device or source.device), place)
         if isinstance(source, _native.Array):
             return self._wrap(self._client.from_array(source, options))
         copy = self._client.empty(source.shape, source.dtype, options)
@@ -131,7 +135,7 @@ class Client:
             return self._wrap(packed)
         result = _operands.of_kind(src, packed)
         if result is packed:
-            return self._wrap(self._client.from_array(packed, _native.TensorOptions("cpu")))
+            return self._wrap(self._client.from_array(packed, _native.TensorOptions(packed.device)))
         return result
 
     def set_intervals(self, src: TensorLike, dst: TensorLike, intervals: Any) -> None:
@@ -174,6 +178,8 @@ class Client:
         """Takes one seat of a named group, and blocks until all are taken.
 
         The ranks may use any daemons of one cluster. `timeout` is for joining, and for each call.
+        `backend` carries tensors that are on a GPU: "nccl", "flagcx", or "gloo" through the host.
+        "auto" is NCCL, except that joining works without it.
         """
         seat = self._client.join_group(
             _arguments.text("name", name),
@@ -201,7 +207,7 @@ class Client:
 def _description(
     shape: ShapeLike, dtype: DTypeLike, device: str
 ) -> tuple[list[int], _native.DType, _native.TensorOptions]:
-    options = _native.TensorOptions(_arguments.text("device", str(device)))
+    options = _native.TensorOptions(_arguments.device(device))
     return _arguments.integers("shape", shape), _arguments.dtype(dtype), options
 
 

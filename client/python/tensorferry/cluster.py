@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tensorferry import _arguments, _native, _programs
 
@@ -20,14 +20,26 @@ class LocalCluster:
     token: str
     pids: list[int]
 
-    def __init__(self, nodes: int = 1, flags: Iterable[str] = ()) -> None:
-        """Returns once all serve. `flags` are added to each daemon's command line."""
+    def __init__(
+        self,
+        nodes: int = 1,
+        flags: Iterable[str] = (),
+        environment: Callable[[int], Mapping[str, str]] = lambda node: {},
+    ) -> None:
+        """Returns once all serve.
+
+        Args:
+            flags: Added to each daemon's command line.
+            environment: Gives one node's own variables, such as {"FERRY_GPUS": "2,3"}.
+        """
         if isinstance(flags, str):
             raise _arguments.refusal("flags", flags, "give a list of flags")
+        count, common = _arguments.integer("nodes", nodes), _programs.daemon_variables()
         self._cluster = _native.LocalCluster.start(
-            _arguments.integer("nodes", nodes),
+            count,
             [_arguments.text("a flag", flag) for flag in flags],
             _programs.DAEMON,
+            [_programs.as_entries({**common, **environment(node)}) for node in range(count)],
         )
         self.addresses = self._cluster.addresses
         self.tcp_addresses = self._cluster.tcp_addresses

@@ -32,7 +32,7 @@ class Group:
     Where an argument has a part for each rank, it is a list, or one tensor with the parts back to
     back. Every call also takes:
 
-        sync_op: Whether to block until it has ended. If not, wait for the task that it returns.
+        sync_op: Whether to wait for the task before returning it.
         use_calc_stream: Run in order with the client's other ops, and not beside them.
         timeout: Default: the group's.
     """

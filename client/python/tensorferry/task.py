@@ -26,14 +26,27 @@ class Task(Generic[Result]):
         """Blocks until it has ended, and returns its result or raises its error, as often as asked.
 
         If `timeout` passes first, this raises `Timeout`, and the task goes on, as after Ctrl-C.
+
+        If NCCL or FlagCX carries tensors that the current stream can see, this blocks only until the
+        collective is launched, and has that stream wait for it. Should it then fail, the client's
+        next op or read raises that error.
         """
-        self._task.wait(math.inf if timeout is None else _arguments.seconds("timeout", timeout))
+        self._task.wait(_limit(timeout))
+        return self._result()
+
+    def synchronize(self, timeout: _arguments.Seconds | None = None) -> Result:
+        """Like `wait`, except that it always blocks until the end."""
+        self._task.synchronize(_limit(timeout))
         return self._result()
 
     def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Whether it has ended, so that `synchronize` would return, or raise, at once."""
         return self._task.done()
 
     def cancel(self) -> None:
         """Unless the task has ended, this ends its group, on all ranks."""
         self._task.cancel()
+
+
+def _limit(timeout: _arguments.Seconds | None) -> float:
+    return math.inf if timeout is None else _arguments.seconds("timeout", timeout)

@@ -17,7 +17,7 @@ from tensorferry.errors import InvalidArgument
 if TYPE_CHECKING:
     from torch import Tensor as TorchTensor
 
-_DLPACK_CPU = (1, 0)
+DLPACK_CPU, DLPACK_CUDA = 1, 2
 
 
 class Tensor:
@@ -46,7 +46,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        """Where the bytes are: "cpu"."""
+        """Where the bytes are: "cpu", or "cuda:N" as this process counts."""
         return self._handle.device
 
     @property
@@ -72,48 +72,53 @@ class Tensor:
 
     def to_(self, device: str) -> Tensor:
         """Moves it to another device, and returns this same object."""
-        self._handle.to(_arguments.text("device", str(device)))
+        self._handle.to(_arguments.device(device))
         return self
 
     def torch(self) -> TorchTensor:
-        """A view, or a copy if the daemon is remote. Waits for earlier ops on the tensor.
+        """A view, or a copy on the CPU if the daemon is remote.
 
-        Wait for any later op on the tensor before touching the view again.
+        This waits for earlier ops on the tensor. Wait for later ones before touching the view again.
         """
-        return as_torch(self._array())
+        return as_torch(self._handle.view() if self._is_local else self._handle.copy())
 
     def numpy(self) -> NDArray[Any]:
-        """Like `torch`. For bfloat16 and FP8 it needs the package ml_dtypes."""
-        array = as_numpy(self._array())
-        if self._is_local and self._handle.read_only:
+        """Like `torch`, but a copy if it is on a GPU. bfloat16 and FP8 need ml_dtypes."""
+        in_reach = self._is_in_host_reach()
+        array = as_numpy(self._handle.view() if in_reach else self._handle.copy())
+        if in_reach and self._handle.read_only:
             array.flags.writeable = False
         return array
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy()
         converts = dtype is not None and np.dtype(dtype) != array.dtype
-        if copy is False and (converts or not self._is_local):
+        if copy is False and (converts or not self._is_in_host_reach()):
             raise InvalidArgument(f"{self!r} cannot be given so without a copy; allow one")
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
     def __dlpack__(
         self,
         *,
-        stream: None = None,
+        stream: int | None = None,
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if dl_device not in (None, _DLPACK_CPU):
-            raise BufferError(f"{self!r} cannot be exported to the device {dl_device}")
-        if copy is False and not self._is_local:
-            raise BufferError(f"{self!r} is in a remote daemon, and can only be copied")
-        array = self._handle.copy() if copy else self._array()
-        exported: Any = array.export()
+        # No stream need wait, since a view comes only once the ops on the tensor have ended.
+        own = self.__dlpack_device__()
+        wanted = dl_device or own
+        copies = copy or wanted != own or not self._is_local
+        if copies and wanted != (DLPACK_CPU, 0):
+            raise BufferError(f"{self!r} cannot be copied to the device {wanted}")
+        if copies and copy is False:
+            raise BufferError(f"{self!r} is remote or on another device, and can only be copied")
+        exported: Any = (self._handle.copy() if copies else self._handle.view()).export()
         return exported.__dlpack__(max_version=max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        kind, _, number = self.device.partition(":")
+        return (DLPACK_CUDA, int(number)) if self._is_local and kind == "cuda" else (DLPACK_CPU, 0)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self!r} belongs to its client; pickle its numpy() or torch()")
@@ -121,8 +126,8 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<tensorferry.Tensor {self.dtype}{list(self.shape)} on {self.device}>"
 
-    def _array(self) -> _native.Array:
-        return self._handle.view() if self._is_local else self._handle.copy()
+    def _is_in_host_reach(self) -> bool:
+        return self._is_local and self.device == "cpu"
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +150,9 @@ TensorLike: TypeAlias = Tensor | Shard | SupportsDLPack
 
 
 def as_torch(array: _native.Array) -> TorchTensor:
-    return importlib.import_module("torch").from_dlpack(array.export())
+    exported: Any = array.export()
+    # As a capsule, or PyTorch would ask it to order a stream.
+    return importlib.import_module("torch").from_dlpack(exported.__dlpack__())
 
 
 def as_numpy(array: _native.Array) -> NDArray[Any]:

@@ -21,6 +21,10 @@ class CpuDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Queue>> NewQueue() override { return NewCpuQueue(threads_); }
 
+ absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+    return InvalidArgument("%s has no events; give a GPU", id_.ToString());
+  }
+
  private:
   ThreadPool& threads_;
   const DeviceId id_;

@@ -24,6 +24,8 @@ struct Loop {
   absl::AnyInvocable<void(int64_t begin, int64_t end) const> run;
 };
 
+Loop AsLoop(WaitKernel) { return {}; }  // The host has no events.
+
 Loop AsLoop(PrepareKernel kernel) {
   return {kernel.fault_in || kernel.zero ? kernel.size : 0, 1,
           [kernel](int64_t begin, int64_t end) {
@@ -87,10 +89,10 @@ Loop AsLoop(CastKernel kernel) {
 
 Loop AsLoop(IntervalsKernel kernel) {
   const int64_t count = kernel.plan->packed_count();
-  const int64_t width = kernel.element_bytes;
+  const int64_t width = SizeOf(kernel.whole.dtype);
   const StoreHint hint = StoreHintFor(count * width);
   return {count, width, [kernel = std::move(kernel), width, hint](int64_t begin, int64_t end) {
-            CopyIntervals(*kernel.plan, kernel.whole, kernel.packed, width, begin, end, hint);
+            CopyIntervals(*kernel.plan, kernel.whole.data, kernel.packed, width, begin, end, hint);
           }};
 }
 

@@ -7,14 +7,14 @@ torch.distributed.init_process_group("ferry")
 
 import torch.distributed as dist
 
-from tensorferry.torch.process_group import NAME, ProcessGroupFerry
+from tensorferry.torch.process_group import DEVICES, NAME, ProcessGroupFerry
 
 __all__ = ["ProcessGroupFerry", "register"]
 
 
 def register() -> None:
     """Tells PyTorch of the backend. Importing this module has done so already."""
-    dist.Backend.register_backend(NAME, ProcessGroupFerry, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, ProcessGroupFerry, extended_api=True, devices=DEVICES)
 
 
 register()

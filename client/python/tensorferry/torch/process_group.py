@@ -17,6 +17,7 @@ from tensorferry.torch.entry import untraced, with_shorthands
 from tensorferry.torch.work import Backlog, Work
 
 NAME = "ferry"
+DEVICES = ["cpu", "cuda"]
 
 Item = TypeVar("Item")
 Options = Any  # One of PyTorch's classes, such as AllreduceOptions. None stands for the defaults.
@@ -312,5 +313,6 @@ def _register_placeholder(group: dist.ProcessGroup) -> _Placeholder | None:
         placeholder = None
     custom = dist.ProcessGroup.BackendType.CUSTOM
     group._set_default_backend(custom)
-    group._register_backend(torch.device("cpu"), custom, placeholder)
+    for device in DEVICES:
+        group._register_backend(torch.device(device), custom, placeholder)
     return placeholder

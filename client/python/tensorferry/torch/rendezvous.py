@@ -38,7 +38,8 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[C
             _agree_on_name(store, rank, size, {"error": str(error)}, timeout)
         raise
     name = _agree_on_name(store, rank, size, report, timeout)
-    return client, client.group(name, rank, size, timeout=timeout)
+    backend = os.environ.get("FERRY_BACKEND") or "auto"
+    return client, client.group(name, rank, size, backend, timeout)
 
 
 def _shared_client() -> Client:

@@ -39,6 +39,11 @@ class Work(dist.Work):
         self._backlog.remove(self)
         return True
 
+    def _block_until_ended(self) -> None:
+        """`wait` may only have the calling thread's CUDA stream wait."""
+        for task in self._tasks:
+            task.synchronize()
+
     def synchronize(self) -> None:
         self.wait()
 
@@ -70,7 +75,8 @@ class Work(dist.Work):
     @untraced
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         # Only an error raised in a callback reaches C++ as an error. DDP crashes on set_exception.
-        ended = torch.futures.Future()
+        gpus = list({output.device for output in self._outputs if output.is_cuda})
+        ended = torch.futures.Future(devices=gpus)
         future = ended.then(lambda _: self.result())
         if self.is_completed():
             ended.set_result(None)
@@ -81,7 +87,7 @@ class Work(dist.Work):
 
     def _announce(self, ended: torch.futures.Future[None]) -> None:
         with contextlib.suppress(Exception):  # The future must end, and its callback raises it.
-            self.wait()
+            self._block_until_ended()
         ended.set_result(None)
 
 

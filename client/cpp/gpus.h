@@ -1,0 +1,76 @@
+// Internal: the GPUs that a client shares with its daemon.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/cuda/gpu.h"
+#include "proto/clients.pb.h"
+
+namespace ferry::internal {
+
+// What orders one op with a stream of the caller's.
+struct Lane {
+  cuda::Gpu& gpu;
+  // The daemon's two events. We record `ready` behind the op's inputs, and it `done` behind the op.
+  uint64_t ready_id = 0;
+  uint64_t done_id = 0;
+  std::unique_ptr<cuda::Event> ready;
+  std::unique_ptr<cuda::Event> done;
+  // Copies staged outputs back, whether or not anyone waits. `landed` comes behind that.
+  std::unique_ptr<cuda::Stream> stream;
+  std::unique_ptr<cuda::Event> landed;
+};
+
+// The program and the daemon may number GPUs differently, so they are matched by UUID. A remote
+// client, or one that sees no GPU, uses the daemon's numbers. Safe to use from several threads.
+class Gpus {
+ public:
+  using Caller = std::function<absl::StatusOr<v1::Result>(v1::Call)>;
+  using CurrentStream = std::function<void*(int gpu)>;
+
+  Gpus(Caller call, bool is_local, CurrentStream current_stream)
+      : call_(std::move(call)), is_local_(is_local), current_stream_(std::move(current_stream)) {}
+
+  // A device's name, from the program's to the daemon's, and back.
+  absl::StatusOr<std::string> DaemonName(const std::string& device);
+  std::string OwnName(const std::string& daemon_name);
+
+  // The GPU of an array, by its ordinal, or of one of this client's tensors.
+  absl::StatusOr<cuda::Gpu*> Find(int ordinal) const;
+  absl::StatusOr<cuda::Gpu*> Find(const std::string& daemon_name);
+
+  // Only on a thread of the program's.
+  absl::StatusOr<std::unique_ptr<cuda::Stream>> CallersStream(cuda::Gpu& gpu) const;
+
+  // It is pooled again when dropped.
+  absl::StatusOr<std::shared_ptr<Lane>> TakeLane(cuda::Gpu& gpu);
+
+  // Lets go of the daemon's events.
+  void Close();
+
+ private:
+  struct Lanes {
+    std::mutex mutex;
+    std::multimap<const cuda::Gpu*, std::unique_ptr<Lane>> idle;
+    bool closed = false;
+  };
+
+  absl::StatusOr<std::unique_ptr<Lane>> NewLane(cuda::Gpu& gpu);
+  absl::StatusOr<std::unique_ptr<cuda::Event>> NewSharedEvent(cuda::Gpu& gpu, uint64_t& id);
+
+  const Caller call_;
+  const bool is_local_;
+  const CurrentStream current_stream_;
+  const std::shared_ptr<Lanes> lanes_ = std::make_shared<Lanes>();
+
+  std::mutex mutex_;
+  std::map<int, std::string> daemon_names_;  // By the program's number.
+  std::map<std::string, cuda::Gpu*> own_;    // By the daemon's name.
+};
+
+}  // namespace ferry::internal

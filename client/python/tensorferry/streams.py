@@ -1,0 +1,36 @@
+"""The CUDA stream with which ops on a GPU are ordered."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import SupportsIndex
+
+from tensorferry import _arguments
+
+_chosen: ContextVar[int | None] = ContextVar("stream", default=None)
+
+
+@contextlib.contextmanager
+def use_stream(handle: SupportsIndex) -> Iterator[None]:
+    """Orders this thread's ops with a `cudaStream_t`, such as the `ptr` of a CuPy stream.
+
+    Otherwise they follow PyTorch's current stream, or without PyTorch the default stream.
+    """
+    address = _arguments.integer("the stream", handle, bits=64)
+    if address < 0:
+        raise _arguments.refusal("the stream", handle, "give a cudaStream_t as an integer")
+    token = _chosen.set(address)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current(gpu: int) -> int:
+    if (chosen := _chosen.get()) is not None:
+        return chosen
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    return int(torch.cuda.current_stream(gpu).cuda_stream)

@@ -1,0 +1,89 @@
+#include "server/comm/ccl/ccl_team.h"
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+namespace ferry::server {
+namespace {
+
+using Ranks = std::vector<std::shared_ptr<CclRank>>;
+
+// An issuing thread that takes longer to notice a stop is held in the library, and needs the abort.
+constexpr std::chrono::seconds kStopDelay(1);
+
+// All at once, since one may wait for another. A thread that does not return is left behind.
+void Release(const Ranks& ranks, bool in_good_order, absl::Duration limit) {
+  const auto deadline = std::chrono::steady_clock::now() + absl::ToChronoMilliseconds(limit);
+  std::vector<std::future<void>> releases;
+  for (const std::shared_ptr<CclRank>& rank : ranks) {
+    std::packaged_task<void()> release([rank, in_good_order] { rank->Release(in_good_order); });
+    releases.push_back(release.get_future());
+    std::thread(std::move(release)).detach();
+  }
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    if (releases[i].wait_until(deadline) == std::future_status::ready) continue;
+    ranks[i]->device().gpu().Fail("a communicator did not stop within " +
+                                  absl::FormatDuration(limit));
+  }
+}
+
+// How a step is going. The ranks' callbacks may outlast the wait for them.
+struct Progress {
+  std::mutex mutex;
+  std::condition_variable_any changed;
+  size_t running = 0;
+  absl::Status status;
+  std::stop_source stop;
+};
+
+}  // namespace
+
+CclTeam::CclTeam(CclBackends& backends, const std::shared_ptr<const CclLibrary>& library,
+                 const std::vector<CudaDevice*>& devices)
+    : backends_(backends) {
+  for (CudaDevice* device : devices) ranks_.push_back(std::make_shared<CclRank>(library, *device));
+}
+
+CclTeam::~CclTeam() {
+  if (ranks_.empty()) return;
+  backends_.blocking.Run([&backends = backends_, ranks = std::move(ranks_)] {
+    GpuTurns::Gpus gpus;
+    for (const std::shared_ptr<CclRank>& rank : ranks) gpus.insert(rank->device().id());
+    const GpuTurns::Turn turn = backends.turns.Take(gpus, {});
+    Release(ranks, /*in_good_order=*/true, backends.options.abort_limit);
+  });
+}
+
+bool CclTeam::Has(const std::vector<CudaDevice*>& devices) const {
+  return std::ranges::equal(ranks_, devices, {}, [](const auto& rank) { return &rank->device(); });
+}
+
+absl::Status CclTeam::Run(Step step, const std::stop_token& stop) {
+  const auto progress = std::make_shared<Progress>();
+  progress->running = ranks_.size();
+  for (size_t i = 0; i < ranks_.size(); ++i) {
+    step(*ranks_[i], i, progress->stop.get_token(), [progress](const absl::Status& outcome) {
+      const std::lock_guard lock(progress->mutex);
+      --progress->running;
+      progress->status.Update(outcome);
+      progress->changed.notify_all();
+    });
+  }
+
+  std::unique_lock lock(progress->mutex);
+  const auto all_ended = [&] { return progress->running == 0; };
+  progress->changed.wait(lock, stop, [&] { return all_ended() || !progress->status.ok(); });
+  if (all_ended() && progress->status.ok()) return absl::OkStatus();
+
+  // An abort is safe only while no other thread is in the library.
+  progress->status.Update(absl::CancelledError("stopped"));
+  const absl::Status error = progress->status;
+  progress->stop.request_stop();
+  progress->changed.wait_for(lock, kStopDelay, all_ended);
+  lock.unlock();
+  Release(std::exchange(ranks_, {}), /*in_good_order=*/false, backends_.options.abort_limit);
+  return error;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "server/device/device.h"
+
+namespace ferry::server {
+
+// An event that a client shares with the daemon. Any thread may use it.
+class SharedEvent {
+ public:
+  SharedEvent(Device& device, std::unique_ptr<Event> event)
+      : device_(device), event_(std::move(event)) {}
+
+  Device& device() const { return device_; }
+  const Event& event() const { return *event_; }
+
+  // An op that may record the event promises so, perhaps says that it has, and then ends.
+  absl::Status Promise();
+  void MarkRecorded() { Become(State::kRecorded); }
+  void EndPromise() { Become(State::kIdle); }
+
+  // Replies true once it is recorded, or false if no op is to record it.
+  void AwaitRecording(Reply<bool> reply);
+
+ private:
+  enum class State { kIdle, kPromised, kRecorded };
+
+  void Become(State state);
+
+  Device& device_;
+  const std::unique_ptr<Event> event_;
+
+  std::mutex mutex_;
+  State state_ = State::kIdle;
+  Reply<bool> waiter_;
+};
+
+// One client's events. Any thread may use it.
+class EventTable {
+ public:
+  absl::StatusOr<uint64_t> Create(Device& device);
+  absl::StatusOr<std::shared_ptr<SharedEvent>> Find(uint64_t id);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<SharedEvent>> events_;  // Ids count from 1.
+};
+
+}  // namespace ferry::server

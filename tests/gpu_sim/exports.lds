@@ -1,0 +1,4 @@
+{
+  global: cu*; flagcx*; gpu_sim_hooks; nccl*;
+  local: *;
+};

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Runs a command, and every process that it starts, on the simulator.
+set -euo pipefail
+
+export LD_LIBRARY_PATH=$PWD/tests/gpu_sim TEST_GPU_BACKENDS=nccl,gloo,flagcx
+unset CUDA_VISIBLE_DEVICES
+exec "$@"

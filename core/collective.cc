@@ -38,8 +38,8 @@ std::string Collective::ToString() const {
   }
   if (has_root()) absl::StrAppend(&text, ", root=", root);
   if (reduces()) absl::StrAppend(&text, ", op=", NameOf(reduction));
-  return absl::StrCat(text, ")",
-                      backend == Backend::kGloo ? "" : absl::StrCat(" on a GPU by ", NameOf(backend)));
+  return absl::StrCat(
+      text, ")", backend == Backend::kGloo ? "" : absl::StrCat(" on a GPU by ", NameOf(backend)));
 }
 
 }  // namespace ferry

@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -44,7 +43,8 @@ absl::StatusOr<std::unique_ptr<Subprocess>> Subprocess::Start(std::vector<std::s
   const UniqueFd child_output(ends[1]);
 
   const auto name_of = [](absl::string_view entry) { return entry.substr(0, entry.find('=')); };
-  for (const std::string& entry : options.environment) options.withheld.emplace_back(name_of(entry));
+  for (const std::string& entry : options.environment)
+    options.withheld.emplace_back(name_of(entry));
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (std::ranges::count(options.withheld, std::string(name_of(*entry))) == 0 &&
         (options.inherit_ferry_variables || !absl::StartsWith(*entry, "FERRY_"))) {

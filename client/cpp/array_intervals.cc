@@ -87,7 +87,8 @@ absl::Status CopyArrayIntervals(Stager& stager, const IntervalPlan& plan, const 
   FERRY_RETURN_IF_ERROR(plan.CheckPacked(array.dtype, array.shape));
   const bool is_local = stager.connection()->mapper() != nullptr;
   if (whole.gpu && !is_local) return stager.connection()->gpus().Find(*whole.gpu).status();
-  if (const std::string other = tensor ? tensor->device() : array.device(); other != whole.device()) {
+  if (const std::string other = tensor ? tensor->device() : array.device();
+      other != whole.device()) {
     return IsSlice(plan) ? DevicesDifferError(whole.device(), other)
                          : DevicesDifferError(other, whole.device());
   }

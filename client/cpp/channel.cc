@@ -159,7 +159,8 @@ absl::StatusOr<v1::NodeStatus> Channel::GetStatus() const {
 }
 
 absl::StatusOr<v1::Diagnosis> Channel::Diagnose() const {
-  return Unary<v1::Node::Stub, v1::Diagnosis>(&v1::Node::Stub::AsyncDiagnose, v1::DiagnoseRequest());
+  return Unary<v1::Node::Stub, v1::Diagnosis>(&v1::Node::Stub::AsyncDiagnose,
+                                              v1::DiagnoseRequest());
 }
 
 absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& request) const {

@@ -50,7 +50,8 @@ absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) 
        pause += absl::Milliseconds(20)) {
     absl::SleepFor(pause);
     FERRY_RETURN_IF_ERROR(internal::Interrupter{options.interrupted}.Check());
-    FERRY_RETURN_IF_ERROR(internal::EnsureDaemon(socket, options.daemon_program, options.daemon_environment));
+    FERRY_RETURN_IF_ERROR(
+        internal::EnsureDaemon(socket, options.daemon_program, options.daemon_environment));
     connection = ConnectTo("unix:" + socket, options);
   }
   return connection;
@@ -153,8 +154,9 @@ absl::StatusOr<Tensor> Client::FromBytes(const void* data, int64_t size, const S
 absl::StatusOr<Tensor> Client::FromArray(const Array& array, const TensorOptions& options) const {
   FERRY_ASSIGN_OR_RETURN(const Operand source, stager_->Resolve(array, /*for_writing=*/false));
   FERRY_ASSIGN_OR_RETURN(Tensor tensor, Empty(array.shape, array.dtype, options));
-  FERRY_RETURN_IF_ERROR(std::holds_alternative<Tensor>(source) || array.gpu ? Copy(source, tensor)
-                                                               : internal::Upload(array, tensor));
+  FERRY_RETURN_IF_ERROR(std::holds_alternative<Tensor>(source) || array.gpu
+                            ? Copy(source, tensor)
+                            : internal::Upload(array, tensor));
   return tensor;
 }
 

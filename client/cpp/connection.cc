@@ -5,7 +5,8 @@
 namespace ferry::internal {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
-                                                             const v1::ConnectRequest& request, Gpus::CurrentStream current_stream) {
+                                                             const v1::ConnectRequest& request,
+                                                             Gpus::CurrentStream current_stream) {
   FERRY_ASSIGN_OR_RETURN(const v1::ConnectResponse response, channel.Connect(request));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration idle_limit, FromProto(response.idle_limit()));
   std::unique_ptr<ArenaMapper> mapper;
@@ -14,7 +15,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
   }
   // A forked child leaks it, since closing would end the parent's client.
   std::shared_ptr<Connection> connection(
-      new Connection(std::move(channel), std::move(mapper), response.secret(), std::move(current_stream)),
+      new Connection(std::move(channel), std::move(mapper), response.secret(),
+                     std::move(current_stream)),
       [](Connection* open) {
         if (open->CheckProcess().ok()) delete open;
       });
@@ -27,7 +29,9 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
 
 Connection::Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
                        const std::string& secret, Gpus::CurrentStream current_stream)
-    : channel_(std::move(channel)), mapper_(std::move(mapper)), stream_(channel_.Submit(secret)),
+    : channel_(std::move(channel)),
+      mapper_(std::move(mapper)),
+      stream_(channel_.Submit(secret)),
       gpus_([this](v1::Call call) { return Call(std::move(call)); }, mapper_ != nullptr,
             std::move(current_stream)) {}
 

@@ -30,7 +30,8 @@ struct PendingResult {
 class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(Channel channel,
-                                                          const v1::ConnectRequest& request, Gpus::CurrentStream current_stream);
+                                                          const v1::ConnectRequest& request,
+                                                          Gpus::CurrentStream current_stream);
   ~Connection() { Close(); }
 
   // An error in a forked child, which has neither gRPC's threads nor ours.
@@ -69,7 +70,8 @@ class Connection {
   void Close();
 
  private:
-  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret, Gpus::CurrentStream current_stream);
+  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret,
+             Gpus::CurrentStream current_stream);
 
   void Write(v1::Call call);
   void Write(const v1::SubmitRequest& request);

@@ -8,7 +8,8 @@ namespace ferry::internal {
 absl::StatusOr<std::string> Gpus::DaemonName(const std::string& device) {
   absl::string_view number = device;
   int ordinal = 0;
-  if (!absl::ConsumePrefix(&number, "cuda:") || !absl::SimpleAtoi(number, &ordinal) || ordinal < 0) {
+  if (!absl::ConsumePrefix(&number, "cuda:") || !absl::SimpleAtoi(number, &ordinal) ||
+      ordinal < 0) {
     return device;  // The daemon judges it.
   }
   {
@@ -48,8 +49,8 @@ absl::StatusOr<cuda::Gpu*> Gpus::Find(int ordinal) const {
   }
   const absl::StatusOr<const cuda::Driver*> driver = cuda::LoadDriver();
   if (!driver.ok()) {
-    return absl::UnavailableError(absl::StrFormat("this process cannot use cuda:%d: %s", ordinal,
-                                                  driver.status().message()));
+    return absl::UnavailableError(
+        absl::StrFormat("this process cannot use cuda:%d: %s", ordinal, driver.status().message()));
   }
   const std::vector<cuda::Gpu*>& gpus = (*driver)->gpus;
   if (ordinal >= 0 && ordinal < std::ssize(gpus)) return gpus[ordinal];

@@ -107,7 +107,8 @@ class Group::Call {
   // Even a call that we refuse goes to the daemon, or the other ranks would wait for it.
   const absl::Status& Commit() {
     if (!committed_) {
-      committed_ = refusal_.empty() ? staging_->Commit(*request_->mutable_task()) : absl::InvalidArgumentError(refusal_);
+      committed_ = refusal_.empty() ? staging_->Commit(*request_->mutable_task())
+                                    : absl::InvalidArgumentError(refusal_);
       request_->mutable_collective()->set_refusal(Printable(committed_->message(), 1024));
     }
     return *committed_;
@@ -150,7 +151,10 @@ class Group::Call {
   Task Track(v1::Call call, uint64_t task_id) {
     internal::Connection& connection = seat_->connection();
     std::promise<Task::Outcome> promise;
-    Task::Running running = {.connection = {seat_, &connection}, .end = promise.get_future(), .group_id = seat_->id, .launch = launch_};
+    Task::Running running = {.connection = {seat_, &connection},
+                             .end = promise.get_future(),
+                             .group_id = seat_->id,
+                             .launch = launch_};
 
     // On the worker, because it may copy for long, or drop the last reference to the connection.
     const bool needs_worker = !staging_->empty();
@@ -162,9 +166,9 @@ class Group::Call {
       promise.set_value(
           {status, result.ok() && result->has_recv() ? result->recv().source_rank() : -1});
     };
-    const uint64_t call_id =
-        connection.Start(std::move(call), [&connection, needs_worker, launch = launch_, finish = std::move(finish)](
-                                              absl::StatusOr<v1::Result> result) mutable {
+    const uint64_t call_id = connection.Start(
+        std::move(call), [&connection, needs_worker, launch = launch_,
+                          finish = std::move(finish)](absl::StatusOr<v1::Result> result) mutable {
           if (launch != nullptr) launch->OnOutcome(result.status());
           if (!needs_worker) return finish(result);
           connection.worker().Run([finish = std::move(finish),

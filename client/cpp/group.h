@@ -100,7 +100,8 @@ class Group {
   absl::StatusOr<Task> Recv(const Operand& tensor, std::optional<int> source, int64_t tag = 0,
                             const CollectiveOptions& options = {}) const;
 
-  // Wait for its tasks first: one that has not been waited for fails on all ranks. Repeating it is harmless.
+  // Wait for its tasks first: one that has not been waited for fails on all ranks. Repeating it is
+  // harmless.
   absl::Status Close() const;
 
  private:

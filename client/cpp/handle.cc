@@ -60,7 +60,8 @@ absl::StatusOr<Pinned> Handle::Pin(User user) {
   FERRY_ASSIGN_OR_RETURN(owner->mapping,
                          gpu ? mapper.MapOnGpu(result.pin(), *gpu) : mapper.Map(result.pin()));
   if (gpu != nullptr && user == User::kProgram) {
-    owner = {owner.get(), [gpu, owner](PinOwner*) mutable { DropWhenIdle(*gpu, std::move(owner)); }};
+    owner = {owner.get(),
+             [gpu, owner](PinOwner*) mutable { DropWhenIdle(*gpu, std::move(owner)); }};
   }
 
   const Pinned pinned = {

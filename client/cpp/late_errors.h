@@ -25,8 +25,8 @@ class LateErrors {
   // Gives an error once.
   absl::Status Take();
 
-  // For the error of a call on a group. If it says that the group has ended, it matters more whether
-  // an earlier collective has failed too.
+  // For the error of a call on a group. If it says that the group has ended, it matters more
+  // whether an earlier collective has failed too.
   absl::Status Explain(uint64_t group_id, const absl::Status& error);
 
  private:

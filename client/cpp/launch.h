@@ -13,7 +13,8 @@ namespace ferry::internal {
 class Launch {
  public:
   // The connection must outlive the calls of the methods.
-  Launch(Connection& connection, uint64_t group_id) : connection_(connection), group_id_(group_id) {}
+  Launch(Connection& connection, uint64_t group_id)
+      : connection_(connection), group_id_(group_id) {}
 
   // Ready once OrderStream() can answer.
   const std::shared_future<void>& reached() const { return reached_; }

@@ -64,8 +64,7 @@ absl::Status LocalCluster::CreateFolder() {
   return absl::OkStatus();
 }
 
-absl::Status LocalCluster::AddNode(const std::string& program,
-                                   const LocalClusterOptions& cluster) {
+absl::Status LocalCluster::AddNode(const std::string& program, const LocalClusterOptions& cluster) {
   const std::string name = absl::StrCat("node", daemons_.size());
   const std::string socket = absl::StrCat(folder_, "/", name, ".sock");
   // As variables, so that `flags` can override them.

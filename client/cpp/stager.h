@@ -26,14 +26,14 @@ class Stager {
                                   absl::Duration timeout = absl::InfiniteDuration());
 
   struct Buffer {
-    Tensor tensor;                     // Of uint8.
+    Tensor tensor;                      // Of uint8.
     std::shared_ptr<std::byte> mapped;  // Null if the daemon is remote.
     const cuda::Gpu* gpu;
   };
 
-  // Of at least this size, on a GPU or the host. Small ones are cached, which saves two round trips an op;
-  // the daemon pools the rest, and can take them back when memory is short.
-  // No stream may still use one when it is returned or dropped.
+  // Of at least this size, on a GPU or the host. Small ones are cached, which saves two round trips
+  // an op; the daemon pools the rest, and can take them back when memory is short. No stream may
+  // still use one when it is returned or dropped.
   absl::StatusOr<Buffer> TakeBuffer(int64_t size, const cuda::Gpu* gpu);
   void ReturnBuffer(Buffer buffer);
 

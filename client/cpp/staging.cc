@@ -75,7 +75,8 @@ absl::Status Staging::Commit(v1::TaskOptions& task) {
     FERRY_RETURN_IF_ERROR(area.Allocate());
     for (const StagingArea::Staged& staged : area.staged()) {
       *staged.ref = staged.slot->Ref();
-      if (staged.use != Use::kRead) claims_.push_back(connection.claims().Add(staged.array, released));
+      if (staged.use != Use::kRead)
+        claims_.push_back(connection.claims().Add(staged.array, released));
     }
     FERRY_RETURN_IF_ERROR(area.CopyIn(task));
   }

@@ -14,8 +14,9 @@ StagingArea::~StagingArea() {
   if (lane_ == nullptr) return;
   if (copying_back_) StopWaitingForTheDaemon();
   // The op has failed, and the caller's stream may not have reached our copies yet.
-  DropWhenIdle(*gpu_, std::make_shared<std::tuple<decltype(staged_), decltype(buffer_), decltype(lane_)>>(
-                          std::move(staged_), std::move(buffer_), std::move(lane_)));
+  DropWhenIdle(*gpu_,
+               std::make_shared<std::tuple<decltype(staged_), decltype(buffer_), decltype(lane_)>>(
+                   std::move(staged_), std::move(buffer_), std::move(lane_)));
 }
 
 // A daemon that has died, or whose GPU has failed, never completes its event, and the program's
@@ -23,7 +24,8 @@ StagingArea::~StagingArea() {
 void StagingArea::StopWaitingForTheDaemon() {
   const auto has_landed = [this] { return lane_->landed->IsComplete().value_or(true); };
   if (has_landed()) return;
-  if (const auto spare = gpu_->NewStream(); spare.ok()) (*spare)->Record(*lane_->done).IgnoreError();
+  if (const auto spare = gpu_->NewStream(); spare.ok())
+    (*spare)->Record(*lane_->done).IgnoreError();
   const absl::Time deadline = absl::Now() + absl::Seconds(5);
   while (!has_landed() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(1));
 }
@@ -32,7 +34,7 @@ absl::Status StagingArea::Allocate() {
   if (staged_.empty()) return absl::OkStatus();
   constexpr int64_t kAlignment = 64;
   int64_t size = 0;
-  for (const Staged* previous = nullptr; Staged& staged : staged_) {
+  for (const Staged* previous = nullptr; Staged & staged : staged_) {
     // On a GPU the parts of a list stay back to back, which lets NCCL take them in one call.
     const bool adjoins = gpu_ != nullptr && previous != nullptr && previous->use == staged.use &&
                          previous->array.dtype == staged.array.dtype;

@@ -11,8 +11,8 @@ namespace ferry::internal {
 
 enum class Use { kRead, kWrite, kReadAndWrite };
 
-// Its arrays share one buffer in the daemon. On a GPU it also orders the op with the caller's stream,
-// even if it has no array.
+// Its arrays share one buffer in the daemon. On a GPU it also orders the op with the caller's
+// stream, even if it has no array.
 class StagingArea {
  public:
   struct Staged {

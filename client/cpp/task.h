@@ -12,7 +12,7 @@ namespace ferry {
 namespace internal {
 class Connection;
 class Launch;
-}
+}  // namespace internal
 
 // A collective that has been accepted. Dropping this does not stop it. Any thread may call any
 // method.

@@ -19,7 +19,9 @@ Shape Tensor::shape() const {
   return {info.shape().begin(), info.shape().end()};
 }
 
-std::string Tensor::device() const { return handle_->connection().gpus().OwnName(handle_->info().device()); }
+std::string Tensor::device() const {
+  return handle_->connection().gpus().OwnName(handle_->info().device());
+}
 
 std::optional<Shard> Tensor::shard() const {
   const v1::TensorInfo info = handle_->info();
@@ -77,7 +79,8 @@ absl::Status Tensor::AwaitDaemon(bool for_writing, absl::Duration timeout) const
 absl::StatusOr<Mapping> Tensor::MapWhenReady(bool for_writing) const {
   FERRY_RETURN_IF_ERROR(AwaitClaims());
   FERRY_RETURN_IF_ERROR(AwaitDaemon(for_writing));
-  FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned, handle_->Pin(internal::Handle::User::kProgram));
+  FERRY_ASSIGN_OR_RETURN(const internal::Pinned pinned,
+                         handle_->Pin(internal::Handle::User::kProgram));
   std::optional<int> gpu;
   if (pinned.gpu != nullptr) gpu = pinned.gpu->info().ordinal;
   if (!window_) return Mapping(pinned.data, pinned.size, gpu);
@@ -104,8 +107,7 @@ absl::Status Tensor::To(const std::string& device) const {
 
 absl::Status Tensor::Free() const { return handle_->Free(); }
 
-absl::Status Tensor::Admit(const internal::Connection& connection,
-                            absl::Duration timeout) const {
+absl::Status Tensor::Admit(const internal::Connection& connection, absl::Duration timeout) const {
   if (&handle_->connection() != &connection) {
     return InvalidArgument(
         "the tensor %s belongs to another client; use it with the one that made it",

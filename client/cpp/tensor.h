@@ -45,7 +45,8 @@ class Mapping {
 
  private:
   friend class Tensor;
-  Mapping(std::shared_ptr<std::byte> data, int64_t size, std::optional<int> gpu) : data_(std::move(data)), size_(size), gpu_(gpu) {}
+  Mapping(std::shared_ptr<std::byte> data, int64_t size, std::optional<int> gpu)
+      : data_(std::move(data)), size_(size), gpu_(gpu) {}
 
   std::shared_ptr<std::byte> data_;
   int64_t size_;

@@ -13,13 +13,14 @@ namespace {
 constexpr int64_t kMessageBytes = 1 * kMiB;
 constexpr int64_t kBounceBytes = 32 * kMiB;
 
-v1::Call MessageFor(const v1::TensorRef& tensor, const std::byte* data, int64_t offset, int64_t size,
-                    bool writing) {
+v1::Call MessageFor(const v1::TensorRef& tensor, const std::byte* data, int64_t offset,
+                    int64_t size, bool writing) {
   v1::Call call;
   if (writing) {
     *call.mutable_write()->mutable_tensor() = tensor;
     call.mutable_write()->set_offset_bytes(offset);
-    call.mutable_write()->mutable_data()->assign(reinterpret_cast<const char*>(data) + offset, size);
+    call.mutable_write()->mutable_data()->assign(reinterpret_cast<const char*>(data) + offset,
+                                                 size);
   } else {
     *call.mutable_read()->mutable_tensor() = tensor;
     call.mutable_read()->set_offset_bytes(offset);
@@ -85,7 +86,8 @@ absl::Status Tensor::Transfer(std::byte* data, int64_t size, bool writing) const
     call.mutable_allocate()->add_shape(std::min(size, kBounceBytes));
     const absl::StatusOr<v1::Result> made = connection.Call(std::move(call));
     if (made.ok()) {
-      return TransferThrough(Tensor({handle_, &connection}, made->allocate().tensor()), data, writing);
+      return TransferThrough(Tensor({handle_, &connection}, made->allocate().tensor()), data,
+                             writing);
     }
     if (!absl::IsResourceExhausted(made.status())) return made.status();
   }

@@ -81,7 +81,8 @@ FERRY_DEVICE double AsDouble(uint64_t bits, DType dtype, int width) {
   const float value = AsFloat(bits, dtype, width);
   if (!IsNan(value)) return value;
   const uint64_t nan = BitsOf(value);
-  return BitCast<double>((nan & kFloatSign) << 32 | uint64_t{0x7FF8} << 48 | (nan & 0x7FFFFF) << 29);
+  return BitCast<double>((nan & kFloatSign) << 32 | uint64_t{0x7FF8} << 48 |
+                         (nan & 0x7FFFFF) << 29);
 }
 
 FERRY_DEVICE uint64_t Truncate(double value, DType to) {

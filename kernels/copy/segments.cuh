@@ -50,7 +50,8 @@ FERRY_DEVICE void CopySegments(const SegmentArguments& arguments, Locate locate)
       if (place != segment.begin) place += -Skew(to + place, kWordBytes) & (kWordBytes - 1);
 
       while (place < Min(stop, segment.end)) {
-        const int size = Min<int64_t>(kWordBytes - Skew(to + place, kWordBytes), segment.end - place);
+        const int size =
+            Min<int64_t>(kWordBytes - Skew(to + place, kWordBytes), segment.end - place);
         const int skew = Skew(from + place, kWordBytes);
         const bool spans_only_the_segment =
             skew == 0 ||

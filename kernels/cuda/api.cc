@@ -8,9 +8,9 @@ namespace ferry::cuda {
 absl::StatusOr<Api> Api::Open() {
   absl::StatusOr<SharedLibrary> library = SharedLibrary::Open("libcuda.so.1");
   if (!library.ok()) {
-    return absl::NotFoundError(absl::StrCat(
-        "there is no CUDA driver (", library.status().message(),
-        "); install NVIDIA's, or start the container with --gpus"));
+    return absl::NotFoundError(
+        absl::StrCat("there is no CUDA driver (", library.status().message(),
+                     "); install NVIDIA's, or start the container with --gpus"));
   }
   Api api;
 #define FERRY_QUOTE(symbol) #symbol

@@ -11,9 +11,9 @@
 #ifdef __CUDACC__
 #define FERRY_DEVICE __device__ __forceinline__
 #define FERRY_UNROLL _Pragma("unroll")
-#define FERRY_KERNEL(name, Arguments)                                  \
-  extern "C" __global__ void __launch_bounds__(kBlockThreads) name( \
-      const __grid_constant__ Arguments arguments)
+#define FERRY_KERNEL(name, Arguments)                         \
+  extern "C" __global__ void __launch_bounds__(kBlockThreads) \
+      name(const __grid_constant__ Arguments arguments)
 
 namespace ferry::cuda {
 
@@ -85,7 +85,8 @@ FERRY_DEVICE Word<kBytes> LoadAnywhere(const std::byte* address) {
   FERRY_UNROLL
   for (int shift = kParts / 2; shift > 0; shift /= 2) {
     FERRY_UNROLL
-    for (int i = 0; i < kParts + shift; ++i) both[i] = (skew & 4 * shift) ? both[i + shift] : both[i];
+    for (int i = 0; i < kParts + shift; ++i)
+      both[i] = (skew & 4 * shift) ? both[i + shift] : both[i];
   }
   FERRY_UNROLL
   for (int i = 0; i < kParts; ++i) {

@@ -60,8 +60,8 @@ absl::Status DriverGpu::Check(const char* function, CUresult result) {
     return failure();
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        info_.device, " is out of memory (", cause, "); free some, in any process that uses it"));
+    return absl::ResourceExhaustedError(absl::StrCat(info_.device, " is out of memory (", cause,
+                                                     "); free some, in any process that uses it"));
   }
   return absl::UnavailableError(absl::StrCat(info_.device, ": ", cause, "; run ferry doctor"));
 }

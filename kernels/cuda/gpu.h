@@ -139,8 +139,8 @@ struct Driver {
   std::vector<Gpu*> gpus;  // By ordinal. At least one.
 };
 
-// Opens libcuda.so.1 on first use, which can take seconds. Errors give the remedy: NotFound if there
-// is no driver, and Unavailable if it is of no use, or if this build has no CUDA.
+// Opens libcuda.so.1 on first use, which can take seconds. Errors give the remedy: NotFound if
+// there is no driver, and Unavailable if it is of no use, or if this build has no CUDA.
 absl::StatusOr<const Driver*> LoadDriver();
 
 }  // namespace ferry::cuda

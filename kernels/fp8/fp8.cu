@@ -3,11 +3,11 @@
 
 namespace ferry::cuda {
 
-#define FERRY_FP8_PAIR(wide, WideCodec, fp8, kFormat)                                         \
-  FERRY_KERNEL(wide##_to_##fp8, ConvertArguments) {                                           \
+#define FERRY_FP8_PAIR(wide, WideCodec, fp8, kFormat)                                        \
+  FERRY_KERNEL(wide##_to_##fp8, ConvertArguments) {                                          \
     Convert(arguments, WideCodec(), Fp8Codec<kFormat>{arguments.scale, arguments.saturate}); \
-  }                                                                                           \
-  FERRY_KERNEL(fp8##_to_##wide, ConvertArguments) {                                           \
+  }                                                                                          \
+  FERRY_KERNEL(fp8##_to_##wide, ConvertArguments) {                                          \
     Convert(arguments, Fp8Codec<kFormat>{arguments.scale, arguments.saturate}, WideCodec()); \
   }
 

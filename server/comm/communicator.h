@@ -43,7 +43,8 @@ class Communicator {
   // `buffers` are by local rank. It may block only if the group spans several nodes. When `done`
   // runs, the buffers are no longer touched; after an error their contents are unspecified. `stop`
   // is requested when the epoch is aborted. A Mismatch must come on all nodes, before any output
-  // changes, and fails only this collective. After any other error, `done` destroys the communicator.
+  // changes, and fails only this collective. After any other error, `done` destroys the
+  // communicator.
   virtual void Start(const Collective& collective, uint64_t sequence,
                      std::vector<RankBuffers> buffers, std::stop_token stop, Done done) = 0;
 };

@@ -253,7 +253,8 @@ void Mailroom::CopyLocally(Delivery delivery) {
     self->Finish(*delivery.receive, outcome);
     delivery.offer.answer(outcome.ok() ? absl::StatusOr<uint64_t>(0) : outcome);
   };
-  auto done = [&blocking = blocking_, finish = std::move(finish)](const absl::Status& copied) mutable {
+  auto done = [&blocking = blocking_,
+               finish = std::move(finish)](const absl::Status& copied) mutable {
     if (copied.ok()) return finish(copied);
     blocking.Run([finish = std::move(finish), copied]() mutable { finish(copied); });
   };

@@ -74,7 +74,7 @@ struct Fp8Kernel {
   int64_t count = 0;
 };
 
-using Kernel =
-    std::variant<WaitKernel, PrepareKernel, CopyKernel, ReduceKernel, CastKernel, IntervalsKernel, Fp8Kernel>;
+using Kernel = std::variant<WaitKernel, PrepareKernel, CopyKernel, ReduceKernel, CastKernel,
+                            IntervalsKernel, Fp8Kernel>;
 
 }  // namespace ferry::server

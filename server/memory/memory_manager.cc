@@ -31,11 +31,11 @@ MemoryManager::Entry& MemoryManager::AddDevice(Opened opened) {
   Entry& entry = devices_[id];
   if (entry.device != nullptr) return entry;
   entry.device = opened.device;
-  entry.budget = std::make_unique<Budget>(
-      opened.limit_bytes, "the memory of " + id.ToString(),
-      absl::StrCat("free some tensors, or raise ferryd's ",
-                   id.is_gpu() ? "--gpu_memory_limit" : "--memory_limit"),
-      [this] { Reclaim(Pool::Clock::time_point::max()); });
+  entry.budget =
+      std::make_unique<Budget>(opened.limit_bytes, "the memory of " + id.ToString(),
+                               absl::StrCat("free some tensors, or raise ferryd's ",
+                                            id.is_gpu() ? "--gpu_memory_limit" : "--memory_limit"),
+                               [this] { Reclaim(Pool::Clock::time_point::max()); });
   return entry;
 }
 

@@ -117,8 +117,7 @@ absl::StatusOr<Operand> CollectiveCall::ResolveParts(const v1::Parts& parts,
                                                      absl::string_view side) {
   Operand operand;
   if (parts.list().empty()) {
-    FERRY_ASSIGN_OR_RETURN(const Tensor tensor,
-                           Take(parts.tensor(), absl::StrCat("the ", side)));
+    FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Take(parts.tensor(), absl::StrCat("the ", side)));
     FERRY_ASSIGN_OR_RETURN(
         const std::vector<int64_t> counts,
         Split(tensor, {parts.splits().begin(), parts.splits().end()}, size(), side));
@@ -183,8 +182,9 @@ absl::StatusOr<Operand> CollectiveCall::MakeList(
     google::protobuf::RepeatedPtrField<v1::TensorInfo>& infos) {
   Operand list;
   for (int part = 0; part < size(); ++part) {
-    FERRY_ASSIGN_OR_RETURN(const Tensor tensor,
-                           client->tensors().Allocate(device->id(), collective.dtype, collective.shape));
+    FERRY_ASSIGN_OR_RETURN(
+        const Tensor tensor,
+        client->tensors().Allocate(device->id(), collective.dtype, collective.shape));
     FERRY_ASSIGN_OR_RETURN(*infos.Add(), Hand(tensor));
     list.tensors.push_back(tensor);
     list.blocks.push_back(BlockOf(tensor));

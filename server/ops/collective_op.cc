@@ -102,23 +102,23 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
     return checked;
   }
   Op op = {.stream = options.use_calc_stream() ? StreamId::kCompute : StreamId{options.group_id()},
-            .timeout = seat.timeout,
-            .reads = std::move(call.reads),
-            .writes = std::move(call.writes),
-            .start =
-                [ticket, collective = std::move(call.collective),
-                 buffers = std::move(call.buffers)](const Launcher&, Done done) mutable {
-                  ticket->used = true;
-                  ticket->seat.group->CastVote(ticket->seat.index, ticket->sequence,
-                                               std::move(collective), std::move(buffers),
-                                               std::move(done));
-                },
-            .interrupt =
-                [ticket](const absl::Status& reason) {
-                  ticket->used = true;
-                  ticket->seat.group->Interrupt(ticket->seat.index, ticket->sequence, reason);
-                },
-            .finish = std::move(finish)};
+           .timeout = seat.timeout,
+           .reads = std::move(call.reads),
+           .writes = std::move(call.writes),
+           .start =
+               [ticket, collective = std::move(call.collective), buffers = std::move(call.buffers)](
+                   const Launcher&, Done done) mutable {
+                 ticket->used = true;
+                 ticket->seat.group->CastVote(ticket->seat.index, ticket->sequence,
+                                              std::move(collective), std::move(buffers),
+                                              std::move(done));
+               },
+           .interrupt =
+               [ticket](const absl::Status& reason) {
+                 ticket->used = true;
+                 ticket->seat.group->Interrupt(ticket->seat.index, ticket->sequence, reason);
+               },
+           .finish = std::move(finish)};
   if (stand_ins) std::move(*stand_ins).Surround(op);
   return op;
 }

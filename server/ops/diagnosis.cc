@@ -30,11 +30,12 @@ bool ExamineGpus(GpuSet& gpus, v1::Diagnosis& diagnosis) {
     const cuda::GpuInfo& info = gpu->info();
     absl::Status health = gpu->failure();
     health.Update(cuda::CheckUsable(info));
-    Add(diagnosis, info.device, health.ok() ? v1::Diagnosis::LEVEL_OK : v1::Diagnosis::LEVEL_PROBLEM,
-        health.ok() ? absl::StrFormat("%s, sm_%d, %s, compute mode %s, %s", info.model,
-                                      info.capability, FormatSize(info.memory_bytes),
-                                      info.compute_mode, info.uuid)
-                    : health.message());
+    Add(diagnosis, info.device,
+        health.ok() ? v1::Diagnosis::LEVEL_OK : v1::Diagnosis::LEVEL_PROBLEM,
+        health.ok()
+            ? absl::StrFormat("%s, sm_%d, %s, compute mode %s, %s", info.model, info.capability,
+                              FormatSize(info.memory_bytes), info.compute_mode, info.uuid)
+            : health.message());
   }
   return true;
 }

@@ -70,7 +70,8 @@ absl::StatusOr<IntervalsKernel> MakeKernel(IntervalWork& work) {
     FERRY_ASSIGN_OR_RETURN(work.packed, work.make_packed(plan.packed_count()));
   }
   FERRY_RETURN_IF_ERROR(plan.CheckPacked(work.packed->dtype, work.packed->shape));
-  return IntervalsKernel{std::make_shared<IntervalPlan>(std::move(plan)), work.whole, work.packed->data};
+  return IntervalsKernel{std::make_shared<IntervalPlan>(std::move(plan)), work.whole,
+                         work.packed->data};
 }
 
 // Completes `op`, whose tensors are set, and which owns `work` from here on.

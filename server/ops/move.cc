@@ -26,8 +26,9 @@ absl::StatusOr<Op> Copy(Client& client, const Tensor& source, const Tensor& dest
 //
 // The handle changes now, so that ops accepted after this one see it as the move leaves it. If the
 // move fails, the handle gets the source back, and those ops fail too.
-absl::StatusOr<Op> CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id, const Tensor& source,
-                  const Tensor& destination, const Tensor& replacement) {
+absl::StatusOr<Op> CopyAndReplace(const std::shared_ptr<Client>& client, uint64_t id,
+                                  const Tensor& source, const Tensor& destination,
+                                  const Tensor& replacement) {
   FERRY_ASSIGN_OR_RETURN(Op op, Copy(*client, source, destination));
   client->tensors().Replace(id, source.storage.get(), replacement);
   op.writes.push_back(replacement);

@@ -64,7 +64,8 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
   for (const std::shared_ptr<Group>& group : node.groups.All()) {
     *status.add_groups() = group->Describe();
   }
-  for (const CudaDevice* device : node.gpus.opened()) DescribeGpu(device->gpu(), *status.add_gpus());
+  for (const CudaDevice* device : node.gpus.opened())
+    DescribeGpu(device->gpu(), *status.add_gpus());
   DescribeProcess(status);
 
   v1::PeerRequest request;

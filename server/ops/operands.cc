@@ -54,8 +54,8 @@ void Abandon(Client& client, uint64_t id, Storage& storage) {
 
 absl::Status CheckSeparate(const Tensor& source, const Tensor& destination) {
   if (&source.device() != &destination.device()) {
-    return DevicesDifferError(
-        source.device().id().ToString(), destination.device().id().ToString());
+    return DevicesDifferError(source.device().id().ToString(),
+                              destination.device().id().ToString());
   }
   if (Overlap(source, destination)) {
     return InvalidArgument("the source and the destination overlap; use separate memory");

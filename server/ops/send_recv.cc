@@ -79,7 +79,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
            .start =
                [ticket, cargo = load->cargo, received](const Launcher&, Done done) {
                  ticket->Start(cargo, [received, done = std::move(done)](
-                                         const absl::StatusOr<int>& source) mutable {
+                                          const absl::StatusOr<int>& source) mutable {
                    if (source.ok() && received != nullptr) received->set_source_rank(*source);
                    done(source.status());
                  });

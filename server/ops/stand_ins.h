@@ -8,8 +8,8 @@
 
 namespace ferry::server {
 
-// Host memory that stands in for an op's blocks. It is taken when the op is accepted, so that a lack
-// of it refuses the call, and does not end the group.
+// Host memory that stands in for an op's blocks. It is taken when the op is accepted, so that a
+// lack of it refuses the call, and does not end the group.
 class StandIns {
  public:
   // Points `buffers`, which are on `gpu`, at stand-ins. If `for_outputs` is given, the outputs' are

@@ -17,9 +17,9 @@
   CALL(Tensors, Pin, pin)                          \
   CALL(Tensors, Unpin, unpin)                      \
   CALL(Tensors, Synchronize, synchronize)          \
-  CALL(Gpus, OpenGpu, open_gpu) \
-  CALL(Gpus, CreateEvent, create_event) \
-  CALL(Gpus, WaitEvent, wait_event) \
+  CALL(Gpus, OpenGpu, open_gpu)                    \
+  CALL(Gpus, CreateEvent, create_event)            \
+  CALL(Gpus, WaitEvent, wait_event)                \
   CALL(Tasks, WaitTask, wait_task)                 \
   CALL(Tasks, CancelTask, cancel_task)             \
   CALL(Ops, Move, move)                            \

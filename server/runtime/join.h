@@ -14,7 +14,8 @@ class Join {
   explicit Join(Done done) : state_(new State{std::move(done)}) {}
 
   Done Part() const {
-    return [part = *this](const absl::Status& outcome) mutable { Join(std::move(part)).Add(outcome); };
+    return
+        [part = *this](const absl::Status& outcome) mutable { Join(std::move(part)).Add(outcome); };
   }
 
   void Add(const absl::Status& outcome) const {

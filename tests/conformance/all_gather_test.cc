@@ -49,14 +49,19 @@ FERRY_CONFORMANCE_SUITE(AllGatherTest);
 
 const std::vector<std::vector<int>> kPairs = {{0, 0}, {1, 0}};
 const std::vector<std::vector<int>> kSpreads = {
-    {1}, {0, 0, 0}, {1, 2, 1}, {2, 0, 1}, {0, 1, 1, 0}, {2, 2, 2, 2, 2}, {0, 1, 0, 0, 1}, {1, 0, 2, 1, 1}};
+    {1},          {0, 0, 0},       {1, 2, 1},       {2, 0, 1},
+    {0, 1, 1, 0}, {2, 2, 2, 2, 2}, {0, 1, 0, 0, 1}, {1, 0, 2, 1, 1}};
 
 TEST_P(AllGatherTest, TwoRanksInEveryForm) {
   for (const auto& nodes : kPairs) ExpectGathers(nodes, AllForms({{100, 200}}));
 }
 
 TEST_P(AllGatherTest, RanksSpreadUnevenlyInAnyOrder) {
-  for (const auto& nodes : kSpreads) ExpectGathers(nodes, AllForms({{7}, {100, 200}, {300'001}}));
+  // The second shape is past the size at which Gloo's algorithm changes. On GPUs, which have three
+  // backends to run, larger ones are left to LargeTensors.
+  std::vector<Shape> shapes = {{7}, {100, 200}};
+  if (!OnGpus()) shapes.push_back({300'001});
+  for (const auto& nodes : kSpreads) ExpectGathers(nodes, AllForms(shapes));
 }
 
 TEST_P(AllGatherTest, ScalarsAndEmptyTensors) {

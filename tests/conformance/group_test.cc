@@ -88,12 +88,10 @@ class GroupTest : public testing::TestWithParam<Setting> {
   std::vector<Tensor> outputs_;
 };
 
-INSTANTIATE_TEST_SUITE_P(
-    , GroupTest,
-    testing::ValuesIn(AllSettings()),
-    [](const auto& info) {
-      return AccessName({info.param.access, 0}) + "OnNodes" + absl::StrJoin(info.param.nodes, "") + "_" + info.param.backend;
-    });
+INSTANTIATE_TEST_SUITE_P(, GroupTest, testing::ValuesIn(AllSettings()), [](const auto& info) {
+  return AccessName({info.param.access, 0}) + "OnNodes" + absl::StrJoin(info.param.nodes, "") +
+         "_" + info.param.backend;
+});
 
 TEST_P(GroupTest, ABarrierWaitsForTheLastRank) {
   const Task first = Must(groups_[0].Barrier(kAsync)), second = Must(groups_[1].Barrier(kAsync));

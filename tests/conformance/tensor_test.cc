@@ -98,8 +98,8 @@ TEST_P(TensorTest, TheBudgetIsSharedAndComesBack) {
   const Tensor all = Guarded(second, {64 * kMiB}, DType::kUInt8);
 
   second.Close();
-  EXPECT_TRUE(
-      StatusBecomes(first, [&](auto& status) { return MemoryOn(status, first.device()).reserved_bytes() == 0; }));
+  EXPECT_TRUE(StatusBecomes(
+      first, [&](auto& status) { return MemoryOn(status, first.device()).reserved_bytes() == 0; }));
 }
 
 TEST_P(TensorTest, ServesSeveralThreadsOfOneClient) {

@@ -19,7 +19,8 @@ class GpuCollectiveTest : public testing::TestWithParam<std::tuple<std::string, 
  protected:
   // A daemon's tensor, or an array of the rank's own.
   Operand Put(int rank, const Bytes& bytes, DType dtype) const {
-    if (!std::get<bool>(GetParam()) || bytes.empty()) return Upload(job_.ranks[rank].client, bytes, dtype);
+    if (!std::get<bool>(GetParam()) || bytes.empty())
+      return Upload(job_.ranks[rank].client, bytes, dtype);
     return job_.ranks[rank].Own(bytes, dtype);
   }
   Operand Put(int rank, const Row& row) const { return Put(rank, BytesOf(row), kInt32); }
@@ -55,7 +56,8 @@ class GpuCollectiveTest : public testing::TestWithParam<std::tuple<std::string, 
 INSTANTIATE_TEST_SUITE_P(, GpuCollectiveTest,
                          testing::Combine(testing::ValuesIn(TestBackends()), testing::Bool()),
                          [](const auto& info) {
-                           return std::get<0>(info.param) + (std::get<1>(info.param) ? "_arrays" : "");
+                           return std::get<0>(info.param) +
+                                  (std::get<1>(info.param) ? "_arrays" : "");
                          });
 
 Parts Whole(const Operand& operand) { return {operand, {}}; }
@@ -157,11 +159,14 @@ TEST_P(GpuCollectiveTest, PartsThatAreUnevenOrApart) {
 
 Bytes Encode(DType dtype, const std::vector<double>& values) {
   if (dtype == kFloat64) return BytesOf(values);
-  if (dtype == kComplex64) return BytesOf(std::vector<std::complex<float>>(values.begin(), values.end()));
-  if (dtype == kComplex128) return BytesOf(std::vector<std::complex<double>>(values.begin(), values.end()));
+  if (dtype == kComplex64)
+    return BytesOf(std::vector<std::complex<float>>(values.begin(), values.end()));
+  if (dtype == kComplex128)
+    return BytesOf(std::vector<std::complex<double>>(values.begin(), values.end()));
   Bytes bytes;
   for (const double value : values) {
-    const uint64_t code = IsIntegral(dtype) ? static_cast<uint64_t>(value) : OracleEncode(dtype, value);
+    const uint64_t code =
+        IsIntegral(dtype) ? static_cast<uint64_t>(value) : OracleEncode(dtype, value);
     const auto* first = reinterpret_cast<const std::byte*>(&code);
     bytes.insert(bytes.end(), first, first + SizeOf(dtype));
   }
@@ -172,7 +177,7 @@ Bytes Encode(DType dtype, const std::vector<double>& values) {
 TEST_P(GpuCollectiveTest, EveryReductionOfEveryDType) {
   using enum Reduction;
   const std::map<Reduction, std::vector<double>> expected = {
-      {kSum, {6, 3}}, {kAvg, {2, 1}},    {kProd, {6, 0}},   {kMin, {1, 0}},
+      {kSum, {6, 3}}, {kAvg, {2, 1}},    {kProd, {6, 0}},  {kMin, {1, 0}},
       {kMax, {3, 2}}, {kBitAnd, {0, 0}}, {kBitOr, {3, 3}}, {kBitXor, {0, 3}}};
   for (const DType dtype : AllDTypes()) {
     for (const auto& [reduction, result] : expected) {
@@ -202,17 +207,18 @@ TEST_P(GpuCollectiveTest, GroupsOnTheSameGpusMayCallInAnyOrder) {
     for (int i = 0; i < 20; ++i) other.ExpectUsable(other.groups);
   });
   for (int i = 0; i < 10; ++i) {
-    EXPECT_THAT(Run([&](int rank, auto& first, auto& own) {
-                  const std::array groups = {first, second[rank]};
-                  const std::vector<Operand> values = {own, Put(rank, Row{rank})};
-                  std::vector<Task> tasks;
-                  for (const int which : {(rank + i) % 2, (rank + i + 1) % 2}) {
-                    tasks.push_back(Must(groups[which].AllReduce(values[which], Reduction::kSum, kAsync)));
-                  }
-                  for (const Task& task : tasks) Must(task.Wait());
-                  return Get(rank, values);
-                }),
-                Each(Row{111, 222, 333, 3}));
+    EXPECT_THAT(
+        Run([&](int rank, auto& first, auto& own) {
+          const std::array groups = {first, second[rank]};
+          const std::vector<Operand> values = {own, Put(rank, Row{rank})};
+          std::vector<Task> tasks;
+          for (const int which : {(rank + i) % 2, (rank + i + 1) % 2}) {
+            tasks.push_back(Must(groups[which].AllReduce(values[which], Reduction::kSum, kAsync)));
+          }
+          for (const Task& task : tasks) Must(task.Wait());
+          return Get(rank, values);
+        }),
+        Each(Row{111, 222, 333, 3}));
   }
 }
 
@@ -227,7 +233,9 @@ TEST_P(GpuCollectiveTest, OnlyGlooMixesTheHostAndGpus) {
     if (backend_ == "gloo") {
       EXPECT_EQ(Must(outcome), (Row{0, 1, 2}));
     } else {
-      EXPECT_THAT(outcome, IsMismatch({0}, "ranks 1-2 called all_gather_shared(int32[1]) on a GPU by " + backend_));
+      EXPECT_THAT(
+          outcome,
+          IsMismatch({0}, "ranks 1-2 called all_gather_shared(int32[1]) on a GPU by " + backend_));
     }
   }
   const auto refusals = job_.OnEach([&](int rank) {

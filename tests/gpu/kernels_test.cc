@@ -36,8 +36,10 @@ Bytes Samples(DType dtype) {
   }
   for (size_t i = 0, count = edges.size(); i < count; ++i) edges.push_back(-edges[i]);
   const bool has_doubles = dtype == DType::kFloat64 || dtype == DType::kComplex128;
-  Bytes bytes = has_doubles ? BytesOf(edges) : BytesOf(std::vector<float>(edges.begin(), edges.end()));
-  const Bytes noise = RandomBytes(64 * kKiB, 3), small = BytesOf<int64_t>({1, -1, 257, (1 << 24) + 1});
+  Bytes bytes =
+      has_doubles ? BytesOf(edges) : BytesOf(std::vector<float>(edges.begin(), edges.end()));
+  const Bytes noise = RandomBytes(64 * kKiB, 3),
+              small = BytesOf<int64_t>({1, -1, 257, (1 << 24) + 1});
   bytes.insert(bytes.end(), noise.begin(), noise.end());
   bytes.insert(bytes.end(), small.begin(), small.end());
   return bytes;
@@ -46,12 +48,14 @@ Bytes Samples(DType dtype) {
 TEST_P(KernelTest, EveryCastGivesTheCpusBits) {
   for (const DType from : AllDTypes()) {
     const Bytes samples = Samples(from);
-    const Tensor on_gpu = Upload(gpu_.client, samples, from), on_host = Upload(host_, samples, from);
+    const Tensor on_gpu = Upload(gpu_.client, samples, from),
+                 on_host = Upload(host_, samples, from);
     for (const DType to : AllDTypes()) {
       // Broadcasting takes the general kernel, even where a quicker one serves otherwise.
       for (const Shape& shape : {on_gpu.shape(), Shape{2, on_gpu.numel()}}) {
         if (shape.size() == 2 && !IsNarrowFloat(from) && !IsNarrowFloat(to)) continue;
-        const Tensor result = Must(gpu_.client.Empty(shape, to)), expected = Must(host_.Empty(shape, to));
+        const Tensor result = Must(gpu_.client.Empty(shape, to)),
+                     expected = Must(host_.Empty(shape, to));
         Must(gpu_.client.Copy(on_gpu, result));
         Must(host_.Copy(on_host, expected));
         ASSERT_TRUE(SameBytes(Download(result), Download(expected)))
@@ -84,18 +88,23 @@ TEST_P(KernelTest, ConversionsKeepWithinTheirViewsAtAnyAlignment) {
   using enum DType;
   constexpr int64_t kRoom = 8448;  // A multiple of 16, and more than a block's work.
   const std::vector<int64_t> counts = {1, 3, 7, 8, 9, 23, 24, 25, 40, 4095, 4097, 8192, 8201};
-  for (const auto& [from, to] : {std::pair(kFloat32, kBFloat16), {kFloat16, kFloat32},
-                                 {kFloat32, kFloat8E4M3FN}, {kFloat8E5M2, kBFloat16}, {kInt8, kInt64}}) {
+  for (const auto& [from, to] : {std::pair(kFloat32, kBFloat16),
+                                 {kFloat16, kFloat32},
+                                 {kFloat32, kFloat8E4M3FN},
+                                 {kFloat8E5M2, kBFloat16},
+                                 {kInt8, kInt64}}) {
     const auto convert = [&, from = from, to = to](const DeviceClient& client) {
       const Tensor source = Upload(client, RandomBytes(kRoom * SizeOf(from), 1), from);
       const Tensor result = Guarded(client, {64 * kRoom}, to);
       for (int64_t i = 0; i < 64; ++i) {
         const Shape shape = {counts[i % counts.size()]};
-        Must(client.Copy(Must(source.View(i % 8, shape)), Must(result.View(i * kRoom + i / 8, shape))));
+        Must(client.Copy(Must(source.View(i % 8, shape)),
+                         Must(result.View(i * kRoom + i / 8, shape))));
       }
       return Download(result);
     };
-    EXPECT_TRUE(SameBytes(convert(gpu_.client), convert(host_))) << NameOf(from) << " to " << NameOf(to);
+    EXPECT_TRUE(SameBytes(convert(gpu_.client), convert(host_)))
+        << NameOf(from) << " to " << NameOf(to);
   }
 }
 
@@ -197,7 +206,8 @@ TEST_P(KernelTest, IntervalsTakeAStridedPackedArrayAndAListOnTheGpu) {
   EXPECT_THAT(gpu_.client.SliceIntervals(whole, list, Guarded(host_, {3}, DType::kInt32)),
               IsInvalid("the source is on " + whole.device(), "destination on cpu"));
   gpu_.stream.Fill(Must(list.Map()).data(), std::byte{0x7F}, 16);
-  EXPECT_THAT(gpu_.client.SetIntervals(packed, zeros, list), IsInvalid("interval 0", "out of range"));
+  EXPECT_THAT(gpu_.client.SetIntervals(packed, zeros, list),
+              IsInvalid("interval 0", "out of range"));
 }
 
 TEST_P(KernelTest, OffsetsPassFourGiB) {

@@ -91,7 +91,8 @@ TEST_P(GpuMoveTest, CastsInManyChunksBetweenAnyTwoDevices) {
     for (const DeviceClient& to : devices) {
       if (&from == &to) continue;
       SCOPED_TRACE(from.device() + " to " + to.device());
-      const Tensor guarded = Guarded(to, {count + 2}, kBFloat16), there = Must(guarded.View(1, {count}));
+      const Tensor guarded = Guarded(to, {count + 2}, kBFloat16),
+                   there = Must(guarded.View(1, {count}));
       const Tensor back = Must(from.Empty({count}, kFloat32));
       Must(to.Move(Upload(from, wide, kFloat32), there));
       Must(to.Copy(there, back));

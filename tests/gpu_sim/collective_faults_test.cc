@@ -61,7 +61,8 @@ TEST_P(CollectiveFaultTest, AWaitHoldsTheStreamAndNotTheHost) {
     EXPECT_EQ(reading.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
     sim_.Lift(1, "ccl-hold");
     EXPECT_EQ(reading.get(), BytesOf(Row{6}));
-    for (int rank = 1; rank < 3; ++rank) EXPECT_EQ(job_.ranks[rank].Read(sums[rank]), BytesOf(Row{6}));
+    for (int rank = 1; rank < 3; ++rank)
+      EXPECT_EQ(job_.ranks[rank].Read(sums[rank]), BytesOf(Row{6}));
   }
 }
 
@@ -78,11 +79,14 @@ TEST_P(CollectiveFaultTest, ADeadDaemonAbortsTheOthers) {
 TEST_P(CollectiveFaultTest, AFailureAfterTheWaitComesWithTheNextCallAndFreesTheStream) {
   const std::vector<Array> sums = SumWhileHeld();
   kill(sim_.pid(1), SIGKILL);
-  for (const GpuRank& rank : job_.ranks) EXPECT_TRUE(Eventually([&] { return rank.stream.IsIdle(); }));
+  for (const GpuRank& rank : job_.ranks)
+    EXPECT_TRUE(Eventually([&] { return rank.stream.IsIdle(); }));
   EXPECT_THAT(job_.groups[0].Barrier(), IsPeerLost({2}, "after its wait had returned", "node1"));
-  EXPECT_THAT(job_.groups[0].Barrier().status().message(), testing::Not(testing::HasSubstr("its wait")));
+  EXPECT_THAT(job_.groups[0].Barrier().status().message(),
+              testing::Not(testing::HasSubstr("its wait")));
   EXPECT_THAT(job_.groups[1].Close(), IsPeerLost({2}, "after its wait had returned"));
-  EXPECT_THAT(job_.groups[2].Barrier(), Fails(StatusCode::kUnavailable, "after its wait had returned"));
+  EXPECT_THAT(job_.groups[2].Barrier(),
+              Fails(StatusCode::kUnavailable, "after its wait had returned"));
 }
 
 TEST_P(CollectiveFaultTest, AHangEndsAtTheDeadline) {
@@ -124,7 +128,8 @@ TEST_P(CollectiveFaultTest, AGpuThatFailsInACollectiveEndsTheGroup) {
 TEST_P(CollectiveFaultTest, ARankMayChangeItsGpu) {
   job_.ExpectUsable(job_.groups);
   EXPECT_THAT(job_.OnEach([&](int rank) {
-    const DeviceClient moved(job_.ranks[rank].client, rank == 2 ? "cuda:3" : job_.ranks[rank].client.device());
+    const DeviceClient moved(job_.ranks[rank].client,
+                             rank == 2 ? "cuda:3" : job_.ranks[rank].client.device());
     const Tensor own = Upload(moved, Row{1}, DType::kInt32);
     Must(job_.groups[rank].AllReduce(own));
     return Values<int32_t>(own);

@@ -29,8 +29,9 @@ TEST(DeviceFaultTest, NothingIsOpenedUntilItIsNeeded) {
   ASSERT_EQ(status.gpus_size(), 1);
   EXPECT_EQ(status.gpus(0).device(), "cuda:0");
   EXPECT_THAT(status.gpus(0).uuid(), testing::StartsWith("GPU-03"));
-  EXPECT_THAT(client.Empty({1}, DType::kInt8, {"cuda:0"}),
-              Fails(StatusCode::kUnavailable, "this process's cuda:0", "no device GPU-00", "--gpus"));
+  EXPECT_THAT(
+      client.Empty({1}, DType::kInt8, {"cuda:0"}),
+      Fails(StatusCode::kUnavailable, "this process's cuda:0", "no device GPU-00", "--gpus"));
 }
 
 TEST(DeviceFaultTest, AfterAStickyErrorTheHostAndTheOtherGpuAreStillServed) {
@@ -73,8 +74,10 @@ TEST(DeviceFaultTest, ADeadClientsMemoryIsReleased) {
   EXPECT_THAT(survivor.Empty({50 * kMiB}, DType::kUInt8), Fails(StatusCode::kResourceExhausted));
 
   trainer.process().Signal(SIGKILL);
-  EXPECT_TRUE(StatusBecomes(survivor, [](auto& status) { return MemoryOn(status, "cuda:0").reserved_bytes() == 0; }));
-  EXPECT_TRUE(SameBytes(Download(Must(survivor.Empty({50 * kMiB}, DType::kUInt8))), Bytes(50 * kMiB)));
+  EXPECT_TRUE(StatusBecomes(
+      survivor, [](auto& status) { return MemoryOn(status, "cuda:0").reserved_bytes() == 0; }));
+  EXPECT_TRUE(
+      SameBytes(Download(Must(survivor.Empty({50 * kMiB}, DType::kUInt8))), Bytes(50 * kMiB)));
 }
 
 // Or the memory that the daemon has given back would stay taken.
@@ -111,11 +114,12 @@ Outcome Doctor(std::vector<std::string> variables) {
 TEST(DoctorTest, ReportsAHealthyNode) {
   const Outcome outcome = Doctor({"FERRY_GPUS=1", "FERRY_FLAGCX_LIBRARY=/nowhere/libflagcx.so"});
   EXPECT_EQ(outcome.exit_code, 0) << outcome;
-  EXPECT_THAT(outcome.output,
-              ContainsRegex("^ok +driver +runs CUDA 1[0-9.]+\n"
-                            "ok +cuda:1 +Simulated GPU, sm_80, 16 GiB, compute mode DEFAULT, GPU-01.*\n"
-                            "ok +nccl +NCCL 2[0-9.]+\n"
-                            "absent +flagcx +.*--flagcx_library"));
+  EXPECT_THAT(
+      outcome.output,
+      ContainsRegex("^ok +driver +runs CUDA 1[0-9.]+\n"
+                    "ok +cuda:1 +Simulated GPU, sm_80, 16 GiB, compute mode DEFAULT, GPU-01.*\n"
+                    "ok +nccl +NCCL 2[0-9.]+\n"
+                    "absent +flagcx +.*--flagcx_library"));
 }
 
 TEST(DoctorTest, GivesARemedyForEachProblem) {

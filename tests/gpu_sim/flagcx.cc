@@ -74,38 +74,37 @@ int flagcxGroupEnd(void* comm) {
 
 #define ON_STREAM static_cast<Comm*>(comm), static_cast<Stream*>(stream)
 
-int flagcxAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
-                             void* comm, void* stream) {
+int flagcxAllGather(const void* in, void* out, size_t count, ncclDataType_t type, void* comm,
+                    void* stream) {
   return Add({Call::kAllGather, in, out, count, type}, ON_STREAM);
 }
 
-int flagcxAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
-                             ncclRedOp_t op, void* comm, void* stream) {
+int flagcxAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                    void* comm, void* stream) {
   return Add({Call::kAllReduce, in, out, count, type, op}, ON_STREAM);
 }
 
 int flagcxBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
-                             void* comm, void* stream) {
+                    void* comm, void* stream) {
   return Add({Call::kBroadcast, in, out, count, type, ncclSum, root}, ON_STREAM);
 }
 
-int flagcxReduce(const void* in, void* out, size_t count, ncclDataType_t type,
-                          ncclRedOp_t op, int root, void* comm, void* stream) {
+int flagcxReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                 int root, void* comm, void* stream) {
   return Add({Call::kReduce, in, out, count, type, op, root}, ON_STREAM);
 }
 
 int flagcxReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
-                                 ncclRedOp_t op, void* comm, void* stream) {
+                        ncclRedOp_t op, void* comm, void* stream) {
   return Add({Call::kReduceScatter, in, out, count, type, op}, ON_STREAM);
 }
 
 int flagcxSend(const void* in, size_t count, ncclDataType_t type, int peer, void* comm,
-                        void* stream) {
+               void* stream) {
   return Add({Call::kSend, in, nullptr, count, type, ncclSum, peer}, ON_STREAM);
 }
 
-int flagcxRecv(void* out, size_t count, ncclDataType_t type, int peer, void* comm,
-                        void* stream) {
+int flagcxRecv(void* out, size_t count, ncclDataType_t type, int peer, void* comm, void* stream) {
   return Add({Call::kRecv, nullptr, out, count, type, ncclSum, peer}, ON_STREAM);
 }
 

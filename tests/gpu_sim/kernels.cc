@@ -143,8 +143,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   } header = {};
   std::memcpy(&header, image, sizeof(header));
   if (header.magic != 0xBA55ED50) return Refuse(CUDA_ERROR_INVALID_IMAGE, "it is no fatbin");
-  *module =
-      new CUmod_st{CurrentGpu(), {static_cast<const char*>(image), header.size + header.payload_size}};
+  *module = new CUmod_st{CurrentGpu(),
+                         {static_cast<const char*>(image), header.size + header.payload_size}};
   return CUDA_SUCCESS;
 }
 

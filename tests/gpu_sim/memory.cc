@@ -127,7 +127,8 @@ CUresult Copy(End to, End from, size_t size, CUstream stream) {
   }
   SIM_TRY(Enqueue(stream, [=] {
     const auto destination = to.Find(size), source = from.Find(size);
-    if (!destination || !source) return Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy's memory has gone");
+    if (!destination || !source)
+      return Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy's memory has gone");
     std::memcpy(destination.get(), source.get(), size);
     return CUDA_SUCCESS;
   }));

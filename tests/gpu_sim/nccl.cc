@@ -121,7 +121,8 @@ ncclResult_t ncclGroupStart() {
   return ncclSuccess;
 }
 
-// The kernel reaches its stream only after this has returned, as when NCCL first connects to a peer.
+// The kernel reaches its stream only after this has returned, as when NCCL first connects to a
+// peer.
 ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return ncclInvalidUsage;
   if (--group.depth > 0 || group.comm == nullptr) return ncclSuccess;

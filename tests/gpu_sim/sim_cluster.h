@@ -32,7 +32,9 @@ class SimCluster {
   // `last_node` are further variables for node 1.
   explicit SimCluster(std::vector<std::string> flags = {}, std::vector<std::string> last_node = {})
       : cluster_(Must(LocalCluster::Start(
-            {.nodes = 2, .flags = std::move(flags), .program = kDaemonProgram,
+            {.nodes = 2,
+             .flags = std::move(flags),
+             .program = kDaemonProgram,
              .environment = [&](int node) {
                std::vector<std::string> variables = NodeEnvironment(node);
                variables.push_back("GPU_SIM_FAULTS=" + faults_.Path(""));
@@ -46,7 +48,8 @@ class SimCluster {
   // README.md lists the faults. One lasts until it is lifted.
   void Tell(int node, const std::string& fault) const { faults_.Write(FileOf(node, fault), ""); }
   bool Meets(int node, const std::string& fault) const {
-    return Eventually([&] { return std::filesystem::exists(faults_.Path(FileOf(node, fault) + ".met")); });
+    return Eventually(
+        [&] { return std::filesystem::exists(faults_.Path(FileOf(node, fault) + ".met")); });
   }
   void Lift(int node, const std::string& fault) const {
     for (const char* suffix : {"", ".met"}) {

@@ -13,8 +13,10 @@ bool FullSize() { return std::getenv("FERRY_TEST_FULL") != nullptr; }
 absl::Time Deadline() { return absl::Now() + absl::Seconds(FullSize() ? 600 : 60); }
 
 std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags) {
-  return Must(
-      LocalCluster::Start({.nodes = nodes, .flags = std::move(flags), .program = kDaemonProgram, .environment = NodeEnvironment}));
+  return Must(LocalCluster::Start({.nodes = nodes,
+                                   .flags = std::move(flags),
+                                   .program = kDaemonProgram,
+                                   .environment = NodeEnvironment}));
 }
 
 LocalCluster& SharedCluster() {

@@ -23,7 +23,8 @@ absl::Time Deadline();
 
 std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags = {});
 
-// The nodes that all tests of a binary share; see places.h. Tests that harm daemons start their own.
+// The nodes that all tests of a binary share; see places.h. Tests that harm daemons start their
+// own.
 LocalCluster& SharedCluster();
 
 ConnectOptions OptionsFor(const LocalCluster& cluster, int node, Access access);

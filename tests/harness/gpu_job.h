@@ -19,9 +19,10 @@ struct GpuRank {
   GpuRank(const LocalCluster& cluster, const Place& place)
       : stream(place.gpu.value()),
         client(Must(Client::Connect({.address = cluster.addresses()[place.node],
-                                     .current_stream = [handle = stream.handle(), place](int gpu) {
-                                       return gpu == place.gpu ? handle : nullptr;
-                                     }})),
+                                     .current_stream =
+                                         [handle = stream.handle(), place](int gpu) {
+                                           return gpu == place.gpu ? handle : nullptr;
+                                         }})),
                place.Device(Access::kLocal)) {}
 
   template <typename T>
@@ -40,7 +41,8 @@ struct GpuRank {
 };
 
 struct GpuJob {
-  GpuJob(const LocalCluster& cluster, const std::vector<Place>& places, const std::string& backend) {
+  GpuJob(const LocalCluster& cluster, const std::vector<Place>& places,
+         const std::string& backend) {
     for (const Place& place : places) ranks.emplace_back(cluster, place);
     groups = Join(backend);
   }
@@ -70,7 +72,8 @@ struct GpuJob {
   // Of a sum in `group` to which each rank gives one bit.
   void ExpectUsable(const std::vector<Group>& group) const {
     EXPECT_THAT(OnEach([&](int rank) {
-                  const Tensor bit = Upload<int32_t>(ranks[rank].client, {1 << rank}, DType::kInt32);
+                  const Tensor bit =
+                      Upload<int32_t>(ranks[rank].client, {1 << rank}, DType::kInt32);
                   Must(group[rank].AllReduce(bit));
                   return Values<int32_t>(bit)[0];
                 }),

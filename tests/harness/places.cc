@@ -33,8 +33,9 @@ std::vector<std::string> NodeEnvironment(int node) {
             "NCCL_NET=Socket", "NCCL_SOCKET_IFNAME=lo"};
   }
   if (node == 0) return {"FERRY_GPUS=0,1", "NCCL_SOCKET_IFNAME=lo"};
-  return {absl::StrCat("CUDA_VISIBLE_DEVICES=", Gpus()[3]->info().uuid, ",", Gpus()[2]->info().uuid),
-          "NCCL_SOCKET_IFNAME=lo"};
+  return {
+      absl::StrCat("CUDA_VISIBLE_DEVICES=", Gpus()[3]->info().uuid, ",", Gpus()[2]->info().uuid),
+      "NCCL_SOCKET_IFNAME=lo"};
 }
 
 Place Place::FirstOn(int node) { return PlaceRanks({node}, "gloo").value()[0]; }

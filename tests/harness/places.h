@@ -1,8 +1,8 @@
 // Where tests put their tensors: on the host, or, if $TEST_GPU_BACKENDS lists any, on GPUs.
 //
-// With four GPUs the shared cluster is then two daemons of two, the second of which numbers its GPUs
-// differently from the tests. With fewer it is three daemons on the first GPU, which NCCL takes for
-// three hosts.
+// With four GPUs the shared cluster is then two daemons of two, the second of which numbers its
+// GPUs differently from the tests. With fewer it is three daemons on the first GPU, which NCCL
+// takes for three hosts.
 #pragma once
 
 #include <optional>

@@ -18,7 +18,8 @@ void Report(const absl::Status& status) {
             << absl::StrJoin(ranks, " ") << " " << status.message() << std::endl;
 }
 
-absl::Status GatherAndCheck(const DeviceClient& client, const Group& group, const GatherCase& gather) {
+absl::Status GatherAndCheck(const DeviceClient& client, const Group& group,
+                            const GatherCase& gather) {
   const int64_t count = ElementCount(gather.shape), width = SizeOf(gather.dtype);
   const auto input_of = [&](int rank) { return RandomBytes(count * width, gather.seed + rank); };
   const Tensor input = Upload(client, input_of(group.rank()), gather.shape, gather.dtype);
@@ -41,8 +42,8 @@ absl::Status GatherAndCheck(const DeviceClient& client, const Group& group, cons
     return absl::DataLossError("not done, or a wrong list");
   }
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (parts[rank].shape() != gather.shape || parts[rank].dtype() != gather.dtype || parts[rank].device() != client.device() ||
-        Download(parts[rank]) != input_of(rank)) {
+    if (parts[rank].shape() != gather.shape || parts[rank].dtype() != gather.dtype ||
+        parts[rank].device() != client.device() || Download(parts[rank]) != input_of(rank)) {
       return absl::DataLossError(absl::StrFormat("the output from rank %d is wrong", rank));
     }
   }
@@ -106,5 +107,6 @@ void Serve(const DeviceClient& client) {
 }  // namespace ferry
 
 int main(int, char** argv) {
-  ferry::Serve({ferry::Must(ferry::Client::Connect({.address = argv[1], .token = argv[2]})), argv[3]});
+  ferry::Serve(
+      {ferry::Must(ferry::Client::Connect({.address = argv[1], .token = argv[2]})), argv[3]});
 }

@@ -14,6 +14,9 @@ import tensorferry as ferry
 
 PATIENCE = 60
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
 INTEGERS = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -25,6 +28,19 @@ def connect(cluster, node, remote=False, namespace=None):
     if remote:
         return ferry.connect(cluster.tcp_addresses[node], cluster.token, namespace)
     return ferry.connect(cluster.addresses[node], namespace=namespace)
+
+
+def gpu_cluster(gpu_count):
+    """Two daemons. NCCL takes them for two hosts if their ranks must share a GPU."""
+
+    def environment(node):
+        variables = {"NCCL_SOCKET_IFNAME": "lo"}
+        if gpu_count == 1:
+            variables |= {"NCCL_HOSTID": f"node{node}", "NCCL_NET": "Socket"}
+            variables |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+        return variables
+
+    return ferry.LocalCluster(nodes=2, environment=environment)
 
 
 def in_threads(function, items):

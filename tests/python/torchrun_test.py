@@ -5,10 +5,7 @@ import sys
 
 import pytest
 
-from harness import output_of, run, started
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+from harness import TORCHRUN, output_of, run, started
 
 
 @pytest.fixture(scope="module")

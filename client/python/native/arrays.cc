@@ -67,7 +67,8 @@ absl::StatusOr<Array> Import(nb::handle object) {
                .shape = {imported->shape_ptr(), imported->shape_ptr() + imported->ndim()},
                .strides = {imported->stride_ptr(), imported->stride_ptr() + imported->ndim()},
                .read_only = !writable.is_valid(),
-               .owner = DroppableAnywhere(imported), .gpu = gpu};
+               .owner = DroppableAnywhere(imported),
+               .gpu = gpu};
 }
 
 absl::StatusOr<Array> Reinterpret(Array array, DType dtype) {

@@ -52,11 +52,13 @@ struct Cluster {
 void BindCluster(nb::module_& module) {
   nb::class_<Cluster>(module, "LocalCluster")
       .def_static("start",
-                  [](int nodes, std::vector<std::string> flags, const nb::bytes& program, const std::vector<std::vector<nb::bytes>>& environments) {
+                  [](int nodes, std::vector<std::string> flags, const nb::bytes& program,
+                     const std::vector<std::vector<nb::bytes>>& environments) {
                     std::vector<std::vector<std::string>> by_node;
                     for (const auto& entries : environments) by_node.push_back(AsStrings(entries));
-                    const LocalClusterOptions options = {nodes, std::move(flags), program.c_str(),
-                                                         [&](int node) { return by_node.at(node); }};
+                    const LocalClusterOptions options = {
+                        nodes, std::move(flags), program.c_str(),
+                        [&](int node) { return by_node.at(node); }};
                     const std::shared_ptr<LocalCluster> cluster =
                         Await([&] { return LocalCluster::Start(options); });
                     return Cluster{cluster->addresses(), cluster->tcp_addresses(), cluster->token(),

@@ -78,7 +78,8 @@ void* CurrentStream(int gpu) {
   uintptr_t stream = 0;
   try {
     if (PyErr_Occurred() == nullptr) {
-      stream = nb::cast<uintptr_t>(nb::module_::import_("tensorferry.streams").attr("current")(gpu));
+      stream =
+          nb::cast<uintptr_t>(nb::module_::import_("tensorferry.streams").attr("current")(gpu));
     }
   } catch (nb::python_error& error) {
     error.restore();

@@ -45,8 +45,10 @@ void BindGroup(nb::module_& module) {
   nb::class_<Task>(module, "Task")
       .def("wait", [](const Task& self,
                       double timeout) { Await([&] { return self.Wait(absl::Seconds(timeout)); }); })
-      .def("synchronize", [](const Task& self, double timeout) {
-        Await([&] { return self.Synchronize(absl::Seconds(timeout)); }); })
+      .def("synchronize",
+           [](const Task& self, double timeout) {
+             Await([&] { return self.Synchronize(absl::Seconds(timeout)); });
+           })
       .def("done", &Task::done)
       .def("cancel", [](const Task& self) { WithoutGil([&] { self.Cancel(); }); })
       .def("source_rank", &Task::source_rank);

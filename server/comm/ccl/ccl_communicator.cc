@@ -89,17 +89,20 @@ class CclCommunicator : public Communicator {
         round.stop));
   }
 
-  // Every group takes its nodes' turns in the order of the nodes' ids, so no two wait for each other.
+  // Every group takes its nodes' turns in the order of the nodes' ids, so no two wait for each
+  // other.
   absl::StatusOr<GpuTurns::Turn> AwaitTurn(const Round& round) {
     const auto self = std::ranges::find(turn_order_, placement_.self);
     std::byte baton{};
     if (self != turn_order_.begin()) {
-      FERRY_RETURN_IF_ERROR(transport_->Transfer(round.tag, {}, {{self[-1], &baton, 1}}, kNoTimeout));
+      FERRY_RETURN_IF_ERROR(
+          transport_->Transfer(round.tag, {}, {{self[-1], &baton, 1}}, kNoTimeout));
     }
     GpuTurns::Turn turn = backends_.turns.Take(round.gpus, round.stop);
     if (turn == nullptr) return absl::CancelledError("stopped");
     if (self + 1 != turn_order_.end()) {
-      FERRY_RETURN_IF_ERROR(transport_->Transfer(round.tag, {{self[1], &baton, 1}}, {}, kNoTimeout));
+      FERRY_RETURN_IF_ERROR(
+          transport_->Transfer(round.tag, {{self[1], &baton, 1}}, {}, kNoTimeout));
     }
     Readiness barrier;
     FERRY_RETURN_IF_ERROR(Disseminate(placement_, transport_.get(), round.tag, barrier));
@@ -138,12 +141,14 @@ class CclCommunicator : public Communicator {
     for (int node = 0; node < placement_.node_count(); ++node) {
       const std::vector<int>& ranks = placement_.ranks[node];
       const std::vector<std::string> lines = absl::StrSplit(answers[node], '\n');
-      if (lines.size() != ranks.size() + 1) return absl::DataLossError("a peer sent a malformed roll");
+      if (lines.size() != ranks.size() + 1)
+        return absl::DataLossError("a peer sent a malformed roll");
       if (lines[0] != version) {
         return MismatchError(
-            absl::StrFormat("the daemon of %s has %s %s, and that of %s has %s; install one release",
-                            FormatRanks(placement_.ranks[0]), name, Printable(version, 40),
-                            FormatRanks(ranks), Printable(lines[0], 40)),
+            absl::StrFormat(
+                "the daemon of %s has %s %s, and that of %s has %s; install one release",
+                FormatRanks(placement_.ranks[0]), name, Printable(version, 40), FormatRanks(ranks),
+                Printable(lines[0], 40)),
             ranks);
       }
       for (size_t i = 0; i < ranks.size(); ++i) ranks_by_gpu[lines[i + 1]].push_back(ranks[i]);
@@ -152,9 +157,10 @@ class CclCommunicator : public Communicator {
       if (ranks.size() == 1) continue;
       std::ranges::sort(ranks);
       return MismatchError(
-          absl::StrFormat("%s share %s, and %s allows one rank on a GPU; give each its own, or join "
-                          "with backend gloo, which stages GPU tensors through the host",
-                          FormatRanks(ranks), Printable(gpu, 200), name),
+          absl::StrFormat(
+              "%s share %s, and %s allows one rank on a GPU; give each its own, or join "
+              "with backend gloo, which stages GPU tensors through the host",
+              FormatRanks(ranks), Printable(gpu, 200), name),
           ranks);
     }
     return absl::OkStatus();

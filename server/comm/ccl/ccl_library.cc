@@ -157,8 +157,9 @@ absl::StatusOr<CclLibrary> OpenFlagcx(const std::string& path) {
     static constexpr auto kKinds = std::to_array<absl::string_view>(
         {"", "device error", "system error", "internal error", "invalid argument", "invalid usage",
          "remote error", "", "error of the maker's library", "not supported"});
-    return absl::StrCat(result > 0 && result < std::ssize(kKinds) ? kKinds[result] : "unknown error",
-                        " (", result, "; FLAGCX_DEBUG=INFO tells more)");
+    return absl::StrCat(
+        result > 0 && result < std::ssize(kKinds) ? kKinds[result] : "unknown error", " (", result,
+        "; FLAGCX_DEBUG=INFO tells more)");
   };
   return library;
 }

@@ -37,8 +37,10 @@ struct CclLibrary {
   Result (*close)(Comm) = nullptr;  // For one that has no work and no error.
 
   Result (*all_gather)(const void*, void*, size_t, int type, Comm, StreamArgument) = nullptr;
-  Result (*all_reduce)(const void*, void*, size_t, int type, int op, Comm, StreamArgument) = nullptr;
-  Result (*broadcast)(const void*, void*, size_t, int type, int root, Comm, StreamArgument) = nullptr;
+  Result (*all_reduce)(const void*, void*, size_t, int type, int op, Comm,
+                       StreamArgument) = nullptr;
+  Result (*broadcast)(const void*, void*, size_t, int type, int root, Comm,
+                      StreamArgument) = nullptr;
   Result (*reduce)(const void*, void*, size_t, int type, int op, int root, Comm,
                    StreamArgument) = nullptr;
   Result (*reduce_scatter)(const void*, void*, size_t, int type, int op, Comm,

@@ -8,7 +8,16 @@
 namespace ferry::server {
 
 struct CclCall {
-  enum class Kind { kAllGather, kAllReduce, kBroadcast, kReduce, kReduceScatter, kSend, kRecv, kCopy };
+  enum class Kind {
+    kAllGather,
+    kAllReduce,
+    kBroadcast,
+    kReduce,
+    kReduceScatter,
+    kSend,
+    kRecv,
+    kCopy
+  };
 
   Kind kind = Kind::kCopy;
   const std::byte* in = nullptr;

@@ -12,8 +12,8 @@
 
 namespace ferry::server {
 
-// One rank's communicator in NCCL or FlagCX. Its calls are made on its GPU's issuing thread, and its
-// owner must hold that GPU's turn. Start() and Issue() do not block, and end soon after a stop
+// One rank's communicator in NCCL or FlagCX. Its calls are made on its GPU's issuing thread, and
+// its owner must hold that GPU's turn. Start() and Issue() do not block, and end soon after a stop
 // request. After that or an error, the GPU may still be at work, and only Release() ends that.
 class CclRank : public std::enable_shared_from_this<CclRank> {
  public:

@@ -11,9 +11,9 @@
 
 namespace ferry::server {
 
-// Lets one group at a time use NCCL or FlagCX on a GPU. Two groups' kernels can deadlock if two GPUs
-// launch them in different orders, and the libraries allow no parallel calls for one GPU. Any thread
-// may use it.
+// Lets one group at a time use NCCL or FlagCX on a GPU. Two groups' kernels can deadlock if two
+// GPUs launch them in different orders, and the libraries allow no parallel calls for one GPU. Any
+// thread may use it.
 class GpuTurns {
  public:
   using Gpus = std::set<DeviceId>;

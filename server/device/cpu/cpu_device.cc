@@ -21,7 +21,7 @@ class CpuDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Queue>> NewQueue() override { return NewCpuQueue(threads_); }
 
- absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
     return InvalidArgument("%s has no events; give a GPU", id_.ToString());
   }
 

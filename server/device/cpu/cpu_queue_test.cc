@@ -32,7 +32,9 @@ TEST(CpuQueueTest, SplitsIntervalsByBytesHoweverManyThereAre) {
     }
     const auto plan = std::make_shared<IntervalPlan>(
         Must(IntervalPlan::Make(intervals, 2 * kMiB, IntervalPlan::Direction::kSlice)));
-    EXPECT_EQ(BytesOfOneChunk(IntervalsKernel{plan, {whole.data(), DType::kInt32}, packed.data()}, packed), kMiB)
+    EXPECT_EQ(BytesOfOneChunk(IntervalsKernel{plan, {whole.data(), DType::kInt32}, packed.data()},
+                              packed),
+              kMiB)
         << length;
   }
 }

@@ -13,7 +13,9 @@ class CudaEvent : public Event {
  public:
   explicit CudaEvent(std::unique_ptr<cuda::Event> event) : event_(std::move(event)) {}
 
-  static cuda::Event& Of(const Event& event) { return *static_cast<const CudaEvent&>(event).event_; }
+  static cuda::Event& Of(const Event& event) {
+    return *static_cast<const CudaEvent&>(event).event_;
+  }
 
   absl::StatusOr<std::string> Export() const override { return event_->Export(); }
 

@@ -86,8 +86,9 @@ void Move(const CudaEngines& engines, const TensorView& from, const TensorView& 
     if (source == nullptr) return Upload(engines, chunk, std::move(carried));
     Fetch(engines, *source, chunk, std::move(carried));
   };
-  const int64_t width = source != nullptr && inward ? SizeOf(from.dtype)
-                                                    : std::min(SizeOf(from.dtype), SizeOf(to.dtype));
+  const int64_t width = source != nullptr && inward
+                            ? SizeOf(from.dtype)
+                            : std::min(SizeOf(from.dtype), SizeOf(to.dtype));
   engines.pipeline.Run(to.numel(), Pipeline::kChunkBytes / width, carry, std::move(stop),
                        std::move(done));
 }

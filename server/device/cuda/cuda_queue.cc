@@ -22,8 +22,9 @@ void Run(const CudaEngines& engines, WaitKernel kernel, std::stop_token stop, Do
 
 void Run(const CudaEngines& engines, PrepareKernel kernel, std::stop_token, Done done) {
   if (!kernel.zero) return done(engines.gpu.failure());
-  engines.issuer.Run([kernel](cuda::Stream& stream) { return stream.Zero(kernel.data, kernel.size); },
-                     std::move(done));
+  engines.issuer.Run(
+      [kernel](cuda::Stream& stream) { return stream.Zero(kernel.data, kernel.size); },
+      std::move(done));
 }
 
 void Run(const CudaEngines& engines, const CopyKernel& kernel, std::stop_token stop, Done done) {
@@ -54,7 +55,8 @@ void Run(const CudaEngines& engines, IntervalsKernel kernel, std::stop_token sto
     std::ranges::copy(runs, reinterpret_cast<IntervalPlan::Run*>(slot.pinned));
     engines.issuer.Run(
         [kernel, runs, slot](cuda::Stream& stream) {
-          FERRY_RETURN_IF_ERROR(stream.Copy(slot.on_gpu, slot.pinned, std::ssize(runs) * kRunBytes));
+          FERRY_RETURN_IF_ERROR(
+              stream.Copy(slot.on_gpu, slot.pinned, std::ssize(runs) * kRunBytes));
           return cuda::CopyIntervals(stream, kernel.plan->direction(), runs, slot.on_gpu,
                                      {kernel.whole.data, kernel.whole.dtype, kernel.whole.shape},
                                      kernel.packed);

@@ -67,7 +67,8 @@ void Issuer::Work() {
     if (jobs.empty()) wake_.wait(lock, [this] { return stopping_ || !arrived_.empty(); });
     if (jobs.empty() && arrived_.empty()) return;
     if (const Clock::duration quiet = Clock::now() - last_change; quiet > kSpin) {
-      wake_.wait_for(lock, std::min(quiet / 16, kLongestPause), [this] { return !arrived_.empty(); });
+      wake_.wait_for(lock, std::min(quiet / 16, kLongestPause),
+                     [this] { return !arrived_.empty(); });
     }
     const bool any_arrived = !arrived_.empty();
     jobs.splice(jobs.end(), arrived_);

@@ -31,7 +31,8 @@ absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(cuda::Gpu& gpu) {
   FERRY_ASSIGN_OR_RETURN(pipeline->pinned_, gpu.AllocatePinned(kSlotCount * kChunkBytes));
   FERRY_ASSIGN_OR_RETURN(pipeline->on_gpu_, gpu.Allocate(kSlotCount * kChunkBytes));
   for (int64_t offset = 0; offset < kSlotCount * kChunkBytes; offset += kChunkBytes) {
-    pipeline->free_.push_back({pipeline->pinned_.get() + offset, pipeline->on_gpu_->data() + offset});
+    pipeline->free_.push_back(
+        {pipeline->pinned_.get() + offset, pipeline->on_gpu_->data() + offset});
   }
   return pipeline;
 }

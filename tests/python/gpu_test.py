@@ -1,0 +1,143 @@
+"""The package on GPUs, real or simulated, with no PyTorch."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tensorferry as ferry
+from harness import Job, connect, gpu_cluster, run
+from own_gpu import Array, Stream, described_by, gpu_count
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with gpu_cluster(gpu_count()) as running:
+        yield running
+
+
+@pytest.fixture
+def local(cluster):
+    with connect(cluster, 0) as client:
+        yield client
+
+
+def is_simulated(client):
+    client.empty(0, "uint8", "cuda:0")
+    return client.status()["gpus"][0]["model"] == "Simulated GPU"
+
+
+def test_tensors_move_and_are_copied_for_numpy(client):
+    tensor = client.tensor(np.arange(6.0).reshape(2, 3), device="cuda:0")
+    assert tensor.device == client.tensor(tensor).device == "cuda:0"
+    halves = client.zeros((2, 3), "float16", "cuda:0")
+    client.move(tensor, halves)
+    assert tensor.numel() == 0 and np.asarray(halves).tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert np.from_dlpack(halves, device="cpu").sum() == 15
+    with pytest.raises(ferry.InvalidArgument, match="without a copy"):
+        np.asarray(halves, copy=False)
+    assert halves.to_("cpu").device == "cpu" and halves.numpy().sum() == 15
+
+
+def test_dlpack_gives_the_gpus_own_memory(local):
+    values = np.arange(5, dtype=np.int32)
+    tensor, stream = local.tensor(values, "cuda:0"), Stream(0)
+    capsule = tensor.__dlpack__(stream=stream.handle)
+    head = described_by(capsule)
+    assert tensor.__dlpack_device__() == (head.device_type, head.device_id) == (2, 0)
+    assert stream.read(head.data, values).tolist() == [0, 1, 2, 3, 4]
+    with ferry.use_stream(stream.handle):
+        stream.copy(head.data, head.data + 16, 4)
+        assert tensor.numpy().tolist() == [4, 1, 2, 3, 4]
+
+
+def test_another_librarys_arrays_serve_in_every_op(local):
+    stream = Stream(0)
+    with ferry.use_stream(stream.handle):
+        whole = Array(stream, np.arange(8, dtype=np.float32))
+        packed = local.slice_intervals(whole, [(6, 8), (1, 2)])
+        assert whole.asked_for_stream == stream.handle
+        assert (packed.device, packed.numpy().tolist()) == ("cuda:0", [6, 7, 1])
+        local.set_intervals(packed, whole, [(0, 3)])
+        codes = Array(stream, np.zeros(8, np.uint8))
+        local.convert_fp8(whole, codes)
+        assert codes.tolist() == [0x4C, 0x4E, 0x38, 0x44, 0x48, 0x4A, 0x4C, 0x4E]
+        host = np.zeros(8, np.int64)
+        local.move(whole, host)
+        assert host.tolist() == [6, 7, 1, 3, 4, 5, 6, 7]
+        assert local.tensor(whole).device == "cuda:0"
+
+
+def test_the_stream_is_pytorchs_current_one_unless_another_is_chosen(local, monkeypatch):
+    stream, chosen = Stream(0), Stream(0)
+    array = Array(stream, np.ones(1))
+    array.tolist()
+    local.tensor(array)
+    assert array.asked_for_stream == 1
+
+    def current_stream(gpu):
+        return SimpleNamespace(cuda_stream={0: stream.handle}[gpu])
+
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=current_stream)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, Tensor=()))
+    local.tensor(array)
+    assert array.asked_for_stream == stream.handle
+    with ferry.use_stream(chosen.handle):
+        local.tensor(array)
+    assert array.asked_for_stream == chosen.handle
+
+
+def test_collectives_of_arrays_by_nccl(cluster):
+    def work(group):
+        stream = Stream(group.rank % gpu_count())
+        with ferry.use_stream(stream.handle):
+            x, gathered = Array(stream, np.full(3, group.rank + 1.0)), []
+            group.all_gather(gathered, x)
+            task = group.all_reduce(x, sync_op=False)
+            task.wait()
+            total = x.tolist()
+            task.synchronize()
+            assert task.done() and gathered[0].device == f"cuda:{stream.gpu}"
+            return total, [part.numpy()[0] for part in gathered]
+
+    with Job(cluster, [0, 1]) as job:
+        assert job.run(work) == [([3, 3, 3], [1, 2])] * 2
+
+
+def test_the_embedded_daemon_serves_gpus_that_its_starter_does_not_see(folder):
+    if gpu_count() < 2 or "CUDA_VISIBLE_DEVICES" in os.environ:
+        pytest.skip("it needs two GPUs, and all of the host's")
+    program = """
+        import tensorferry as ferry
+        client = ferry.connect()
+        print(client.zeros(1, "uint8", "cuda:0").device, client.status()["gpus"][0]["device"])
+    """
+    variables = {"FERRY_SOCKET": str(folder / "s"), "FERRY_EXIT_WHEN_IDLE": "1s"}
+    assert run(program, CUDA_VISIBLE_DEVICES="1", **variables) == "cuda:0 cuda:1\n"
+
+
+def test_health_shows_a_failed_gpu(local, folder):
+    if not is_simulated(local):
+        pytest.skip("only the simulator can be told to fail")
+    grpc = pytest.importorskip("grpc")
+    with (
+        ferry.LocalCluster(environment=lambda _: {"GPU_SIM_FAULTS": str(folder)}) as cluster,
+        connect(cluster, 0) as client,
+        grpc.insecure_channel(cluster.tcp_addresses[0], [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+
+        def serving(*services):
+            check = channel.unary_unary("/grpc.health.v1.Health/Check")
+            asked = [bytes([10, len(name)]) + name.encode() for name in services]
+            return [check(request, timeout=60) == b"\x08\x01" for request in asked]
+
+        tensors = [client.zeros(1, dtype, "cuda:0") for dtype in ("int8", "int16")]
+        client.zeros(1, "int8", "cuda:1")
+        assert serving("", "gpus", "cuda:0", "cuda:1") == [True] * 4
+        Path(folder, f"kernel-fault.{cluster.pids[0]}").touch()
+        with pytest.raises(ferry.Unavailable, match="cuda:0 has failed"):
+            client.move(*tensors)
+        assert serving("", "gpus", "cuda:0", "cuda:1") == [True, False, False, True]

@@ -13,7 +13,7 @@ DAEMON = os.fsencode(_FOLDER / "ferryd")
 
 
 def daemon_variables() -> dict[str, str]:
-    """Points a daemon at the NCCL that pip installs with PyTorch, where the loader does not look."""
+    """Points a daemon at the NCCL that pip installs with PyTorch, which the loader misses."""
     name = "FERRY_NCCL_LIBRARY"
     if name in os.environ:
         return {name: os.environ[name]}

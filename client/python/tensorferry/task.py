@@ -27,9 +27,9 @@ class Task(Generic[Result]):
 
         If `timeout` passes first, this raises `Timeout`, and the task goes on, as after Ctrl-C.
 
-        If NCCL or FlagCX carries tensors that the current stream can see, this blocks only until the
-        collective is launched, and has that stream wait for it. Should it then fail, the client's
-        next op or read raises that error.
+        If NCCL or FlagCX carries tensors that the current stream can see, this blocks only until
+        the collective is launched, and has that stream wait for it. Should it then fail, the
+        client's next op or read raises that error.
         """
         self._task.wait(_limit(timeout))
         return self._result()

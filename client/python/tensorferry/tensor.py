@@ -78,7 +78,7 @@ class Tensor:
     def torch(self) -> TorchTensor:
         """A view, or a copy on the CPU if the daemon is remote.
 
-        This waits for earlier ops on the tensor. Wait for later ones before touching the view again.
+        This waits for earlier ops on the tensor. Wait for later ones before using the view again.
         """
         return as_torch(self._handle.view() if self._is_local else self._handle.copy())
 

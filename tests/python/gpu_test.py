@@ -120,8 +120,8 @@ def test_the_embedded_daemon_serves_gpus_that_its_starter_does_not_see(folder):
 
 
 def test_health_shows_a_failed_gpu(local, folder):
-    if not is_simulated(local):
-        pytest.skip("only the simulator can be told to fail")
+    if not is_simulated(local) or gpu_count() < 2:
+        pytest.skip("this needs two simulated GPUs")
     grpc = pytest.importorskip("grpc")
     with (
         ferry.LocalCluster(environment=lambda _: {"GPU_SIM_FAULTS": str(folder)}) as cluster,

@@ -68,6 +68,9 @@ absl::Status Run(int argc, const char* const* argv) {
   RaiseDescriptorLimit();
   // NCCL would listen on a fixed port, unasked, where a trainer's own NCCL may want to.
   setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);
+  // Before 2.23, NCCL would write to the tensors of this process's other GPUs, with no access to
+  // them.
+  setenv("NCCL_P2P_DIRECT_DISABLE", "1", /*overwrite=*/0);
 
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(flags.server));
   absl::PrintF("ferryd ready socket=%s listen=%s\n", flags.server.socket,

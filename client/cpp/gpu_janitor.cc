@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <map>
@@ -18,6 +19,7 @@ using Held = std::shared_ptr<void>;
 
 constexpr std::chrono::seconds kAWhile(2);
 constexpr std::chrono::seconds kLongestFlush(10);
+constexpr std::chrono::milliseconds kRetryPause(100);
 
 struct Janitor {
   // Never destroyed, like its thread.
@@ -53,10 +55,13 @@ struct Janitor {
       sweeping = true;
       lock.unlock();
       expired.clear();
-      // After an error the GPU runs nothing more.
-      for (auto& [gpu, held] : due) gpu->Synchronize().IgnoreError();
-      due.clear();
+      // A GPU that has failed runs nothing more. One that is capturing a graph refuses for now.
+      std::erase_if(due, [](const auto& entry) {
+        return entry.first->Synchronize().ok() || !entry.first->failure().ok();
+      });
+      if (!due.empty()) std::this_thread::sleep_for(kRetryPause);
       lock.lock();
+      for (auto& [gpu, held] : due) std::ranges::move(held, std::back_inserter(in_use[gpu]));
       sweeping = false;
       changed.notify_all();
     }

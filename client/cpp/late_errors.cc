@@ -1,11 +1,31 @@
 #include "client/cpp/late_errors.h"
 
+#include <unistd.h>
+
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 namespace ferry::internal {
+namespace {
+
+// Of all clients. A program that exits with one would end the group under its peers.
+std::atomic<int> running_count = 0;
+
+void AwaitAllAtExit() {
+  static const pid_t kProcess = getpid();
+  [[maybe_unused]] static const int kRegistered = std::atexit([] {
+    if (getpid() != kProcess) return;  // A forked child has no thread that could settle them.
+    for (int count = running_count; count > 0; count = running_count) running_count.wait(count);
+  });
+}
+
+}  // namespace
 
 void LateErrors::Expect(uint64_t group_id) {
+  AwaitAllAtExit();
+  ++running_count;
   const std::lock_guard lock(mutex_);
   running_.insert(group_id);
 }
@@ -21,6 +41,8 @@ void LateErrors::Settle(uint64_t group_id, const absl::Status& outcome) {
   running_.erase(running_.find(group_id));
   error_.Update(error);
   settled_.notify_all();
+  --running_count;
+  running_count.notify_all();
 }
 
 void LateErrors::Await(std::optional<uint64_t> group_id) {

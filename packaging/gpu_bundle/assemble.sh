@@ -18,7 +18,8 @@ install packaging/gpu_bundle/run "$bundle"
 cd "$bundle"
 mkdir lib pytest "$package/bin"
 ln -sr server/ferryd client/cli/ferry "$package/bin"
-cp -r "$venv"/lib/python3*/site-packages/{pytest,_pytest,py.py,pluggy,iniconfig,packaging,pygments} pytest
+cp -r "$venv"/lib/python3*/site-packages/{pytest,_pytest,py.py,pluggy,iniconfig,packaging,pygments} \
+  "$venv"/lib/python3*/site-packages/{exceptiongroup,typing_extensions.py} pytest # These for Python 3.10.
 find pytest -name __pycache__ -prune -exec rm -r {} +
 
 # The C and C++ libraries are the host's, because its driver and its Python use them too.

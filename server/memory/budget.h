@@ -47,6 +47,11 @@ class Budget {
   // ResourceExhausted if the bytes do not fit, even after reclaiming.
   absl::StatusOr<Charge> Reserve(int64_t bytes);
 
+  // For when the memory itself has run out, below the limit.
+  void Reclaim() const {
+    if (reclaim_) reclaim_();
+  }
+
   int64_t limit() const { return limit_; }
   int64_t reserved() const { return reserved_; }
 

@@ -39,7 +39,9 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   const int64_t roomy = std::clamp(shared_bytes_ / 2, kSmallestSharedArena, kLargestSharedArena);
   absl::StatusOr<Entry> entry = NewEntry(shared ? std::max(roomy, block_size) : block_size, shared);
   if (!entry.ok()) {
-    Trim();  // Empty arenas hold descriptors too.
+    // Empty arenas, of any client, also hold descriptors and a GPU's memory.
+    Trim();
+    budget_.Reclaim();
     entry = NewEntry(block_size, shared);
   }
   FERRY_RETURN_IF_ERROR(entry.status());

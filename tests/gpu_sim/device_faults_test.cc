@@ -89,6 +89,27 @@ TEST(DeviceFaultTest, AnIdleClientUnmapsWhatItNoLongerUses) {
   EXPECT_TRUE(Eventually([] { return !Maps(getpid(), "gpu-sim-memory"); }));
 }
 
+TEST(DeviceFaultTest, AViewThatIsDroppedDuringACaptureIsKeptUntilItsEnd) {
+  const SimCluster sim;
+  const GpuRank gpu(*sim, Place::FirstOn(0));
+  std::optional<Mapping> view = Must(Must(gpu.client.Empty({8 * kMiB}, DType::kUInt8)).Map());
+  const auto is_released = [&] { return Must(gpu.client.GetStatus()).gpus(0).used_bytes() == 0; };
+  gpu.stream.Capture([&] {
+    view.reset();
+    for (int look = 0; look < 200; ++look) ASSERT_FALSE(is_released());
+  });
+  EXPECT_TRUE(Eventually(is_released));
+}
+
+TEST(DeviceFaultTest, AFullGpuTakesBackWhatOtherClientsHavePooled) {
+  const SimCluster sim({"--gpu_memory_limit=1T"});
+  const std::array clients = {Connect(*sim, Place::FirstOn(0), Access::kLocal),
+                              Connect(*sim, Place::FirstOn(0), Access::kLocal)};
+  for (const DeviceClient& client : clients) {
+    Must(Must(client.Empty({10 * kGiB}, DType::kUInt8)).Free());
+  }
+}
+
 TEST(DeviceFaultTest, AFullGpuIsNotTheBudgetsFault) {
   const SimCluster sim({"--gpu_memory_limit=1T"});
   const DeviceClient client = Connect(*sim, Place::FirstOn(0), Access::kLocal);

@@ -40,7 +40,6 @@ struct CUstream_st {
   uint64_t enqueued = 0;
   uint64_t finished = 0;
   bool running = false;
-  bool capturing = false;
   bool destroyed = false;
 };
 
@@ -57,6 +56,7 @@ std::mutex& mutex = *new std::mutex();
 auto& progress = *new std::condition_variable();
 auto& default_streams = *new std::map<Gpu*, CUstream_st>();
 auto& running = *new std::set<CUstream>();
+auto& capturing = *new std::set<CUstream>();
 
 CUresult Resolve(CUstream& stream) {
   SIM_TRY(CheckContext());
@@ -105,7 +105,8 @@ CUresult Enqueue(CUstream stream, Work work) {
   static const std::chrono::microseconds kLag(Setting("GPU_SIM_LAG_US", 200));
   SIM_TRY(Resolve(stream));
   const std::lock_guard lock(mutex);
-  if (stream->capturing) return CUDA_SUCCESS;  // It goes into a graph, which nothing launches.
+  if (capturing.contains(stream))
+    return CUDA_SUCCESS;  // It goes into a graph, which nothing launches.
   stream->queue.emplace_back(Clock::now() + kLag, std::move(work));
   ++stream->enqueued;
   running.insert(stream);
@@ -147,6 +148,9 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuCtxSynchronize() {
   SIM_TRY(CheckContext());
   std::unique_lock lock(mutex);
+  for (const CUstream stream : capturing) {
+    if (stream->gpu == CurrentGpu()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
   std::map<CUstream, uint64_t> counts;
   for (const CUstream stream : running) {
     if (stream->gpu == CurrentGpu()) counts[stream] = stream->enqueued;
@@ -160,14 +164,14 @@ CUresult cuCtxSynchronize() {
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   SIM_TRY(Resolve(stream));
   const std::lock_guard lock(mutex);
-  stream->capturing = true;
+  capturing.insert(stream);
   return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   SIM_TRY(Resolve(stream));
   const std::lock_guard lock(mutex);
-  stream->capturing = false;
+  capturing.erase(stream);
   *graph = nullptr;
   return CUDA_SUCCESS;
 }
@@ -175,7 +179,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   SIM_TRY(Resolve(stream));
   const std::lock_guard lock(mutex);
-  *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  *status =
+      capturing.contains(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
 

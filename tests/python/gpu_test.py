@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from harness import Job, connect, gpu_cluster, run
+from harness import PATIENCE, Job, connect, gpu_cluster, output_of, run, started
 from own_gpu import Array, Stream, described_by, gpu_count
 
 
@@ -61,7 +61,7 @@ def test_another_librarys_arrays_serve_in_every_op(local):
         packed = local.slice_intervals(whole, [(6, 8), (1, 2)])
         assert whole.asked_for_stream == stream.handle
         assert (packed.device, packed.numpy().tolist()) == ("cuda:0", [6, 7, 1])
-        local.set_intervals(packed, whole, [(0, 3)])
+        local.set_intervals(packed, whole, Array(stream, np.array([[0, 3]])))
         codes = Array(stream, np.zeros(8, np.uint8))
         local.convert_fp8(whole, codes)
         assert codes.tolist() == [0x4C, 0x4E, 0x38, 0x44, 0x48, 0x4A, 0x4C, 0x4E]
@@ -105,6 +105,28 @@ def test_collectives_of_arrays_by_nccl(cluster):
 
     with Job(cluster, [0, 1]) as job:
         assert job.run(work) == [([3, 3, 3], [1, 2])] * 2
+
+
+def test_a_rank_may_exit_right_after_its_wait():
+    if gpu_count() < 2:
+        pytest.skip("it needs two GPUs")
+    program = """
+        import ctypes, os, numpy, tensorferry as ferry
+        client = ferry.connect(os.environ["ADDRESS"])
+        group, x = client.group("g", 0, 2), client.tensor(numpy.full(3, 7.0), "cuda:0")
+        view = x.__dlpack__()
+        group.broadcast(x, 0)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((client, group, view)))
+    """
+    late = {"GPU_SIM_LAG_US": "200000", "NCCL_SOCKET_IFNAME": "lo"}
+    with (
+        ferry.LocalCluster(environment=lambda _: late) as cluster,
+        started(program, ADDRESS=cluster.addresses[0]) as leaver,
+        connect(cluster, 0) as client,
+    ):
+        x = client.zeros(3, "float64", "cuda:1")
+        client.group("g", 1, 2, timeout=PATIENCE).broadcast(x, 0)
+        assert x.numpy().tolist() == [7, 7, 7] and output_of(leaver) == ""
 
 
 def test_the_embedded_daemon_serves_gpus_that_its_starter_does_not_see(folder):

@@ -50,6 +50,10 @@ def parts(
     return _native.Parts([operand(f"{name}[{i}]", part, written) for i, part in enumerate(value)])
 
 
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == DLPACK_CUDA
+
+
 def intervals(value: Any) -> _native.Tensor | NDArray[np.int64]:
     if isinstance(value, Tensor):
         return value._handle

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorferry import _arguments, _native, _operands, _programs
 from tensorferry._arguments import DTypeLike, Seconds, ShapeLike
@@ -125,7 +126,7 @@ class Client:
         `intervals` are pairs (start, end) that count elements in row-major order, or an [n, 2]
         int64 array of them. A list that is used often is best kept in a `Tensor`.
         """
-        source, bounds = _operands.operand("src", src), _operands.intervals(intervals)
+        source, bounds = _operands.operand("src", src), self._intervals(intervals)
         if out is not None:
             destination = _operands.operand("out", out, written=True)
             self._client.slice_intervals_into(source, bounds, destination)
@@ -143,7 +144,7 @@ class Client:
         self._client.set_intervals(
             _operands.operand("src", src),
             _operands.operand("dst", dst, written=True),
-            _operands.intervals(intervals),
+            self._intervals(intervals),
         )
 
     def convert_fp8(
@@ -199,6 +200,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _intervals(self, value: Any) -> _native.Tensor | NDArray[np.int64]:
+        is_foreign = not isinstance(value, Tensor) and _operands.is_on_gpu(value)
+        return _operands.intervals(self.tensor(value, "cpu").numpy() if is_foreign else value)
 
     def _wrap(self, handle: _native.Tensor) -> Tensor:
         return Tensor(handle, self.is_local)

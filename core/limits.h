@@ -21,5 +21,7 @@ inline constexpr int kMaxMessageBytes = 64 * kMiB;
 inline constexpr int64_t kMaxTransferBytes = 32 * kMiB;  // One Read or Write.
 inline constexpr int64_t kMaxHeaderBytes = 100'000'000;
 inline constexpr int64_t kMaxReshapeFiles = int64_t{1} << 20;
+inline constexpr int64_t kMaxPieces = int64_t{1} << 23;  // Of a layout.
+inline constexpr int64_t kMaxCopies = int64_t{1} << 24;  // Of a transfer plan.
 
 }  // namespace ferry

@@ -43,6 +43,21 @@ Shard FromProto(const v1::Shard& shard) {
           .offset = {shard.offset().begin(), shard.offset().end()}};
 }
 
+v1::Scaling ToProto(const Scaling& scaling) {
+  v1::Scaling proto;
+  if (scaling.axis) proto.set_axis(*scaling.axis);
+  if (scaling.block) proto.mutable_block()->Add(scaling.block->begin(), scaling.block->end());
+  return proto;
+}
+
+absl::StatusOr<Scaling> FromProto(const v1::Scaling& proto) {
+  Scaling scaling;
+  if (proto.has_axis()) scaling.axis = proto.axis();
+  if (proto.block_size() == 2) scaling.block = {proto.block(0), proto.block(1)};
+  if (scaling.block || proto.block().empty()) return scaling;
+  return InvalidArgument("the block has %d sizes; give its rows and columns", proto.block_size());
+}
+
 v1::Error ToProto(const absl::Status& status) {
   v1::Error error;
   error.set_code(static_cast<int>(status.code()));

@@ -7,6 +7,7 @@
 #include "absl/time/time.h"
 #include "core/dtype.h"
 #include "core/reduction.h"
+#include "core/scale_grid.h"
 #include "core/shape.h"
 #include "core/status.h"
 #include "google/protobuf/duration.pb.h"
@@ -26,6 +27,9 @@ absl::StatusOr<Shape> FromProto(const ProtoShape& shape);
 
 v1::Shard ToProto(const Shard& shard);
 Shard FromProto(const v1::Shard& shard);  // Check it with CheckShard().
+
+v1::Scaling ToProto(const Scaling& scaling);
+absl::StatusOr<Scaling> FromProto(const v1::Scaling& scaling);  // Check it with ShapeOfScales().
 
 v1::Error ToProto(const absl::Status& status);
 absl::Status FromProto(const v1::Error& error);

@@ -106,7 +106,7 @@ absl::Status Server::Bind(const ServerOptions& options) {
   FERRY_ASSIGN_OR_RETURN(descriptors_, DescriptorServer::Start(DescriptorSocketPath(options.socket),
                                                                *loop_, clients_));
   const auto add_services = [this](Router& router) {
-    AddPlannerService(router);
+    AddPlannerService(router, node_);
     AddNodeService(router, node_);
     AddClientServices(router, node_);
   };

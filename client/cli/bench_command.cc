@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <random>
 
@@ -7,6 +8,7 @@
 #include "client/cli/any_daemon.h"
 #include "client/cli/bench_timer.h"
 #include "client/cli/commands.h"
+#include "client/cli/layout_benches.h"
 #include "client/cli/mapped.h"
 #include "client/cli/reference.h"
 #include "core/secret.h"
@@ -98,6 +100,66 @@ absl::Status BenchFp8(const Bench& bench) {
   return absl::OkStatus();
 }
 
+// A matrix in blocks of 128 by 128, with ragged edges.
+absl::Status BenchQuantize(const Bench& bench) {
+  constexpr int64_t kBlock = 128;
+  constexpr DType kWide = DType::kBFloat16;
+  constexpr DType kFormat = DType::kFloat8E4M3FN;
+  const Scaling scaling = {.block = {{kBlock, kBlock}}};
+  const Client& client = bench.client;
+  const auto side = static_cast<int64_t>(std::sqrt(bench.options.elements));
+  FERRY_ASSIGN_OR_RETURN(const Mapped wide, Mapped::Zeros(client, {side, side}, kWide));
+  FERRY_ASSIGN_OR_RETURN(const Mapped back, Mapped::Zeros(client, {side, side}, kWide));
+  FERRY_ASSIGN_OR_RETURN(const Mapped codes, Mapped::Zeros(client, {side, side}, kFormat));
+  FERRY_ASSIGN_OR_RETURN(const Shape grid, ShapeOfScales({side, side}, scaling));
+  FERRY_ASSIGN_OR_RETURN(const Mapped scales, Mapped::Zeros(client, grid, DType::kFloat32));
+  FillWithWeights(kWide, 1, wide.bytes());
+
+  // Calls `check(scale's index, first element, count)` for each row of each block.
+  const auto for_each_run = [&](auto check) -> absl::Status {
+    for (int64_t row = 0; row < side; ++row) {
+      for (int64_t column = 0; column < side; column += kBlock) {
+        FERRY_RETURN_IF_ERROR(check(row / kBlock * grid[1] + column / kBlock, row * side + column,
+                                    std::min(kBlock, side - column)));
+      }
+    }
+    return absl::OkStatus();
+  };
+  const auto part = [](const Mapped& whole, int64_t first, int64_t count) {
+    const int64_t width = SizeOf(whole.tensor.dtype());
+    return whole.bytes().subspan(first * width, count * width);
+  };
+  std::vector<float> expected(ElementCount(grid));
+  FERRY_RETURN_IF_ERROR(for_each_run([&](int64_t scale, int64_t first, int64_t count) {
+    expected[scale] =
+        std::max(expected[scale], LargestMagnitude(kWide, part(wide, first, count)) / 448);
+    return absl::OkStatus();
+  }));
+
+  const std::vector<Memcpy> copy = {
+      {wide.mapping.data(), back.mapping.data(), wide.mapping.size()}};
+  FERRY_RETURN_IF_ERROR(bench.timer.Measure(
+      {"quantize_fp8", "bfloat16, 128x128 blocks", copy},
+      [&] { return client.QuantizeFp8(wide.tensor, codes.tensor, scales.tensor, scaling); },
+      [&] { Clear(codes); },
+      [&] {
+        return for_each_run([&](int64_t scale, int64_t first, int64_t count) {
+          return CheckConversion({.from = kWide, .to = kFormat, .divisor = expected[scale]},
+                                 part(wide, first, count), part(codes, first, count));
+        });
+      }));
+  return bench.timer.Measure(
+      {"dequantize_fp8", "bfloat16, 128x128 blocks", copy},
+      [&] { return client.DequantizeFp8(codes.tensor, scales.tensor, back.tensor, scaling); },
+      [&] { Clear(back); },
+      [&] {
+        return for_each_run([&](int64_t scale, int64_t first, int64_t count) {
+          return CheckConversion({.from = kFormat, .to = kWide, .factor = expected[scale]},
+                                 part(codes, first, count), part(back, first, count));
+        });
+      });
+}
+
 // Each rank is a client of its own, all on one node.
 absl::Status BenchAllGatherOf(const Bench& bench, int size) {
   const int64_t count = bench.options.gather_bytes / SizeOf(DType::kFloat32);
@@ -180,17 +242,18 @@ struct Benchmark {
 constexpr auto kBenchmarks = std::to_array<Benchmark>({{"idle", BenchIdle},
                                                        {"intervals", BenchIntervals},
                                                        {"fp8", BenchFp8},
+                                                       {"quantize", BenchQuantize},
                                                        {"all_gather", BenchAllGather}});
 
-}  // namespace
+bool IsChosen(const BenchOptions& options, absl::string_view name) {
+  return options.ops.empty() || std::ranges::count(options.ops, name) > 0;
+}
 
-absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options) {
-  for (const absl::string_view op : options.ops) {
-    if (std::ranges::find(kBenchmarks, op, &Benchmark::name) == kBenchmarks.end()) {
-      return InvalidArgument(
-          "%s is not a benchmark; choose from idle, intervals, fp8 and all_gather", Quote(op));
-    }
-  }
+absl::Status BenchDaemon(const ConnectOptions& connect, const BenchOptions& options) {
+  const auto is_chosen = [&](const Benchmark& benchmark) {
+    return IsChosen(options, benchmark.name);
+  };
+  if (std::ranges::none_of(kBenchmarks, is_chosen)) return absl::OkStatus();
   FERRY_ASSIGN_OR_RETURN(const AnyDaemon daemon, AnyDaemon::Find(connect));
   FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(daemon.connect));
   if (!client.is_local()) {
@@ -202,11 +265,24 @@ absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options
                        BenchTimer(status.thread_count(), options.repeats)};
   bench.timer.PrintHeader();
   for (const Benchmark& benchmark : kBenchmarks) {
-    if (options.ops.empty() || std::ranges::count(options.ops, benchmark.name) > 0) {
-      FERRY_RETURN_IF_ERROR(benchmark.run(bench));
-    }
+    if (is_chosen(benchmark)) FERRY_RETURN_IF_ERROR(benchmark.run(bench));
   }
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options) {
+  for (const absl::string_view op : options.ops) {
+    if (op != "plan" && op != "reshard" &&
+        std::ranges::find(kBenchmarks, op, &Benchmark::name) == kBenchmarks.end()) {
+      return InvalidArgument("%s is not a benchmark; choose from %s", Quote(op), kBenchmarkNames);
+    }
+  }
+  // First, because it reports this process's peak memory.
+  if (IsChosen(options, "plan")) FERRY_RETURN_IF_ERROR(BenchPlan(options));
+  if (IsChosen(options, "reshard")) FERRY_RETURN_IF_ERROR(BenchReshard(options));
+  return BenchDaemon(connect, options);
 }
 
 }  // namespace ferry::cli

@@ -10,6 +10,8 @@
 
 namespace ferry::cli {
 
+double Median(std::vector<double> values);
+
 struct Memcpy {
   const std::byte* from;
   std::byte* to;

@@ -18,8 +18,30 @@ absl::Status RunDoctor(const ConnectOptions& connect, bool json);
 absl::Status RunPlanReshape(const ConnectOptions& connect, const std::string& from,
                             const std::string& to, bool json);
 
+struct PlanTransferOptions {
+  std::string config;
+  std::string from;
+  std::string to;
+  int ranks_per_node = 8;
+  bool colocated = false;  // Otherwise the target has nodes of its own.
+  std::string dtype;       // Default: the config's.
+};
+absl::Status RunPlanTransfer(const PlanTransferOptions& options, bool json);
+
+struct ReshardCommand {
+  std::string input;
+  std::string output;
+  std::string from;  // Both may be empty.
+  std::string config;
+  std::string to;
+};
+absl::Status RunReshard(const ReshardCommand& command);
+
 // With no checkpoint, it generates weights.
 absl::Status RunDemo(const std::string& checkpoint);
+
+inline constexpr char kBenchmarkNames[] =
+    "plan, reshard, idle, intervals, fp8, quantize, all_gather";
 
 struct BenchOptions {
   std::vector<std::string> ops;  // All, if empty.

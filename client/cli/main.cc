@@ -16,11 +16,21 @@ namespace {
 constexpr char kExamples[] = R"(Examples:
   ferry --address node0:7070 --token_file token status
   ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1
+  ferry plan transfer config.json --from fsdp2:dp=8 --to vllm:tp=4
+  ferry reshard checkpoint/ shards/ --from hf --to vllm:tp=2
   ferry demo model.safetensors
   ferry bench fp8 all_gather
 
-With no address, status asks this user's daemon, and plan and bench start one of their own.
-doctor asks this user's daemon if it runs, and otherwise starts one.)";
+With no address, status asks this user's daemon, and plan reshape and bench start one of their own.
+doctor asks this user's daemon if it runs, and otherwise starts one. plan transfer and reshard need
+none.)";
+
+constexpr char kLayouts[] = R"(A layout is one of these. A degree that is left out is 1.
+  hf
+  fsdp2:dp=N,tp=N
+  zero3:dp=N
+  megatron:tp=N,pp=N,ep=N,dp=N    also etp=N, vocab_multiple=N and layers=N+N+...
+  vllm:tp=N,pp=N,ep=N             also layers=N+N+...)";
 
 absl::Status Run(int argc, const char* const* argv) {
   CLI::App app("Talks to a Tensorferry daemon.", "ferry");
@@ -45,13 +55,39 @@ absl::Status Run(int argc, const char* const* argv) {
 
   std::string from;
   std::string to;
-  CLI::App* reshape = app.add_subcommand("plan", "Plan a change of parallel layout")
-                          ->require_subcommand(1)
-                          ->add_subcommand("reshape", "List the files that each target rank reads");
+  CLI::App* plan =
+      app.add_subcommand("plan", "Plan a change of parallel layout")->require_subcommand(1);
+  CLI::App* reshape = plan->add_subcommand("reshape", "List the files that each target rank reads");
   reshape->add_option("--from", from, "Source degrees, like pp=2,tp=2,dp=2")->required();
   reshape->add_option("--to", to, "Target degrees")->required();
   reshape->add_flag("--json", json, "Print the map, indexed [dp][pp][tp], as JSON");
   actions[reshape] = [&] { return RunPlanReshape(connect, from, to, json); };
+
+  PlanTransferOptions dry_run;
+  CLI::App* transfer =
+      plan->add_subcommand("transfer", "Show what it costs to move a model between two layouts")
+          ->footer(kLayouts);
+  transfer->add_option("config", dry_run.config, "A config.json, or its folder")->required();
+  transfer->add_option("--from", dry_run.from, "The source's layout")->required();
+  transfer->add_option("--to", dry_run.to, "The target's layout")->required();
+  transfer->add_option("--ranks_per_node", dry_run.ranks_per_node, "In both layouts")
+      ->capture_default_str()
+      ->check(CLI::Range(1, kMaxRanks));
+  transfer->add_flag("--colocated", dry_run.colocated, "Put the target on the source's nodes");
+  transfer->add_option("--dtype", dry_run.dtype, "Of the weights; default the config's");
+  transfer->add_flag("--json", json, "Print JSON, with every link and node");
+  actions[transfer] = [&] { return RunPlanTransfer(dry_run, json); };
+
+  ReshardCommand rewrite;
+  CLI::App* reshard =
+      app.add_subcommand("reshard", "Rewrite a checkpoint in another layout")->footer(kLayouts);
+  reshard->add_option("input", rewrite.input, "A folder, a .safetensors file, or an index")
+      ->required();
+  reshard->add_option("output", rewrite.output, "A new folder, for one file a rank")->required();
+  reshard->add_option("--from", rewrite.from, "The input's layout; default what it says, or hf");
+  reshard->add_option("--to", rewrite.to, "The output's layout")->required();
+  reshard->add_option("--config", rewrite.config, "Default: the config.json beside the input");
+  actions[reshard] = [&] { return RunReshard(rewrite); };
 
   std::string checkpoint;
   int trainer_rank = -1;
@@ -66,9 +102,9 @@ absl::Status Run(int argc, const char* const* argv) {
 
   BenchOptions options;
   std::string gather_size = "64MiB";
-  CLI::App* bench = app.add_subcommand("bench", "Time operations beside memcpy");
-  bench->add_option("op", options.ops, "idle, intervals, fp8 or all_gather; default all");
-  bench->add_option("--elements", options.elements, "For intervals and fp8")
+  CLI::App* bench = app.add_subcommand("bench", "Time operations beside memcpy, or cp");
+  bench->add_option("op", options.ops, absl::StrCat("Any of ", kBenchmarkNames, "; default all"));
+  bench->add_option("--elements", options.elements, "Of a tensor, or of reshard's model")
       ->capture_default_str()
       ->check(CLI::Range(int64_t{2}, kMaxElements));
   bench->add_option("--size", gather_size, "Of each rank's all_gather input")

@@ -110,8 +110,9 @@ absl::Status CheckConversion(const Conversion& conversion, absl::Span<const std:
     return Encode(conversion.to,
                   Decode(conversion.from, code) / conversion.divisor * conversion.factor);
   };
-  std::vector<uint32_t> table(
-      conversion.from == DType::kFloat32 ? 0 : 1 << (8 * SizeOf(conversion.from)));
+  // Only where it saves time.
+  const size_t code_count = size_t{1} << (8 * SizeOf(conversion.from));
+  std::vector<uint32_t> table(in.size() > code_count && code_count <= 65536 ? code_count : 0);
   for (size_t code = 0; code < table.size(); ++code) table[code] = convert(code);
 
   const Codes inputs(conversion.from, in);

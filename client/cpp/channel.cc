@@ -147,6 +147,12 @@ absl::StatusOr<v1::PlanReshapeResponse> Channel::PlanReshape(
                                                            request);
 }
 
+absl::StatusOr<v1::PlanTransferResponse> Channel::PlanTransfer(
+    const v1::PlanTransferRequest& request) const {
+  return Unary<v1::Planner::Stub, v1::PlanTransferResponse>(&v1::Planner::Stub::AsyncPlanTransfer,
+                                                            request);
+}
+
 absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
     const v1::ReshapeRequest& request) const {
   return Unary<v1::Planner::Stub, v1::CanReshapeResponse>(&v1::Planner::Stub::AsyncCanReshape,

@@ -49,6 +49,9 @@ class Channel {
   absl::StatusOr<v1::PlanReshapeResponse> PlanReshape(const v1::ReshapeRequest& request) const;
   absl::StatusOr<v1::CanReshapeResponse> CanReshape(const v1::ReshapeRequest& request) const;
 
+  absl::StatusOr<v1::PlanTransferResponse> PlanTransfer(
+      const v1::PlanTransferRequest& request) const;
+
   absl::StatusOr<v1::NodeStatus> GetStatus() const;
   absl::StatusOr<v1::Diagnosis> Diagnose() const;
   absl::StatusOr<v1::ConnectResponse> Connect(const v1::ConnectRequest& request) const;

@@ -93,18 +93,6 @@ absl::StatusOr<Array> NewArray(const Client& client, const Array& like, const Sh
                .gpu = like.gpu};
 }
 
-v1::ReshapeRequest ReshapeRequest(const Topology& source, const Topology& target) {
-  const auto encode = [](const Topology& topology, v1::Topology& proto) {
-    proto.set_pp(topology.pp);
-    proto.set_tp(topology.tp);
-    proto.set_dp(topology.dp);
-  };
-  v1::ReshapeRequest request;
-  encode(source, *request.mutable_source());
-  encode(target, *request.mutable_target());
-  return request;
-}
-
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
@@ -173,11 +161,13 @@ absl::StatusOr<Tensor> Client::Allocate(const Shape& shape, DType dtype,
 }
 
 template <typename Request>
-absl::StatusOr<v1::Result> Client::CallBetween(const Operand& source, const Operand& destination,
-                                               v1::Call& call, Request& request) const {
+absl::StatusOr<v1::Result> Client::CallBetween(
+    const Operand& source, const Operand& destination, v1::Call& call, Request& request,
+    const std::function<void(internal::Staging&)>& add_more) const {
   internal::Staging staging(stager_);
   staging.Add(source, internal::Use::kRead, *request.mutable_source());
   staging.Add(destination, internal::Use::kWrite, *request.mutable_destination());
+  if (add_more) add_more(staging);
   FERRY_RETURN_IF_ERROR(staging.Commit(*request.mutable_task()));
   FERRY_ASSIGN_OR_RETURN(v1::Result result, connection_->Call(std::move(call)));
   FERRY_RETURN_IF_ERROR(staging.Finish());
@@ -286,6 +276,26 @@ absl::Status Client::ConvertFp8(const Operand& source, const Operand& destinatio
   return Conclude(CallBetween(source, destination, call, request));
 }
 
+absl::Status Client::QuantizeFp8(const Operand& source, const Operand& codes, const Operand& scales,
+                                 const Scaling& scaling) const {
+  v1::Call call;
+  v1::QuantizeFp8Request& request = *call.mutable_quantize_fp8();
+  *request.mutable_scaling() = ToProto(scaling);
+  return Conclude(CallBetween(source, codes, call, request, [&](internal::Staging& staging) {
+    staging.Add(scales, internal::Use::kWrite, *request.mutable_scales());
+  }));
+}
+
+absl::Status Client::DequantizeFp8(const Operand& codes, const Operand& scales,
+                                   const Operand& destination, const Scaling& scaling) const {
+  v1::Call call;
+  v1::DequantizeFp8Request& request = *call.mutable_dequantize_fp8();
+  *request.mutable_scaling() = ToProto(scaling);
+  return Conclude(CallBetween(codes, destination, call, request, [&](internal::Staging& staging) {
+    staging.Add(scales, internal::Use::kRead, *request.mutable_scales());
+  }));
+}
+
 absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int size,
                                         const GroupOptions& options) const {
   FERRY_RETURN_IF_ERROR(CheckName("group name", name));
@@ -299,27 +309,6 @@ absl::StatusOr<Group> Client::JoinGroup(const std::string& name, int rank, int s
   *request.mutable_timeout() = ToProto(options.timeout);
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
   return Group(stager_, result.join_group().group_id(), rank, size);
-}
-
-absl::StatusOr<ReshapeMap> Client::PlanReshape(const Topology& source,
-                                               const Topology& target) const {
-  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
-  FERRY_ASSIGN_OR_RETURN(const v1::PlanReshapeResponse response,
-                         connection_->channel().PlanReshape(ReshapeRequest(source, target)));
-  ReshapeMap map;
-  for (const v1::PlanReshapeResponse::Target& entry : response.targets()) {
-    if (map.empty() || entry.dp_rank() == std::ssize(map)) map.emplace_back();
-    if (map.back().empty() || entry.tp_rank() == 0) map.back().emplace_back();
-    map.back().back().emplace_back(entry.source_files().begin(), entry.source_files().end());
-  }
-  return map;
-}
-
-absl::StatusOr<bool> Client::CanReshape(const Topology& source, const Topology& target) const {
-  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
-  FERRY_ASSIGN_OR_RETURN(const v1::CanReshapeResponse response,
-                         connection_->channel().CanReshape(ReshapeRequest(source, target)));
-  return response.possible();
 }
 
 }  // namespace ferry

@@ -18,8 +18,10 @@
 #include "client/cpp/operand.h"
 #include "client/cpp/tensor.h"
 #include "core/interval.h"
+#include "core/scale_grid.h"
 #include "core/status.h"
 #include "plan/reshape.h"
+#include "plan/transfer.h"
 #include "proto/node.pb.h"
 
 namespace ferry {
@@ -29,6 +31,10 @@ class Call;
 class Intervals;
 class Result;
 }  // namespace v1
+
+namespace internal {
+class Staging;
+}  // namespace internal
 
 struct ConnectOptions {
   // unix:PATH or HOST:PORT. If empty: $FERRY_ADDRESS, or else this user's daemon on this node,
@@ -136,6 +142,15 @@ class Client {
   absl::Status ConvertFp8(const Operand& source, const Operand& destination,
                           const Fp8Options& options = {}) const;
 
+  // To E4M3FN or uint8 `codes` of the source's shape, and float32 `scales` of ShapeOfScales(). A
+  // scale is its elements' largest finite magnitude over 448, or 1 where that is 0.
+  absl::Status QuantizeFp8(const Operand& source, const Operand& codes, const Operand& scales,
+                           const Scaling& scaling = {}) const;
+
+  // Writes each code times its scale.
+  absl::Status DequantizeFp8(const Operand& codes, const Operand& scales,
+                             const Operand& destination, const Scaling& scaling = {}) const;
+
   // Takes one seat of a named group, and blocks until all are taken, through any daemons of the
   // cluster.
   absl::StatusOr<Group> JoinGroup(const std::string& name, int rank, int size,
@@ -145,16 +160,21 @@ class Client {
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;
   absl::StatusOr<bool> CanReshape(const Topology& source, const Topology& target) const;
 
+  // Has the daemon call PlanTransfer() of plan/transfer.h. For plans past 2^20 copies, call that.
+  absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
+                                            std::optional<int> node = std::nullopt) const;
+
  private:
   explicit Client(std::shared_ptr<internal::Connection> connection);
 
   absl::StatusOr<Tensor> Allocate(const Shape& shape, DType dtype, const TensorOptions& options,
                                   bool zeroed) const;
 
-  // Makes `call`, of which `request` is a part, with these operands.
+  // Makes `call`, of which `request` is a part, with these operands, and any that `add_more` adds.
   template <typename Request>
-  absl::StatusOr<v1::Result> CallBetween(const Operand& source, const Operand& destination,
-                                         v1::Call& call, Request& request) const;
+  absl::StatusOr<v1::Result> CallBetween(
+      const Operand& source, const Operand& destination, v1::Call& call, Request& request,
+      const std::function<void(internal::Staging&)>& add_more = nullptr) const;
 
   // An op that has succeeded may have read the output of a collective that has since failed.
   absl::Status Conclude(const absl::StatusOr<v1::Result>& result) const;

@@ -8,6 +8,8 @@
 namespace ferry {
 namespace {
 
+constexpr int64_t kTile = 64;
+
 template <int kWidth>
 void CopyEach(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
               int64_t count) {
@@ -46,8 +48,20 @@ void StridedCopy::ForEachRow(int64_t begin, int64_t end, Visit visit) const {
       rest /= axis.size;
     }
     const int64_t count = std::min(end - index, axes_[0].size - index % axes_[0].size);
-    visit(first, (index - begin) * width_, count);
-    index += count;
+    // In a transpose, neighbouring rows share their cache lines and pages, so they go in tiles.
+    const bool is_tiled =
+        count == axes_[0].size && axes_.size() > 1 && axes_[1].stride_bytes == width_;
+    const int64_t rows = is_tiled ? std::min({kTile, (end - index) / count,
+                                              axes_[1].size - index / count % axes_[1].size})
+                                  : 1;
+    const int64_t columns = is_tiled ? kTile : count;
+    for (int64_t column = 0; column < count; column += columns) {
+      for (int64_t row = 0; row < rows; ++row) {
+        visit(first + row * width_ + column * axes_[0].stride_bytes,
+              (index - begin + row * count + column) * width_, std::min(columns, count - column));
+      }
+    }
+    index += rows * count;
   }
 }
 

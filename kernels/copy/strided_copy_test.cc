@@ -1,5 +1,6 @@
 #include "kernels/copy/strided_copy.h"
 
+#include <numeric>
 #include <set>
 
 #include "tests/harness/bytes.h"
@@ -79,6 +80,23 @@ TEST(ArrayTest, FindsEveryOverlapAndNoFalseOneAmongWritableArrays) {
     }
   }
   EXPECT_GT(interleaved, 100);
+}
+
+TEST(StridedCopyTest, ATransposeIsRightAcrossItsTiles) {
+  constexpr int64_t kRows = 131, kColumns = 70, kCount = 2 * kRows * kColumns;
+  std::vector<int32_t> stored(kCount);
+  std::iota(stored.begin(), stored.end(), 0);
+  Array array = {stored.data(), DType::kInt32, {2, kRows, kColumns}, {kRows * kColumns, 1, kRows}};
+  std::vector<int32_t> dense(kCount, -1), back(kCount, -1);
+  StridedCopy(array).Pack(3, kCount - 5, reinterpret_cast<std::byte*>(&dense[3]));
+  array.data = back.data();
+  StridedCopy(array).Unpack(reinterpret_cast<std::byte*>(&dense[3]), 3, kCount - 5);
+  for (int64_t i = 0; i < kCount; ++i) {
+    const int64_t place =
+        i / (kRows * kColumns) * kRows * kColumns + i / kColumns % kRows + i % kColumns * kRows;
+    ASSERT_EQ(dense[i], i < 3 || i >= kCount - 5 ? -1 : place) << i;
+    ASSERT_EQ(back[place], dense[i]) << i;
+  }
 }
 
 }  // namespace

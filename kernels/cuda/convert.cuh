@@ -6,6 +6,15 @@
 
 namespace ferry::cuda {
 
+// Tells a codec that depends on an element's place where the next consecutive ones start.
+template <typename... Codecs>
+FERRY_DEVICE void Seek(int64_t element, Codecs&... codecs) {
+  const auto seek = [element](auto& codec) {
+    if constexpr (requires { codec.Seek(element); }) codec.Seek(element);
+  };
+  (seek(codecs), ...);
+}
+
 // out[i] = to.Pack(from.Widen(in[i])). A *group* is the elements in one word of the wider side. The
 // groups are aligned in the output, and the first block converts the elements around them singly.
 template <typename From, typename To>
@@ -34,6 +43,7 @@ FERRY_DEVICE void Convert(const ConvertArguments& arguments, From from, To to) {
     const int64_t group = StepIndex(step, kSteps);
     if (group >= group_count) continue;
     Word<kGroup * kOut> converted = {};
+    Seek(head + group * kGroup, from, to);
     FERRY_UNROLL
     for (int i = 0; i < kGroup; ++i) {
       const uint32_t part = loaded[step].parts[i * kIn / 4] >> i * kIn % 4 * 8;
@@ -45,6 +55,7 @@ FERRY_DEVICE void Convert(const ConvertArguments& arguments, From from, To to) {
 
   const int64_t single = threadIdx.x < head ? threadIdx.x : threadIdx.x + group_count * kGroup;
   if (blockIdx.x == 0 && single < count) {
+    Seek(single, from, to);
     Store(out + single * kOut, to.Pack(from.Widen(Load<typename From::Bits>(in + single * kIn))));
   }
 }

@@ -1,5 +1,5 @@
-// What every kernel is written in. Kernels reach memory only through Load() and Store(), so that a
-// host compiler, given its own forms of the first part, can run them with every access checked.
+// What every kernel is written in. Kernels reach memory only through the first part's functions, so
+// that a host compiler, given its own forms of those, can run them with every access checked.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +25,10 @@ FERRY_DEVICE T Load(const std::byte* address) {
 template <typename T>
 FERRY_DEVICE void Store(std::byte* address, T value) {
   *reinterpret_cast<T*>(address) = value;
+}
+
+FERRY_DEVICE void AtomicMax(std::byte* address, uint32_t value) {
+  atomicMax(reinterpret_cast<uint32_t*>(address), value);
 }
 
 FERRY_DEVICE bool HasFp8Instructions() {

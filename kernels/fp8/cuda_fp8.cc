@@ -4,6 +4,7 @@
 #include "kernels/cuda/convert_arguments.h"
 
 extern "C" const char kFerryFp8Image[];
+extern "C" const char kFerryScaledFp8Image[];
 
 namespace ferry::cuda {
 namespace {
@@ -24,6 +25,20 @@ absl::Status EncodeFp8(Stream& stream, const Fp8Conversion& conversion, const st
 absl::Status DecodeFp8(Stream& stream, const Fp8Conversion& conversion, const std::byte* in,
                        std::byte* out, int64_t count) {
   return Launch(stream, conversion.format, conversion.wide, {in, out, count, conversion.scale});
+}
+
+absl::Status RunScaledFp8(Stream& stream, const ScaledFp8Step& step) {
+  using enum ScaledFp8Step::Kind;
+  if (step.kind == kDivide) {
+    return stream.Launch({kFerryScaledFp8Image, "divide"}, BlocksFor(step.count, 1), &step);
+  }
+  const char* verb = step.kind == kMeasure  ? "measure_"
+                     : step.kind == kEncode ? "encode_"
+                                            : "decode_";
+  // Elements that start within a word may span one more.
+  const ConvertArguments extent = {.count = step.count == 0 ? 0 : step.count + kWordBytes};
+  return stream.Launch({kFerryScaledFp8Image, absl::StrCat(verb, NameOf(step.wide_dtype))},
+                       extent.BlockCount(SizeOf(step.wide_dtype), 1), &step);
 }
 
 }  // namespace ferry::cuda

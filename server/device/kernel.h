@@ -11,6 +11,7 @@
 
 #include "core/shape.h"
 #include "kernels/fp8/fp8.h"
+#include "kernels/fp8/scaled_fp8_step.h"
 #include "kernels/intervals/interval_plan.h"
 #include "kernels/reduce/reduce.h"
 
@@ -75,6 +76,6 @@ struct Fp8Kernel {
 };
 
 using Kernel = std::variant<WaitKernel, PrepareKernel, CopyKernel, ReduceKernel, CastKernel,
-                            IntervalsKernel, Fp8Kernel>;
+                            IntervalsKernel, Fp8Kernel, ScaledFp8Step>;
 
 }  // namespace ferry::server

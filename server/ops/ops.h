@@ -49,6 +49,11 @@ absl::StatusOr<Op> SetIntervals(const Caller&, v1::SetIntervalsRequest&, v1::Set
 // convert_fp8.cc
 absl::StatusOr<Op> ConvertFp8(const Caller&, v1::ConvertFp8Request&, v1::ConvertFp8Response&);
 
+// scaled_fp8.cc
+absl::StatusOr<Op> QuantizeFp8(const Caller&, v1::QuantizeFp8Request&, v1::QuantizeFp8Response&);
+absl::StatusOr<Op> DequantizeFp8(const Caller&, v1::DequantizeFp8Request&,
+                                 v1::DequantizeFp8Response&);
+
 // groups.cc
 void JoinGroup(const Caller&, const v1::JoinGroupRequest&, Reply<v1::JoinGroupResponse>);
 absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller&, const v1::LeaveGroupRequest&);

@@ -27,6 +27,8 @@
   CALL(Ops, SliceIntervals, slice_intervals)       \
   CALL(Ops, SetIntervals, set_intervals)           \
   CALL(Ops, ConvertFp8, convert_fp8)               \
+  CALL(Ops, QuantizeFp8, quantize_fp8)             \
+  CALL(Ops, DequantizeFp8, dequantize_fp8)         \
   CALL(Groups, JoinGroup, join_group)              \
   CALL(Groups, LeaveGroup, leave_group)            \
   CALL(Groups, AllGather, all_gather)              \

@@ -1,5 +1,6 @@
 #include "plan/reshape.h"
 #include "proto/planner.grpc.pb.h"
+#include "server/ops/plan_transfer.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
 
@@ -44,11 +45,17 @@ void ServeCanReshape(const grpc::ServerContext&, const v1::ReshapeRequest& reque
 
 }  // namespace
 
-void AddPlannerService(Router& router) {
+void AddPlannerService(Router& router, Node& node) {
   using Service = v1::Planner::AsyncService;
   Service& service = router.AddService<v1::Planner>();
   router.AddUnary(service, &Service::RequestPlanReshape, ServePlanReshape);
   router.AddUnary(service, &Service::RequestCanReshape, ServeCanReshape);
+  router.AddUnary(service, &Service::RequestPlanTransfer,
+                  [&node](const UnaryContext& context, v1::PlanTransferRequest request,
+                          Reply<v1::PlanTransferResponse> reply) {
+                    ServePlanTransfer(node, std::move(request), context.over.get_token(),
+                                      std::move(reply));
+                  });
 }
 
 }  // namespace ferry::server

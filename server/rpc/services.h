@@ -6,7 +6,7 @@ namespace ferry::server {
 class Router;
 struct Node;
 
-void AddPlannerService(Router& router);
+void AddPlannerService(Router& router, Node& node);
 void AddNodeService(Router& router, Node& node);
 void AddPeerService(Router& router, Node& node);
 

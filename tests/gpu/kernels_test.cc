@@ -84,6 +84,25 @@ TEST_P(KernelTest, EveryFp8ConversionGivesTheCpusBits) {
   }
 }
 
+TEST_P(KernelTest, ScaledFp8GivesTheCpusBits) {
+  for (const DType wide : kModelFloats) {
+    for (const Scaling& scaling : {Scaling{}, {.axis = 1}, {.block = {{3, 20}}}}) {
+      const auto round_trip = [&](const DeviceClient& client) {
+        const Tensor samples = Upload(client, Samples(wide), wide);
+        const Shape shape = {samples.numel() / 64, 64};
+        const Tensor values = Must(samples.View(0, shape));
+        const Tensor codes = Must(client.Empty(shape, DType::kUInt8));
+        const Tensor scales =
+            Must(client.Empty(Must(ShapeOfScales(shape, scaling)), DType::kFloat32));
+        Must(client.QuantizeFp8(values, codes, scales, scaling));
+        Must(client.DequantizeFp8(codes, scales, values, scaling));
+        return std::vector{Download(scales), Download(codes), Download(values)};
+      };
+      EXPECT_TRUE(round_trip(gpu_.client) == round_trip(host_)) << NameOf(wide);
+    }
+  }
+}
+
 TEST_P(KernelTest, ConversionsKeepWithinTheirViewsAtAnyAlignment) {
   using enum DType;
   constexpr int64_t kRoom = 8448;  // A multiple of 16, and more than a block's work.
@@ -109,7 +128,7 @@ TEST_P(KernelTest, ConversionsKeepWithinTheirViewsAtAnyAlignment) {
 }
 
 // Some elements of a buffer, with the strides of a sliced, reversed and transposed tensor.
-struct Layout {
+struct Arrangement {
   Array Over(Array buffer) const {
     buffer.data = static_cast<std::byte*>(buffer.data) + places[0];
     buffer.dtype = dtype;
@@ -125,9 +144,9 @@ struct Layout {
   int64_t buffer_bytes;
 };
 
-Layout RandomLayout(std::mt19937& random) {
+Arrangement RandomLayout(std::mt19937& random) {
   using enum DType;
-  Layout layout = {std::array{kUInt8, kInt16, kFloat32, kInt64, kComplex128}[random() % 5]};
+  Arrangement layout = {std::array{kUInt8, kInt16, kFloat32, kInt64, kComplex128}[random() % 5]};
   const int64_t width = SizeOf(layout.dtype), lead = random() % 17;
   int64_t span = random() % 3 == 0 ? 2 : 1, first = 0;
   for (int axis = 0, count = 1 + random() % 3; axis < count; ++axis) {
@@ -155,7 +174,7 @@ Layout RandomLayout(std::mt19937& random) {
 
 TEST_P(KernelTest, StridedCopiesAndIntervalsTouchOnlyTheirElements) {
   for (int trial = 0; trial < 120; ++trial) {
-    const Layout layout = RandomLayout(random_);
+    const Arrangement layout = RandomLayout(random_);
     SCOPED_TRACE(FormatTensor(layout.dtype, layout.shape) + " by " + FormatShape(layout.strides));
     const int64_t count = ElementCount(layout.shape), width = SizeOf(layout.dtype);
     const bool by_intervals = trial % 2 == 1;

@@ -84,6 +84,10 @@ void Store(std::byte* address, T value) {
   std::memcpy(gpu_sim::Access(address, sizeof(T)), &value, sizeof(T));
 }
 
+inline void AtomicMax(std::byte* address, uint32_t value) {
+  Store(address, std::max(Load<uint32_t>(address), value));
+}
+
 // NVIDIA's header has host code for those instructions.
 inline bool HasFp8Instructions() { return gpu_sim::running_on->capability >= 89; }
 
@@ -92,6 +96,7 @@ inline bool HasFp8Instructions() { return gpu_sim::running_on->capability >= 89;
 #include "kernels/cast/cast.cu"
 #include "kernels/copy/strided_copy.cu"
 #include "kernels/fp8/fp8.cu"
+#include "kernels/fp8/scaled_fp8.cu"
 #include "kernels/intervals/intervals.cu"
 
 struct CUmod_st {

@@ -66,13 +66,16 @@ TEST(FerryTest, TheDemoRunsOnAnAwkwardCheckpoint) {
 }
 
 TEST(FerryTest, BenchPrintsACheckedRowForEachCase) {
-  const Outcome outcome = RunFerry({"bench", "--elements=200000", "--size=64K", "--repeats=1"});
+  const Outcome outcome =
+      RunFerry({"bench", "reshard", "idle", "intervals", "fp8", "quantize", "all_gather",
+                "--elements=200000", "--size=64K", "--repeats=1"});
   EXPECT_EQ(outcome.exit_code, 0) << outcome;
-  for (const char* row :
-       {"set_intervals +bfloat16, 10000 intervals", "E4M3 to float16", "4 ranks of 64 KiB"}) {
+  for (const char* row : {"set_intervals +bfloat16, 10000 intervals", "E4M3 to float16",
+                          "dequantize_fp8 .* blocks", "4 ranks of 64 KiB"}) {
     EXPECT_THAT(outcome.output, testing::ContainsRegex(std::string(row) + "( +[0-9.]+){5}\n"));
   }
   EXPECT_THAT(outcome.output, testing::ContainsRegex("idle +[0-9.]+ MB resident"));
+  EXPECT_THAT(outcome.output, testing::ContainsRegex("gpt2, hf to vllm:tp=2( +[0-9.]+){4}\n"));
   EXPECT_THAT(RunFerry({"bench", "fp9"}).output, HasSubstr("'fp9' is not a benchmark"));
 }
 

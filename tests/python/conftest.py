@@ -1,3 +1,4 @@
+import functools
 import tempfile
 from pathlib import Path
 
@@ -40,3 +41,17 @@ def workers(cluster):
 
     with Workers(4) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives the folder in which transformers has saved a family's tiny model."""
+    from models import tiny_model
+
+    @functools.cache
+    def save(family):
+        folder = tmp_path_factory.mktemp(family)
+        tiny_model(family).save_pretrained(folder)
+        return folder
+
+    return save

@@ -122,6 +122,7 @@ void BindArrays(nb::module_& module) {
       .def_static("of", [](nb::handle object) { return Unwrap(Import(object)); })
       .def("view", [](const Array& self, DType dtype) { return Unwrap(Reinterpret(self, dtype)); })
       .def_ro("dtype", &Array::dtype)
+      .def_ro("shape", &Array::shape)
       .def_prop_ro("device", &Array::device)
       .def("export", Export, nb::arg("as_unsigned") = false);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -17,5 +18,6 @@ namespace nb = nanobind;
 void BindArrays(nb::module_& module);
 void BindGroup(nb::module_& module);
 void BindClient(nb::module_& module);
+void BindLayouts(nb::module_& module);
 
 }  // namespace ferry::python

@@ -108,6 +108,13 @@ void BindClient(nb::module_& module) {
   nb::class_<Fp8Options>(module, "Fp8Options")
       .def(nb::init<std::optional<DType>, float>(), nb::arg("format").none(), nb::arg("scale"));
 
+  nb::class_<Scaling>(module, "Scaling")
+      .def(nb::init<std::optional<int>, std::optional<std::array<int64_t, 2>>>(),
+           nb::arg("axis").none(), nb::arg("block").none())
+      .def("shape_of_scales", [](const Scaling& self, const Shape& shape) {
+        return Unwrap(ShapeOfScales(shape, self));
+      });
+
   nb::class_<Client> client(module, "Client");
   client.def_static("connect", Connect)
       .def("close", [](const Client& self) { WithoutGil([&] { self.Close(); }); })
@@ -119,6 +126,8 @@ void BindClient(nb::module_& module) {
       .def("copy", Blocking(&Client::Copy))
       .def("move", Blocking(&Client::Move))
       .def("convert_fp8", Blocking(&Client::ConvertFp8))
+      .def("quantize_fp8", Blocking(&Client::QuantizeFp8))
+      .def("dequantize_fp8", Blocking(&Client::DequantizeFp8))
       .def("plan_reshape", Blocking(&Client::PlanReshape))
       .def("can_reshape", Blocking(&Client::CanReshape))
       .def("join_group", [](const Client& self, const std::string& name, int rank, int size,

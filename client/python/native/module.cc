@@ -8,4 +8,5 @@ NB_MODULE(_native, module) {
   ferry::python::BindArrays(module);
   ferry::python::BindGroup(module);
   ferry::python::BindClient(module);
+  ferry::python::BindLayouts(module);
 }

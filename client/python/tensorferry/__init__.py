@@ -26,9 +26,11 @@ from tensorferry.errors import (
     Unavailable,
 )
 from tensorferry.group import Group
+from tensorferry.layouts import Layout, Piece, layout
 from tensorferry.streams import use_stream
 from tensorferry.task import Task
 from tensorferry.tensor import Shard, Tensor, TensorLike
+from tensorferry.transfers import Place, Transfer, plan_transfer
 
 __version__: str = _native.version
 
@@ -40,19 +42,25 @@ __all__ = [
     "Error",
     "Group",
     "InvalidArgument",
+    "Layout",
     "LocalCluster",
     "Mismatch",
     "NotFound",
     "OutOfMemory",
     "PeerLost",
     "PermissionDenied",
+    "Piece",
+    "Place",
     "Shard",
     "Task",
     "Tensor",
     "TensorLike",
     "Timeout",
     "Topology",
+    "Transfer",
     "Unavailable",
     "connect",
+    "layout",
+    "plan_transfer",
     "use_stream",
 ]

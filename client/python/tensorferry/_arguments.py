@@ -98,3 +98,10 @@ def fp8_format(value: str) -> _native.DType:
     if isinstance(value, str) and value in _FP8_FORMATS:
         return _FP8_FORMATS[value]
     raise refusal("format", value, "use one of: " + ", ".join(_FP8_FORMATS))
+
+
+def scaling(axis: int | None, block: tuple[int, int] | None) -> _native.Scaling:
+    sizes = None if block is None else integers("block", block)
+    if sizes is not None and len(sizes) != 2:
+        raise refusal("block", block, "give its rows and columns, like (128, 128)")
+    return _native.Scaling(None if axis is None else integer("axis", axis), sizes)

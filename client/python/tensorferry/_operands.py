@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 
 from tensorferry import _arguments, _native, streams
 from tensorferry.errors import InvalidArgument
-from tensorferry.tensor import DLPACK_CUDA, Shard, Tensor, TensorLike, as_numpy, as_torch
+from tensorferry.tensor import (
+    DLPACK_CUDA,
+    Shard,
+    Tensor,
+    TensorLike,
+    as_numpy,
+    as_torch,
+    numpy_dtype,
+)
 
 Operand = _native.Tensor | _native.Array
 PartsLike = TensorLike | Sequence[TensorLike]
@@ -80,13 +88,17 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def empty_like(example: TensorLike) -> Any:
+def empty_like(
+    example: TensorLike, shape: list[int] | None = None, dtype: _native.DType | None = None
+) -> Any:
     """A new tensor of PyTorch or NumPy, or None if the example is of another kind."""
     plain = local(example)
     if is_torch(plain):
-        return plain.new_empty(plain.shape)
+        chosen = None if dtype is None else getattr(sys.modules["torch"], dtype.name)
+        return plain.new_empty(plain.shape if shape is None else shape, dtype=chosen)
     if isinstance(plain, np.ndarray):
-        return np.empty(plain.shape, plain.dtype.newbyteorder("="))
+        chosen = plain.dtype.newbyteorder("=") if dtype is None else numpy_dtype(dtype)
+        return np.empty(plain.shape if shape is None else shape, chosen)
     return None
 
 

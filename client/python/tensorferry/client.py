@@ -9,9 +9,10 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry import _arguments, _native, _operands, _programs
+from tensorferry import _arguments, _native, _operands, _programs, transfers
 from tensorferry._arguments import DTypeLike, Seconds, ShapeLike
 from tensorferry.group import Group
+from tensorferry.layouts import Layout
 from tensorferry.tensor import Shard, Tensor, TensorLike
 
 Out = TypeVar("Out", bound=TensorLike)
@@ -165,6 +166,64 @@ class Client:
             _native.Fp8Options(None if format is None else _arguments.fp8_format(format), single),
         )
 
+    def quantize_fp8(
+        self,
+        src: TensorLike,
+        block: tuple[int, int] | None = None,
+        axis: int | None = None,
+        out: tuple[TensorLike, TensorLike] | None = None,
+    ) -> tuple[Any, Any]:
+        """Converts float32, float16 or bfloat16 to E4M3, and returns the codes and their scales.
+
+        A scale is its elements' largest finite magnitude over 448, in float32, or 1 where that is
+        0. NumPy has no FP8, so its codes are uint8.
+
+        Args:
+            block: One scale for each block of these rows and columns of the last two axes.
+            axis: One scale for each index of this axis. With neither, the tensor has one.
+            out: Where to put the codes, as float8_e4m3fn or uint8, and the scales.
+        """
+        source, scaling = _operands.operand("src", src), _arguments.scaling(axis, block)
+        if out is None:
+            shape = scaling.shape_of_scales(source.shape)
+            fp8 = "uint8" if isinstance(_operands.local(src), np.ndarray) else "float8_e4m3fn"
+            out = (
+                self._new(src, source, source.shape, fp8),
+                self._new(src, source, shape, "float32"),
+            )
+        elif not isinstance(out, tuple | list) or len(out) != 2:
+            raise _arguments.refusal("out", out, "give a pair: the codes and the scales")
+        codes, scales = (_operands.operand(f"out[{i}]", out[i], written=True) for i in (0, 1))
+        self._client.quantize_fp8(source, codes, scales, scaling)
+        return out[0], out[1]
+
+    def dequantize_fp8(
+        self,
+        q: TensorLike,
+        scales: TensorLike,
+        dtype: DTypeLike = None,
+        block: tuple[int, int] | None = None,
+        axis: int | None = None,
+        out: TensorLike | None = None,
+    ) -> Any:
+        """The reverse: each code times its scale, in `out` or a new tensor of `dtype`."""
+        codes, scaling = _operands.operand("q", q), _arguments.scaling(axis, block)
+        factors = _operands.operand("scales", scales)
+        result = self._new(q, codes, codes.shape, dtype) if out is None else out
+        destination = _operands.operand("out", result, written=True)
+        if dtype is not None and _arguments.dtype(dtype) != destination.dtype:
+            raise _arguments.refusal(
+                "dtype", dtype, f"leave it out, as out is {destination.dtype.name}"
+            )
+        self._client.dequantize_fp8(codes, factors, destination, scaling)
+        return result
+
+    def plan_transfer(
+        self, src: Layout, dst: Layout, node: int | None = None
+    ) -> list[transfers.Transfer]:
+        """What `tensorferry.plan_transfer` gives, as the daemon plans it."""
+        return transfers.plan_through(self._client, src, dst, node)
+
     def plan_reshape(self, src: Topology, dst: Topology) -> list[list[list[list[int]]]]:
         """Which of DeepSpeed's optimizer files each rank of `dst` reads, by [dp][pp][tp]."""
         return self._client.plan_reshape(_topology("src", src), _topology("dst", dst))
@@ -204,6 +263,13 @@ class Client:
     def _intervals(self, value: Any) -> _native.Tensor | NDArray[np.int64]:
         is_foreign = not isinstance(value, Tensor) and _operands.is_on_gpu(value)
         return _operands.intervals(self.tensor(value, "cpu").numpy() if is_foreign else value)
+
+    def _new(
+        self, example: TensorLike, operand: _operands.Operand, shape: list[int], dtype: DTypeLike
+    ) -> Any:
+        """Of the example's kind, and on its device."""
+        made = _operands.empty_like(example, shape, _arguments.dtype(dtype))
+        return self.empty(shape, dtype, operand.device) if made is None else made
 
     def _wrap(self, handle: _native.Tensor) -> Tensor:
         return Tensor(handle, self.is_local)

@@ -156,13 +156,17 @@ def as_torch(array: _native.Array) -> TorchTensor:
 
 
 def as_numpy(array: _native.Array) -> NDArray[Any]:
-    name = array.dtype.name
-    if name not in _arguments.ML_DTYPES:
+    if array.dtype.name not in _arguments.ML_DTYPES:
         return np.asarray(array.export())
+    return np.asarray(array.export(as_unsigned=True)).view(numpy_dtype(array.dtype))
+
+
+def numpy_dtype(dtype: _native.DType) -> np.dtype[Any]:
     try:
-        dtype = getattr(importlib.import_module("ml_dtypes"), name)
+        if dtype.name in _arguments.ML_DTYPES:
+            importlib.import_module("ml_dtypes")  # It registers their names.
     except ImportError:
         raise InvalidArgument(
-            f"NumPy has no {name}; install ml_dtypes, use torch(), or move it to float32"
+            f"NumPy has no {dtype.name}; install ml_dtypes, use torch(), or move it to float32"
         ) from None
-    return np.asarray(array.export(as_unsigned=True)).view(dtype)
+    return np.dtype(dtype.name)

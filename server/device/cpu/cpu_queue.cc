@@ -8,6 +8,7 @@
 #include "kernels/cast/cast.h"
 #include "kernels/copy/copy.h"
 #include "kernels/fp8/fp8.h"
+#include "kernels/fp8/scaled_fp8.h"
 #include "kernels/intervals/intervals.h"
 #include "kernels/reduce/reduce.h"
 
@@ -106,6 +107,11 @@ Loop AsLoop(Fp8Kernel kernel) {
             convert(kernel.conversion, kernel.in + begin * in_width, kernel.out + begin * out_width,
                     end - begin, hint);
           }};
+}
+
+Loop AsLoop(ScaledFp8Step step) {
+  return {step.count, SizeOf(step.wide_dtype),
+          [step](int64_t begin, int64_t end) { RunScaledFp8(step, begin, end); }};
 }
 
 class CpuQueue : public Queue {

@@ -76,6 +76,11 @@ void Run(const CudaEngines& engines, Fp8Kernel kernel, std::stop_token, Done don
       std::move(done));
 }
 
+void Run(const CudaEngines& engines, ScaledFp8Step step, std::stop_token, Done done) {
+  engines.issuer.Run([step](cuda::Stream& stream) { return cuda::RunScaledFp8(stream, step); },
+                     std::move(done));
+}
+
 class CudaQueue : public Queue {
  public:
   explicit CudaQueue(const CudaEngines& engines) : engines_(engines) {}

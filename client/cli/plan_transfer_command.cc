@@ -1,0 +1,136 @@
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/commands.h"
+#include "core/text.h"
+#include "model/presets.h"
+#include "nlohmann/json.hpp"
+#include "plan/summary.h"
+
+namespace ferry::cli {
+namespace {
+
+struct DryRun {
+  Model model;
+  Layout source;
+  Layout target;
+  PlanSummary summary;
+};
+
+int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
+std::string Size(double bytes) { return FormatSize(Whole(bytes)); }
+
+absl::StatusOr<DType> ParseDType(const std::string& name) {
+  for (const DType dtype : AllDTypes()) {
+    if (NameOf(dtype) == name) return dtype;
+  }
+  return InvalidArgument("%s is not a dtype; write it like bfloat16 or float8_e4m3fn", Quote(name));
+}
+
+absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(const LayoutSpec from, LayoutSpec::Parse(options.from));
+  FERRY_ASSIGN_OR_RETURN(const LayoutSpec to, LayoutSpec::Parse(options.to));
+  FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(options.config));
+  if (!options.dtype.empty()) {
+    FERRY_ASSIGN_OR_RETURN(config.dtype, ParseDType(options.dtype));
+  }
+  DryRun run;
+  FERRY_ASSIGN_OR_RETURN(run.model, Model::Of(std::move(config)));
+  FERRY_ASSIGN_OR_RETURN(run.source, MakeLayout(run.model, from));
+  FERRY_ASSIGN_OR_RETURN(run.target, MakeLayout(run.model, to));
+  const int next_node = AssignNodes(run.source, options.ranks_per_node);
+  AssignNodes(run.target, options.ranks_per_node, options.colocated ? 0 : next_node);
+  FERRY_ASSIGN_OR_RETURN(const TransferPlan plan, PlanTransfer(run.source, run.target));
+  run.summary = Summarize(run.source, run.target, plan);
+  return run;
+}
+
+double BytesOf(const Model& model) {
+  double bytes = 0;
+  for (const TensorSpec& tensor : model.tensors) bytes += static_cast<double>(tensor.bytes());
+  return bytes;
+}
+
+double NetworkBytes(const PlanSummary& summary) {
+  double bytes = 0;
+  for (const auto& [nodes, carried] : summary.links) bytes += carried;
+  return bytes;
+}
+
+const auto& FullestNode(const PlanSummary& summary) {
+  return *std::ranges::max_element(summary.memory, {},
+                                   [](const auto& entry) { return entry.second.total(); });
+}
+
+void PrintJson(const DryRun& run) {
+  const PlanSummary& summary = run.summary;
+  nlohmann::ordered_json report = {
+      {"model_type", run.model.config.family->model_type},
+      {"dtype", std::string(NameOf(run.model.config.dtype))},
+      {"tensors", run.model.tensors.size()},
+      {"model_bytes", Whole(BytesOf(run.model))},
+      {"source_ranks", run.source.ranks.size()},
+      {"target_ranks", run.target.ranks.size()},
+      {"transfers", summary.transfer_count},
+      {"written_bytes", Whole(summary.written)},
+      {"local_bytes", Whole(summary.local)},
+      {"network_bytes", Whole(NetworkBytes(summary))},
+      {"peak_memory_bytes", Whole(FullestNode(summary).second.total())},
+      {"links", nlohmann::ordered_json::array()}};
+  for (const auto& [nodes, bytes] : summary.links) {
+    report["links"].push_back(
+        {{"from", nodes.first}, {"to", nodes.second}, {"bytes", Whole(bytes)}});
+  }
+  for (const auto& [node, memory] : summary.memory) {
+    report["nodes"].push_back({{"node", node},
+                               {"source_bytes", Whole(memory.source)},
+                               {"target_bytes", Whole(memory.target)}});
+  }
+  absl::PrintF("%s\n", report.dump());
+}
+
+std::string Describe(const Layout& layout) {
+  const int first = layout.ranks.front().node;
+  const int last = layout.ranks.back().node;
+  return absl::StrCat(
+      layout.ranks.size(), layout.ranks.size() == 1 ? " rank on " : " ranks on ",
+      first == last ? absl::StrCat("node ", first) : absl::StrCat("nodes ", first, "-", last));
+}
+
+void PrintTable(const DryRun& run, const PlanTransferOptions& options) {
+  const PlanSummary& summary = run.summary;
+  const auto& [fullest, memory] = FullestNode(summary);
+  absl::PrintF("model        %s, %d tensors, %s of %s\n", run.model.config.family->model_type,
+               run.model.tensors.size(), Size(BytesOf(run.model)), NameOf(run.model.config.dtype));
+  absl::PrintF("from         %s, %s\n", Printable(options.from, 200), Describe(run.source));
+  absl::PrintF("to           %s, %s\n", Printable(options.to, 200), Describe(run.target));
+  absl::PrintF("transfers    %d, which write %s\n", summary.transfer_count, Size(summary.written));
+  absl::PrintF("read         %s within nodes, and %s over the network\n", Size(summary.local),
+               Size(NetworkBytes(summary)));
+  absl::PrintF("peak memory  %s, on node %d: %s of the source and %s of the target\n",
+               Size(memory.total()), fullest, Size(memory.source), Size(memory.target));
+  if (summary.links.empty()) return;
+
+  std::vector<std::pair<std::pair<int, int>, double>> links(summary.links.begin(),
+                                                            summary.links.end());
+  std::ranges::stable_sort(links, std::greater(), [](const auto& link) { return link.second; });
+  constexpr size_t kMostShown = 16;
+  absl::PrintF("\nfrom node  to node       bytes\n");
+  for (const auto& [nodes, bytes] : absl::MakeSpan(links).subspan(0, kMostShown)) {
+    absl::PrintF("%9d %8d %11s\n", nodes.first, nodes.second, Size(bytes));
+  }
+  if (links.size() > kMostShown) {
+    absl::PrintF("and %d links with no more than that; --json lists all\n",
+                 links.size() - kMostShown);
+  }
+}
+
+}  // namespace
+
+absl::Status RunPlanTransfer(const PlanTransferOptions& options, bool json) {
+  FERRY_ASSIGN_OR_RETURN(const DryRun run, Plan(options));
+  json ? PrintJson(run) : PrintTable(run, options);
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::cli

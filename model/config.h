@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "model/family.h"
+
+namespace ferry {
+
+// What a Hugging Face config.json says of a model's parameters.
+struct ModelConfig {
+  const Family* family = nullptr;
+  DType dtype = DType::kFloat32;
+
+  int64_t vocabulary = 0;
+  int64_t positions = 0;  // If they are learnt.
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t layers = 0;
+  std::vector<bool> has_experts;  // For each layer.
+
+  // Each of these is 0 if no layer has it.
+  int64_t intermediate = 0;
+  int64_t experts = 0;
+  int64_t expert_intermediate = 0;
+
+  bool tied = false;  // The head is the embedding.
+  bool attention_bias = false;
+  bool mlp_bias = false;
+};
+
+// Takes the file's bytes. An error names the key, or the family and those that are known.
+absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes);
+
+// `path` is the file, or a folder that has it. An error names the file too.
+absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path);
+
+}  // namespace ferry

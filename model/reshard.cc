@@ -1,0 +1,74 @@
+#include "model/reshard.h"
+
+#include "absl/strings/str_cat.h"
+#include "core/staged_folder.h"
+#include "model/checkpoint_files.h"
+#include "model/json_file.h"
+#include "model/shard_writer.h"
+
+namespace ferry {
+namespace {
+
+absl::Status WriteNewFile(const std::string& path, const std::string& bytes) {
+  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kCreate));
+  return file.Write(0, bytes.data(), std::ssize(bytes));
+}
+
+// transformers reads no byte order mark in JSON.
+absl::Status CopyCompanion(const std::string& from, const std::string& to) {
+  FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(from));
+  return WriteNewFile(to, to.ends_with(".json") ? AsUtf8Json(bytes) : bytes);
+}
+
+absl::StatusOr<ShardFile> BeginShard(const StagedFolder& folder, const LayoutSpec& spec,
+                                     const Layout& layout, int rank) {
+  std::string name = "model.safetensors";
+  Metadata metadata = {{"format", "pt"}};
+  if (spec.preset != "hf") {
+    name = absl::StrFormat("rank-%05d-of-%05d.safetensors", rank, layout.ranks.size());
+    metadata.insert({{kLayoutKey, spec.ToString()}, {kRankKey, absl::StrCat(rank)}});
+  }
+  FERRY_ASSIGN_OR_RETURN(SafetensorsHeader header,
+                         MakeSafetensorsHeader(layout.ranks[rank].buffers, metadata));
+  FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf(name), header.bytes));
+  return ShardFile{folder.PathOf(name), std::move(header.offsets)};
+}
+
+}  // namespace
+
+absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
+  FERRY_ASSIGN_OR_RETURN(auto inspected, InspectCheckpoint(options.input));
+  const std::string config_file = options.config.empty() ? FolderOf(options.input) + "/config.json"
+                                                         : FindConfigFile(options.config);
+  absl::StatusOr<ModelConfig> config = ReadModelConfig(config_file);
+  if (absl::IsNotFound(config.status())) {
+    return absl::NotFoundError(absl::StrCat(config.status().message(),
+                                            "; put the model's config there, or give its path"));
+  }
+  FERRY_RETURN_IF_ERROR(config.status());
+  FERRY_ASSIGN_OR_RETURN(
+      const StoredModel source,
+      StoredModel::Match(options.input, std::move(inspected), *std::move(config), options.from));
+  FERRY_ASSIGN_OR_RETURN(const Layout target, MakeLayout(source.model, options.to));
+  FERRY_ASSIGN_OR_RETURN(const TransferPlan plan, PlanTransfer(source.layout, target));
+
+  FERRY_ASSIGN_OR_RETURN(const auto companions, CompanionsOf(options.input));
+  FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(options.output));
+  FERRY_RETURN_IF_ERROR(CopyCompanion(config_file, folder.PathOf("config.json")));
+  for (const std::string& name : companions) {
+    FERRY_RETURN_IF_ERROR(CopyCompanion(FolderOf(options.input) + "/" + name, folder.PathOf(name)));
+  }
+  ReshardResult result = {source.spec, static_cast<int>(target.ranks.size())};
+  std::vector<ShardFile> files;
+  for (int rank = 0; rank < result.file_count; ++rank) {
+    FERRY_ASSIGN_OR_RETURN(files.emplace_back(), BeginShard(folder, options.to, target, rank));
+    for (const TensorSpec& buffer : target.ranks[rank].buffers) result.bytes += buffer.bytes();
+  }
+  FERRY_RETURN_IF_ERROR(WriteShards(source, target, plan, files, options.progress));
+  for (const SafetensorsFileInfo& file : source.files)
+    FERRY_RETURN_IF_ERROR(file.Reopen().status());
+  FERRY_RETURN_IF_ERROR(folder.Commit());
+  return result;
+}
+
+}  // namespace ferry

@@ -1,0 +1,68 @@
+// Who has what: a layout's pieces in the form that planning needs.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/box_tree.h"
+#include "plan/plan_budget.h"
+#include "plan/transfer.h"
+
+namespace ferry {
+
+// A box that is not empty, and where it lies. A flat piece may take several.
+struct Fragment {
+  // Requires a box within this one.
+  BufferPlace At(const Box& part) const;
+
+  Box box;
+  BufferPlace place;
+};
+
+// Requires a layout that passed CheckLayout().
+void AddFragments(const Piece& piece, const RankLayout& rank, int rank_index,
+                  std::vector<Fragment>& fragments);
+
+// A piece, and whose it is.
+struct Replica {
+  int node;
+  int rank;
+  const Piece* piece;
+};
+
+// A box, and all the pieces that have a fragment of just that box.
+struct Holding {
+  absl::Span<const Replica> On(int node) const;
+
+  Box box;
+  std::vector<Replica> replicas;  // By node, and then by rank.
+};
+
+// Indexes a tensor when it is first asked for. The layout must outlive it.
+class Holdings {
+ public:
+  explicit Holdings(const Layout& layout);
+
+  // Those of the tensor that overlap any of `wants`, in a fixed order.
+  absl::StatusOr<std::vector<const Holding*>> Near(int tensor, const std::vector<Fragment>& wants,
+                                                   PlanBudget& budget);
+
+  // Requires a box within the replica's holding.
+  BufferPlace Locate(const Replica& replica, const Box& box);
+
+ private:
+  struct OfTensor {
+    std::vector<Replica> pieces;
+    std::vector<Holding> holdings;
+    std::optional<BoxTree> tree;
+  };
+
+  const std::vector<Fragment>& FragmentsOf(const Replica& replica);
+  void BuildIndex(OfTensor& tensor);
+
+  const Layout& layout_;
+  std::vector<OfTensor> tensors_;
+  std::vector<Fragment> fragments_;  // Of the last piece.
+};
+
+}  // namespace ferry

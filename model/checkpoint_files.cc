@@ -136,11 +136,11 @@ absl::StatusOr<std::vector<std::string>> CompanionsOf(const std::string& path) {
   FERRY_ASSIGN_OR_RETURN(std::vector<std::string> names, NamesIn(folder, ""));
   std::erase_if(names, [&](const std::string& name) {
     constexpr std::array kStarts = {"added_tokens", "chat_template",  "generation_config",
-                                    "merges",       "special_tokens", "tokenizer",
-                                    "vocab"};
-    return IsFolder(folder / name) || std::ranges::none_of(kStarts, [&](const char* start) {
-             return name.starts_with(start);
-           });
+                                    "merges",       "special_tokens", "tekken",
+                                    "tokeniz",      "vocab"};
+    const auto starts = [&](const char* start) { return name.starts_with(start); };
+    return IsFolder(folder / name) ||
+           !(std::ranges::any_of(kStarts, starts) || name.ends_with(".tiktoken"));
   });
   return names;
 }

@@ -172,6 +172,27 @@ absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes) {
   return config;
 }
 
+absl::StatusOr<std::string> PlainConfig(absl::string_view bytes) {
+  FERRY_ASSIGN_OR_RETURN(const ModelConfig config, ParseModelConfig(bytes));
+  FERRY_ASSIGN_OR_RETURN(const json given, ParseJsonObject(bytes));
+  json plain = given;
+  if (given.contains("text_config") && given["text_config"].is_object()) {
+    plain = given["text_config"];
+    plain.update({{"model_type", config.family->model_type},
+                  {"dtype", std::string(NameOf(config.dtype))},
+                  {"vocab_size", config.vocabulary},
+                  {"tie_word_embeddings", config.tied}});
+  }
+  const auto is_null = [&](const char* key) { return plain.contains(key) && plain[key].is_null(); };
+  if (is_null("num_key_value_heads")) plain["num_key_value_heads"] = config.kv_heads;
+  for (const char* key :
+       {"head_dim", "attention_bias", "mlp_bias", "tie_word_embeddings", "n_positions",
+        "decoder_sparse_step", "moe_intermediate_size", "num_experts", "num_local_experts"}) {
+    if (is_null(key)) plain.erase(key);
+  }
+  return plain == given ? AsUtf8Json(bytes) : plain.dump(2) + "\n";
+}
+
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path) {
   const std::string file = FindConfigFile(path);
   FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(file));

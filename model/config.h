@@ -37,6 +37,10 @@ struct ModelConfig {
 // Takes the file's bytes. An error names the key, or the family and those that are known.
 absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes);
 
+// The config in a form that transformers loads as a language model: in plain UTF-8, not nested, and
+// with no null where it takes none. One that is so already keeps its bytes.
+absl::StatusOr<std::string> PlainConfig(absl::string_view bytes);
+
 // `path` is the file, or a folder that has it. An error names the file too.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path);
 

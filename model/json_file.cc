@@ -59,7 +59,10 @@ std::string AsUtf8Json(absl::string_view bytes) {
 
 absl::StatusOr<nlohmann::json> ParseJsonObject(absl::string_view bytes) {
   try {
-    nlohmann::json value = nlohmann::json::parse(WithoutNonFiniteNumbers(AsUtf8Json(bytes)));
+    // Copying or printing a value takes stack for each level.
+    const auto is_shallow = [](int depth, auto&&...) { return depth < 100; };
+    nlohmann::json value =
+        nlohmann::json::parse(WithoutNonFiniteNumbers(AsUtf8Json(bytes)), is_shallow);
     if (value.is_object()) return value;
     return InvalidArgument("it has a JSON %s; give one with an object", value.type_name());
   } catch (const nlohmann::json::exception& error) {

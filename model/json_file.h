@@ -14,7 +14,8 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
 // JSON text with no byte order mark, in UTF-8 even if it was UTF-16.
 std::string AsUtf8Json(absl::string_view bytes);
 
-// Takes what AsUtf8Json() does. Python's NaN and Infinity become null.
+// Takes what AsUtf8Json() does. Python's NaN and Infinity become null, and what lies 100 levels
+// deep is left out.
 absl::StatusOr<nlohmann::json> ParseJsonObject(absl::string_view bytes);
 
 }  // namespace ferry

@@ -54,7 +54,9 @@ absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
 
   FERRY_ASSIGN_OR_RETURN(const auto companions, CompanionsOf(options.input));
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(options.output));
-  FERRY_RETURN_IF_ERROR(CopyCompanion(config_file, folder.PathOf("config.json")));
+  FERRY_ASSIGN_OR_RETURN(const std::string given_config, ReadSmallFile(config_file));
+  FERRY_ASSIGN_OR_RETURN(const std::string plain_config, PlainConfig(given_config));
+  FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), plain_config));
   for (const std::string& name : companions) {
     FERRY_RETURN_IF_ERROR(CopyCompanion(FolderOf(options.input) + "/" + name, folder.PathOf(name)));
   }

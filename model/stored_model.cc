@@ -1,9 +1,13 @@
 #include "model/stored_model.h"
 
 #include <map>
+#include <set>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "core/limits.h"
 #include "core/text.h"
 
@@ -20,10 +24,17 @@ struct Found {
 
 using Contents = std::map<std::string, Found>;
 
-// What old checkpoints keep, and what every framework computes anew.
+// Some bytes of a file.
+struct Stretch {
+  Found found;
+  int64_t offset = 0;  // In the tensor.
+  int64_t size = 0;
+};
+
+// What checkpoints keep beside the weights, and what frameworks compute anew.
 bool IsDerived(absl::string_view name) {
   return absl::EndsWith(name, ".attn.bias") || absl::EndsWith(name, ".attn.masked_bias") ||
-         absl::StrContains(name, "rotary_emb.");
+         absl::StrContains(name, "rotary_emb.") || absl::EndsWith(name, "._extra_state");
 }
 
 absl::StatusOr<Contents> ContentsOf(absl::Span<const SafetensorsFileInfo> files) {
@@ -48,18 +59,20 @@ Found Take(Contents& contents, std::initializer_list<std::string> names) {
   return {};
 }
 
-absl::StatusOr<bool> AreEqual(const Found& a, const Found& b) {
-  if (a.tensor->dtype != b.tensor->dtype || a.tensor->shape != b.tensor->shape) return false;
-  FERRY_ASSIGN_OR_RETURN(const File first, a.file->Reopen());
-  FERRY_ASSIGN_OR_RETURN(const File second, b.file->Reopen());
+absl::StatusOr<bool> AreEqual(const Stretch& a, const Stretch& b) {
+  if (a.size != b.size) return false;
+  FERRY_ASSIGN_OR_RETURN(const File first, a.found.file->Reopen());
+  FERRY_ASSIGN_OR_RETURN(const File second, b.found.file->Reopen());
+  constexpr int64_t kStep = 64 * kKiB;
   std::string ours;
   std::string theirs;
-  for (int64_t done = 0; done < a.tensor->bytes() && ours == theirs; done += kMiB) {
-    const int64_t size = std::min(kMiB, a.tensor->bytes() - done);
+  for (int64_t done = 0; done < a.size && ours == theirs; done += kStep) {
+    const int64_t size = std::min(kStep, a.size - done);
     ours.resize(size);
     theirs.resize(size);
-    FERRY_RETURN_IF_ERROR(first.Read(a.tensor->offset + done, ours.data(), size));
-    FERRY_RETURN_IF_ERROR(second.Read(b.tensor->offset + done, theirs.data(), size));
+    FERRY_RETURN_IF_ERROR(first.Read(a.found.tensor->offset + a.offset + done, ours.data(), size));
+    FERRY_RETURN_IF_ERROR(
+        second.Read(b.found.tensor->offset + b.offset + done, theirs.data(), size));
   }
   return ours == theirs;
 }
@@ -97,7 +110,8 @@ class Binder {
           stored_.spec.ToString());
     }
     for (const Piece& piece : rank.pieces) {
-      FERRY_RETURN_IF_ERROR(CheckAgainstOthers(piece, found[piece.buffer]));
+      FERRY_RETURN_IF_ERROR(TakeDType(piece, found[piece.buffer]));
+      FERRY_RETURN_IF_ERROR(CheckAgainstReplica(piece, found[piece.buffer]));
     }
     auto& locations = stored_.buffers.emplace_back();
     for (const auto& [file, tensor] : found) {
@@ -121,14 +135,14 @@ class Binder {
   }
 
   static absl::Status CheckTied(const Found& embedding, const Found& head) {
-    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(embedding, head));
+    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual({embedding, 0, embedding.tensor->bytes()},
+                                                      {head, 0, head.tensor->bytes()}));
     if (equal) return absl::OkStatus();
     return InvalidArgument("%s differs from %s; set tie_word_embeddings to false in config.json",
                            head.ToString(), Quote(embedding.tensor->name));
   }
 
-  // Comparing the vectors that ranks repeat costs little, and shows files of different checkpoints.
-  absl::Status CheckAgainstOthers(const Piece& piece, const Found& found) {
+  absl::Status TakeDType(const Piece& piece, const Found& found) {
     TensorSpec& tensor = stored_.model.tensors[piece.tensor];
     Found& first = first_seen_[piece.tensor];
     if (first.file == nullptr) {
@@ -140,21 +154,35 @@ class Binder {
       return InvalidArgument("%s is %s, and %s is %s; cast them to one dtype", first.ToString(),
                              NameOf(tensor.dtype), found.ToString(), NameOf(found.tensor->dtype));
     }
-    const bool is_whole = !piece.flat && piece.box == Box::Whole(tensor.shape);
-    if (!is_whole || tensor.shape.size() > 1 || found.tensor->shape != tensor.shape ||
-        first.tensor->shape != tensor.shape) {
+    return absl::OkStatus();
+  }
+
+  // A plan may read any replica. Those that differ show files that are out of order, or of
+  // different checkpoints. In the presets, whatever is repeated is whole rows of its buffer.
+  absl::Status CheckAgainstReplica(const Piece& piece, const Found& found) {
+    const Shape& shape = found.tensor->shape;
+    const Box place = PlaceOf(piece);
+    if (piece.flat || !std::equal(shape.begin() + 1, shape.end(), place.shape.begin() + 1)) {
       return absl::OkStatus();
     }
-    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(first, found));
+    const int64_t row_bytes = StridesOf(shape)[0] * SizeOf(found.tensor->dtype);
+    const Stretch own = {found, place.offset[0] * row_bytes, place.shape[0] * row_bytes};
+    const auto [first, is_new] = replicas_.try_emplace({piece.tensor, piece.box}, own);
+    if (is_new) return absl::OkStatus();
+    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(first->second, own));
     if (equal) return absl::OkStatus();
-    return InvalidArgument("%s differs from its copy in %s; give the files of one checkpoint",
-                           found.ToString(), Quote(first.file->path));
+    return InvalidArgument(
+        "%s differs from its copy, %s; check that the files are of one checkpoint and in rank "
+        "order, "
+        "and that config.json ties only what was tied",
+        found.ToString(), first->second.found.ToString());
   }
 
   const std::string& path_;
   StoredModel& stored_;
   const std::string head_name_;
-  std::vector<Found> first_seen_;  // For each global tensor.
+  std::vector<Found> first_seen_;                               // For each global tensor.
+  absl::flat_hash_map<std::pair<int, Box>, Stretch> replicas_;  // The first of each.
 };
 
 std::string Said(const SafetensorsFileInfo& file, const std::string& key) {
@@ -167,6 +195,31 @@ bool HaveOneLayout(const Model& model, const std::string& said, const Layout& la
   const absl::StatusOr<LayoutSpec> spec = LayoutSpec::Parse(said);
   const absl::StatusOr<Layout> other = spec.ok() ? MakeLayout(model, *spec) : spec.status();
   return other.ok() && *other == layout;
+}
+
+// The runs of digits in a file's name.
+std::vector<std::string> NumbersIn(const std::string& path) {
+  std::string name = path.substr(path.rfind('/') + 1);
+  std::ranges::replace_if(name, [](char c) { return !absl::ascii_isdigit(c); }, ' ');
+  return absl::StrSplit(name, ' ', absl::SkipEmpty());
+}
+
+// Names like mp_rank_01_000 count by several degrees, in an order that their writer chose.
+absl::Status CheckNamesGiveRanks(const std::vector<SafetensorsFileInfo>& files) {
+  const std::vector<std::string> first = NumbersIn(files.front().path);
+  std::set<size_t> varying;
+  for (const SafetensorsFileInfo& file : files) {
+    const std::vector<std::string> numbers = NumbersIn(file.path);
+    for (size_t i = 0; i < std::min(first.size(), numbers.size()); ++i) {
+      if (numbers[i] != first[i]) varying.insert(i);
+    }
+    if (varying.size() < 2 || !Said(file, kRankKey).empty()) continue;
+    return InvalidArgument(
+        "the name of %s counts by several numbers; name each file by its rank, like "
+        "rank-0.safetensors",
+        Quote(file.path));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckRankFiles(const std::string& path, const StoredModel& stored) {
@@ -184,7 +237,7 @@ absl::Status CheckRankFiles(const std::string& path, const StoredModel& stored) 
     }
     ++rank;
   }
-  return absl::OkStatus();
+  return CheckNamesGiveRanks(stored.files);
 }
 
 absl::Status CheckSaidLayouts(const StoredModel& stored) {

@@ -30,7 +30,7 @@ class PlanBudget {
         max_copies_));
   }
 
-  const int64_t max_copies_;
+  int64_t max_copies_;
   int64_t copies_ = 0;
   int64_t steps_ = 0;
 };

@@ -17,6 +17,9 @@ struct PlanSummary {
     double target = 0;
   };
 
+  // Counts a share of the plan between these layouts.
+  void Add(const Layout& source, const Layout& target, const NodePlan& share);
+
   int64_t transfer_count = 0;
   double written = 0;
   double local = 0;                             // Read on the node that wants them.
@@ -24,7 +27,7 @@ struct PlanSummary {
   std::map<int, NodeMemory> memory;             // By node.
 };
 
-// Requires the plan's own layouts.
+// Requires the plan's own layouts. Its shares may also be added later.
 PlanSummary Summarize(const Layout& source, const Layout& target, const TransferPlan& plan);
 
 }  // namespace ferry

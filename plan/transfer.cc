@@ -92,14 +92,9 @@ class Balancer {
 
 class Planner {
  public:
-  Planner(const Layout& source, const Layout& target, int64_t max_copies)
-      : source_(source), target_(target), holdings_(source), budget_(max_copies) {
+  Planner(const Layout& source, const Layout& target, PlanBudget& budget)
+      : source_(source), target_(target), holdings_(source), budget_(budget) {
     for (int i = 0; const TensorSpec& tensor : source.tensors) source_tensors_[tensor.name] = i++;
-  }
-
-  absl::Status ChargeSource() {
-    for (const RankLayout& rank : source_.ranks) FERRY_RETURN_IF_ERROR(Charge(rank, budget_));
-    return absl::OkStatus();
   }
 
   absl::StatusOr<NodePlan> PlanNode(int node, int ordinal, const std::vector<int>& ranks) {
@@ -170,13 +165,11 @@ class Planner {
   const Layout& target_;
   absl::flat_hash_map<absl::string_view, int> source_tensors_;
   Holdings holdings_;
-  PlanBudget budget_;
+  PlanBudget& budget_;
 };
 
-}  // namespace
-
-absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
-                                          const TransferOptions& options) {
+absl::Status Plan(const Layout& source, const Layout& target, const TransferOptions& options,
+                  bool limit_each_node, absl::FunctionRef<void(NodePlan)> visit) {
   FERRY_RETURN_IF_ERROR(Annotate(CheckLayout(source), "the source layout"));
   FERRY_RETURN_IF_ERROR(Annotate(CheckLayout(target), "the target layout"));
   std::map<int, std::vector<int>> ranks_by_node;
@@ -186,16 +179,33 @@ absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& ta
                            *options.node);
   }
 
-  Planner planner(source, target, options.max_copies);
-  FERRY_RETURN_IF_ERROR(planner.ChargeSource());
-  TransferPlan plan;
+  PlanBudget budget(options.max_copies);
+  for (const RankLayout& rank : source.ranks) FERRY_RETURN_IF_ERROR(Charge(rank, budget));
+  Planner planner(source, target, budget);
   for (int ordinal = 0; const auto& [node, ranks] : ranks_by_node) {
     if (options.node.value_or(node) == node) {
-      FERRY_ASSIGN_OR_RETURN(plan.emplace_back(), planner.PlanNode(node, ordinal, ranks));
+      if (limit_each_node) budget = PlanBudget(options.max_copies);
+      FERRY_ASSIGN_OR_RETURN(NodePlan share, planner.PlanNode(node, ordinal, ranks));
+      visit(std::move(share));
     }
     ++ordinal;
   }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
+                                          const TransferOptions& options) {
+  TransferPlan plan;
+  FERRY_RETURN_IF_ERROR(Plan(source, target, options, /*limit_each_node=*/false,
+                             [&](NodePlan share) { plan.push_back(std::move(share)); }));
   return plan;
+}
+
+absl::Status PlanEachNode(const Layout& source, const Layout& target,
+                          const TransferOptions& options, absl::FunctionRef<void(NodePlan)> visit) {
+  return Plan(source, target, options, /*limit_each_node=*/true, visit);
 }
 
 Array ViewOf(const Box& box, const BufferPlace& place, void* buffer, DType dtype) {

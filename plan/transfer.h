@@ -14,6 +14,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/array.h"
 #include "core/layout.h"
 #include "core/limits.h"
@@ -63,6 +64,11 @@ struct TransferOptions {
 //   ResourceExhausted: the plan would be past `max_copies`.
 absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
                                           const TransferOptions& options = {});
+
+// The same, for a plan too large to keep: it hands over one node's share at a time, and
+// `max_copies` limits each of those.
+absl::Status PlanEachNode(const Layout& source, const Layout& target,
+                          const TransferOptions& options, absl::FunctionRef<void(NodePlan)> visit);
 
 // A place in the forms that the kernels take, both in the box's row-major order. So a copy from one
 // view to another runs a transfer, as does a slice of one list followed by a set of another.

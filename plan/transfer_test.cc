@@ -149,6 +149,10 @@ TEST(TransferTest, APlanPastItsLimitIsRefused) {
   EXPECT_OK(PlanTransfer(source, target, {.max_copies = 10'000}));
   EXPECT_THAT(PlanTransfer(source, target, {.max_copies = 9'999}),
               Fails(absl::StatusCode::kResourceExhausted, "9999 copies", "one node at a time"));
+  size_t count = 0;
+  Must(PlanEachNode(source, target, {.max_copies = 100},
+                    [&](const NodePlan& share) { count += share.transfers.size(); }));
+  EXPECT_EQ(count, 10'000);
 }
 
 TEST(TransferTest, SaysWhatIsWrongWithALayout) {

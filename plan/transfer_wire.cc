@@ -83,14 +83,21 @@ v1::Layout ToProto(const Layout& layout) {
 
 absl::StatusOr<Layout> FromProto(const v1::Layout& proto) {
   // Before they are decoded, since an empty one takes two bytes there and a hundred here.
-  int64_t piece_count = 0;
-  for (const v1::Layout::Rank& entry : proto.ranks()) piece_count += entry.pieces_size();
-  FERRY_RETURN_IF_ERROR(CheckLayoutSize(proto.ranks_size(), piece_count));
+  constexpr int64_t kMostEntries = int64_t{1} << 21;
+  int64_t entries = proto.tensors_size() + proto.ranks_size();
+  for (const auto& entry : proto.ranks()) entries += entry.buffers_size() + entry.pieces_size();
+  if (entries > kMostEntries) {
+    return InvalidArgument(
+        "it has %d tensors, ranks, buffers and pieces, and a message's limit is %d; "
+        "plan in this process",
+        entries, kMostEntries);
+  }
   Layout layout;
   FERRY_ASSIGN_OR_RETURN(layout.tensors, Decode(proto.tensors()));
   for (const v1::Layout::Rank& entry : proto.ranks()) {
     RankLayout& rank = layout.ranks.emplace_back(entry.node());
     FERRY_ASSIGN_OR_RETURN(rank.buffers, Decode(entry.buffers()));
+    rank.pieces.reserve(entry.pieces_size());
     for (const v1::Piece& piece : entry.pieces()) rank.pieces.push_back(Decode(piece));
   }
   return layout;

@@ -25,7 +25,9 @@ With no address, status asks this user's daemon, and plan reshape and bench star
 doctor asks this user's daemon if it runs, and otherwise starts one. plan transfer and reshard need
 none.)";
 
-constexpr char kLayouts[] = R"(A layout is one of these. A degree that is left out is 1.
+constexpr char kLayouts[] =
+    R"(A layout is one of these. A degree that is left out is 1, except that Megatron's
+etp is its tp, and its dp the least that has room for its experts.
   hf
   fsdp2:dp=N,tp=N
   zero3:dp=N

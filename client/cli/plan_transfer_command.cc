@@ -40,8 +40,10 @@ absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
   FERRY_ASSIGN_OR_RETURN(run.target, MakeLayout(run.model, to));
   const int next_node = AssignNodes(run.source, options.ranks_per_node);
   AssignNodes(run.target, options.ranks_per_node, options.colocated ? 0 : next_node);
-  FERRY_ASSIGN_OR_RETURN(const TransferPlan plan, PlanTransfer(run.source, run.target));
-  run.summary = Summarize(run.source, run.target, plan);
+  run.summary = Summarize(run.source, run.target, {});
+  FERRY_RETURN_IF_ERROR(PlanEachNode(run.source, run.target, {}, [&](const NodePlan& share) {
+    run.summary.Add(run.source, run.target, share);
+  }));
   return run;
 }
 

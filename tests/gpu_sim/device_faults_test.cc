@@ -93,12 +93,14 @@ TEST(DeviceFaultTest, AViewThatIsDroppedDuringACaptureIsKeptUntilItsEnd) {
   const SimCluster sim;
   const GpuRank gpu(*sim, Place::FirstOn(0));
   std::optional<Mapping> view = Must(Must(gpu.client.Empty({8 * kMiB}, DType::kUInt8)).Map());
-  const auto is_released = [&] { return Must(gpu.client.GetStatus()).gpus(0).used_bytes() == 0; };
+  const auto is_released = [](const auto& status) {
+    return MemoryOn(status, "cuda:0").used_bytes() == 0;
+  };
   gpu.stream.Capture([&] {
     view.reset();
-    for (int look = 0; look < 200; ++look) ASSERT_FALSE(is_released());
+    for (int look = 0; look < 200; ++look) ASSERT_FALSE(is_released(Must(gpu.client.GetStatus())));
   });
-  EXPECT_TRUE(Eventually(is_released));
+  EXPECT_TRUE(StatusBecomes(gpu.client, is_released));
 }
 
 TEST(DeviceFaultTest, AFullGpuTakesBackWhatOtherClientsHavePooled) {

@@ -22,7 +22,7 @@ Outcome RunProgram(std::vector<std::string> command, std::vector<std::string> en
 Outcome RunFerry(std::vector<std::string> arguments) {
   arguments.insert(arguments.begin(), "client/cli/ferry");
   const std::string folder = std::filesystem::absolute(kDaemonProgram).parent_path();
-  return RunProgram(std::move(arguments), {"PATH=" + folder});
+  return RunProgram(std::move(arguments), {"PATH=" + folder + ":/usr/bin:/bin"});
 }
 
 RunningDaemon StartDaemon(std::vector<std::string> flags, std::vector<std::string> environment) {

@@ -13,6 +13,7 @@ import termios
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tensorferry as ferry
@@ -212,6 +213,41 @@ def test_shards_that_do_not_belong_together_are_refused(own, tmp_path):
     assert_refused(shards, NORM, "differs from its copy")
     second.unlink()
     assert_refused(shards, "has 1 .safetensors files", "needs 2")
+
+
+def test_copies_that_differ_are_refused(own, tmp_path):
+    name = "output_layer.weight"
+    reshard(own, tmp_path / "shards", "megatron:pp=2")
+    last = max((tmp_path / "shards").glob("*.safetensors"))
+    edit(last, lambda t: t | {"decoder.final_layernorm._extra_state": torch.zeros(0)})
+    reshard(tmp_path / "shards", tmp_path / "back", "hf")
+    edit(last, lambda t: t | {name: t[name].index_fill(0, torch.tensor(130), 9)})
+    assert_refused(tmp_path / "shards", name, "differs from its copy", "word_embeddings")
+
+
+def test_files_in_another_order_of_ranks_are_refused(saved, tmp_path):
+    spec, shards = "megatron:tp=2,ep=2", tmp_path / "shards"
+    ranks = reshard(saved("mixtral"), shards, spec)
+    for name, phrase in [
+        (lambda rank: f"mp_rank_0{rank % 2}_00{rank // 2}", "counts by several numbers"),
+        (lambda rank: f"rank{rank % 2 * 2 + rank // 2}", "in rank order"),
+    ]:
+        for path in shards.glob("*.safetensors"):
+            path.unlink()
+        for rank, tensors in enumerate(ranks):
+            save_file(tensors, shards / f"{name(rank)}.safetensors")
+        assert_refused(shards, phrase, flags=("--from", spec, "--to", "hf"))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_transformers_loads_the_output_of_an_untidy_config(saved, tmp_path, nested):
+    config = json.loads((saved("qwen3_moe") / "config.json").read_text())
+    config |= dict.fromkeys(["attention_bias", "tie_word_embeddings", "decoder_sparse_step"])
+    untidy = {"model_type": "llava", "text_config": config} if nested else config
+    (tmp_path / "untidy.json").write_text(json.dumps(untidy), "utf-16")
+    reshard(saved("qwen3_moe"), tmp_path / "out", "hf", "--config", tmp_path / "untidy.json")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(loaded, tiny_model("qwen3_moe").state_dict(), rtol=0, atol=0)
 
 
 def test_nothing_that_exists_is_replaced(own, tmp_path):

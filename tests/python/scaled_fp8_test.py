@@ -60,7 +60,7 @@ def test_bad_arguments_are_named(client):
         "no axis 2": lambda: client.quantize_fp8(x, axis=2),
         "give a pair": lambda: client.quantize_fp8(x, out=q),
         "int64; give float32": lambda: client.quantize_fp8(x.long()),
-        "the dtype is None": lambda: client.dequantize_fp8(q, scale),
+        "dtype is None; give float32": lambda: client.dequantize_fp8(q, scale),
         "out is float32": lambda: client.dequantize_fp8(q, scale, "float16", out=x),
         r"give float32\[1,1\]": lambda: client.dequantize_fp8(q, scale, "float16", block=(8, 8)),
     }.items():

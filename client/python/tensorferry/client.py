@@ -209,6 +209,8 @@ class Client:
         """The reverse: each code times its scale, in `out` or a new tensor of `dtype`."""
         codes, scaling = _operands.operand("q", q), _arguments.scaling(axis, block)
         factors = _operands.operand("scales", scales)
+        if dtype is None and out is None:
+            raise _arguments.refusal("dtype", dtype, "give float32, float16 or bfloat16, or an out")
         result = self._new(q, codes, codes.shape, dtype) if out is None else out
         destination = _operands.operand("out", result, written=True)
         if dtype is not None and _arguments.dtype(dtype) != destination.dtype:

@@ -84,6 +84,11 @@ system_library(
     modules = ["spdlog"],
 )
 
+system_library(
+    name = "xxhash",
+    modules = ["libxxhash"],
+)
+
 system_folder(
     name = "nanobind",
     build_file = "//bazel:nanobind.BUILD",

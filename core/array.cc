@@ -109,13 +109,17 @@ std::vector<StridedAxis> MergedAxes(const Array& array) {
 }
 
 bool IsDense(const Array& array) {
-  const std::vector<StridedAxis> axes = MergedAxes(array);
-  return axes.size() == 1 && axes[0].stride_bytes == SizeOf(array.dtype);
+  int64_t expected = 1;
+  for (size_t i = array.strides.size(); i-- > 0; expected *= array.shape[i]) {
+    if (array.shape[i] != 1 && array.strides[i] != expected) return array.numel() == 0;
+  }
+  return true;
 }
 
 Extent ExtentOf(const Array& array) {
   if (array.numel() == 0) return {};
   const auto first = reinterpret_cast<uintptr_t>(array.data);
+  if (IsDense(array)) return {first, first + array.nbytes()};
   Extent extent = {first, first + SizeOf(array.dtype)};
   for (const StridedAxis& axis : MergedAxes(array)) {
     (axis.stride_bytes < 0 ? extent.begin : extent.end) += (axis.size - 1) * axis.stride_bytes;

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "core/limits.h"
 #include "core/text.h"
 
@@ -109,6 +110,11 @@ absl::Status CheckLayoutSize(int64_t rank_count, int64_t piece_count) {
   }
   if (piece_count <= kMaxPieces) return absl::OkStatus();
   return InvalidArgument("it is past the limit of %d pieces; use fewer ranks", kMaxPieces);
+}
+
+absl::string_view NameScaledBy(absl::string_view name) {
+  return absl::ConsumeSuffix(&name, "_scale") || absl::ConsumeSuffix(&name, "_scale_inv") ? name
+                                                                                          : "";
 }
 
 Box PlaceOf(const Piece& piece) {

@@ -60,6 +60,10 @@ struct Layout {
 absl::Status CheckLayout(const Layout& layout);
 absl::Status CheckLayoutSize(int64_t rank_count, int64_t piece_count);
 
+// For NAME_scale or NAME_scale_inv, as FP8 checkpoints call a weight's scales: NAME. Otherwise
+// empty.
+absl::string_view NameScaledBy(absl::string_view name);
+
 // The box of its buffer that a piece fills. Requires a layout that passed CheckLayout().
 Box PlaceOf(const Piece& piece);
 

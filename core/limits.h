@@ -24,4 +24,9 @@ inline constexpr int64_t kMaxReshapeFiles = int64_t{1} << 20;
 inline constexpr int64_t kMaxPieces = int64_t{1} << 23;  // Of a layout.
 inline constexpr int64_t kMaxCopies = int64_t{1} << 24;  // Of a transfer plan.
 
+inline constexpr int kMaxKeptVersions = 1024;
+inline constexpr int64_t kMaxMetadataBytes = 256 * kKiB;  // Of a version.
+inline constexpr int64_t kMinParcelBytes = 64;
+inline constexpr int64_t kMaxParcelBytes = 4 * kMiB;
+
 }  // namespace ferry

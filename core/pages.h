@@ -15,4 +15,10 @@ inline void FaultIn(std::byte* data, int64_t size) {
   madvise(data - misalignment, size + misalignment, MADV_POPULATE_WRITE);
 }
 
+// The same for a range that is only to be read, as a copy-on-write one should be.
+inline void FaultInForReading(std::byte* data, int64_t size) {
+  const uintptr_t misalignment = reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  madvise(data - misalignment, size + misalignment, MADV_POPULATE_READ);
+}
+
 }  // namespace ferry

@@ -9,6 +9,9 @@
 
 namespace ferry {
 
+// The side of the blocks in which DeepSeek and vLLM keep FP8 weights.
+inline constexpr int64_t kFp8Block = 128;
+
 // With neither set, the whole tensor has one scale.
 struct Scaling {
   // One for each index of this axis, as for the heads of a KV cache. A negative one counts from the

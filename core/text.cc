@@ -107,12 +107,17 @@ absl::Status CheckName(absl::string_view what, absl::string_view name) {
     return InvalidArgument("the %s has %d bytes; shorten it to the limit of %d", what, name.size(),
                            kMaxNameBytes);
   }
-  for (absl::string_view rest = name; !rest.empty();) {
-    const size_t length = CharacterLength(rest);
-    if (length == 0) return InvalidArgument("the %s %s must be UTF-8", what, Quote(name));
-    rest.remove_prefix(length);
+  if (IsUtf8(name)) return absl::OkStatus();
+  return InvalidArgument("the %s %s must be UTF-8", what, Quote(name));
+}
+
+bool IsUtf8(absl::string_view text) {
+  while (!text.empty()) {
+    const size_t length = CharacterLength(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
   }
-  return absl::OkStatus();
+  return true;
 }
 
 }  // namespace ferry

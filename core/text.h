@@ -25,6 +25,8 @@ std::string Quote(absl::string_view text);
 // `text` as valid UTF-8 with no control characters, cut to about `max_bytes`.
 std::string Printable(absl::string_view text, size_t max_bytes);
 
+bool IsUtf8(absl::string_view text);
+
 // A name is UTF-8, and within kMaxNameBytes. `what` says whose name it is.
 absl::Status CheckName(absl::string_view what, absl::string_view name);
 

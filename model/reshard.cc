@@ -9,29 +9,10 @@
 namespace ferry {
 namespace {
 
-absl::Status WriteNewFile(const std::string& path, const std::string& bytes) {
-  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kCreate));
-  return file.Write(0, bytes.data(), std::ssize(bytes));
-}
-
 // transformers reads no byte order mark in JSON.
 absl::Status CopyCompanion(const std::string& from, const std::string& to) {
   FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(from));
   return WriteNewFile(to, to.ends_with(".json") ? AsUtf8Json(bytes) : bytes);
-}
-
-absl::StatusOr<ShardFile> BeginShard(const StagedFolder& folder, const LayoutSpec& spec,
-                                     const Layout& layout, int rank) {
-  std::string name = "model.safetensors";
-  Metadata metadata = {{"format", "pt"}};
-  if (spec.preset != "hf") {
-    name = absl::StrFormat("rank-%05d-of-%05d.safetensors", rank, layout.ranks.size());
-    metadata.insert({{kLayoutKey, spec.ToString()}, {kRankKey, absl::StrCat(rank)}});
-  }
-  FERRY_ASSIGN_OR_RETURN(SafetensorsHeader header,
-                         MakeSafetensorsHeader(layout.ranks[rank].buffers, metadata));
-  FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf(name), header.bytes));
-  return ShardFile{folder.PathOf(name), std::move(header.offsets)};
 }
 
 }  // namespace
@@ -61,9 +42,11 @@ absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
     FERRY_RETURN_IF_ERROR(CopyCompanion(FolderOf(options.input) + "/" + name, folder.PathOf(name)));
   }
   ReshardResult result = {source.spec, static_cast<int>(target.ranks.size())};
-  std::vector<ShardFile> files;
+  std::vector<RankFile> files;
   for (int rank = 0; rank < result.file_count; ++rank) {
-    FERRY_ASSIGN_OR_RETURN(files.emplace_back(), BeginShard(folder, options.to, target, rank));
+    FERRY_ASSIGN_OR_RETURN(
+        files.emplace_back(),
+        RankFile::Begin(folder, options.to, rank, result.file_count, target.ranks[rank].buffers));
     for (const TensorSpec& buffer : target.ranks[rank].buffers) result.bytes += buffer.bytes();
   }
   FERRY_RETURN_IF_ERROR(WriteShards(source, target, plan, files, options.progress));

@@ -64,7 +64,7 @@ struct Chunk {
 class ShardWriter {
  public:
   ShardWriter(const StoredModel& source, const Layout& target, const TransferPlan& plan,
-              const std::vector<ShardFile>& files)
+              const std::vector<RankFile>& files)
       : source_(source), target_(target), files_(files) {
     for (int rank = 0; const RankLayout& layout : target.ranks) {
       writes_.emplace_back(layout.buffers.size());
@@ -135,7 +135,7 @@ class ShardWriter {
       FERRY_RETURN_IF_ERROR(Read(write->from, box, dtype, dense));
       if (dense == scratch) StridedCopy(to).Unpack(scratch, 0, to.numel());
     }
-    const ShardFile& shard = files_[chunk.rank];
+    const RankFile& shard = files_[chunk.rank];
     FERRY_ASSIGN_OR_RETURN(const File file, File::Open(shard.path, File::Mode::kWrite));
     FERRY_RETURN_IF_ERROR(
         file.Write(shard.offsets[chunk.buffer] + first * SizeOf(dtype), bytes, size));
@@ -158,7 +158,7 @@ class ShardWriter {
 
   const StoredModel& source_;
   const Layout& target_;
-  const std::vector<ShardFile>& files_;
+  const std::vector<RankFile>& files_;
   std::vector<std::vector<std::vector<Write>>> writes_;  // By rank, and then by buffer.
   std::vector<Chunk> chunks_;
   int64_t total_bytes_ = 0;
@@ -172,7 +172,7 @@ class ShardWriter {
 }  // namespace
 
 absl::Status WriteShards(const StoredModel& source, const Layout& target, const TransferPlan& plan,
-                         const std::vector<ShardFile>& files, const ReshardProgress& progress) {
+                         const std::vector<RankFile>& files, const ReshardProgress& progress) {
   return ShardWriter(source, target, plan, files).Run(progress);
 }
 

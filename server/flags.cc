@@ -129,6 +129,8 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "This node's name in errors and status; default the host's name");
   set.Add("memory_limit", "SIZE", server.memory_limit, ParseSize,
           "Host memory for tensors, like 512M or 2GiB; default half of the host's");
+  set.Add("parcel_size", "SIZE", server.parcel_size, ParseSize,
+          "Of the messages in which this daemon fetches weights; default 1M");
   set.Add("gpus", "LIST", server.gpus, ParseGpus,
           "The GPUs to serve, like 0,1 or UUIDs, or none; default all");
   set.Add("gpu_memory_limit", "SIZE", server.gpu_memory_limit, ParseSize,
@@ -142,7 +144,7 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
 
   set.Add("exit_when_idle", "TIME", flags.exit_when_idle, ParseTime,
-          "Shut down after this long with no client; default never");
+          "Shut down after this long with no client and no published weights; default never");
   set.AddSwitch("detach", flags.detach,
                 "Go on in the background once ready, and log to PATH.log beside the socket");
 

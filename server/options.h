@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "core/address.h"
+#include "core/limits.h"
 
 namespace ferry::server {
 
@@ -23,6 +24,8 @@ struct ServerOptions {
   std::string node_name;                // Default: the host's name.
   std::optional<int64_t> memory_limit;  // Default: half of the host's memory.
   int threads = 0;                      // Default: one for each usable core.
+
+  int64_t parcel_size = kMiB;
 
   std::optional<std::vector<std::string>> gpus;  // Each "cuda:N" or a UUID. Default: all.
   std::optional<int64_t> gpu_memory_limit;       // For each. Default: half of its memory.

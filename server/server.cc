@@ -27,6 +27,11 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return InvalidArgument(
         "--join and --advertise need --listen, where the other daemons can reach this one");
   }
+  if (options.parcel_size < kMinParcelBytes || options.parcel_size > kMaxParcelBytes ||
+      options.parcel_size % kMinParcelBytes != 0) {
+    return InvalidArgument("--parcel_size is %d bytes; give a multiple of %d, up to %s",
+                           options.parcel_size, kMinParcelBytes, FormatSize(kMaxParcelBytes));
+  }
   return CheckName("--node_name", options.node_name);
 }
 
@@ -83,7 +88,11 @@ Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
            blocking_),
       groups_({cluster_, *loop_, blocking_, memory_, GlooTransportFactory(AdvertisedHost(options)),
                &ccl_}),
-      node_{threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_} {}
+      // With a Gloo thread of its own, so that no collective waits behind a model.
+      weights_({cluster_, *loop_, threads_, blocking_, memory_,
+                GlooTransportFactory(AdvertisedHost(options), Traffic::kBulk)},
+               options.parcel_size),
+      node_{threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_, weights_} {}
 
 Server::~Server() {
   gpus_.Watch(nullptr);
@@ -92,6 +101,7 @@ Server::~Server() {
   // nothing runs while the parts are destroyed.
   clients_.Close();
   groups_.Close();
+  weights_.Stop();
   cluster_.Stop();
   peers_.Stop();
   endpoints_.clear();
@@ -99,6 +109,10 @@ Server::~Server() {
   blocking_.Stop();
   gpus_.Stop();
   threads_.Stop();
+}
+
+absl::Duration Server::RetireIfIdleFor(absl::Duration limit) {
+  return weights_.Describe().shard_count() > 0 ? limit : clients_.CloseIfUnusedFor(limit);
 }
 
 absl::Status Server::Bind(const ServerOptions& options) {

@@ -18,6 +18,7 @@
 #include "server/runtime/event_loop.h"
 #include "server/runtime/thread_pool.h"
 #include "server/socket_lock.h"
+#include "server/weights/weights.h"
 
 namespace ferry::server {
 
@@ -32,7 +33,7 @@ class Server {
 
   // Returns zero, and takes no more clients, if it has held nothing that anyone would miss for
   // `limit`. Otherwise returns how long to wait before asking again.
-  absl::Duration RetireIfIdleFor(absl::Duration limit) { return clients_.CloseIfUnusedFor(limit); }
+  absl::Duration RetireIfIdleFor(absl::Duration limit);
 
  private:
   Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop);
@@ -53,6 +54,7 @@ class Server {
   BlockingPool blocking_;
   CclBackends ccl_;
   GroupRegistry groups_;
+  Weights weights_;
   Node node_;
   std::unique_ptr<DescriptorServer> descriptors_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;

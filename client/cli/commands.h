@@ -37,6 +37,32 @@ struct ReshardCommand {
 };
 absl::Status RunReshard(const ReshardCommand& command);
 
+struct PublishCommand {
+  std::string model;
+  std::string checkpoint;
+  std::optional<int64_t> version;  // Default: one more than the newest.
+  int keep = 2;
+  bool raw = false;  // Ignore any config.
+  // These may be empty.
+  std::string from;
+  std::string config;
+  std::string dtype;
+};
+absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command);
+
+struct ExportCommand {
+  std::string model;
+  std::string folder;
+  std::optional<int64_t> version;
+  std::string to;  // Both may be empty.
+  std::string config;
+};
+absl::Status RunExport(ConnectOptions connect, const ExportCommand& command);
+
+absl::Status RunVersions(const ConnectOptions& connect, const std::string& model, bool json);
+absl::Status RunDrop(const ConnectOptions& connect, const std::string& model,
+                     std::optional<int64_t> version, bool json);
+
 // With no checkpoint, it generates weights.
 absl::Status RunDemo(const std::string& checkpoint);
 

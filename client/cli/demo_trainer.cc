@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "absl/functional/function_ref.h"
+#include "client/cli/demo_sync.h"
 #include "client/cli/demo_weights.h"
 #include "client/cli/mapped.h"
 #include "client/cli/reference.h"
@@ -18,7 +19,19 @@ using Bytes = absl::Span<const std::byte>;
 
 constexpr int kFileCount = kDemoSource.pp * kDemoSource.tp * kDemoSource.dp;
 
-enum Step { kPlan, kSlice, kGather, kSet, kMove, kEncode, kDecode, kStepCount };
+enum Step {
+  kPlan,
+  kSlice,
+  kGather,
+  kSet,
+  kMove,
+  kEncode,
+  kDecode,
+  kPublish,
+  kFetch,
+  kDelta,
+  kStepCount
+};
 struct StepText {
   const char* op;
   const char* check;
@@ -31,11 +44,15 @@ constexpr std::array<StepText, kStepCount> kSteps = {{
     {"move (cast)", "equal to a scalar cast; source empty"},
     {"convert_fp8 (to)", "equal to a scalar E4M3 encoder"},
     {"convert_fp8 (from)", "equal to a scalar decoder"},
+    {"publish (twice)", "committed, from two ranks' rows"},
+    {"fetch", "equal to the model's columns"},
+    {"fetch (1% changed)", "equal to the changed model's"},
 }};
 
 struct Tally {
   double seconds = 0;
   double bytes = 0;
+  double wire_bytes = 0;  // Of a fetch.
 };
 
 class Trainer {
@@ -68,11 +85,23 @@ class Trainer {
     return RoundTripThroughFp8(cast);
   }
 
+  absl::Status Sync(const Checkpoint& weights) {
+    DemoSync sync(client_, group_.rank(), kDemoRanks, weights);
+    for (const Step step : {kFetch, kDelta}) {
+      if (step == kDelta) sync.TakeStep();
+      FERRY_RETURN_IF_ERROR(Time(kPublish, sync.published_bytes(), [&] { return sync.Publish(); }));
+      FERRY_RETURN_IF_ERROR(Time(step, sync.fetched_bytes(), [&] { return sync.Fetch(); }));
+      FERRY_RETURN_IF_ERROR(sync.CheckFetched());
+      tallies_[step].wire_bytes = static_cast<double>(sync.received_bytes());
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Report() {
     FERRY_ASSIGN_OR_RETURN(const Tensor own, client_.FromBytes(tallies_.data(), sizeof(tallies_),
-                                                               {kStepCount, 2}, DType::kFloat64));
+                                                               {kStepCount, 3}, DType::kFloat64));
     FERRY_ASSIGN_OR_RETURN(const Mapped all,
-                           Allocate({kDemoRanks, kStepCount, 2}, DType::kFloat64));
+                           Allocate({kDemoRanks, kStepCount, 3}, DType::kFloat64));
     FERRY_RETURN_IF_ERROR(group_.AllGather(all.tensor, own).status());
     if (group_.rank() != 0) return absl::OkStatus();
 
@@ -82,15 +111,18 @@ class Trainer {
       Tally total;
       for (int rank = 0; rank < kDemoRanks; ++rank) {
         const Tally& tally = all.mapping.As<Tally>()[rank * kStepCount + step];
-        total = {std::max(total.seconds, tally.seconds), total.bytes + tally.bytes};
+        total = {std::max(total.seconds, tally.seconds), total.bytes + tally.bytes,
+                 total.wire_bytes + tally.wire_bytes};
       }
       const auto figure = [&](double value) {
         return total.bytes > 0 ? absl::StrFormat("%.1f", value) : "-";
       };
       absl::PrintF(
-          "%-20s %9s %9.1f %7s   %s\n", kSteps[step].op, figure(total.bytes / 1e6),
+          "%-20s %9s %9.1f %7s   %s%s\n", kSteps[step].op, figure(total.bytes / 1e6),
           total.seconds * 1e3, figure(total.bytes / 1e9 / total.seconds),
-          total.seconds > 0 ? kSteps[step].check : "skipped: no float32, float16 or bfloat16");
+          total.seconds > 0 ? kSteps[step].check : "skipped: no float32, float16 or bfloat16",
+          total.wire_bytes > 0 ? absl::StrFormat("; %.1f MB on the wire", total.wire_bytes / 1e6)
+                               : "");
     }
     absl::PrintF(
         "MB adds up all ranks' larger operands; ms is the slowest rank's, with all running at "
@@ -211,6 +243,7 @@ absl::Status RunDemoTrainer(const ConnectOptions& connect, int rank,
   Trainer trainer(client, group);
   FERRY_RETURN_IF_ERROR(trainer.Plan());
   for (const Bucket& bucket : CutIntoBuckets(weights)) FERRY_RETURN_IF_ERROR(trainer.Carry(bucket));
+  FERRY_RETURN_IF_ERROR(trainer.Sync(weights));
   return trainer.Report();
 }
 

@@ -18,12 +18,12 @@ constexpr char kExamples[] = R"(Examples:
   ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1
   ferry plan transfer config.json --from fsdp2:dp=8 --to vllm:tp=4
   ferry reshard checkpoint/ shards/ --from hf --to vllm:tp=2
+  ferry publish policy checkpoint/ && ferry export policy shards/ --to vllm:tp=2
   ferry demo model.safetensors
   ferry bench fp8 all_gather
 
-With no address, status asks this user's daemon, and plan reshape and bench start one of their own.
-doctor asks this user's daemon if it runs, and otherwise starts one. plan transfer and reshard need
-none.)";
+With no address, commands ask this user's daemon, which publish starts if need be. plan reshape and
+bench start one of their own, as doctor does if none runs. plan transfer and reshard need none.)";
 
 constexpr char kLayouts[] =
     R"(A layout is one of these. A degree that is left out is 1, except that Megatron's
@@ -33,6 +33,51 @@ etp is its tp, and its dp the least that has room for its experts.
   zero3:dp=N
   megatron:tp=N,pp=N,ep=N,dp=N    also etp=N, vocab_multiple=N and layers=N+N+...
   vllm:tp=N,pp=N,ep=N             also layers=N+N+...)";
+
+using Actions = std::map<const CLI::App*, std::function<absl::Status()>>;
+
+void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json, Actions& actions) {
+  const auto upload = std::make_shared<PublishCommand>();
+  CLI::App* publish = app.add_subcommand("publish", "Publish a checkpoint as a version of a model");
+  publish->add_option("model", upload->model, "The name that readers ask for")->required();
+  publish
+      ->add_option("checkpoint", upload->checkpoint, "A folder, a .safetensors file, or an index")
+      ->required();
+  publish->add_option("--version", upload->version, "Default: one more than the newest");
+  publish->add_option("--keep", upload->keep, "How many versions stay")->capture_default_str();
+  publish->add_option("--dtype", upload->dtype, "Cast the floating-point tensors");
+  CLI::Option* raw =
+      publish->add_flag("--raw", upload->raw, "Take its tensors as they are, as with no config");
+  publish->add_option("--from", upload->from, "Its layout; default what it says, or hf")
+      ->excludes(raw);
+  publish->add_option("--config", upload->config, "Default: the config.json beside it")
+      ->excludes(raw);
+  actions[publish] = [&, upload] { return RunPublish(connect, *upload); };
+
+  const auto download = std::make_shared<ExportCommand>();
+  CLI::App* save =
+      app.add_subcommand("export", "Write a version as a checkpoint")->footer(kLayouts);
+  save->add_option("model", download->model)->required();
+  save->add_option("folder", download->folder, "A new folder, for one file a rank")->required();
+  save->add_option("--version", download->version, "Default: the newest");
+  save->add_option("--to", download->to, "The layout; default hf, or with no config whole tensors");
+  save->add_option("--config", download->config,
+                   "Default: the \"config\" in the version's metadata");
+  actions[save] = [&, download] { return RunExport(connect, *download); };
+
+  const auto model = std::make_shared<std::string>();
+  CLI::App* versions = app.add_subcommand("versions", "List the published versions");
+  versions->add_option("model", *model, "Default: all");
+  versions->add_flag("--json", json, "Print JSON");
+  actions[versions] = [&, model] { return RunVersions(connect, *model, json); };
+
+  const auto version = std::make_shared<std::optional<int64_t>>();
+  CLI::App* drop = app.add_subcommand("drop", "Free a model's versions, on every node");
+  drop->add_option("model", *model)->required();
+  drop->add_option("--version", *version, "Default: all");
+  drop->add_flag("--json", json, "Print JSON");
+  actions[drop] = [&, model, version] { return RunDrop(connect, *model, *version, json); };
+}
 
 absl::Status Run(int argc, const char* const* argv) {
   CLI::App app("Talks to a Tensorferry daemon.", "ferry");
@@ -44,8 +89,9 @@ absl::Status Run(int argc, const char* const* argv) {
   app.add_option("--address", connect.address, "unix:PATH or HOST:PORT")->envname("FERRY_ADDRESS");
   app.add_option("--token_file", token_file, "The token for HOST:PORT")
       ->envname("FERRY_TOKEN_FILE");
+  app.add_option("--namespace", connect.name_space, "Of the models");
   bool json = false;
-  std::map<const CLI::App*, std::function<absl::Status()>> actions;
+  Actions actions;
 
   CLI::App* status = app.add_subcommand("status", "Show what a daemon holds, and its cluster");
   status->add_flag("--json", json, "Print JSON");
@@ -90,6 +136,8 @@ absl::Status Run(int argc, const char* const* argv) {
   reshard->add_option("--to", rewrite.to, "The output's layout")->required();
   reshard->add_option("--config", rewrite.config, "Default: the config.json beside the input");
   actions[reshard] = [&] { return RunReshard(rewrite); };
+
+  AddWeightCommands(app, connect, json, actions);
 
   std::string checkpoint;
   int trainer_rank = -1;

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
+#include "client/cli/dtype_name.h"
 #include "core/text.h"
 #include "model/presets.h"
 #include "nlohmann/json.hpp"
@@ -19,13 +20,6 @@ struct DryRun {
 
 int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
 std::string Size(double bytes) { return FormatSize(Whole(bytes)); }
-
-absl::StatusOr<DType> ParseDType(const std::string& name) {
-  for (const DType dtype : AllDTypes()) {
-    if (NameOf(dtype) == name) return dtype;
-  }
-  return InvalidArgument("%s is not a dtype; write it like bfloat16 or float8_e4m3fn", Quote(name));
-}
 
 absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec from, LayoutSpec::Parse(options.from));

@@ -21,6 +21,12 @@ void PrintText(const v1::NodeStatus& status) {
                  FormatSize(memory.used_bytes()), FormatSize(memory.reserved_bytes()),
                  FormatSize(memory.limit_bytes()));
   }
+  if (const auto& weights = status.weights(); weights.shard_count() + weights.copy_count() > 0) {
+    absl::PrintF("weights  %s in %d shards, %s in %d fetched copies, %s sent\n",
+                 FormatSize(weights.shard_bytes()), weights.shard_count(),
+                 FormatSize(weights.copy_bytes()), weights.copy_count(),
+                 FormatSize(weights.sent_bytes()));
+  }
   for (const v1::NodeStatus::Gpu& gpu : status.gpus()) {
     absl::PrintF("gpu      %s: %s, %s%s\n", gpu.device(), gpu.model(), gpu.uuid(),
                  gpu.failure().empty() ? "" : ", FAILED: " + gpu.failure());

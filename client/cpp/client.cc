@@ -9,6 +9,7 @@
 #include "client/cpp/embedded_daemon.h"
 #include "client/cpp/handle.h"
 #include "client/cpp/staging.h"
+#include "client/cpp/weight_sync.h"
 #include "core/address.h"
 #include "core/secret.h"
 #include "core/text.h"
@@ -106,9 +107,12 @@ absl::StatusOr<Client> Client::Connect(const ConnectOptions& options) {
 
 Client::Client(ConnectionPtr connection)
     : connection_(std::move(connection)),
-      stager_(std::make_shared<internal::Stager>(connection_)) {}
+      stager_(std::make_shared<internal::Stager>(connection_)),
+      weights_(std::make_shared<internal::WeightSync>(stager_)) {}
 
-void Client::Close() const { connection_->Close(); }
+void Client::Close() const { connection_->Close(/*has_finished=*/true); }
+
+void Client::Abort() const { connection_->Close(/*has_finished=*/false); }
 
 bool Client::is_local() const { return connection_->mapper() != nullptr; }
 

@@ -17,6 +17,7 @@
 #include "client/cpp/group.h"
 #include "client/cpp/operand.h"
 #include "client/cpp/tensor.h"
+#include "client/cpp/weights.h"
 #include "core/interval.h"
 #include "core/scale_grid.h"
 #include "core/status.h"
@@ -34,6 +35,7 @@ class Result;
 
 namespace internal {
 class Staging;
+class WeightSync;
 }  // namespace internal
 
 struct ConnectOptions {
@@ -42,13 +44,13 @@ struct ConnectOptions {
   std::string address;
   // For HOST:PORT. If empty: the contents of $FERRY_TOKEN_FILE, if that is set.
   std::string token;
-  // Keeps the group names of different jobs apart.
+  // Keeps the group and model names of different jobs apart.
   std::string name_space;
   // A remote client ends if its process is frozen or cut off for this long.
   absl::Duration idle_limit = absl::Seconds(60);
 
   // Whether to start this user's daemon if there is no address and it is not running. It serves all
-  // the user's processes, and exits a minute after the last has gone.
+  // the user's processes, and exits a minute after the last has gone, unless it holds weights.
   bool start_daemon = true;
   // The ferryd to start. If empty: the one beside the running program, or else the one on PATH.
   std::string daemon_program;
@@ -89,14 +91,17 @@ struct GroupOptions {
 };
 
 // One client of one daemon. Copies share it, and any thread may call any method. Ops block until
-// they have ended, and one that is refused changes nothing. It ends on Close(), or when its copies
-// and its tensors are all gone.
+// they have ended, and one that is refused changes nothing. It ends on Close(), or as on Abort()
+// when its copies and its tensors are all gone.
 class Client {
  public:
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
 
   // Fails its tasks, leaves its groups and frees its tensors. Mappings stay valid.
   void Close() const;
+
+  // The same, for a program that has failed: its pending shards then join no later launch's.
+  void Abort() const;
 
   // Whether tensors can be mapped.
   bool is_local() const;
@@ -156,6 +161,24 @@ class Client {
   absl::StatusOr<Group> JoinGroup(const std::string& name, int rank, int size,
                                   const GroupOptions& options = {}) const;
 
+  // Copies this rank's part of a version into the daemon, and returns. The task ends when the
+  // version has committed, which takes all ranks. It need not be waited for.
+  absl::StatusOr<Task> Publish(const std::string& model, const StateDict& state,
+                               const PublishOptions& options) const;
+
+  // Blocks until this node has a whole and verified copy of a version, in the layout wanted.
+  absl::StatusOr<Fetched> Fetch(const std::string& model, const FetchOptions& options = {}) const;
+
+  // Has the daemon make that copy meanwhile. It writes nothing to `into`, and needs no other rank.
+  absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options = {}) const;
+
+  // Oldest first. With no name, those of all models in the namespace.
+  absl::StatusOr<std::vector<v1::VersionInfo>> Versions(const std::string& model = "") const;
+
+  // Frees one version, or all, on every node. Returns those, or NotFound if there are none.
+  absl::StatusOr<std::vector<v1::VersionInfo>> Drop(
+      const std::string& model, std::optional<int64_t> version = std::nullopt) const;
+
   // See plan/reshape.h.
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;
   absl::StatusOr<bool> CanReshape(const Topology& source, const Topology& target) const;
@@ -185,6 +208,7 @@ class Client {
 
   std::shared_ptr<internal::Connection> connection_;
   std::shared_ptr<internal::Stager> stager_;
+  std::shared_ptr<internal::WeightSync> weights_;
 };
 
 }  // namespace ferry

@@ -1,8 +1,18 @@
 #include "client/cpp/connection.h"
 
+#include <pthread.h>
+
 #include "core/wire.h"
 
 namespace ferry::internal {
+
+pid_t CurrentProcess() {
+  static pid_t current = [] {
+    pthread_atfork(nullptr, nullptr, [] { current = getpid(); });
+    return getpid();
+  }();
+  return current;
+}
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
                                                              const v1::ConnectRequest& request,
@@ -36,7 +46,7 @@ Connection::Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
             std::move(current_stream)) {}
 
 absl::Status Connection::CheckProcess() const {
-  if (getpid() == process_) return absl::OkStatus();
+  if (CurrentProcess() == process_) return absl::OkStatus();
   return InvalidArgument(
       "this client belongs to process %d, and cannot be used after a fork; "
       "start the child with exec or spawn, and connect there",
@@ -113,11 +123,14 @@ absl::StatusOr<bool> Connection::IsBusy() {
   return !pending_.empty();
 }
 
-void Connection::Close() {
+void Connection::Close(bool has_finished) {
   if (!CheckProcess().ok()) return;
-  std::call_once(close_once_, [this] {
+  std::call_once(close_once_, [&] {
     late_errors_.Await(std::nullopt);
     gpus_.Close();
+    v1::Call farewell;
+    farewell.mutable_disconnect();
+    if (has_finished) Write(std::move(farewell));
     {
       const std::lock_guard lock(mutex_);
       ended_.Update(absl::UnavailableError("this client has been closed"));

@@ -21,6 +21,9 @@
 
 namespace ferry::internal {
 
+// getpid() with no system call, since each tensor of each op asks.
+pid_t CurrentProcess();
+
 struct PendingResult {
   uint64_t call_id = 0;
   std::future<absl::StatusOr<v1::Result>> result;
@@ -32,7 +35,7 @@ class Connection {
   static absl::StatusOr<std::shared_ptr<Connection>> Open(Channel channel,
                                                           const v1::ConnectRequest& request,
                                                           Gpus::CurrentStream current_stream);
-  ~Connection() { Close(); }
+  ~Connection() { Close(/*has_finished=*/false); }
 
   // An error in a forked child, which has neither gRPC's threads nor ours.
   absl::Status CheckProcess() const;
@@ -66,8 +69,9 @@ class Connection {
   // Whether the daemon may be at work for this client; an error once the connection has ended.
   absl::StatusOr<bool> IsBusy();
 
-  // Ends the client. Calls in progress fail, except collectives whose wait has returned.
-  void Close();
+  // Ends the client. Calls in progress fail, except collectives whose wait has returned. Unless it
+  // has finished its work, the daemon takes that for a death.
+  void Close(bool has_finished);
 
  private:
   Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret,
@@ -78,7 +82,7 @@ class Connection {
   void ReadResults();
   void RenewEvery(absl::Duration period);
 
-  const pid_t process_ = getpid();
+  const pid_t process_ = CurrentProcess();
   const Channel channel_;
   const std::unique_ptr<ArenaMapper> mapper_;
   const std::unique_ptr<CallStream> stream_;

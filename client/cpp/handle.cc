@@ -43,6 +43,9 @@ v1::TensorInfo Handle::info() {
 absl::StatusOr<Pinned> Handle::Pin(User user) {
   std::unique_lock lock(mutex_);
   if (const auto pinned = pinned_.lock()) return *pinned;
+  if (auto mapped = shared_mapping_ ? shared_mapping_->lock() : nullptr) {
+    return Pinned{std::move(mapped), info_.shape(0), weak_from_this()};
+  }
   const int64_t detach_count = detach_count_;
   lock.unlock();
 
@@ -73,7 +76,13 @@ absl::StatusOr<Pinned> Handle::Pin(User user) {
     connection_->mapper()->Retain(retained);
     pinned_ = retained;
   }
+  if (shared_mapping_ && detach_count == detach_count_) shared_mapping_ = pinned.data;
   return pinned;
+}
+
+void Handle::ShareMappings() {
+  const std::lock_guard lock(mutex_);
+  shared_mapping_.emplace();
 }
 
 std::shared_ptr<const Pinned> Handle::retained_pin() {
@@ -101,6 +110,7 @@ absl::Status Handle::Free() {
 
 void Handle::Unpin() {
   ++detach_count_;
+  shared_mapping_.reset();
   const std::shared_ptr<const Pinned> pinned = std::exchange(pinned_, {}).lock();
   if (pinned != nullptr && connection_->CheckProcess().ok()) {
     connection_->mapper()->Release(*pinned);

@@ -26,6 +26,9 @@ class Handle : public std::enable_shared_from_this<Handle> {
   enum class User { kProgram, kLibrary };
   absl::StatusOr<Pinned> Pin(User user);
 
+  // For a read-only tensor that has many views: all that are mapped at one time share a mapping.
+  void ShareMappings();
+
   // Null unless its bytes have been pinned, and may be written.
   std::shared_ptr<const Pinned> retained_pin();
 
@@ -45,6 +48,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   std::weak_ptr<const Pinned> pinned_;
   int64_t detach_count_ = 0;  // How often the handle has lost its storage.
   bool freed_ = false;
+  std::optional<std::weak_ptr<std::byte>> shared_mapping_;
 };
 
 }  // namespace ferry::internal

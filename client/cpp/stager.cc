@@ -38,29 +38,36 @@ absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing
                                         absl::Duration timeout) {
   const auto* array = std::get_if<Array>(&operand);
   if (array == nullptr) return operand;
-  FERRY_RETURN_IF_ERROR(connection_->IsBusy().status());
-  FERRY_RETURN_IF_ERROR(CheckArray(*array));
-  if (for_writing) FERRY_RETURN_IF_ERROR(CheckWritable(*array));
-  FERRY_RETURN_IF_ERROR(connection_->AwaitClaims(*array, timeout));
+  FERRY_ASSIGN_OR_RETURN(std::optional<Tensor> tensor, FindTensor(*array, for_writing, timeout));
+  if (tensor) return *std::move(tensor);
+  return operand;
+}
 
-  const Extent extent = ExtentOf(*array);
+absl::StatusOr<std::optional<Tensor>> Stager::FindTensor(const Array& array, bool for_writing,
+                                                         absl::Duration timeout) {
+  FERRY_RETURN_IF_ERROR(connection_->IsBusy().status());
+  FERRY_RETURN_IF_ERROR(CheckArray(array));
+  if (for_writing) FERRY_RETURN_IF_ERROR(CheckWritable(array));
+  FERRY_RETURN_IF_ERROR(connection_->AwaitClaims(array, timeout));
+
+  const Extent extent = ExtentOf(array);
   ArenaMapper* const mapper = connection_->mapper();
   const std::shared_ptr<const Pinned> pinned = mapper ? mapper->Find(extent.begin) : nullptr;
   std::shared_ptr<Handle> handle = pinned ? pinned->handle.lock() : nullptr;
-  if (handle == nullptr) return operand;
+  if (handle == nullptr) return std::nullopt;
 
   const Tensor tensor(std::move(handle));
   const auto start =
       static_cast<int64_t>(extent.begin - reinterpret_cast<uintptr_t>(pinned->data.get()));
-  const int64_t width = SizeOf(array->dtype);
-  if (IsDense(*array) && start % width == 0) {
-    return tensor.View(start / width, array->shape, array->dtype);
+  const int64_t width = SizeOf(array.dtype);
+  if (IsDense(array) && start % width == 0) {
+    return tensor.View(start / width, array.shape, array.dtype);
   }
   FERRY_ASSIGN_OR_RETURN(
       const Tensor spanned,
       tensor.View(start, {static_cast<int64_t>(extent.end - extent.begin)}, DType::kUInt8));
   FERRY_RETURN_IF_ERROR(spanned.AwaitDaemon(for_writing, timeout));
-  return operand;
+  return std::nullopt;
 }
 
 absl::StatusOr<Stager::Buffer> Stager::TakeBuffer(int64_t size, const cuda::Gpu* gpu) {

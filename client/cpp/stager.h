@@ -25,6 +25,10 @@ class Stager {
   absl::StatusOr<Operand> Resolve(const Operand& operand, bool for_writing,
                                   absl::Duration timeout = absl::InfiniteDuration());
 
+  // The same for an array, which is not copied if no tensor has it.
+  absl::StatusOr<std::optional<Tensor>> FindTensor(
+      const Array& array, bool for_writing, absl::Duration timeout = absl::InfiniteDuration());
+
   struct Buffer {
     Tensor tensor;                      // Of uint8.
     std::shared_ptr<std::byte> mapped;  // Null if the daemon is remote.

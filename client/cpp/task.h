@@ -12,10 +12,11 @@ namespace ferry {
 namespace internal {
 class Connection;
 class Launch;
+class WeightSync;
 }  // namespace internal
 
-// A collective that has been accepted. Dropping this does not stop it. Any thread may call any
-// method.
+// A collective, a publish or a prefetch that has been accepted. Dropping this does not stop it. Any
+// thread may call any method.
 class Task {
  public:
   // Blocks until it has ended, and returns its outcome, as often as asked. If `timeout` passes
@@ -31,7 +32,8 @@ class Task {
 
   bool done() const;
 
-  // Unless the task has ended, this ends the group, on all ranks.
+  // Unless the task has ended, this ends a collective's group, on all ranks. A publish is not taken
+  // back.
   void Cancel() const;
 
   // Who sent, once a Recv has succeeded.
@@ -39,6 +41,7 @@ class Task {
 
  private:
   friend class Group;
+  friend class internal::WeightSync;
 
   struct Outcome {
     absl::Status status;

@@ -22,9 +22,11 @@ class Gpu;
 }
 namespace internal {
 class Connection;
+class Conveyor;
 class Handle;
 class Stager;
 class Staging;
+class WeightSync;
 }  // namespace internal
 
 // A tensor's own bytes, in this process. They stay valid, and are not reused, for as long as any
@@ -67,6 +69,11 @@ class Tensor {
   // Other ranks share its bytes, and no op may write to it.
   bool read_only() const;
 
+  // The same for two that start at the same byte of one tensor.
+  std::pair<const void*, int64_t> identity() const {
+    return {handle_.get(), window_ ? window_->offset_bytes : 0};
+  }
+
   // The elements from `offset` on, in another shape. With a dtype, the bytes are read as that, and
   // `offset` counts its elements. The view follows the handle: after a move has emptied the tensor,
   // using it is an error.
@@ -90,6 +97,8 @@ class Tensor {
  private:
   friend class Client;
   friend class Group;
+  friend class internal::Conveyor;
+  friend class internal::WeightSync;
   friend class internal::Stager;
   friend class internal::Staging;
   struct Window {

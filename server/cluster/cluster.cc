@@ -35,23 +35,28 @@ void Cluster::Join(Done first_try) {
   if (is_coordinator_) return first_try(absl::OkStatus());
   v1::PeerRequest request;
   *request.mutable_join()->mutable_member() = self_;
-  AskCoordinator(std::move(request), options_.peer_timeout,
-                 [this, report = std::move(first_try)](
-                     const absl::StatusOr<v1::PeerResponse>& response) mutable {
-                   Deferred after;
-                   after.Reply(std::move(report), response.status());
-                   const std::lock_guard lock(mutex_);
-                   if (stopped_) return;
-                   if (std::exchange(joined_, response.ok()) != response.ok()) {
-                     if (response.ok()) {
-                       LogInfo("joined the cluster at %s", options_.join);
-                     } else {
-                       LogWarning("not in the cluster yet: %s", response.status().message());
-                     }
-                   }
-                   loop_.After(response.ok() ? options_.peer_timeout / 4 : kRetryDelay,
-                               [this] { Join([](const absl::Status&) {}); });
-                 });
+  AskCoordinator(
+      std::move(request), options_.peer_timeout,
+      [this,
+       report = std::move(first_try)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
+        Deferred after;
+        after.Reply(std::move(report), response.status());
+        const std::lock_guard lock(mutex_);
+        if (stopped_) return;
+        if (std::exchange(joined_, response.ok()) != response.ok()) {
+          if (response.ok()) {
+            LogInfo("joined the cluster at %s", options_.join);
+          } else {
+            LogWarning("not in the cluster yet: %s", response.status().message());
+          }
+        }
+        if (response.ok() && on_admitted_ &&
+            std::exchange(admission_id_, response->admission_id()) != response->admission_id()) {
+          after.Add(on_admitted_);
+        }
+        loop_.After(response.ok() ? options_.peer_timeout / 4 : kRetryDelay,
+                    [this] { Join([](const absl::Status&) {}); });
+      });
 }
 
 void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
@@ -90,12 +95,16 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
   switch (request.request_case()) {
     case v1::PeerRequest::kJoin:
       return Admit(request.join().member(),
-                   [reply = std::move(reply)](const absl::Status& admitted) mutable {
+                   [this, member = request.join().member(),
+                    reply = std::move(reply)](const absl::Status& admitted) mutable {
                      if (!admitted.ok()) return reply(admitted);
-                     reply(v1::PeerResponse());
+                     reply(AdmissionOf(member));
                    });
-    case v1::PeerRequest::kListMembers:
-      return reply(ListMembers());
+    case v1::PeerRequest::kListMembers: {
+      v1::PeerResponse response;
+      for (v1::Member& member : Members()) *response.add_members() = std::move(member);
+      return reply(std::move(response));
+    }
     case v1::PeerRequest::kClaimSeat:
       return Admit(request.claim_seat().member(),
                    [this, claim = request.claim_seat(),
@@ -132,7 +141,7 @@ void Cluster::Admit(const v1::Member& member, Done done) {
                               Quote(member.name()), Quote(member.address()), reached.message())));
         }
         std::unique_lock relock(mutex_);
-        const bool is_new = members_.emplace(member.id(), member).second;
+        const bool is_new = members_.try_emplace(member.id(), member, RandomId()).second;
         relock.unlock();
         if (is_new) {
           LogInfo("node %s joined from %s", Quote(member.name()), Quote(member.address()));
@@ -150,14 +159,21 @@ void Cluster::Remove(const v1::Member& member, const std::string& cause) {
   members_.erase(member.id());
 }
 
-v1::PeerResponse Cluster::ListMembers() {
+v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   v1::PeerResponse response;
-  *response.add_members() = self_;
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, member] : members_) *response.add_members() = member;
-  std::sort(response.mutable_members()->begin() + 1, response.mutable_members()->end(),
-            [](const v1::Member& a, const v1::Member& b) { return a.name() < b.name(); });
+  const auto admitted = members_.find(member.id());
+  if (admitted != members_.end()) response.set_admission_id(admitted->second.second);
   return response;
+}
+
+std::vector<v1::Member> Cluster::Members() {
+  std::vector<v1::Member> members = {self_};
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, admitted] : members_) members.push_back(admitted.first);
+  std::sort(members.begin() + 1, members.end(),
+            [](const v1::Member& a, const v1::Member& b) { return a.name() < b.name(); });
+  return members;
 }
 
 void Cluster::Stop() {

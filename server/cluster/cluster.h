@@ -33,7 +33,15 @@ class Cluster {
   // itself, until Stop(); so daemons may start in any order.
   void Join(Done first_try);
 
+  // Before Join(). `callback` runs whenever the coordinator has admitted this daemon and knew
+  // nothing of it: at first, after a restart, or after taking it for lost. It must not block.
+  void OnAdmitted(std::function<void()> callback) { on_admitted_ = std::move(callback); }
+
   const v1::Member& self() const { return self_; }
+  bool is_coordinator() const { return is_coordinator_; }
+
+  // On the coordinator: itself, and then the others by name.
+  std::vector<v1::Member> Members();
   absl::Duration peer_timeout() const { return options_.peer_timeout; }
   PeerControl& peers() { return peers_; }
   Liveness& liveness() { return liveness_; }
@@ -54,7 +62,7 @@ class Cluster {
   void Coordinate(const v1::PeerRequest& request, PeerReply reply);
   void Admit(const v1::Member& member, Done done);
   void Remove(const v1::Member& member, const std::string& cause);
-  v1::PeerResponse ListMembers();
+  v1::PeerResponse AdmissionOf(const v1::Member& member);
 
   const ClusterOptions options_;
   PeerControl& peers_;
@@ -63,10 +71,13 @@ class Cluster {
   Liveness liveness_;
   Directory directory_;
   std::atomic<bool> is_coordinator_;
+  std::function<void()> on_admitted_;
 
   std::mutex mutex_;
-  std::map<uint64_t, v1::Member> members_;  // The others, if we coordinate.
-  std::optional<bool> joined_;              // Unknown before the first try.
+  // The others, if we coordinate, each with the id of its admission.
+  std::map<uint64_t, std::pair<v1::Member, uint64_t>> members_;
+  uint64_t admission_id_ = 0;   // Our own.
+  std::optional<bool> joined_;  // Unknown before the first try.
   bool stopped_ = false;
 };
 

@@ -30,6 +30,8 @@ class Client {
 
   const ClientOptions& options() const { return options_; }
   const std::string& secret() const { return secret_; }
+  uint64_t id() const { return id_; }  // Unique in the cluster, and no secret.
+  EventLoop::Clock::time_point connected() const { return connected_; }
   TensorTable& tensors() { return tensors_; }
   EventTable& events() { return events_; }
   Scheduler& tasks() { return *tasks_; }
@@ -57,6 +59,8 @@ class Client {
  private:
   const ClientOptions options_;
   const std::string secret_;
+  const uint64_t id_;
+  const EventLoop::Clock::time_point connected_ = EventLoop::Clock::now();
   TensorTable tensors_;
   EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;
@@ -70,6 +74,9 @@ class Client {
   uint64_t hook_count_ = 0;
   std::optional<std::string> end_cause_;
 };
+
+// The cause of an end that the client has asked for.
+inline constexpr char kDisconnected[] = "it disconnected";
 
 // What an ended client's calls fail with.
 absl::Status ClientEndedError(absl::string_view cause);

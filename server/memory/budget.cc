@@ -4,11 +4,13 @@
 
 namespace ferry::server {
 
-absl::StatusOr<Budget::Charge> Budget::Reserve(int64_t bytes) {
+absl::StatusOr<Budget::Charge> Budget::Reserve(int64_t bytes, Evict evict) {
   if (TryReserve(bytes)) return Charge(this, bytes);
   if (reclaim_ && bytes <= limit_) {
-    reclaim_();
-    if (TryReserve(bytes)) return Charge(this, bytes);
+    do {
+      reclaim_();
+      if (TryReserve(bytes)) return Charge(this, bytes);
+    } while (evict == Evict::kIfNeeded && evict_ && evict_());
   }
   return absl::ResourceExhaustedError(
       absl::StrFormat("no room for %s in %s, where %s of %s is taken; %s", FormatSize(bytes), name_,

@@ -44,8 +44,12 @@ class Budget {
         remedy_(std::move(remedy)),
         reclaim_(std::move(reclaim)) {}
 
+  // Before any use. `evict` gives up one thing that would be costly to get back, or returns false.
+  void EvictWith(std::function<bool()> evict) { evict_ = std::move(evict); }
+
   // ResourceExhausted if the bytes do not fit, even after reclaiming.
-  absl::StatusOr<Charge> Reserve(int64_t bytes);
+  enum class Evict { kIfNeeded, kNever };
+  absl::StatusOr<Charge> Reserve(int64_t bytes, Evict evict = Evict::kIfNeeded);
 
   // For when the memory itself has run out, below the limit.
   void Reclaim() const {
@@ -62,6 +66,7 @@ class Budget {
   const std::string name_;
   const std::string remedy_;
   const std::function<void()> reclaim_;
+  std::function<bool()> evict_;
   std::atomic<int64_t> reserved_ = 0;
 };
 

@@ -7,6 +7,7 @@
 #include "server/ops/invoke.h"
 #include "server/ops/operands.h"
 #include "server/ops/ops.h"
+#include "server/weights/weights.h"
 #include "tests/harness/matchers.h"
 
 namespace ferry::server {
@@ -84,7 +85,8 @@ class MoveTest : public testing::Test {
   GroupRegistry groups_{{cluster_, *loop_, blocking_, memory_}};
   GpuSet gpus_{{}, threads_};
   CclBackends ccl_{{}, gpus_, blocking_};
-  Node node_ = {threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_};
+  Weights weights_{{cluster_, *loop_, threads_, blocking_, memory_}, kMaxParcelBytes};
+  Node node_ = {threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_, weights_};
   std::shared_ptr<Client> client_;
   uint64_t id_ = 0;
 };

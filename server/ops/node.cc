@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "core/version.h"
 #include "core/wire.h"
+#include "server/weights/weights.h"
 
 namespace ferry::server {
 namespace {
@@ -28,6 +29,16 @@ void DescribeGpu(const cuda::Gpu& gpu, v1::NodeStatus::Gpu& status) {
   status.set_uuid(gpu.info().uuid);
   status.set_model(Printable(gpu.info().model, 256));
   status.set_failure(ToProto(gpu.failure()).message());
+}
+
+void ServeWeights(Node& node, const v1::WeightsRequest& request, PeerReply reply) {
+  node.weights.Serve(
+      request, [reply = std::move(reply)](absl::StatusOr<v1::WeightsResponse> answer) mutable {
+        if (!answer.ok()) return reply(answer.status());
+        v1::PeerResponse response;
+        *response.mutable_weights() = *std::move(answer);
+        reply(std::move(response));
+      });
 }
 
 void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
@@ -66,6 +77,7 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
   }
   for (const CudaDevice* device : node.gpus.opened())
     DescribeGpu(device->gpu(), *status.add_gpus());
+  *status.mutable_weights() = node.weights.Describe();
   DescribeProcess(status);
 
   v1::PeerRequest request;
@@ -98,6 +110,8 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
     }
   } else if (request.has_offer()) {
     return ServeOffer(node, request.offer(), std::move(reply));
+  } else if (request.has_weights()) {
+    return ServeWeights(node, request.weights(), std::move(reply));
   } else {
     return node.cluster.Serve(request, std::move(reply));
   }

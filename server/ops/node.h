@@ -13,6 +13,8 @@
 
 namespace ferry::server {
 
+class Weights;
+
 // The parts of the daemon that calls work on. The Server owns them.
 struct Node {
   ThreadPool& threads;
@@ -23,6 +25,7 @@ struct Node {
   BlockingPool& blocking;
   GpuSet& gpus;
   CclBackends& ccl;
+  Weights& weights;
 };
 
 // A call's node, and the client on whose behalf it is made.

@@ -82,4 +82,14 @@ absl::StatusOr<Op> AllToAll(const Caller&, v1::AllToAllRequest&, v1::AllToAllRes
 absl::StatusOr<Op> Send(const Caller&, v1::SendRequest&, v1::SendResponse&);
 absl::StatusOr<Op> Recv(const Caller&, v1::RecvRequest&, v1::RecvResponse&);
 
+// publish.cc
+absl::StatusOr<Op> ReserveShard(const Caller&, v1::ReserveShardRequest&, v1::ReserveShardResponse&);
+absl::StatusOr<Op> Publish(const Caller&, v1::PublishRequest&, v1::PublishResponse&);
+
+// fetch.cc
+absl::StatusOr<Op> FindVersion(const Caller&, v1::FindVersionRequest&, v1::FindVersionResponse&);
+absl::StatusOr<Op> Fetch(const Caller&, v1::FetchRequest&, v1::FetchResponse&);
+void ListVersions(const Caller&, const v1::ListVersionsRequest&, Reply<v1::ListVersionsResponse>);
+void DropVersions(const Caller&, const v1::DropVersionsRequest&, Reply<v1::DropVersionsResponse>);
+
 }  // namespace ferry::server::ops

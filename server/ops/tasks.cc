@@ -10,7 +10,7 @@ absl::StatusOr<v1::RenewResponse> Renew(const Caller& caller, const v1::RenewReq
 
 absl::StatusOr<v1::DisconnectResponse> Disconnect(const Caller& caller,
                                                   const v1::DisconnectRequest&) {
-  caller.node.clients.End(*caller.client, "it disconnected");
+  caller.node.clients.End(*caller.client, kDisconnected);
   return v1::DisconnectResponse();
 }
 

@@ -42,7 +42,13 @@
   CALL(Groups, Scatter, scatter)                   \
   CALL(Groups, AllToAll, all_to_all)               \
   CALL(Groups, Send, send)                         \
-  CALL(Groups, Recv, recv)
+  CALL(Groups, Recv, recv)                         \
+  CALL(Weights, ReserveShard, reserve_shard)       \
+  CALL(Weights, Publish, publish)                  \
+  CALL(Weights, FindVersion, find_version)         \
+  CALL(Weights, Fetch, fetch)                      \
+  CALL(Weights, ListVersions, list_versions)       \
+  CALL(Weights, DropVersions, drop_versions)
 
 namespace ferry::server {
 

@@ -6,6 +6,7 @@
 #include "proto/ops.grpc.pb.h"
 #include "proto/tasks.grpc.pb.h"
 #include "proto/tensors.grpc.pb.h"
+#include "proto/weights.grpc.pb.h"
 #include "server/ops/invoke.h"
 #include "server/ops/ops.h"
 #include "server/rpc/call_table.h"
@@ -87,10 +88,10 @@ void AddSubmit(Router& router, v1::Clients::AsyncService& service, Node& node) {
 }  // namespace
 
 void AddClientServices(Router& router, Node& node) {
-  const std::tuple services =
-      std::tie(router.AddService<v1::Clients>(), router.AddService<v1::Tensors>(),
-               router.AddService<v1::Tasks>(), router.AddService<v1::Ops>(),
-               router.AddService<v1::Groups>(), router.AddService<v1::Gpus>());
+  const std::tuple services = std::tie(
+      router.AddService<v1::Clients>(), router.AddService<v1::Tensors>(),
+      router.AddService<v1::Tasks>(), router.AddService<v1::Ops>(), router.AddService<v1::Groups>(),
+      router.AddService<v1::Gpus>(), router.AddService<v1::Weights>());
 
   auto& clients = std::get<v1::Clients::AsyncService&>(services);
   router.AddUnary(clients, &v1::Clients::AsyncService::RequestConnect,

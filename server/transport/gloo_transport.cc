@@ -2,7 +2,10 @@
 // aborted safely, and its rendezvous cannot be interrupted.
 #include "server/transport/gloo_transport.h"
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <future>
 #include <mutex>
 #include <set>
 
@@ -134,21 +137,31 @@ class GlooTransport : public Transport {
   bool aborted_ = false;
 };
 
+// Its thread inherits the scheduling policy of the one that makes it.
+std::shared_ptr<gloo::transport::Device> NewDevice(const std::string& host, Traffic traffic) {
+  const auto make = [&] {
+    const sched_param none = {};
+    if (traffic == Traffic::kBulk) pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+    return gloo::transport::tcp::CreateDevice(host.c_str());
+  };
+  return traffic == Traffic::kBulk ? std::async(std::launch::async, make).get() : make();
+}
+
 }  // namespace
 
-TransportFactory GlooTransportFactory(std::string host) {
+TransportFactory GlooTransportFactory(std::string host, Traffic traffic) {
   struct Shared {
     std::mutex mutex;
     std::weak_ptr<gloo::transport::Device> device;
   };
-  return [host = std::move(host), shared = std::make_shared<Shared>()](
+  return [host = std::move(host), traffic, shared = std::make_shared<Shared>()](
              int node, int node_count) -> absl::StatusOr<std::shared_ptr<Transport>> {
     FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(node_count));
     try {
       const std::lock_guard lock(shared->mutex);
       std::shared_ptr<gloo::transport::Device> device = shared->device.lock();
       if (device == nullptr) {
-        shared->device = device = gloo::transport::tcp::CreateDevice(host.c_str());
+        shared->device = device = NewDevice(host, traffic);
       }
       return std::make_shared<GlooTransport>(*device, node, node_count);
     } catch (const std::exception& error) {

@@ -6,11 +6,15 @@
 
 namespace ferry::server {
 
+// For bulk, Gloo's thread does not push another off its core when it wakes. It would then spin on
+// the lock which that one holds.
+enum class Traffic { kUrgent, kBulk };
+
 // Transports over Gloo's TCP pairs, on ephemeral ports of `host`. Each has a Gloo context of its
 // own, since a failure spoils the whole context. They share one Gloo device, which lives only as
 // long as they do, because its thread never sleeps for more than 10 ms.
 //
 // The process must ignore SIGPIPE.
-TransportFactory GlooTransportFactory(std::string host);
+TransportFactory GlooTransportFactory(std::string host, Traffic traffic = Traffic::kUrgent);
 
 }  // namespace ferry::server

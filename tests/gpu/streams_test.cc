@@ -53,6 +53,51 @@ TEST_F(StreamTest, AnOpComesAfterTheStreamsWritesToAnArray) {
   EXPECT_EQ(Download(copy_), new_);
 }
 
+TEST_F(StreamTest, APublishComesAfterTheStreamsWritesAndAFetchBeforeItsReads) {
+  const Array array = gpu_.Own(old_, DType::kUInt8);
+  const StateDict state = {{"w", array}};
+  const std::string model = NewGroupName();
+  Must(Must(client_.Publish(model, state, {})).Wait());
+  for (const std::string& device : {std::string("cpu"), client_.device()}) {
+    Task commit;
+    CallBehindAWrite(array.data, [&] {
+      commit = Must(client_.Publish(model, state, {.device = device}));
+      return absl::OkStatus();
+    });
+    gpu_.stream.Fill(array.data, kOld, kSize);
+    Must(commit.Wait());
+    Must(client_.Fetch(model, {.into = &state}));
+    EXPECT_EQ(gpu_.Read(array), new_);
+    gpu_.stream.Fill(array.data, kOld, kSize);
+  }
+  Must(client_.Drop(model));
+}
+
+TEST_F(StreamTest, AStateDictOfAnyStridesAndDevicesIsCastOnItsWay) {
+  const Array masters = gpu_.Own<float>({1, 2, 3, 4}, DType::kFloat32);
+  Array columns = masters;
+  columns.shape = {2, 2};
+  columns.strides = {1, 2};
+  float on_host = 5;
+  const std::string model = NewGroupName();
+  for (const std::string& device : {std::string("cpu"), client_.device()}) {
+    const StateDict state = {
+        {"a", masters}, {"h", Array{&on_host, DType::kFloat32}}, {"t", columns}};
+    Must(Must(client_.Publish(model, state, {.dtype = DType::kBFloat16, .device = device})).Wait());
+    const Array first = gpu_.Own<uint16_t>({0, 0, 0, 0}, DType::kBFloat16);
+    Array second = gpu_.Own<float>({0, 0, 0, 0}, DType::kFloat32);
+    second.shape = {2, 2};
+    second.strides = {1, 2};
+    float back = 0;
+    const StateDict into = {{"a", first}, {"h", Array{&back, DType::kFloat32}}, {"t", second}};
+    Must(client_.Fetch(model, {.into = &into}));
+    EXPECT_EQ(gpu_.Read(first), BytesOf<uint16_t>({0x3F80, 0x4000, 0x4040, 0x4080}));
+    EXPECT_EQ(gpu_.Read(second), BytesOf<float>({1, 2, 3, 4}));
+    EXPECT_EQ(back, 5);
+  }
+  Must(client_.Drop(model));
+}
+
 TEST_F(StreamTest, EveryUseOfAMappedTensorComesAfterTheStreamsWrites) {
   const std::vector<Interval> all = {{0, kSize}};
   const std::vector<std::function<Bytes(const Tensor&)>> uses = {

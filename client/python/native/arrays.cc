@@ -6,7 +6,9 @@
 
 #include "client/cpp/tensor.h"
 #include "client/python/native/bindings.h"
+#include "client/python/native/dlpack.h"
 #include "core/array.h"
+#include "core/box.h"
 
 namespace ferry::python {
 namespace {
@@ -46,6 +48,14 @@ absl::StatusOr<DType> FromDLPack(nb::dlpack::dtype given) {
       given.code, given.bits);
 }
 
+absl::StatusOr<std::optional<int>> GpuOf(int device_type, int device_id) {
+  if (device_type == nb::device::cuda::value) return device_id;
+  if (device_type == nb::device::cpu::value || device_type == nb::device::cuda_host::value) {
+    return std::nullopt;
+  }
+  return InvalidArgument("it is neither in host memory nor on a CUDA device; copy it to one");
+}
+
 absl::StatusOr<Array> Import(nb::handle object) {
   const auto imported = std::make_shared<nb::ndarray<nb::ro>>();
   nb::ndarray<> writable;
@@ -54,13 +64,7 @@ absl::StatusOr<Array> Import(nb::handle object) {
   } else if (!nb::try_cast(object, *imported, /*convert=*/false)) {
     return InvalidArgument("DLPack cannot describe it; give a copy with a numeric dtype");
   }
-  std::optional<int> gpu;
-  if (imported->device_type() == nb::device::cuda::value) {
-    gpu = imported->device_id();
-  } else if (imported->device_type() != nb::device::cpu::value &&
-             imported->device_type() != nb::device::cuda_host::value) {
-    return InvalidArgument("it is neither in host memory nor on a CUDA device; copy it to one");
-  }
+  FERRY_ASSIGN_OR_RETURN(const auto gpu, GpuOf(imported->device_type(), imported->device_id()));
   FERRY_ASSIGN_OR_RETURN(const DType dtype, FromDLPack(imported->dtype()));
   return Array{.data = const_cast<void*>(imported->data()),
                .dtype = dtype,
@@ -113,6 +117,19 @@ absl::StatusOr<Array> ViewOf(const Tensor& tensor) {
 }
 
 }  // namespace
+
+absl::StatusOr<Array> BorrowArray(const nb::capsule& capsule) {
+  const auto& given = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
+  Array array = {.data = static_cast<std::byte*>(given.data) + given.byte_offset,
+                 .shape = {given.shape, given.shape + given.ndim}};
+  const Index dense = StridesOf(array.shape);
+  if (given.strides != nullptr && !std::equal(dense.begin(), dense.end(), given.strides)) {
+    array.strides.assign(given.strides, given.strides + given.ndim);
+  }
+  FERRY_ASSIGN_OR_RETURN(array.gpu, GpuOf(given.device.device_type, given.device.device_id));
+  FERRY_ASSIGN_OR_RETURN(array.dtype, FromDLPack(given.dtype));
+  return array;
+}
 
 void BindArrays(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");

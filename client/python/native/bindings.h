@@ -19,5 +19,6 @@ void BindArrays(nb::module_& module);
 void BindGroup(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindLayouts(nb::module_& module);
+void BindWeights(nb::module_& module);
 
 }  // namespace ferry::python

@@ -118,6 +118,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Client> client(module, "Client");
   client.def_static("connect", Connect)
       .def("close", [](const Client& self) { WithoutGil([&] { self.Close(); }); })
+      .def("abort", [](const Client& self) { WithoutGil([&] { self.Abort(); }); })
       .def_prop_ro("is_local", &Client::is_local)
       .def("status_as_json", StatusAsJson)
       .def("empty", Blocking(&Client::Empty))

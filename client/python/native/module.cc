@@ -9,4 +9,5 @@ NB_MODULE(_native, module) {
   ferry::python::BindGroup(module);
   ferry::python::BindClient(module);
   ferry::python::BindLayouts(module);
+  ferry::python::BindWeights(module);
 }

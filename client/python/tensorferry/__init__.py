@@ -31,6 +31,7 @@ from tensorferry.streams import use_stream
 from tensorferry.task import Task
 from tensorferry.tensor import Shard, Tensor, TensorLike
 from tensorferry.transfers import Place, Transfer, plan_transfer
+from tensorferry.weights import Fetched, Version
 
 __version__: str = _native.version
 
@@ -40,6 +41,7 @@ __all__ = [
     "Client",
     "DataLoss",
     "Error",
+    "Fetched",
     "Group",
     "InvalidArgument",
     "Layout",
@@ -59,6 +61,7 @@ __all__ = [
     "Topology",
     "Transfer",
     "Unavailable",
+    "Version",
     "connect",
     "layout",
     "plan_transfer",

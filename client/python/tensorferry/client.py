@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
@@ -14,6 +15,7 @@ from tensorferry._arguments import DTypeLike, Seconds, ShapeLike
 from tensorferry.group import Group
 from tensorferry.layouts import Layout
 from tensorferry.tensor import Shard, Tensor, TensorLike
+from tensorferry.weights import WeightSync
 
 Out = TypeVar("Out", bound=TensorLike)
 
@@ -25,9 +27,10 @@ def connect(
 
     Args:
         address: "unix:PATH" or "HOST:PORT". Default: $FERRY_ADDRESS, or else this user's daemon on
-            this node, which is started if need be, and exits a minute after its last client.
+            this node, which is started if need be, and exits a minute after its last client
+            unless it holds published weights.
         token: For "HOST:PORT". Default: the contents of $FERRY_TOKEN_FILE.
-        namespace: Keeps the group names of different jobs apart.
+        namespace: Keeps the group and model names of different jobs apart.
     """
     return Client(
         _native.Client.connect(
@@ -49,16 +52,12 @@ class Topology:
     dp: int = 1
 
 
-class Client:
+class Client(WeightSync):
     """One client of one daemon. Any thread may use it, but not a forked child.
 
     Ops block until they have ended, and one that is refused changes nothing. Results are of the
     input's kind if that is PyTorch or NumPy, and otherwise a `Tensor`.
     """
-
-    def __init__(self, client: _native.Client) -> None:
-        """Use `connect`."""
-        self._client = client
 
     @property
     def is_local(self) -> bool:
@@ -253,8 +252,15 @@ class Client:
         return Group(seat, self.is_local)
 
     def close(self) -> None:
-        """Fails its tasks, leaves its groups and frees its tensors. Views stay valid."""
-        self._client.close()
+        """Fails its tasks, leaves its groups and frees its tensors. Views stay valid.
+
+        While an exception is being handled, the daemon takes this for a death, so that the
+        client's pending shards join no later launch's.
+        """
+        if sys.exc_info()[0] is None:
+            self._client.close()
+        else:
+            self._client.abort()
 
     def __enter__(self) -> Client:
         return self

@@ -10,15 +10,15 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Task(Generic[Result]):
-    """A collective, a send or a receive. Dropping this does not stop it.
+    """A collective, a send, a receive, a publish or a prefetch. Dropping this does not stop it.
 
-    Leave its tensors alone until it is done.
+    Leave the tensors of the first three alone until it is done.
     """
 
     __slots__ = ("_task", "_result")
 
     def __init__(self, task: _native.Task, result: Callable[[], Result]) -> None:
-        """Use the methods of `Group`."""
+        """Use the methods of `Group` and `Client`."""
         self._task = task
         self._result = result
 
@@ -44,7 +44,7 @@ class Task(Generic[Result]):
         return self._task.done()
 
     def cancel(self) -> None:
-        """Unless the task has ended, this ends its group, on all ranks."""
+        """Unless the task has ended, this ends any group of its. A publish is not taken back."""
         self._task.cancel()
 
 

@@ -1,0 +1,118 @@
+#include <filesystem>
+
+#include "client/cli/commands.h"
+#include "client/cli/dtype_name.h"
+#include "core/text.h"
+#include "model/checkpoint_files.h"
+#include "model/json_file.h"
+#include "model/stored_model.h"
+
+namespace ferry::cli {
+namespace {
+
+// A checkpoint, mapped, as a state dict for each rank.
+struct Loaded {
+  std::vector<StateDict> ranks;
+  std::optional<Layout> layout;
+  std::string metadata;
+};
+
+using MappedFiles = std::vector<std::shared_ptr<const std::byte>>;
+
+absl::StatusOr<MappedFiles> MapAll(const std::vector<SafetensorsFileInfo>& files) {
+  MappedFiles mapped;
+  for (const SafetensorsFileInfo& info : files) {
+    FERRY_ASSIGN_OR_RETURN(const File file, info.Reopen());
+    FERRY_ASSIGN_OR_RETURN(mapped.emplace_back(), file.Map(0, file.size(), /*populate=*/false));
+  }
+  return mapped;
+}
+
+Weight WeightAt(const TensorSpec& spec, const std::shared_ptr<const std::byte>& file,
+                int64_t offset) {
+  const std::shared_ptr<std::byte> owner = std::const_pointer_cast<std::byte>(file);
+  return {spec.name, Array{.data = owner.get() + offset,
+                           .dtype = spec.dtype,
+                           .shape = spec.shape,
+                           .read_only = true,
+                           .owner = owner}};
+}
+
+absl::StatusOr<Loaded> Load(const PublishCommand& command) {
+  FERRY_ASSIGN_OR_RETURN(auto files, InspectCheckpoint(command.checkpoint));
+  FERRY_ASSIGN_OR_RETURN(const MappedFiles mapped, MapAll(files));
+  const std::string config_file = command.config.empty()
+                                      ? FolderOf(command.checkpoint) + "/config.json"
+                                      : FindConfigFile(command.config);
+  Loaded loaded;
+  std::error_code absent;
+  if (command.raw || (command.config.empty() && command.from.empty() &&
+                      !std::filesystem::exists(config_file, absent))) {
+    StateDict& all = loaded.ranks.emplace_back();
+    for (size_t i = 0; i < files.size(); ++i) {
+      for (const StoredTensor& tensor : files[i].tensors) {
+        all.push_back(WeightAt(tensor, mapped[i], tensor.offset));
+      }
+    }
+    return loaded;
+  }
+
+  std::optional<LayoutSpec> from;
+  if (!command.from.empty()) {
+    FERRY_ASSIGN_OR_RETURN(from, LayoutSpec::Parse(command.from));
+  }
+  absl::StatusOr<ModelConfig> config = ReadModelConfig(config_file);
+  absl::StatusOr<StoredModel> stored =
+      config.ok() ? StoredModel::Match(command.checkpoint, std::move(files), *config, from)
+                  : config.status();
+  if (!stored.ok()) {
+    return InvalidArgument("%s; or give --raw, to publish its tensors as they are",
+                           stored.status().message());
+  }
+  for (size_t rank = 0; rank < stored->layout.ranks.size(); ++rank) {
+    StateDict& state = loaded.ranks.emplace_back();
+    for (size_t i = 0; const auto [file, offset] : stored->buffers[rank]) {
+      state.push_back(WeightAt(stored->layout.ranks[rank].buffers[i++], mapped[file], offset));
+    }
+  }
+  loaded.layout = std::move(stored->layout);
+  FERRY_ASSIGN_OR_RETURN(const std::string given, ReadSmallFile(config_file));
+  FERRY_ASSIGN_OR_RETURN(const std::string plain, PlainConfig(given));
+  loaded.metadata = R"({"config": )" + plain + "}";
+  return loaded;
+}
+
+}  // namespace
+
+absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
+  PublishOptions options = {.keep = command.keep};
+  if (!command.dtype.empty()) {
+    FERRY_ASSIGN_OR_RETURN(options.dtype, ParseDType(command.dtype));
+  }
+  FERRY_ASSIGN_OR_RETURN(const Loaded loaded, Load(command));
+  options.size = static_cast<int>(loaded.ranks.size());
+  options.layout = loaded.layout ? &*loaded.layout : nullptr;
+  options.metadata = loaded.metadata;
+
+  connect.start_daemon = true;
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
+  FERRY_ASSIGN_OR_RETURN(const auto earlier, client.Versions(command.model));
+  const int64_t last = earlier.empty() ? 0 : earlier.back().version();
+  options.version = command.version.value_or(last == INT64_MAX ? last : last + 1);
+  Task commit;
+  for (; options.rank < options.size; ++options.rank) {
+    FERRY_ASSIGN_OR_RETURN(commit,
+                           client.Publish(command.model, loaded.ranks[options.rank], options));
+  }
+  FERRY_RETURN_IF_ERROR(commit.Wait());
+  FERRY_ASSIGN_OR_RETURN(const auto now, client.Versions(command.model));
+  const auto own =
+      std::ranges::find(now.rbegin(), now.rend(), options.version, &v1::VersionInfo::version);
+  absl::PrintF("published version %d of %s%s\n", options.version, Quote(command.model),
+               own == now.rend() ? ""
+                                 : absl::StrFormat(": %d tensors, %s", own->tensor_count(),
+                                                   FormatSize(own->size_bytes())));
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::cli

@@ -1,0 +1,48 @@
+#include "client/cli/commands.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace ferry::cli {
+namespace {
+
+absl::Status Print(const std::vector<v1::VersionInfo>& versions, bool json) {
+  if (json) {
+    v1::ListVersionsResponse all;
+    all.mutable_versions()->Add(versions.begin(), versions.end());
+    FERRY_ASSIGN_OR_RETURN(const std::string text, ToJson(all));
+    absl::PrintF("%s\n", text);
+    return absl::OkStatus();
+  }
+  absl::PrintF("%-24s %10s %17s %6s %8s %11s  %s\n", "model", "version", "serial", "ranks",
+               "tensors", "size", "state");
+  for (const v1::VersionInfo& info : versions) {
+    absl::PrintF("%-24s %10d %17d %6d %8d %11s  %s\n", Printable(info.model(), kMaxNameBytes),
+                 info.version(), info.serial(), info.rank_count(), info.tensor_count(),
+                 FormatSize(info.size_bytes()),
+                 info.unavailable_reason().empty()
+                     ? "whole"
+                     : "unavailable: " + Printable(info.unavailable_reason(), 512));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunVersions(const ConnectOptions& connect, const std::string& model, bool json) {
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
+  FERRY_ASSIGN_OR_RETURN(const auto versions, client.Versions(model));
+  return Print(versions, json);
+}
+
+absl::Status RunDrop(const ConnectOptions& connect, const std::string& model,
+                     std::optional<int64_t> version, bool json) {
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
+  FERRY_ASSIGN_OR_RETURN(const auto dropped, client.Drop(model, version));
+  if (json) return Print(dropped, json);
+  for (const v1::VersionInfo& info : dropped) {
+    absl::PrintF("dropped version %d of %s\n", info.version(), Quote(info.model()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::cli

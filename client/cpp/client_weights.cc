@@ -1,0 +1,40 @@
+#include "client/cpp/client.h"
+#include "client/cpp/weight_sync.h"
+#include "core/text.h"
+
+namespace ferry {
+
+absl::StatusOr<Task> Client::Publish(const std::string& model, const StateDict& state,
+                                     const PublishOptions& options) const {
+  return weights_->Publish(*this, model, state, options);
+}
+
+absl::StatusOr<Fetched> Client::Fetch(const std::string& model, const FetchOptions& options) const {
+  return weights_->Fetch(*this, model, options);
+}
+
+absl::StatusOr<Task> Client::Prefetch(const std::string& model, const FetchOptions& options) const {
+  return weights_->Prefetch(model, options);
+}
+
+absl::StatusOr<std::vector<v1::VersionInfo>> Client::Versions(const std::string& model) const {
+  FERRY_RETURN_IF_ERROR(CheckName("model name", model));
+  v1::Call call;
+  call.mutable_list_versions()->set_model(model);
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  return std::vector(result.list_versions().versions().begin(),
+                     result.list_versions().versions().end());
+}
+
+absl::StatusOr<std::vector<v1::VersionInfo>> Client::Drop(const std::string& model,
+                                                          std::optional<int64_t> version) const {
+  FERRY_RETURN_IF_ERROR(CheckName("model name", model));
+  v1::Call call;
+  call.mutable_drop_versions()->set_model(model);
+  if (version) call.mutable_drop_versions()->set_version(*version);
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  return std::vector(result.drop_versions().versions().begin(),
+                     result.drop_versions().versions().end());
+}
+
+}  // namespace ferry

@@ -1,0 +1,53 @@
+// Internal: a state dict, described for the daemon.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "client/cpp/weights.h"
+
+namespace ferry::internal {
+
+DType DTypeOf(const Operand& operand);
+Shape ShapeOf(const Operand& operand);
+int64_t CountOf(const Operand& operand);
+
+// Passes if the layout has this rank.
+absl::Status CheckRankOf(const Layout& layout, int rank);
+
+// For the description of a state dict.
+absl::Status CheckFitsInMessage(size_t bytes);
+
+// For each entry: itself, or the first that is the same part of a tensor in the very same memory.
+std::vector<int> FindTies(const StateDict& state);
+
+// Two state dicts have the same key if their names, dtypes, shapes, places and ties are the same,
+// and so is their rank of any layout.
+std::string KeyOf(const StateDict& state, const std::vector<int>& ties, const Layout* layout,
+                  int rank);
+
+// A layout of one rank, and the entry that is each of its buffers.
+struct Description {
+  Layout layout;
+  std::vector<int> entries;
+};
+
+// Of the given entries. Each is a buffer, and a part of the global tensor of its name.
+absl::StatusOr<Description> DescribeShards(const StateDict& state, const std::vector<int>& entries);
+
+// Each is one of a preset's buffers, or is tied to one. Tensors take their buffers' dtypes.
+absl::StatusOr<Description> DescribeBuffers(const StateDict& state, const std::vector<int>& entries,
+                                            const std::vector<int>& ties, const Layout& preset,
+                                            int rank);
+
+// Where a fetched copy has its buffers.
+struct Contents {
+  static absl::StatusOr<Contents> Parse(const std::string& packed_layout, int64_t size_bytes);
+
+  std::vector<TensorSpec> buffers;
+  std::vector<int64_t> offsets;
+  absl::flat_hash_map<std::string, int> index_of_name;
+};
+
+}  // namespace ferry::internal

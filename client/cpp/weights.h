@@ -1,0 +1,111 @@
+// The arguments and results of weight sync. Its methods are Client's; docs/weights.md has the
+// rules.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "client/cpp/group.h"
+#include "client/cpp/operand.h"
+#include "core/layout.h"
+#include "proto/weights.pb.h"
+
+namespace ferry {
+
+namespace internal {
+struct Contents;
+class WeightSync;
+}  // namespace internal
+
+// An entry of a state dict.
+struct Weight {
+  std::string name;
+  Operand tensor;
+  // Default: a Tensor's own, or else it is all of the global tensor. A layout overrides it.
+  std::optional<Shard> shard;
+  // For a shard that is no box: by axis, the ranges of the global tensor that it has back to back.
+  // The shard's offset on such an axis is ignored.
+  std::map<int, std::vector<Interval>> stripes;
+};
+using StateDict = std::vector<Weight>;
+
+struct PublishOptions {
+  int64_t version = 0;  // A label. Versions are ordered by their commits.
+  int rank = 0;
+  int size = 1;
+  // If set, the state dict has this layout's buffers for the rank. Only its shapes matter.
+  const Layout* layout = nullptr;
+  // Casts the floating-point tensors, except for FP8, as they are copied.
+  std::optional<DType> dtype;
+  // Where the copy is made that the caller waits for. From a GPU, the daemon takes it to the host.
+  std::string device = "cpu";
+  int keep = 2;
+  // Only shards of one run combine. Default: this launch, by torchrun's variables if they are set,
+  // and by the clients' lifetimes.
+  std::string run;
+  std::string metadata;  // Python reads it as JSON.
+  // For the other ranks.
+  absl::Duration timeout = absl::Seconds(600);
+};
+
+// The numbers are those of ferry.v1.Quantization.
+enum class Quantization {
+  kNone,
+  kFp8,       // With a NAME_scale for each matrix.
+  kFp8Block,  // With a NAME_scale_inv for each block of 128 by 128.
+};
+
+struct FetchOptions {
+  // Default: the newest.
+  std::optional<int64_t> version;
+  // A serial. With this, the call waits for a later commit; 0 waits for the first.
+  std::optional<uint64_t> newer_than;
+  // Only these buffers. Default: all.
+  std::vector<std::string> names;
+  // Filled in place, and only from a whole and verified copy. Its FP8 tensors are the ones that
+  // `quantize` converts, and their scales must be in it too.
+  const StateDict* into = nullptr;
+  // With neither this nor `into`, the buffers are whole tensors. Only its shapes matter.
+  const Layout* layout = nullptr;
+  std::optional<int> rank;  // In the layout. Default: the group's.
+  // Of the floating-point results. Default: as published.
+  std::optional<DType> dtype;
+  std::string device = "cpu";  // Of the results.
+  Quantization quantize = Quantization::kNone;
+  // All its ranks make the call, and all get the same version, or all an error and no write.
+  std::optional<Group> group;
+  // For a version to come. The transfer then gets 600 s.
+  absl::Duration timeout = absl::Seconds(600);
+  // As in CollectiveOptions.
+  std::string refusal;
+};
+
+// What Client::Fetch() has got. Its tensors never change, and it leases them from the daemon for as
+// long as it or any of them lives.
+class Fetched {
+ public:
+  const v1::VersionInfo& info() const { return info_; }
+
+  // From other daemons, for this call.
+  int64_t bytes_received() const { return bytes_received_; }
+
+  // With the scales of those that are quantized.
+  const std::vector<TensorSpec>& buffers() const;
+
+  // On the host it is read-only, and shared with the node's other readers. Not for `into`.
+  absl::StatusOr<Tensor> Get(const std::string& name) const;
+
+ private:
+  friend class internal::WeightSync;
+
+  v1::VersionInfo info_;
+  int64_t bytes_received_ = 0;
+  std::shared_ptr<const internal::Contents> contents_;
+  std::optional<Tensor> bytes_;
+};
+
+}  // namespace ferry

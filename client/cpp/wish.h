@@ -1,0 +1,30 @@
+// Internal: what a fetch asks the daemon for, and where the answer goes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/weights.h"
+
+namespace ferry::internal {
+
+// Returns the rank in the layout, or 0 if there is none.
+absl::StatusOr<int> CheckFetchOptions(const FetchOptions& options);
+
+struct Wish {
+  // `ties` are those of `into`. Options with the same key make the same wish.
+  static absl::StatusOr<Wish> Of(const FetchOptions& options, const std::vector<int>& ties,
+                                 int rank);
+  static std::string KeyOf(const FetchOptions& options, const std::vector<int>& ties, int rank);
+
+  struct Write {
+    int entry;                      // Of `into`.
+    std::optional<int> first_tied;  // An earlier write to the same memory.
+  };
+
+  v1::Want want;
+  std::vector<Write> writes;  // One for each buffer that the copy will have, in order.
+};
+
+}  // namespace ferry::internal

@@ -1,0 +1,143 @@
+#include <nanobind/stl/map.h>
+
+#include "client/cpp/client.h"
+#include "client/python/native/bindings.h"
+#include "client/python/native/dlpack.h"
+
+namespace ferry::python {
+namespace {
+
+using Stripes = std::map<int, std::vector<std::pair<int64_t, int64_t>>>;
+
+// What many entries of a state dict may have in common.
+struct Placement {
+  Shard shard;
+  std::optional<Shape> local_shape;
+  std::map<int, std::vector<Interval>> stripes;
+};
+
+struct State {
+  void Add(std::string name, Operand tensor, const Placement* place) {
+    Weight& weight = weights.emplace_back(std::move(name), std::move(tensor));
+    if (place == nullptr) return;
+    weight.shard = place->shard;
+    weight.stripes = place->stripes;
+  }
+
+  // For a tensor of PyTorch's. False if there is anything unusual about it.
+  bool Borrow(std::string name, nb::capsule dlpack, int64_t storage_offset,
+              const Placement* place) {
+    absl::StatusOr<Array> array = BorrowArray(dlpack);
+    if (!array.ok() || IsComplex(array->dtype)) return false;  // It may be a conjugate view.
+    const bool is_freed =
+        reinterpret_cast<intptr_t>(array->data) == storage_offset * SizeOf(array->dtype);
+    if (is_freed || (place != nullptr && place->local_shape != array->shape)) return false;
+    Add(std::move(name), *std::move(array), place);
+    borrowed.push_back(std::move(dlpack));
+    return true;
+  }
+
+  StateDict weights;
+  std::vector<nb::capsule> borrowed;
+};
+
+void BindState(nb::module_& module) {
+  nb::class_<Placement>(module, "Placement")
+      .def(
+          "__init__",
+          [](Placement* self, const Shard& shard, std::optional<Shape> local_shape,
+             const Stripes& stripes) {
+            new (self) Placement{shard, std::move(local_shape)};
+            for (const auto& [axis, ranges] : stripes) {
+              for (const auto& [start, end] : ranges) self->stripes[axis].push_back({start, end});
+            }
+          },
+          nb::arg("shard"), nb::arg("local_shape").none(), nb::arg("stripes"))
+      .def_ro("local_shape", &Placement::local_shape);
+  nb::class_<State>(module, "State")
+      .def("__init__",
+           [](State* self, size_t count) { (new (self) State)->weights.reserve(count); })
+      .def("add", &State::Add, nb::arg("name"), nb::arg("tensor"), nb::arg("place").none())
+      .def("borrow", &State::Borrow, nb::arg("name"), nb::arg("dlpack"), nb::arg("storage_offset"),
+           nb::arg("place").none());
+}
+
+template <typename Options>
+void BindCommonOptions(nb::class_<Options>& options) {
+  options.def(nb::init<>())
+      .def_rw("layout", &Options::layout)
+      .def_rw("dtype", &Options::dtype)
+      .def_rw("device", &Options::device)
+      .def_rw("version", &Options::version)
+      .def_rw("rank", &Options::rank)
+      .def("set_timeout",
+           [](Options& self, double seconds) { self.timeout = absl::Seconds(seconds); });
+}
+
+// The options point to a layout and a state dict, which Python keeps alive during the call.
+void BindOptions(nb::module_& module) {
+  nb::class_<PublishOptions> publish(module, "PublishOptions");
+  BindCommonOptions(publish);
+  publish.def_rw("size", &PublishOptions::size)
+      .def_rw("keep", &PublishOptions::keep)
+      .def_rw("run", &PublishOptions::run)
+      .def_rw("metadata", &PublishOptions::metadata);
+
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("none", Quantization::kNone)
+      .value("fp8", Quantization::kFp8)
+      .value("fp8_block", Quantization::kFp8Block);
+  nb::class_<FetchOptions> fetch(module, "FetchOptions");
+  BindCommonOptions(fetch);
+  fetch.def_rw("newer_than", &FetchOptions::newer_than)
+      .def_rw("names", &FetchOptions::names)
+      .def_rw("quantize", &FetchOptions::quantize)
+      .def_rw("group", &FetchOptions::group)
+      .def_rw("refusal", &FetchOptions::refusal)
+      .def(
+          "set_into", [](FetchOptions& self, const State& state) { self.into = &state.weights; },
+          nb::keep_alive<1, 2>());
+}
+
+void BindResults(nb::module_& module) {
+  using Info = v1::VersionInfo;
+  nb::class_<Info>(module, "VersionInfo")
+      .def_prop_ro("model", &Info::model)
+      .def_prop_ro("version", &Info::version)
+      .def_prop_ro("serial", &Info::serial)
+      .def_prop_ro("metadata", &Info::metadata)
+      .def_prop_ro("run", &Info::run)
+      .def_prop_ro("rank_count", &Info::rank_count)
+      .def_prop_ro("tensor_count", &Info::tensor_count)
+      .def_prop_ro("size_bytes", &Info::size_bytes)
+      .def_prop_ro("unavailable_reason", &Info::unavailable_reason);
+  nb::class_<Fetched>(module, "Fetched")
+      .def_prop_ro("info", &Fetched::info, nb::rv_policy::copy)
+      .def_prop_ro("bytes_received", &Fetched::bytes_received)
+      .def("tensors", [](const Fetched& self) {
+        std::vector<std::pair<std::string, Tensor>> tensors;
+        for (const TensorSpec& buffer : self.buffers()) {
+          tensors.emplace_back(buffer.name, Unwrap(self.Get(buffer.name)));
+        }
+        return tensors;
+      });
+}
+
+}  // namespace
+
+void BindWeights(nb::module_& module) {
+  BindState(module);
+  BindOptions(module);
+  BindResults(module);
+  module.def("publish", [](const Client& client, const std::string& model, const State& state,
+                           const PublishOptions& options) {
+    return Await([&] { return client.Publish(model, state.weights, options); });
+  });
+  module.def("fetch", Blocking(&Client::Fetch));
+  module.def("prefetch", Blocking(&Client::Prefetch));
+  module.def("versions", Blocking(&Client::Versions));
+  module.def("drop", Blocking(&Client::Drop), nb::arg("client"), nb::arg("model"),
+             nb::arg("version").none());
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,300 @@
+"""Versions of a model's weights. docs/weights.md has the rules."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorferry import _arguments, _native, _state_dict
+from tensorferry._arguments import DTypeLike, Seconds, integer, refusal, text
+from tensorferry._dtensor import Places
+from tensorferry.errors import InvalidArgument
+from tensorferry.group import Group
+from tensorferry.layouts import Layout
+from tensorferry.task import Task
+from tensorferry.tensor import Tensor
+
+_QUANTIZATIONS = {
+    None: _native.Quantization.none,
+    "fp8": _native.Quantization.fp8,
+    "fp8_block": _native.Quantization.fp8_block,
+}
+
+
+@dataclass(frozen=True)
+class Version:
+    """A version that has committed."""
+
+    model: str
+    version: int
+    """The publisher's label."""
+    serial: int
+    """Rises with each of the model's commits, also across restarts of the daemons."""
+    metadata: Any
+    run: str
+    size: int
+    """The ranks that published it."""
+    tensor_count: int
+    nbytes: int
+    unavailable_reason: str | None
+    """Why it cannot be fetched, if it has lost a shard."""
+
+
+class Fetched:
+    """What `Client.fetch` has got.
+
+    Its tensors never change. The daemon keeps them until this is closed and they have all gone.
+    """
+
+    def __init__(
+        self, fetched: _native.Fetched, into: Mapping[str, Any] | None, is_local: bool
+    ) -> None:
+        """Use `Client.fetch`."""
+        info = _describe(fetched.info)
+        self.version: int = info.version
+        self.serial: int = info.serial
+        """Give it as `newer_than` to wait for the next version."""
+        self.metadata: Any = info.metadata
+        self.bytes_received: int = fetched.bytes_received
+        """From other daemons, for this call."""
+        self._into = into
+        self._tensors: dict[str, Tensor] | None = None
+        if into is None:
+            self._tensors = {name: Tensor(view, is_local) for name, view in fetched.tensors()}
+
+    @property
+    def tensors(self) -> Mapping[str, Any]:
+        """`into`, or else a `Tensor` for each name. On the CPU those are shared, and read-only."""
+        if self._into is not None:
+            return self._into
+        if self._tensors is None:
+            raise InvalidArgument(f"{self!r} has been closed; take its tensors before that")
+        return self._tensors
+
+    def close(self) -> None:
+        """Lets go of its tensors. Those that the program still holds stay valid."""
+        self._tensors = None
+
+    def __enter__(self) -> Fetched:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Fetched version {self.version}, serial {self.serial}>"
+
+
+class WeightSync:
+    """The methods of `Client` that publish and fetch weights."""
+
+    def __init__(self, client: _native.Client) -> None:
+        """Use `connect`."""
+        self._client = client
+        self._places = Places()
+
+    def publish(
+        self,
+        model: str,
+        state_dict: Mapping[str, Any],
+        version: int,
+        rank: int = 0,
+        size: int = 1,
+        layout: Layout | None = None,
+        dtype: DTypeLike = None,
+        device: str = "cpu",
+        keep: int = 2,
+        run: str | None = None,
+        metadata: Any = None,
+        timeout: Seconds = 600.0,
+    ) -> Task[None]:
+        """Copies this rank's part of a version into the daemon, and returns.
+
+        The task ends when the version has committed, which takes all `size` ranks. It need not be
+        waited for.
+
+        Args:
+            state_dict: Each value is a DTensor, a `Shard`, or a whole tensor.
+            version: A label, such as the step. Versions are ordered by their commits.
+            layout: If given, `state_dict` has this layout's buffers for the rank.
+            dtype: Casts the floating-point tensors, except for FP8, as they are copied.
+            device: Where that copy is made. From a GPU, the daemon takes it on to the host.
+            keep: How many versions stay.
+            run: Only shards of one run combine, and a new run fences the earlier ones.
+            metadata: For readers: anything that JSON can hold.
+            timeout: For the other ranks.
+        """
+        options = _native.PublishOptions()
+        _set_common(options, layout, dtype, device, timeout)
+        options.version = integer("version", version, bits=64)
+        options.rank, options.size = integer("rank", rank), integer("size", size)
+        options.keep = integer("keep", keep)
+        options.run = "" if run is None else text("run", run)
+        options.metadata = "" if metadata is None else _as_json(metadata)
+        state = _state_dict.convert("state_dict", state_dict, self._places, written=False)
+        task = _native.publish(self._client, text("model", model), state, options)
+        return Task(task, lambda: None)
+
+    def fetch(
+        self,
+        model: str,
+        version: int | None = None,
+        newer_than: int | None = None,
+        names: Iterable[str] | None = None,
+        into: Mapping[str, Any] | None = None,
+        layout: Layout | None = None,
+        rank: int | None = None,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+        quantize: str | None = None,
+        group: Group | None = None,
+        timeout: Seconds = 600.0,
+    ) -> Fetched:
+        """Gets the newest version, once this node has a whole and verified copy of it.
+
+        With neither `into` nor `layout`, it gets whole tensors.
+
+        Args:
+            version: The newest with this label.
+            newer_than: A serial. This waits for a later commit; 0 waits for the first.
+            names: Only these tensors.
+            into: A state dict as `publish` takes, to fill in place. After an error it is unchanged.
+            layout: The tensors are this layout's buffers for `rank`, by default the group's.
+            dtype: Of the floating-point results. Default: as published.
+            device: Of the results. Default: "cpu".
+            quantize: "fp8_block" converts the linear weights, and adds a NAME_scale_inv for each
+                block of 128 by 128. "fp8" adds a NAME_scale for each matrix.
+            group: All its ranks make this call, and get the same version, or all an error.
+            timeout: For a version to come.
+        """
+        try:
+            name = text("model", model)
+            options = _fetch_options(
+                version, newer_than, names, layout, rank, dtype, device, quantize, timeout
+            )
+            self._set_into(options, into)
+        except InvalidArgument as error:  # The group's other ranks must hear of it.
+            name, options = "", _native.FetchOptions()
+            options.refusal = str(error).encode(errors="replace").decode()
+        options.group = _seat_of(group)
+        return Fetched(_native.fetch(self._client, name, options), into, self._client.is_local)
+
+    def prefetch(
+        self,
+        model: str,
+        version: int | None = None,
+        newer_than: int | None = None,
+        names: Iterable[str] | None = None,
+        into: Mapping[str, Any] | None = None,
+        layout: Layout | None = None,
+        rank: int | None = None,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+        quantize: str | None = None,
+        group: Group | None = None,
+        timeout: Seconds = 600.0,
+    ) -> Task[None]:
+        """Brings to this node, in the background, what `fetch` with these arguments would get.
+
+        It writes nothing to `into`, and waits for no other rank.
+        """
+        options = _fetch_options(
+            version, newer_than, names, layout, rank, dtype, device, quantize, timeout
+        )
+        self._set_into(options, into)
+        options.group = _seat_of(group)
+        return Task(_native.prefetch(self._client, text("model", model), options), lambda: None)
+
+    def versions(self, model: str | None = None) -> list[Version]:
+        """A model's versions, oldest first, or those of all models in the namespace."""
+        name = "" if model is None else text("model", model)
+        return [_describe(info) for info in _native.versions(self._client, name)]
+
+    def drop(self, model: str, version: int | None = None) -> list[Version]:
+        """Frees one version, or all, on every node, and returns those. Readers keep their bytes."""
+        label = None if version is None else integer("version", version, bits=64)
+        return [_describe(info) for info in _native.drop(self._client, text("model", model), label)]
+
+    def _set_into(self, options: _native.FetchOptions, into: Mapping[str, Any] | None) -> None:
+        if into is not None:
+            options.set_into(_state_dict.convert("into", into, self._places, written=True))
+
+
+def _set_common(
+    options: _native.PublishOptions | _native.FetchOptions,
+    layout: Layout | None,
+    dtype: DTypeLike,
+    device: str | None,
+    timeout: Seconds,
+) -> None:
+    if layout is not None:
+        if not isinstance(layout, Layout):
+            raise refusal("layout", layout, "give what tensorferry.layout returns")
+        options.layout = layout._layout
+    if dtype is not None:
+        options.dtype = _arguments.dtype(dtype)
+    options.device = _arguments.device(device or "cpu")
+    options.set_timeout(_arguments.seconds("timeout", timeout))
+
+
+def _fetch_options(
+    version: int | None,
+    newer_than: int | None,
+    names: Iterable[str] | None,
+    layout: Layout | None,
+    rank: int | None,
+    dtype: DTypeLike,
+    device: str | None,
+    quantize: str | None,
+    timeout: Seconds,
+) -> _native.FetchOptions:
+    options = _native.FetchOptions()
+    _set_common(options, layout, dtype, device, timeout)
+    if version is not None:
+        options.version = integer("version", version, bits=64)
+    if newer_than is not None:
+        options.newer_than = max(integer("newer_than", newer_than, bits=64), 0)
+    if rank is not None:
+        options.rank = integer("rank", rank)
+    if names is not None:
+        is_list = isinstance(names, Iterable) and not isinstance(names, str)
+        options.names = [text("a name", name) for name in names] if is_list else []
+        if not options.names:
+            raise refusal("names", names, "give a list of some, or None for all")
+    if not isinstance(quantize, str | None) or quantize not in _QUANTIZATIONS:
+        raise refusal("quantize", quantize, 'give "fp8", "fp8_block" or None')
+    options.quantize = _QUANTIZATIONS[quantize]
+    return options
+
+
+def _seat_of(group: Group | None) -> _native.Group | None:
+    if group is not None and not isinstance(group, Group):
+        raise refusal("group", group, "give what Client.group returns")
+    return None if group is None else group._seat
+
+
+def _as_json(metadata: Any) -> str:
+    try:
+        return json.dumps(metadata)
+    except (TypeError, ValueError) as error:
+        raise refusal("metadata", metadata, f"give what JSON can hold ({error})") from None
+
+
+def _describe(info: _native.VersionInfo) -> Version:
+    try:
+        metadata = json.loads(info.metadata or "{}")
+    except (ValueError, RecursionError):  # Another language's client has written it.
+        metadata = info.metadata
+    return Version(
+        info.model,
+        info.version,
+        info.serial,
+        metadata,
+        info.run,
+        info.rank_count,
+        info.tensor_count,
+        info.size_bytes,
+        info.unavailable_reason or None,
+    )

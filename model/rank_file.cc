@@ -1,0 +1,27 @@
+#include "model/rank_file.h"
+
+#include "absl/strings/str_cat.h"
+#include "model/stored_model.h"
+
+namespace ferry {
+
+absl::StatusOr<RankFile> RankFile::Begin(const StagedFolder& folder, const LayoutSpec& spec,
+                                         int rank, int rank_count,
+                                         const std::vector<TensorSpec>& buffers) {
+  std::string name = "model.safetensors";
+  Metadata metadata = {{"format", "pt"}};
+  if (spec.preset != "hf") {
+    name = absl::StrFormat("rank-%05d-of-%05d.safetensors", rank, rank_count);
+    metadata.insert({{kLayoutKey, spec.ToString()}, {kRankKey, absl::StrCat(rank)}});
+  }
+  FERRY_ASSIGN_OR_RETURN(SafetensorsHeader header, MakeSafetensorsHeader(buffers, metadata));
+  FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf(name), header.bytes));
+  return RankFile{folder.PathOf(name), std::move(header.offsets)};
+}
+
+absl::Status WriteNewFile(const std::string& path, const std::string& bytes) {
+  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kCreate));
+  return file.Write(0, bytes.data(), std::ssize(bytes));
+}
+
+}  // namespace ferry

@@ -1,0 +1,44 @@
+#include "server/runtime/waiting.h"
+
+#include "server/runtime/join.h"
+
+namespace ferry::server {
+
+absl::Status Pause(absl::Duration time, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, absl::ToChronoMicroseconds(time),
+                                         [] { return false; });
+  return stop.stop_requested() ? StoppedWaitingError() : absl::OkStatus();
+}
+
+absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token& stop,
+                         absl::FunctionRef<absl::Status(int, const std::stop_token&)> work) {
+  std::stop_source failed;
+  const std::stop_callback pass_on(stop, [&] { failed.request_stop(); });
+  const auto run = [&](int index, const Join& join) {
+    const absl::Status status = work(index, failed.get_token());
+    join.Add(status);
+    if (!status.ok()) failed.request_stop();
+  };
+  const Outcome<absl::Status> all;
+  {
+    const Join join(all.Setter());
+    for (int i = 1; i < count; ++i) threads.Run([&run, i, join] { run(i, join); });
+    if (count > 0) run(0, join);
+  }
+  return all.Await({});
+}
+
+absl::StatusOr<std::shared_ptr<void>> Gate::Enter(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  if (!freed_.wait(lock, stop, [this] { return free_ > 0; })) return StoppedWaitingError();
+  --free_;
+  return std::shared_ptr<void>(this, [](Gate* gate) {
+    const std::lock_guard relock(gate->mutex_);
+    ++gate->free_;
+    gate->freed_.notify_all();
+  });
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,73 @@
+// Waits for the threads of a BlockingPool. A stop request ends each.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+
+#include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
+#include "core/status.h"
+#include "server/runtime/blocking_pool.h"
+
+namespace ferry::server {
+
+inline absl::Status StoppedWaitingError() { return absl::CancelledError("stopped"); }
+
+// A Status or a StatusOr that is set once. Copies share it, and any thread may use it.
+template <typename Result>
+class Outcome {
+ public:
+  // Only the first counts.
+  void Set(Result result) const {
+    const std::lock_guard lock(state_->mutex);
+    if (!state_->result) state_->result = std::move(result);
+    state_->arrived.notify_all();
+  }
+
+  auto Setter() const {
+    return [self = *this](Result result) { self.Set(std::move(result)); };
+  }
+
+  Result Await(const std::stop_token& stop) const {
+    std::unique_lock lock(state_->mutex);
+    if (!state_->arrived.wait(lock, stop, [&] { return state_->result.has_value(); })) {
+      return StoppedWaitingError();
+    }
+    return *state_->result;
+  }
+
+ private:
+  struct State {
+    std::mutex mutex;
+    std::condition_variable_any arrived;
+    std::optional<Result> result;
+  };
+
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+absl::Status Pause(absl::Duration time, const std::stop_token& stop);
+
+// Runs `work` for each index on a thread of its own, and returns the first error once all have
+// ended. That error also requests the stop which the others are given.
+absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token& stop,
+                         absl::FunctionRef<absl::Status(int, const std::stop_token&)> work);
+
+// Lets a number of threads in at a time.
+class Gate {
+ public:
+  explicit Gate(int places) : free_(places) {}
+
+  // The place is taken for as long as the result lives, which this must outlast.
+  absl::StatusOr<std::shared_ptr<void>> Enter(const std::stop_token& stop);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable_any freed_;
+  int free_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <compare>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "core/text.h"
+#include "proto/weights.pb.h"
+
+namespace ferry::server {
+
+struct ModelName {
+  // Of any message that has the two fields.
+  template <typename Message>
+  static ModelName Of(const Message& message) {
+    return {message.namespace_(), message.model()};
+  }
+
+  template <typename Message>
+  Message& WriteTo(Message& message) const {
+    message.set_namespace_(name_space);
+    message.set_model(model);
+    return message;
+  }
+
+  auto operator<=>(const ModelName&) const = default;
+
+  std::string ToString() const {
+    return "model " + Quote(model) + (name_space.empty() ? "" : " in " + Quote(name_space));
+  }
+
+  std::string ToString(int64_t version) const {
+    return absl::StrCat("version ", version, " of ", ToString());
+  }
+
+  std::string name_space;
+  std::string model;
+};
+
+inline bool Matches(const v1::VersionInfo& info, const v1::VersionSelector& selector) {
+  return (!selector.has_version() || info.version() == selector.version()) &&
+         (selector.id() == 0 || info.id() == selector.id()) &&
+         info.serial() > selector.newer_than();
+}
+
+}  // namespace ferry::server

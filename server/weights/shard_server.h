@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "server/weights/link.h"
+#include "server/weights/memo.h"
+#include "server/weights/shard_store.h"
+
+namespace ferry::server {
+
+// Sends this node's shards to other daemons; SessionRequest in peer_weights.proto has the steps.
+// Any thread may use it.
+class ShardServer {
+ public:
+  ShardServer(Cluster& cluster, ShardStore& store, EventLoop& loop, BlockingPool& blocking,
+              TransportFactory new_transport)
+      : cluster_(cluster),
+        store_(store),
+        loop_(loop),
+        blocking_(blocking),
+        new_transport_(std::move(new_transport)) {}
+
+  // Blocks.
+  absl::StatusOr<v1::WeightsResponse> Serve(const v1::SessionRequest& request);
+
+  int64_t sent_bytes() const { return sent_bytes_; }
+
+  // Ends all sessions, and admits no more.
+  void Stop();
+
+ private:
+  // Readers beyond these wait their turn, which bounds the staging memory and the threads.
+  static constexpr int kMostOrdersAtOnce = 8;
+
+  struct Session {
+    PinnedShards pins;
+    uint64_t reader_id = 0;
+    EventLoop::Timer deadline;
+    std::stop_source closed;
+    std::array<Outcome<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
+  };
+  struct Work {
+    std::shared_ptr<const Order> order;
+    Sources sources;
+    std::shared_ptr<void> turn;
+  };
+
+  absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);
+  void CloseSoon(uint64_t id);
+  void Close(uint64_t id);
+  absl::StatusOr<v1::WeightsResponse> Link(uint64_t id, const Session& session,
+                                           const v1::SessionRequest::Link& request);
+  absl::StatusOr<Work> Prepare(const Session& session, const std::string& order);
+  absl::StatusOr<v1::WeightsResponse> Measure(const Session& session, const std::string& order);
+  absl::Status Pull(const Session& session, const v1::SessionRequest::Pull& request);
+
+  Cluster& cluster_;
+  ShardStore& store_;
+  EventLoop& loop_;
+  BlockingPool& blocking_;
+  const TransportFactory new_transport_;
+  Memo<Order> orders_{64};
+  Gate turns_{kMostOrdersAtOnce};
+  std::atomic<int64_t> sent_bytes_ = 0;
+
+  std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Session>> sessions_;
+  bool stopped_ = false;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,41 @@
+// Where a version's tensors lie, from what each rank has said of its own shard.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/layout.h"
+
+namespace ferry::server {
+
+// A checked v1::PackedLayout.
+struct ShardLayout {
+  static absl::StatusOr<ShardLayout> Parse(std::string serialized);
+
+  const RankLayout& rank() const { return layout.ranks[0]; }
+
+  uint64_t id = 0;  // The checksum of `serialized`.
+  std::string serialized;
+  Layout layout;
+  std::vector<int64_t> offsets;
+  int64_t size_bytes = 0;  // Up to the end of the last buffer.
+};
+
+struct VersionLayout {
+  // `nodes` has each rank's. Mismatch if ranks disagree on a tensor, or leave a gap in one.
+  static absl::StatusOr<VersionLayout> Merge(uint64_t id,
+                                             std::vector<std::shared_ptr<const ShardLayout>> shards,
+                                             const std::vector<int>& nodes);
+
+  uint64_t id = 0;
+  std::vector<std::shared_ptr<const ShardLayout>> shards;  // By rank.
+  Layout layout;
+  absl::flat_hash_map<std::string, int> tensor_of_name;
+  // For each tensor: itself, or an earlier one that has the same bytes on every rank.
+  std::vector<int> tied_to;
+  int64_t size_bytes = 0;
+};
+
+}  // namespace ferry::server

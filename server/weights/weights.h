@@ -1,0 +1,49 @@
+#pragma once
+
+#include "server/weights/catalog.h"
+#include "server/weights/fetcher.h"
+#include "server/weights/shard_server.h"
+
+namespace ferry::server {
+
+// This daemon's parts in weight sync: holder, reader, and perhaps coordinator.
+// docs/architecture.md says how they fit together. Any thread may use it.
+class Weights {
+ public:
+  struct Services {
+    Cluster& cluster;
+    EventLoop& loop;
+    ThreadPool& threads;
+    BlockingPool& blocking;
+    MemoryManager& memory;
+    TransportFactory new_transport;
+  };
+  Weights(const Services& services, int64_t parcel_bytes);
+
+  const Peers& peers() const { return peers_; }
+  LayoutStore& layouts() { return layouts_; }
+  ShardStore& shards() { return shards_; }
+  Fetcher& fetcher() { return fetcher_; }
+
+  // Serves a daemon's request. Does not block.
+  void Serve(const v1::WeightsRequest& request, WeightsReply reply);
+
+  v1::NodeStatus::Weights Describe();
+
+  // Ends whatever waits. Stop the threads next.
+  void Stop();
+
+ private:
+  absl::StatusOr<v1::WeightsResponse> ServeAsHolder(const v1::WeightsRequest& request);
+
+  BlockingPool& blocking_;
+  const Peers peers_;
+  LayoutStore layouts_;
+  Catalog catalog_;
+  ShardStore shards_;
+  ShardServer server_;
+  CopyCache copies_;
+  Fetcher fetcher_;
+};
+
+}  // namespace ferry::server

@@ -1,5 +1,6 @@
 import functools
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,24 @@ def job(request, cluster):
     nodes = {"one node": [0, 0, 0], "two nodes": [1, 2, 1], "remote": [0, 1, 2]}[request.param]
     with Job(cluster, nodes, remote=request.param == "remote") as joined:
         yield joined
+
+
+@pytest.fixture
+def model():
+    """A name to publish weights under."""
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def trainer(cluster):
+    with connect(cluster, 0) as connected:
+        yield connected
+
+
+@pytest.fixture
+def reader(cluster):
+    with connect(cluster, 1) as connected:
+        yield connected
 
 
 @pytest.fixture

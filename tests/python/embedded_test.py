@@ -60,6 +60,17 @@ def test_racing_processes_start_one_daemon_between_them(environment):
         assert len({output_of(racer) for racer in racers}) == 1
 
 
+def test_it_stays_for_published_weights_until_they_are_dropped(environment):
+    environment |= {"FERRY_EXIT_WHEN_IDLE": "500ms"}
+    start = "import numpy as np, tensorferry as ferry; client = ferry.connect(); "
+    run(start + "client.publish('m', {'w': np.ones(2)}, 1)", **environment)
+    with daemon_at(environment["FERRY_SOCKET"]) as daemon:
+        assert not exits_within(daemon, 1.5)
+        code = start + "print(client.fetch('m').tensors['w'].numpy()); client.drop('m')"
+        assert run(code, **environment) == "[1. 1.]\n"
+        assert exits_within(daemon, PATIENCE)
+
+
 def test_it_stays_for_a_client_and_leaves_after_the_last(environment, monkeypatch):
     code = "import tensorferry as ferry; client = ferry.connect(); print(); input()"
     with started(code, **environment) as starter:

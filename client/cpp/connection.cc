@@ -128,13 +128,13 @@ void Connection::Close(bool has_finished) {
   std::call_once(close_once_, [&] {
     late_errors_.Await(std::nullopt);
     gpus_.Close();
-    v1::Call farewell;
-    farewell.mutable_disconnect();
-    if (has_finished) Write(std::move(farewell));
     {
       const std::lock_guard lock(mutex_);
       ended_.Update(absl::UnavailableError("this client has been closed"));
     }
+    v1::Call farewell;
+    farewell.mutable_disconnect();
+    if (has_finished) Write(std::move(farewell));
     {
       const std::lock_guard lock(write_mutex_);
       if (std::exchange(writable_, false)) stream_->CloseWrites();

@@ -20,7 +20,8 @@ Outcome RunProgram(std::vector<std::string> command, std::vector<std::string> en
 }
 
 Outcome RunFerry(std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), "client/cli/ferry");
+  const std::string program = "client/cli/ferry";
+  arguments.insert(arguments.begin(), program);
   const std::string folder = std::filesystem::absolute(kDaemonProgram).parent_path();
   return RunProgram(std::move(arguments), {"PATH=" + folder + ":/usr/bin:/bin"});
 }

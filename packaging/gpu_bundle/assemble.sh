@@ -32,8 +32,13 @@ for binary in "${binaries[@]}"; do
   "$patchelf" --force-rpath --set-rpath "\$ORIGIN/$(realpath --relative-to="$(dirname "$binary")" lib)" "$binary"
 done
 
+# The modules are nearly alike, and together take a fifteenth of the room. `run` unpacks them.
+modules=("$package"/_native.*.so)
+python3 -m tarfile --create modules.tar.xz "${modules[@]}"
+rm "${modules[@]}"
+
 size=$(du -sm --apparent-size . | cut -f1)
-echo "$bundle: $size MiB, for Python" "$package"/_native.*.so | sed -E 's/[^ ]*cpython-3([0-9]+)[^ ]*/3.\1/g'
+echo "$bundle: $size MiB, for Python" "${modules[@]}" | sed -E 's/[^ ]*cpython-3([0-9]+)[^ ]*/3.\1/g'
 ((size < 60)) || {
   echo "that is past the limit of 60 MiB; name fewer Pythons" >&2
   exit 1

@@ -75,6 +75,11 @@ system_library(
 )
 
 system_library(
+    name = "openssl",
+    modules = ["openssl"],
+)
+
+system_library(
     name = "protobuf",
     modules = ["protobuf"],
 )

@@ -17,7 +17,7 @@ def ferry_proto(name, imports = [], service_visibility = None):
     Args:
       name: the file's name without its ending.
       imports: names of the files in this package that it imports, directly or not.
-      service_visibility: who may use the service; None if the file has no service.
+      service_visibility: who may use the service's stub; None if no C++ does.
     """
     proto = name + ".proto"
     files = [other + ".proto" for other in imports]

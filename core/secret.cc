@@ -1,31 +1,15 @@
 #include "core/secret.h"
 
 #include <algorithm>
-#include <fstream>
 #include <random>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "core/text_file.h"
 
 namespace ferry {
-namespace {
-
-// Keeps the low byte of each ASCII character, and spoils any other.
-std::string NarrowUtf16(absl::string_view text, bool little_endian) {
-  std::string narrow;
-  for (size_t i = 0; i + 1 < text.size(); i += 2) {
-    const char low = text[little_endian ? i : i + 1];
-    const char high = text[little_endian ? i + 1 : i];
-    narrow.push_back(high == 0 ? low : '\xFF');
-  }
-  return narrow;
-}
-
-}  // namespace
-
 uint64_t RandomId() {
   std::random_device source("getentropy");
   return std::uniform_int_distribution<uint64_t>(1)(source);
@@ -54,23 +38,13 @@ absl::Status CheckToken(absl::string_view token) {
 }
 
 absl::StatusOr<std::string> ReadTokenFile(const std::string& path) {
-  const std::string context = absl::StrCat("token file ", Quote(path));
-  std::ifstream file(path, std::ios::binary);
-  std::string bytes(size_t{4} * kMaxNameBytes, '\0');
-  if (!file || file.read(bytes.data(), std::ssize(bytes)).bad()) return ErrnoError(context);
-  bytes.resize(file.gcount());
-
-  absl::string_view text = bytes;
-  std::string token;
-  if (absl::ConsumePrefix(&text, "\xFF\xFE")) {
-    token = NarrowUtf16(text, /*little_endian=*/true);
-  } else if (absl::ConsumePrefix(&text, "\xFE\xFF")) {
-    token = NarrowUtf16(text, /*little_endian=*/false);
-  } else {
-    token = std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+  absl::StatusOr<std::string> token = ReadAsciiFile(path, int64_t{4} * kMaxNameBytes);
+  if (!token.ok()) {
+    return absl::Status(token.status().code(),
+                        absl::StrCat("token file ", token.status().message()));
   }
-  absl::StripAsciiWhitespace(&token);
-  FERRY_RETURN_IF_ERROR(Annotate(CheckToken(token), context));
+  absl::StripAsciiWhitespace(&*token);
+  FERRY_RETURN_IF_ERROR(Annotate(CheckToken(*token), "token file " + Quote(path)));
   return token;
 }
 

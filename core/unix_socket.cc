@@ -3,9 +3,11 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
@@ -43,9 +45,9 @@ absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type, absl::Du
   return fd;
 }
 
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path) {
+absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type) {
   FERRY_ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
-  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  UniqueFd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid() ||
       bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
       listen(fd.get(), SOMAXCONN) != 0) {
@@ -61,6 +63,18 @@ absl::StatusOr<uid_t> PeerUser(int socket) {
     return ErrnoError("SO_PEERCRED");
   }
   return credentials.uid;
+}
+
+bool PeerIsInGroup(int socket, gid_t group) {
+  ucred credentials{};
+  socklen_t size = sizeof(credentials);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) return false;
+  if (credentials.gid == group) return true;
+  size = 0;
+  getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, nullptr, &size);  // Fails, and gives the size.
+  std::vector<gid_t> groups(size / sizeof(gid_t));
+  return getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &size) == 0 &&
+         std::ranges::count(groups, group) > 0;
 }
 
 absl::Status SendPacket(int socket, absl::string_view bytes, int fd) {

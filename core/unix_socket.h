@@ -15,11 +15,13 @@ namespace ferry {
 // `timeout`.
 absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path, int type, absl::Duration timeout);
 
-// A non-blocking SOCK_SEQPACKET listener.
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path);
+// Non-blocking.
+absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type);
 
 // The user of the process at the other end, when it connected or listened.
 absl::StatusOr<uid_t> PeerUser(int socket);
+// Whether it was in the group then.
+bool PeerIsInGroup(int socket, gid_t group);
 
 struct Packet {
   std::string bytes;

@@ -1,5 +1,7 @@
 #include "server/flags.h"
 
+#include <grp.h>
+
 #include <algorithm>
 #include <functional>
 #include <vector>
@@ -60,6 +62,13 @@ absl::StatusOr<std::optional<std::vector<std::string>>> ParseGpus(const std::str
   return names;
 }
 
+absl::StatusOr<gid_t> ParseGroup(const std::string& text) {
+  if (const group* const named = getgrnam(text.c_str())) return named->gr_gid;
+  if (gid_t id = 0; absl::SimpleAtoi(text, &id)) return id;
+  return InvalidArgument("%s is not a group; give a name from /etc/group, or a number",
+                         Quote(text));
+}
+
 absl::StatusOr<Severity> ParseLogLevel(const std::string& text) {
   if (text == "info") return Severity::kInfo;
   if (text == "warning") return Severity::kWarning;
@@ -115,6 +124,8 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   FlagSet set(app);
   set.Add("socket", "PATH", server.socket, AsText,
           "Unix socket for this node's clients; default " + server.socket);
+  set.Add("socket_group", "GROUP", server.socket_group, ParseGroup,
+          "Its members may use the socket too; default only this user and root");
   set.Add("listen", "HOST:PORT", server.listen, HostPort::Parse,
           "Also serve remote clients and other daemons here; port 0 picks one");
   set.Add("advertise", "HOST", server.advertise, ParseHost,
@@ -125,10 +136,18 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "A daemon that is silent for this long is lost; default 10s");
   set.Add("token_file", "FILE", server.token, ReadTokenFile, "The token that TCP calls must carry");
   set.AddSwitch("insecure", server.insecure, "Serve TCP with no token");
+  set.Add("tls_cert", "FILE", server.tls.cert, AsText, "Use TLS on TCP, with this certificate");
+  set.Add("tls_key", "FILE", server.tls.key, AsText, "The certificate's private key");
+  set.Add("tls_ca", "FILE", server.tls.ca, AsText,
+          "Daemons and clients must have certificates that this authority has signed");
+  set.AddSwitch("tls_anonymous_clients", server.tls_anonymous_clients,
+                "With --tls_ca, only daemons must");
+  set.Add("state_dir", "DIR", server.state_dir, AsText,
+          "Also keep published weights here, and serve them after a restart");
   set.Add("node_name", "NAME", server.node_name, AsText,
           "This node's name in errors and status; default the host's name");
   set.Add("memory_limit", "SIZE", server.memory_limit, ParseSize,
-          "Host memory for tensors, like 512M or 2GiB; default half of the host's");
+          "Host memory for tensors, like 512M or 2GiB; default half of the host's or the cgroup's");
   set.Add("parcel_size", "SIZE", server.parcel_size, ParseSize,
           "Of the messages in which this daemon fetches weights; default 1M");
   set.Add("gpus", "LIST", server.gpus, ParseGpus,

@@ -64,6 +64,7 @@ absl::Status Run(int argc, const char* const* argv) {
   const UniqueFd signals = BlockStopSignals();
   if (!signals.valid()) return ErrnoError("signalfd");
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that may grow no further is then an error.
   umask(S_IRWXG | S_IRWXO);       // The sockets are private from the moment they exist.
   RaiseDescriptorLimit();
   // NCCL would listen on a fixed port, unasked, where a trainer's own NCCL may want to.

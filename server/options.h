@@ -8,12 +8,14 @@
 #include "absl/time/time.h"
 #include "core/address.h"
 #include "core/limits.h"
+#include "core/tls.h"
 
 namespace ferry::server {
 
 // What ferryd's flags of the same names set.
 struct ServerOptions {
   std::string socket = DefaultSocketPath();
+  std::optional<gid_t> socket_group;
   std::optional<HostPort> listen;
   std::string
       advertise;  // Default: the host of `listen`, or this host's name if that is a wildcard.
@@ -21,8 +23,11 @@ struct ServerOptions {
   absl::Duration peer_timeout = absl::Seconds(10);
   std::optional<std::string> token;
   bool insecure = false;
+  TlsFiles tls;
+  bool tls_anonymous_clients = false;
+  std::string state_dir;
   std::string node_name;                // Default: the host's name.
-  std::optional<int64_t> memory_limit;  // Default: half of the host's memory.
+  std::optional<int64_t> memory_limit;  // Default: half of the host's memory, or of the cgroup's.
   int threads = 0;                      // Default: one for each usable core.
 
   int64_t parcel_size = kMiB;

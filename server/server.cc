@@ -1,15 +1,22 @@
 #include "server/server.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
 #include <climits>
-#include <future>
 
-#include "absl/strings/str_cat.h"
+#include "core/status.h"
 #include "core/text.h"
-#include "server/device/cpu/cpu_device.h"
+#include "server/memory/host_memory.h"
+#include "server/node_parts.h"
+#include "server/rpc/daemon_keys.h"
+#include "server/rpc/descriptor_server.h"
+#include "server/rpc/endpoint.h"
+#include "server/rpc/grpc_peer_control.h"
 #include "server/rpc/services.h"
+#include "server/runtime/log.h"
+#include "server/socket_lock.h"
 #include "server/transport/gloo_transport.h"
 
 namespace ferry::server {
@@ -27,6 +34,9 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return InvalidArgument(
         "--join and --advertise need --listen, where the other daemons can reach this one");
   }
+  if (options.tls_anonymous_clients && options.tls.ca.empty()) {
+    return InvalidArgument("--tls_anonymous_clients needs --tls_ca, which vouches for the daemons");
+  }
   if (options.parcel_size < kMinParcelBytes || options.parcel_size > kMaxParcelBytes ||
       options.parcel_size % kMinParcelBytes != 0) {
     return InvalidArgument("--parcel_size is %d bytes; give a multiple of %d, up to %s",
@@ -41,130 +51,112 @@ std::string HostName() {
   return Printable(name.data(), name.size());
 }
 
-std::string AdvertisedHost(const ServerOptions& options) {
-  if (!options.advertise.empty()) return options.advertise;
-  return options.listen && !options.listen->IsWildcard() ? options.listen->host : HostName();
-}
-
-int64_t HostMemory() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
-
-MemoryManager::Opener GpuOpener(GpuSet& gpus, std::optional<int64_t> limit) {
-  return [&gpus, limit](DeviceId id) -> absl::StatusOr<MemoryManager::Opened> {
-    FERRY_ASSIGN_OR_RETURN(CudaDevice* const device, gpus.Open(id.ToString()));
-    return MemoryManager::Opened{device, limit.value_or(device->gpu().info().memory_bytes / 2)};
-  };
+void FillInDefaults(ServerOptions& options) {
+  if (options.node_name.empty()) options.node_name = HostName();
+  if (options.advertise.empty()) {
+    options.advertise =
+        options.listen && !options.listen->IsWildcard() ? options.listen->host : HostName();
+  }
+  const int64_t usable = UsableMemory();
+  options.memory_limit = options.memory_limit.value_or(usable / 2);
+  if (*options.memory_limit > usable) {
+    LogWarning("--memory_limit is %s, but this process may use only %s, and may be killed for more",
+               FormatSize(*options.memory_limit), FormatSize(usable));
+  }
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(options));
-  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
-  std::unique_ptr<Server> server(new Server(options, std::move(loop)));
-  if (options.gpus && !options.gpus->empty()) {
-    FERRY_RETURN_IF_ERROR(Annotate(server->gpus_.Served().status(), "--gpus"));
+  FillInDefaults(options);
+  std::optional<TlsKeys> tls;
+  if (options.listen && !options.tls.empty()) {
+    FERRY_ASSIGN_OR_RETURN(tls, LoadDaemonKeys(options.tls));
   }
-  FERRY_RETURN_IF_ERROR(server->Bind(options));
+  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
+  std::unique_ptr<Server> server(new Server());
+  server->peers_ = std::make_unique<GrpcPeerControl>(options.token, tls);
+  // Weights have a Gloo thread of their own, so that no collective waits behind a model.
+  server->parts_ = std::make_unique<NodeParts>(
+      options, std::move(loop),
+      NodeParts::Network{*server->peers_, GlooTransportFactory(options.advertise),
+                         GlooTransportFactory(options.advertise, Traffic::kBulk)});
+  Node& node = server->parts_->node();
+  if (options.gpus && !options.gpus->empty()) {
+    FERRY_RETURN_IF_ERROR(Annotate(node.gpus.Served().status(), "--gpus"));
+  }
+  FERRY_RETURN_IF_ERROR(server->BindUnix(options));
+  if (options.listen) FERRY_RETURN_IF_ERROR(server->BindTcp(options, tls));
+  if (!options.state_dir.empty()) {
+    FERRY_RETURN_IF_ERROR(
+        Annotate(node.weights.shards().OpenStateDir(options.state_dir), "--state_dir"));
+  }
   server->ReportGpuHealth();
-  for (const auto& endpoint : server->endpoints_) endpoint->Serve();
-  FERRY_RETURN_IF_ERROR(Annotate(server->JoinCluster(), "--join"));
+  // The coordinator calls back before it admits a daemon, so TCP must be served. Local clients wait
+  // until it has heard of what was on the disk.
+  if (options.listen) server->endpoints_.back()->Serve(server->parts_->loop());
+  FERRY_RETURN_IF_ERROR(Annotate(server->parts_->JoinCluster(), "--join"));
+  server->endpoints_.front()->Serve(server->parts_->loop());
   return server;
 }
 
-Server::Server(const ServerOptions& options, std::unique_ptr<EventLoop> loop)
-    : loop_(std::move(loop)),
-      threads_(options.threads),
-      gpus_(options.gpus, threads_),
-      memory_(*loop_, threads_, NewCpuDevice(threads_),
-              options.memory_limit.value_or(HostMemory() / 2),
-              GpuOpener(gpus_, options.gpu_memory_limit)),
-      clients_(memory_, *loop_, threads_),
-      peers_(options.token),
-      cluster_({.node_name = options.node_name.empty() ? HostName() : options.node_name,
-                .join = options.join ? options.join->ToString() : "",
-                .peer_timeout = options.peer_timeout},
-               peers_, *loop_),
-      ccl_({options.nccl_library, options.flagcx_library, 3 * options.peer_timeout}, gpus_,
-           blocking_),
-      groups_({cluster_, *loop_, blocking_, memory_, GlooTransportFactory(AdvertisedHost(options)),
-               &ccl_}),
-      // With a Gloo thread of its own, so that no collective waits behind a model.
-      weights_({cluster_, *loop_, threads_, blocking_, memory_,
-                GlooTransportFactory(AdvertisedHost(options), Traffic::kBulk)},
-               options.parcel_size),
-      node_{threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_, weights_} {}
-
 Server::~Server() {
-  gpus_.Watch(nullptr);
+  parts_->node().gpus.Watch(nullptr);
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
-  // First answer every call, since the endpoints wait for that. Then stop the threads, so that
-  // nothing runs while the parts are destroyed.
-  clients_.Close();
-  groups_.Close();
-  weights_.Stop();
-  cluster_.Stop();
-  peers_.Stop();
+  parts_->Close();  // First, since the endpoints wait for every call to be answered.
+  peers_->Stop();
   endpoints_.clear();
-  loop_->Stop();
-  blocking_.Stop();
-  gpus_.Stop();
-  threads_.Stop();
+  parts_->StopThreads();
 }
 
 absl::Duration Server::RetireIfIdleFor(absl::Duration limit) {
-  return weights_.Describe().shard_count() > 0 ? limit : clients_.CloseIfUnusedFor(limit);
+  Node& node = parts_->node();
+  return node.weights.Describe().shard_count() > 0 ? limit : node.clients.CloseIfUnusedFor(limit);
 }
 
-absl::Status Server::Bind(const ServerOptions& options) {
-  FERRY_ASSIGN_OR_RETURN(socket_lock_, SocketLock::Acquire(options.socket));
-  FERRY_ASSIGN_OR_RETURN(descriptors_, DescriptorServer::Start(DescriptorSocketPath(options.socket),
-                                                               *loop_, clients_));
-  const auto add_services = [this](Router& router) {
-    AddPlannerService(router, node_);
-    AddNodeService(router, node_);
-    AddClientServices(router, node_);
-  };
+absl::Status Server::BindUnix(const ServerOptions& options) {
+  Node& node = parts_->node();
+  FERRY_ASSIGN_OR_RETURN(socket_lock_, SocketLock::Acquire(options.socket, options.socket_group));
+  FERRY_ASSIGN_OR_RETURN(Listener packets, Listener::OnUnix(DescriptorSocketPath(options.socket),
+                                                            SOCK_SEQPACKET, options.socket_group));
+  descriptors_ =
+      std::make_unique<DescriptorServer>(std::move(packets), parts_->loop(), node.clients);
+  FERRY_ASSIGN_OR_RETURN(Listener calls,
+                         Listener::OnUnix(options.socket, SOCK_STREAM, options.socket_group));
+  endpoints_.push_back(std::make_unique<Endpoint>(
+      std::move(calls), EndpointOptions(), node.memory.overhead_budget(), [&](Router& router) {
+        AddNodeServices(router, node);
+        AddClientServices(router, node);
+      }));
+  return absl::OkStatus();
+}
 
-  auto local = Endpoint::Bind({.target = GrpcTargetOfSocket(options.socket)}, add_services);
-  FERRY_RETURN_IF_ERROR(Annotate(local.status(), absl::StrCat("--socket ", Quote(options.socket))));
-  endpoints_.push_back(*std::move(local));
-  if (!options.listen) return absl::OkStatus();
-
-  auto tcp = Endpoint::Bind({.target = options.listen->ToString(), .token = options.token},
-                            [&](Router& router) {
-                              add_services(router);
-                              AddPeerService(router, node_);
-                            });
-  FERRY_RETURN_IF_ERROR(Annotate(tcp.status(), "--listen " + options.listen->ToString()));
-  listen_address_ = {options.listen->host, (*tcp)->port()};
-  cluster_.SetAddress(HostPort{AdvertisedHost(options), (*tcp)->port()}.ToString());
-  endpoints_.push_back(*std::move(tcp));
+absl::Status Server::BindTcp(const ServerOptions& options, const std::optional<TlsKeys>& tls) {
+  Node& node = parts_->node();
+  absl::StatusOr<Listener> listener = Listener::OnTcp(*options.listen);
+  FERRY_RETURN_IF_ERROR(Annotate(listener.status(), "--listen " + options.listen->ToString()));
+  listen_address_ = {options.listen->host, listener->port()};
+  node.cluster.SetAddress(HostPort{options.advertise, listener->port()}.ToString());
+  endpoints_.push_back(std::make_unique<Endpoint>(
+      *std::move(listener), EndpointOptions{options.token, tls, options.tls_anonymous_clients},
+      node.memory.overhead_budget(), [&](Router& router) {
+        AddNodeServices(router, node);
+        AddClientServices(router, node);
+        AddPeerService(router, node);
+      }));
   return absl::OkStatus();
 }
 
 // The daemon as a whole stays healthy, since it still serves the host and its other GPUs.
 void Server::ReportGpuHealth() {
   for (const auto& endpoint : endpoints_) endpoint->ReportHealth("gpus", true);
-  gpus_.Watch([this](DeviceId id, const absl::Status& health) {
+  parts_->node().gpus.Watch([this](DeviceId id, const absl::Status& health) {
     for (const auto& endpoint : endpoints_) {
       endpoint->ReportHealth(id.ToString(), health.ok());
       if (!health.ok()) endpoint->ReportHealth("gpus", false);
     }
   });
-}
-
-// A coordinator that refuses us is a mistake to stop for. One that is absent may yet start.
-absl::Status Server::JoinCluster() {
-  std::promise<absl::Status> promise;
-  std::future<absl::Status> first_try = promise.get_future();
-  cluster_.Join([promise = std::move(promise)](absl::Status status) mutable {
-    promise.set_value(std::move(status));
-  });
-  if (first_try.wait_for(std::chrono::seconds(5)) != std::future_status::ready) {
-    return absl::OkStatus();
-  }
-  const absl::Status status = first_try.get();
-  return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }
 
 }  // namespace ferry::server

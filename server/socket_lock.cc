@@ -16,11 +16,14 @@
 namespace ferry::server {
 namespace {
 
-absl::Status PrepareFolder(const std::string& socket_path) {
+absl::Status PrepareFolder(const std::string& socket_path, std::optional<gid_t> group) {
   const std::string folder = std::filesystem::path(socket_path).parent_path();
   if (folder.empty()) return absl::OkStatus();
   std::error_code error;
-  if (std::filesystem::create_directories(folder, error)) chmod(folder.c_str(), S_IRWXU);
+  if (std::filesystem::create_directories(folder, error)) {
+    const bool is_shared = group && chown(folder.c_str(), -1, *group) == 0;
+    chmod(folder.c_str(), S_IRWXU | (is_shared ? S_IXGRP : 0));
+  }
   if (error) {
     return InvalidArgument("cannot create the folder %s: %s; choose another --socket",
                            Quote(folder), error.message());
@@ -54,9 +57,10 @@ absl::Status RemoveIfStale(const std::string& path, int type) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<SocketLock>> SocketLock::Acquire(const std::string& socket_path) {
+absl::StatusOr<std::unique_ptr<SocketLock>> SocketLock::Acquire(const std::string& socket_path,
+                                                                std::optional<gid_t> group) {
   FERRY_RETURN_IF_ERROR(CheckSocketPath(socket_path));
-  FERRY_RETURN_IF_ERROR(PrepareFolder(socket_path));
+  FERRY_RETURN_IF_ERROR(PrepareFolder(socket_path, group));
   const std::string lock_path = socket_path + ".lock";
   UniqueFd lock(
       open(lock_path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR));

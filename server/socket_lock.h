@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/status.h"
@@ -13,7 +14,8 @@ namespace ferry::server {
 class SocketLock {
  public:
   // Creates the folder if need be, and clears the sockets that a killed daemon left.
-  static absl::StatusOr<std::unique_ptr<SocketLock>> Acquire(const std::string& socket_path);
+  static absl::StatusOr<std::unique_ptr<SocketLock>> Acquire(const std::string& socket_path,
+                                                             std::optional<gid_t> group);
 
   // Removes the sockets. The lock file stays, since removing it would race with a new daemon.
   ~SocketLock();

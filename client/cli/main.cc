@@ -89,6 +89,9 @@ absl::Status Run(int argc, const char* const* argv) {
   app.add_option("--address", connect.address, "unix:PATH or HOST:PORT")->envname("FERRY_ADDRESS");
   app.add_option("--token_file", token_file, "The token for HOST:PORT")
       ->envname("FERRY_TOKEN_FILE");
+  app.add_option("--tls_ca", connect.tls.ca, "Use TLS for HOST:PORT, and trust this authority");
+  app.add_option("--tls_cert", connect.tls.cert, "A certificate, if the daemon wants one");
+  app.add_option("--tls_key", connect.tls.key, "Its private key");
   app.add_option("--namespace", connect.name_space, "Of the models");
   bool json = false;
   Actions actions;

@@ -27,6 +27,12 @@ void PrintText(const v1::NodeStatus& status) {
                  FormatSize(weights.copy_bytes()), weights.copy_count(),
                  FormatSize(weights.sent_bytes()));
   }
+  if (status.weights().stored_count() > 0) {
+    absl::PrintF("disk     %d versions\n", status.weights().stored_count());
+  }
+  for (const std::string& problem : status.weights().storage_problems()) {
+    absl::PrintF("disk     PROBLEM: %s\n", Printable(problem, 2000));
+  }
   for (const v1::NodeStatus::Gpu& gpu : status.gpus()) {
     absl::PrintF("gpu      %s: %s, %s%s\n", gpu.device(), gpu.model(), gpu.uuid(),
                  gpu.failure().empty() ? "" : ", FAILED: " + gpu.failure());

@@ -20,7 +20,7 @@ absl::Status Print(const std::vector<v1::VersionInfo>& versions, bool json) {
                  info.version(), info.serial(), info.rank_count(), info.tensor_count(),
                  FormatSize(info.size_bytes()),
                  info.unavailable_reason().empty()
-                     ? "whole"
+                     ? (info.on_disk() ? "whole, on disk" : "whole")
                      : "unavailable: " + Printable(info.unavailable_reason(), 512));
   }
   return absl::OkStatus();

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "client/cpp/gpu_janitor.h"
@@ -18,16 +19,41 @@ uintptr_t EndOf(const Pinned& pinned) {
   return reinterpret_cast<uintptr_t>(pinned.data.get()) + pinned.size;
 }
 
+// Whether its --socket_group is one of ours.
+bool IsSharedWithUs(const std::string& socket_path) {
+  struct stat info = {};
+  return stat(socket_path.c_str(), &info) == 0 && (info.st_mode & 0077) == 0060 &&
+         (info.st_gid == getegid() || group_member(info.st_gid) != 0);
+}
+
 }  // namespace
+
+absl::Status ArenaMapper::FindRefusal(const std::string& socket_path) {
+  const absl::StatusOr<UniqueFd> socket =
+      ConnectUnix(DescriptorSocketPath(socket_path), SOCK_SEQPACKET, absl::Seconds(1));
+  if (absl::IsPermissionDenied(socket.status())) {
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "user %d may not open %s; use a daemon of your own, or join that one's --socket_group",
+        geteuid(), Quote(socket_path)));
+  }
+  if (!socket.ok())
+    return absl::IsResourceExhausted(socket.status()) ? socket.status() : absl::OkStatus();
+  shutdown(socket->get(), SHUT_WR);
+  const absl::StatusOr<Packet> packet = ReceivePacket(socket->get());
+  v1::DescriptorResponse response;
+  if (!packet.ok() || !response.ParseFromString(packet->bytes)) return absl::OkStatus();
+  return FromProto(response.error());
+}
 
 absl::StatusOr<std::unique_ptr<ArenaMapper>> ArenaMapper::Attach(const std::string& socket_path,
                                                                  const std::string& client_secret) {
   FERRY_ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(DescriptorSocketPath(socket_path),
                                                       SOCK_SEQPACKET, absl::Seconds(30)));
-  // Root may use anyone's daemon, but the default path is one that anyone could have taken.
+  // The default path is one that anyone could have taken.
   FERRY_ASSIGN_OR_RETURN(const uid_t owner, PeerUser(socket.get()));
-  const bool root_chose_it = geteuid() == 0 && socket_path != DefaultSocketPath();
-  if (owner != geteuid() && owner != 0 && !root_chose_it) {
+  const bool was_chosen =
+      socket_path != DefaultSocketPath() && (geteuid() == 0 || IsSharedWithUs(socket_path));
+  if (owner != geteuid() && owner != 0 && !was_chosen) {
     return absl::PermissionDeniedError(absl::StrFormat(
         "the daemon at %s runs as user %d; use one of your own", Quote(socket_path), owner));
   }

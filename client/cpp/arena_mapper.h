@@ -32,6 +32,9 @@ class ArenaMapper {
   static absl::StatusOr<std::unique_ptr<ArenaMapper>> Attach(const std::string& socket_path,
                                                              const std::string& client_secret);
 
+  // Why the daemon has turned this process away, if it has. gRPC's socket can only hang up.
+  static absl::Status FindRefusal(const std::string& socket_path);
+
   // The pinned bytes. The pointer keeps them mapped. Read-only ones get a new copy-on-write
   // mapping each time, since not every library heeds a read-only flag.
   absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);

@@ -38,9 +38,12 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& addre
   // A server that is shutting down cancels the calls that it has not taken.
   if (status.error_code() == grpc::StatusCode::UNAVAILABLE ||
       status.error_code() == grpc::StatusCode::CANCELLED) {
-    return absl::UnavailableError(
-        absl::StrFormat("no daemon answers at %s (%s); check that ferryd runs there",
-                        Quote(address), status.error_message()));
+    return absl::UnavailableError(absl::StrFormat(
+        "no daemon answers at %s (%s); check that ferryd runs there%s", Quote(address),
+        status.error_message(),
+        address.starts_with("unix:")
+            ? ""
+            : ", and that both have TLS or neither, and trust each other's certificates"));
   }
   if (status.error_code() == grpc::StatusCode::PERMISSION_DENIED) {
     return absl::PermissionDeniedError(
@@ -86,7 +89,7 @@ class GrpcCallStream : public CallStream {
 }  // namespace
 
 absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token,
-                                      Interrupter interrupter) {
+                                      const TlsFiles& tls, Interrupter interrupter) {
   // A fork has none of gRPC's threads, and shares its poller, so it would take the parent's events.
   static const pid_t first_user = getpid();
   if (getpid() != first_user) {
@@ -101,17 +104,19 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
   channel.token_ = token;
   channel.interrupter_ = std::move(interrupter);
   std::string target;
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
   if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
     FERRY_RETURN_IF_ERROR(CheckSocketPath(path));
     channel.socket_path_ = std::string(path);
     target = GrpcTargetOfSocket(path);
   } else if (const absl::StatusOr<HostPort> host_port = HostPort::Parse(address); host_port.ok()) {
     target = "dns:///" + host_port->ToString();
+    FERRY_ASSIGN_OR_RETURN(const TlsKeys keys, TlsKeys::Read(tls));
+    if (!tls.empty()) credentials = grpc::SslCredentials({keys.ca, keys.key, keys.cert});
   } else {
     return InvalidArgument("%s is not an address; write unix:PATH or HOST:PORT", Quote(address));
   }
-  channel.channel_ =
-      grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), ChannelArguments());
+  channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
   return channel;
 }
 

@@ -6,6 +6,7 @@
 
 #include "client/cpp/interrupter.h"
 #include "core/status.h"
+#include "core/tls.h"
 #include "proto/clients.pb.h"
 #include "proto/node.pb.h"
 #include "proto/planner.pb.h"
@@ -39,7 +40,7 @@ class Channel {
  public:
   // `address` is unix:PATH or HOST:PORT. Nothing is sent until the first call.
   static absl::StatusOr<Channel> Open(const std::string& address, const std::string& token,
-                                      Interrupter interrupter);
+                                      const TlsFiles& tls, Interrupter interrupter);
 
   const Interrupter& interrupter() const { return interrupter_; }
 

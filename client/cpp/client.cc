@@ -31,13 +31,23 @@ absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const Connec
   if (token.empty() && !token_file.empty() && !address.starts_with("unix:")) {
     FERRY_ASSIGN_OR_RETURN(token, ReadTokenFile(token_file));
   }
+  TlsFiles tls = options.tls;
+  if (tls.ca.empty()) tls.ca = FromEnvironment("FERRY_TLS_CA");
+  if (tls.cert.empty()) tls.cert = FromEnvironment("FERRY_TLS_CERT");
+  if (tls.key.empty()) tls.key = FromEnvironment("FERRY_TLS_KEY");
   FERRY_ASSIGN_OR_RETURN(internal::Channel channel,
-                         internal::Channel::Open(address, token, {options.interrupted}));
+                         internal::Channel::Open(address, token, tls, {options.interrupted}));
+  const std::string socket = channel.socket_path();
   v1::ConnectRequest request;
   request.set_namespace_(options.name_space);
   *request.mutable_idle_limit() = ToProto(options.idle_limit);
   request.set_end_with_stream(true);
-  return internal::Connection::Open(std::move(channel), request, options.current_stream);
+  absl::StatusOr<ConnectionPtr> connection =
+      internal::Connection::Open(std::move(channel), request, options.current_stream);
+  if (!socket.empty() && absl::IsUnavailable(connection.status())) {
+    FERRY_RETURN_IF_ERROR(internal::ArenaMapper::FindRefusal(socket));
+  }
+  return connection;
 }
 
 absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) {

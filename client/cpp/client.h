@@ -21,6 +21,7 @@
 #include "core/interval.h"
 #include "core/scale_grid.h"
 #include "core/status.h"
+#include "core/tls.h"
 #include "plan/reshape.h"
 #include "plan/transfer.h"
 #include "proto/node.pb.h"
@@ -64,6 +65,9 @@ struct ConnectOptions {
   // Optional. Gives the CUstream, or cudaStream_t, in which the calling thread works on a GPU.
   // Default: the default stream.
   std::function<void*(int gpu)> current_stream;
+
+  // For HOST:PORT. Each that is empty: $FERRY_TLS_CA, $FERRY_TLS_CERT or $FERRY_TLS_KEY.
+  TlsFiles tls;
 };
 
 struct TensorOptions {

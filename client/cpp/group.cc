@@ -21,6 +21,25 @@ struct internal::Seat {
 
   Connection& connection() const { return *stager->connection(); }
 
+  // The daemon would take its id for the smaller group's.
+  absl::Status CheckNotShrunk() const {
+    return shrunk ? absl::NotFoundError("this group has shrunk; use the one that shrink returned")
+                  : absl::OkStatus();
+  }
+
+  // Recovers or shrinks. `request` is a part of `call`.
+  template <typename Request>
+  absl::StatusOr<v1::Result> Rejoin(v1::Call& call, Request& request,
+                                    std::optional<absl::Duration> timeout) const {
+    FERRY_RETURN_IF_ERROR(connection().CheckProcess());
+    FERRY_RETURN_IF_ERROR(CheckNotShrunk());
+    connection().late_errors().Await(id);
+    FERRY_RETURN_IF_ERROR(connection().late_errors().Take());
+    request.set_group_id(id);
+    if (timeout) *request.mutable_timeout() = ToProto(*timeout);
+    return connection().Call(std::move(call));
+  }
+
   v1::Call LeaveCall() const {
     v1::Call call;
     call.mutable_leave_group()->set_group_id(id);
@@ -31,7 +50,9 @@ struct internal::Seat {
   uint64_t id = 0;
   int rank = 0;
   int size = 0;
+  std::vector<int> former_ranks;
   std::atomic<bool> closed = false;
+  std::atomic<bool> shrunk = false;
 };
 
 // One collective, from its request to its task.
@@ -61,6 +82,7 @@ class Group::Call {
   }
 
   absl::StatusOr<Task> Run() {
+    FERRY_RETURN_IF_ERROR(seat_->CheckNotShrunk());
     const absl::Status accepted = Commit();
     const bool sync_op = request_->task().sync_op();
     if (accepted.ok()) AskForEvent();
@@ -89,7 +111,7 @@ class Group::Call {
   // An asynchronous call that needs the response of a synchronous one. It is not waited for, so
   // even the daemon's refusal comes through the task.
   absl::StatusOr<Task> RunForResponse() {
-    if (!Commit().ok()) return Run();
+    if (seat_->shrunk || !Commit().ok()) return Run();
     request_->mutable_task()->set_sync_op(true);
     return Track(std::move(call_), /*task_id=*/0);
   }
@@ -201,6 +223,7 @@ Group::Group(std::shared_ptr<internal::Stager> stager, uint64_t id, int rank, in
 
 int Group::rank() const { return seat_->rank; }
 int Group::size() const { return seat_->size; }
+const std::vector<int>& Group::former_ranks() const { return seat_->former_ranks; }
 
 absl::StatusOr<Task> Group::AllGather(const Parts& out, const Operand& input,
                                       const CollectiveOptions& options) const {
@@ -320,6 +343,22 @@ absl::StatusOr<Task> Group::Recv(const Operand& tensor, std::optional<int> sourc
   FERRY_ASSIGN_OR_RETURN(Task task, call.Run());
   if (source) task.source_rank_ = *source;
   return task;
+}
+
+absl::Status Group::Recover(std::optional<absl::Duration> timeout) const {
+  v1::Call call;
+  return seat_->Rejoin(call, *call.mutable_recover_group(), timeout).status();
+}
+
+absl::StatusOr<Group> Group::Shrink(std::optional<absl::Duration> timeout) const {
+  v1::Call call;
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result,
+                         seat_->Rejoin(call, *call.mutable_shrink_group(), timeout));
+  seat_->closed = seat_->shrunk = true;
+  const auto& former = result.shrink_group().former_ranks();
+  Group smaller(seat_->stager, seat_->id, result.shrink_group().rank(), former.size());
+  smaller.seat_->former_ranks.assign(former.begin(), former.end());
+  return smaller;
 }
 
 absl::Status Group::Close() const {

@@ -38,11 +38,14 @@ struct CollectiveOptions {
 //
 // All ranks must make the same collective calls in the same order. If they do not, or if one's call
 // is refused, all get an error, no output changes, and the group stays usable. A timeout, an
-// interruption or a lost rank ends the group. RanksAtFault() says whom an error blames.
+// interruption or a lost rank ends the group, until Recover() or Shrink(). RanksAtFault() says whom
+// an error blames.
 class Group {
  public:
   int rank() const;
   int size() const;
+  // By rank: the rank that it had before the Shrink() that made this group. Otherwise empty.
+  const std::vector<int>& former_ranks() const;
 
   // Gives every rank all inputs. If the parts of `out` differ in shape, so may the inputs.
   absl::StatusOr<Task> AllGather(const Parts& out, const Operand& input,
@@ -99,6 +102,15 @@ class Group {
                             const CollectiveOptions& options = {}) const;
   absl::StatusOr<Task> Recv(const Operand& tensor, std::optional<int> source, int64_t tag = 0,
                             const CollectiveOptions& options = {}) const;
+
+  // Ends the group if it still runs, and blocks until it has all its ranks again. Each other rank
+  // calls this too, or Client::JoinGroup() if it is a new process. After an error, this and
+  // Shrink() may still be called. The timeout defaults to the group's.
+  absl::Status Recover(std::optional<absl::Duration> timeout = std::nullopt) const;
+
+  // The same, but it gives a group of the ranks that are left, in their old order, and closes this
+  // one. It waits for none that has left or died, or that a Timeout has blamed.
+  absl::StatusOr<Group> Shrink(std::optional<absl::Duration> timeout = std::nullopt) const;
 
   // Wait for its tasks first: one that has not been waited for fails on all ranks. Repeating it is
   // harmless.

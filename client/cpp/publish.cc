@@ -6,6 +6,7 @@
 #include "client/cpp/conveyor.h"
 #include "client/cpp/staging.h"
 #include "client/cpp/weight_sync.h"
+#include "core/rounding.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "plan/transfer_wire.h"
@@ -92,7 +93,7 @@ absl::StatusOr<Packing> Pack(const StateDict& state, const std::vector<int>& tie
     proto.add_offsets_bytes(offset->second);
     if (!is_new) continue;
     packing.slots.push_back({entry, packing.size_bytes, buffer.dtype});
-    packing.size_bytes += (buffer.bytes() + kAlignment - 1) / kAlignment * kAlignment;
+    packing.size_bytes += RoundUp(buffer.bytes(), kAlignment);
     FERRY_RETURN_IF_ERROR(CheckShape({packing.size_bytes}));
   }
   *proto.mutable_layout() = ToProto(layout);

@@ -5,6 +5,7 @@
 
 #include "absl/time/clock.h"
 #include "client/cpp/gpu_janitor.h"
+#include "core/rounding.h"
 #include "kernels/copy/cuda_copy.h"
 #include "kernels/copy/strided_copy.h"
 
@@ -38,7 +39,7 @@ absl::Status StagingArea::Allocate() {
     // On a GPU the parts of a list stay back to back, which lets NCCL take them in one call.
     const bool adjoins = gpu_ != nullptr && previous != nullptr && previous->use == staged.use &&
                          previous->array.dtype == staged.array.dtype;
-    staged.offset = adjoins ? size : (size + kAlignment - 1) / kAlignment * kAlignment;
+    staged.offset = adjoins ? size : RoundUp(size, kAlignment);
     previous = &staged;
     size = std::min(staged.offset + staged.array.nbytes(), kMaxElements);  // No budget has that.
   }

@@ -11,7 +11,7 @@
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kRetryDelay = absl::Milliseconds(500);
+constexpr absl::Duration kRetryDelay = absl::Milliseconds(200);
 
 v1::Member NewMember(const std::string& name) {
   v1::Member member;
@@ -28,35 +28,54 @@ Cluster::Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop)
       loop_(loop),
       self_(NewMember(options_.node_name)),
       liveness_(self_.id(), options_.peer_timeout, peers, loop),
-      directory_(loop),
+      directory_(loop, options_.peer_timeout),
       is_coordinator_(options_.join.empty()) {}
 
 void Cluster::Join(Done first_try) {
-  if (is_coordinator_) return first_try(absl::OkStatus());
+  if (is_coordinator_) {
+    if (!admission_id_) OnJoinAnswered(v1::PeerResponse());
+    return first_try(absl::OkStatus());
+  }
   v1::PeerRequest request;
   *request.mutable_join()->mutable_member() = self_;
-  AskCoordinator(
-      std::move(request), options_.peer_timeout,
-      [this,
-       report = std::move(first_try)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
-        Deferred after;
-        after.Reply(std::move(report), response.status());
-        const std::lock_guard lock(mutex_);
-        if (stopped_) return;
-        if (std::exchange(joined_, response.ok()) != response.ok()) {
-          if (response.ok()) {
-            LogInfo("joined the cluster at %s", options_.join);
-          } else {
-            LogWarning("not in the cluster yet: %s", response.status().message());
-          }
-        }
-        if (response.ok() && on_admitted_ &&
-            std::exchange(admission_id_, response->admission_id()) != response->admission_id()) {
-          after.Add(on_admitted_);
-        }
-        loop_.After(response.ok() ? options_.peer_timeout / 4 : kRetryDelay,
-                    [this] { Join([](const absl::Status&) {}); });
-      });
+  AskCoordinator(std::move(request), options_.peer_timeout,
+                 [this, report = std::move(first_try)](
+                     const absl::StatusOr<v1::PeerResponse>& response) mutable {
+                   OnJoinAnswered(response);
+                   report(response.status());
+                 });
+}
+
+void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  if (response.ok() &&
+      std::exchange(admission_id_, response->admission_id()) != response->admission_id()) {
+    for (const std::function<void()>& callback : on_admitted_) after.Add(callback);
+  }
+  if (response.ok() && is_coordinator_) return;
+  if (std::exchange(joined_, response.ok()) != response.ok()) {
+    if (response.ok()) {
+      LogInfo("joined the cluster at %s", options_.join);
+    } else {
+      LogWarning("not in the cluster yet: %s", response.status().message());
+    }
+  }
+  const auto join_again = [this] { Join([](const absl::Status&) {}); };
+  if (!response.ok() || response->members().empty()) {
+    loop_.After(kRetryDelay, join_again);
+    return;
+  }
+  // A call that stays open fails at once if the coordinator dies, so that its successor hears from
+  // us soon.
+  v1::Member coordinator = response->members(0);
+  coordinator.set_address(options_.join);
+  after.Add([this, coordinator, join_again] {
+    liveness_.Linger(coordinator, [this, join_again](const absl::Status& status) {
+      loop_.After(status.ok() ? absl::ZeroDuration() : kRetryDelay, join_again);
+    });
+  });
 }
 
 void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
@@ -68,12 +87,24 @@ void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, Pe
               });
 }
 
-void Cluster::TellCoordinator(const v1::PeerRequest& request) {
-  AskCoordinator(request, options_.peer_timeout,
-                 [this, request](const absl::StatusOr<v1::PeerResponse>& response) {
-                   if (absl::IsUnavailable(response.status())) {
-                     loop_.After(kRetryDelay, [this, request] { TellCoordinator(request); });
-                   }
+void Cluster::TellCoordinator(v1::PeerRequest request) {
+  if (is_coordinator_) return Coordinate(request, [](const absl::StatusOr<v1::PeerResponse>&) {});
+  const std::lock_guard lock(mutex_);
+  news_.push_back(std::move(request));
+  if (news_.size() == 1) loop_.After(absl::ZeroDuration(), [this] { SendNews(); });
+}
+
+void Cluster::SendNews() {
+  std::unique_lock lock(mutex_);
+  v1::PeerRequest request = news_.front();
+  lock.unlock();
+  AskCoordinator(std::move(request), options_.peer_timeout,
+                 [this](const absl::StatusOr<v1::PeerResponse>& response) {
+                   const bool heard = !absl::IsUnavailable(response.status());
+                   const std::lock_guard relock(mutex_);
+                   if (heard) news_.pop_front();
+                   if (news_.empty()) return;
+                   loop_.After(heard ? absl::ZeroDuration() : kRetryDelay, [this] { SendNews(); });
                  });
 }
 
@@ -112,14 +143,16 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
                      if (!admitted.ok()) return reply(admitted);
                      directory_.ClaimSeat(claim, std::move(reply));
                    });
-    case v1::PeerRequest::kWithdrawClaim:
-      directory_.WithdrawClaim(request.withdraw_claim().claim_id());
+    case v1::PeerRequest::kWithdraw:
+      directory_.Withdraw(request.withdraw());
       return reply(v1::PeerResponse());
     case v1::PeerRequest::kExchange:
       return directory_.Exchange(request.exchange(), std::move(reply));
     case v1::PeerRequest::kRetireEpoch:
-      directory_.Retire(request.retire_epoch().epoch_id(),
-                        FromProto(request.retire_epoch().error()));
+      directory_.Retire(request.retire_epoch());
+      return reply(v1::PeerResponse());
+    case v1::PeerRequest::kRestoreEpoch:
+      directory_.Restore(request.restore_epoch());
       return reply(v1::PeerResponse());
     default:
       return reply(InvalidArgument("the coordinator has no request %d", request.request_case()));
@@ -161,6 +194,7 @@ void Cluster::Remove(const v1::Member& member, const std::string& cause) {
 
 v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   v1::PeerResponse response;
+  *response.add_members() = self_;
   const std::lock_guard lock(mutex_);
   const auto admitted = members_.find(member.id());
   if (admitted != members_.end()) response.set_admission_id(admitted->second.second);

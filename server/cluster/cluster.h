@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -35,13 +36,14 @@ class Cluster {
 
   // Before Join(). `callback` runs whenever the coordinator has admitted this daemon and knew
   // nothing of it: at first, after a restart, or after taking it for lost. It must not block.
-  void OnAdmitted(std::function<void()> callback) { on_admitted_ = std::move(callback); }
+  void OnAdmitted(std::function<void()> callback) { on_admitted_.push_back(std::move(callback)); }
 
   const v1::Member& self() const { return self_; }
   bool is_coordinator() const { return is_coordinator_; }
 
   // On the coordinator: itself, and then the others by name.
   std::vector<v1::Member> Members();
+  int64_t directory_size() { return directory_.size(); }
   absl::Duration peer_timeout() const { return options_.peer_timeout; }
   PeerControl& peers() { return peers_; }
   Liveness& liveness() { return liveness_; }
@@ -49,8 +51,9 @@ class Cluster {
   // Unavailable if the coordinator cannot be reached.
   void AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply);
 
-  // For news that must arrive, or a name would stay taken. It is repeated until it has.
-  void TellCoordinator(const v1::PeerRequest& request);
+  // For news that must arrive, or a name would stay taken. It goes in order, and each is repeated
+  // until it has been heard. Unless this is the coordinator, it calls nothing back.
+  void TellCoordinator(v1::PeerRequest request);
 
   // Serves all peers' requests but those for a running epoch.
   void Serve(const v1::PeerRequest& request, PeerReply reply);
@@ -59,6 +62,8 @@ class Cluster {
   void Stop();
 
  private:
+  void OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response);
+  void SendNews();
   void Coordinate(const v1::PeerRequest& request, PeerReply reply);
   void Admit(const v1::Member& member, Done done);
   void Remove(const v1::Member& member, const std::string& cause);
@@ -71,13 +76,14 @@ class Cluster {
   Liveness liveness_;
   Directory directory_;
   std::atomic<bool> is_coordinator_;
-  std::function<void()> on_admitted_;
+  std::vector<std::function<void()>> on_admitted_;
 
   std::mutex mutex_;
   // The others, if we coordinate, each with the id of its admission.
   std::map<uint64_t, std::pair<v1::Member, uint64_t>> members_;
-  uint64_t admission_id_ = 0;   // Our own.
-  std::optional<bool> joined_;  // Unknown before the first try.
+  std::deque<v1::PeerRequest> news_;      // The first is on its way.
+  std::optional<uint64_t> admission_id_;  // Our own.
+  std::optional<bool> joined_;            // Unknown before the first try.
   bool stopped_ = false;
 };
 

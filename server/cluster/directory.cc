@@ -2,195 +2,270 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
-#include "core/limits.h"
+#include "absl/time/clock.h"
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "server/cluster/group_errors.h"
 
 namespace ferry::server {
 namespace {
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator is shutting down"); }
+absl::Status WithdrawnError() { return absl::CancelledError("the claim was withdrawn"); }
+absl::Status BrokenUpError() {
+  return absl::AbortedError("a rank left while the group was forming");
+}
+
+template <typename Message>
+std::pair<std::string, std::string> NameIn(const Message& message) {
+  return {message.namespace_(), message.group()};
+}
 
 std::string GroupOf(const v1::PeerRequest::ClaimSeat& claim) {
   return DescribeGroup(claim.namespace_(), claim.group());
 }
 
+absl::Status TakenError(const v1::PeerRequest::ClaimSeat& claim) {
+  return absl::AlreadyExistsError(absl::StrFormat(
+      "rank %d of %s is taken; close that group first, or use another name or namespace",
+      claim.rank(), GroupOf(claim)));
+}
+
 }  // namespace
 
-std::string DescribeGroup(absl::string_view name_space, absl::string_view name) {
-  return absl::StrCat("group ", Quote(name),
-                      name_space.empty() ? "" : " of namespace " + Quote(name_space));
-}
-
-absl::Status NodeLostError(const v1::Epoch& epoch, const v1::Epoch::Node& node,
-                           absl::string_view cause) {
-  return PeerLostError(
-      absl::StrFormat("%s lost %s with node %s: %s; check that daemon, then join the group again",
-                      DescribeGroup(epoch.namespace_(), epoch.group()), FormatRanks(node.ranks()),
-                      Quote(node.member().name()), cause),
-      node.ranks());
-}
-
-absl::Status CheckClaim(const v1::PeerRequest::ClaimSeat& claim) {
-  if (claim.group().empty()) return InvalidArgument("the group's name is empty; give it one");
-  FERRY_RETURN_IF_ERROR(CheckName("group name", claim.group()));
-  if (claim.size() < 1 || claim.size() > kMaxRanks) {
-    return InvalidArgument("the size of %s is %d; it must be from 1 to %d", GroupOf(claim),
-                           claim.size(), kMaxRanks);
-  }
-  if (claim.rank() < 0 || claim.rank() >= claim.size()) {
-    return InvalidArgument("there is no rank %d in %s; ranks go from 0 to %d", claim.rank(),
-                           GroupOf(claim), claim.size() - 1);
-  }
-  return FromProto(claim.timeout()).status();
-}
-
-void Directory::ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply reply) {
+void Directory::ClaimSeat(const Request& request, PeerReply reply) {
   if (absl::Status valid = CheckClaim(request); !valid.ok()) return reply(valid);
   Deferred after;
   const std::lock_guard lock(mutex_);
-  Settle(request.claim_id(), absl::CancelledError("the claim was repeated"), after);
-  const Name name = {request.namespace_(), request.group()};
   const uint64_t id = request.claim_id();
-  // The answer to its first try may have been lost.
-  if (const auto live = epoch_of_name_.find(name); live != epoch_of_name_.end()) {
-    v1::PeerResponse answer = formed_.at(live->second).AnswerFor(request.member().id());
-    if (std::ranges::count(answer.epoch().claim_ids(), id) > 0) {
-      return after.Reply(std::move(reply), std::move(answer));
+  if (stopped_) return after.Reply(std::move(reply), StoppedError());
+  if (withdrawn_.contains(id)) return after.Reply(std::move(reply), WithdrawnError());
+  Settle(id, absl::CancelledError("the claim was repeated"), after);
+
+  const Name name = NameIn(request);
+  Entry& entry = entries_[name];
+  std::optional<int> former_rank;
+  if (entry.last) {
+    // The answer to its first try may have been lost.
+    const auto answered = entry.last->claim_ids.find(request.member().id());
+    if (entry.last->roster.is_running() && answered != entry.last->claim_ids.end() &&
+        std::ranges::count(answered->second, id) > 0) {
+      return after.Reply(std::move(reply), entry.last->AnswerFor(request.member().id()));
     }
+    former_rank = entry.last->roster.RankOf(request.seat_id());
+    if (former_rank) entry.last->roster.End();
   }
-  if (absl::Status vacant = CheckVacancy(request, after); !vacant.ok()) {
-    return after.Reply(std::move(reply), vacant);
+  const int rank =
+      request.kind() == Request::KIND_SHRINK ? former_rank.value_or(0) : request.rank();
+  absl::Status admitted = CheckStanding(entry, request);
+  if (admitted.ok()) admitted = CheckVacancy(entry, request, rank, after);
+  if (admitted.ok()) {
+    entry.LineOf(request)[rank] = id;
+    claims_[id] = {request, rank, std::move(reply),
+                   loop_.After(*FromProto(request.timeout()), [this, id] { Expire(id); })};
+  } else {
+    after.Reply(std::move(reply), admitted);
   }
-  Claims& claims = forming_[name];
-  claims[request.rank()] = {request, std::move(reply),
-                            loop_.After(*FromProto(request.timeout()), [this, id] { Expire(id); })};
-  seat_of_claim_[id] = {name, request.rank()};
-  if (std::ssize(claims) == request.size()) Form(name, after);
+  Review(name, after);
 }
 
-absl::Status Directory::CheckVacancy(const v1::PeerRequest::ClaimSeat& request, Deferred& after) {
-  if (stopped_) return StoppedError();
-  if (withdrawn_.contains(request.claim_id())) {
-    return absl::CancelledError("the claim was withdrawn");
+// Whether the last epoch leaves room for the claim. This is what fences a seat of an older one.
+absl::Status Directory::CheckStanding(const Entry& entry, const Request& request) const {
+  const bool shrinks = request.kind() == Request::KIND_SHRINK;
+  if (!entry.last) {
+    return shrinks
+               ? absl::UnavailableError("the coordinator has yet to hear of " + GroupOf(request))
+               : absl::OkStatus();
   }
-  const Name name = {request.namespace_(), request.group()};
-  const auto forming = forming_.find(name);
-  if (epoch_of_name_.contains(name) ||
-      (forming != forming_.end() && forming->second.contains(request.rank()))) {
-    return absl::AlreadyExistsError(absl::StrFormat(
-        "rank %d of %s is taken; close that group first, or use another name or namespace",
-        request.rank(), GroupOf(request)));
+  const Roster& roster = entry.last->roster;
+  if (request.kind() == Request::KIND_JOIN) {
+    return roster.is_running() ? TakenError(request) : absl::OkStatus();
   }
-  if (forming == forming_.end()) return absl::OkStatus();
-  const int size = forming->second.begin()->second.request.size();
+  const std::optional<int> rank = roster.RankOf(request.seat_id());
+  if (rank && (!shrinks || roster.survivors().contains(*rank))) return absl::OkStatus();
+  return PeerLostError(
+      absl::StrFormat("%s goes on without this rank %d, which was late or out of reach; close the "
+                      "group, and restart from what the others have published",
+                      GroupOf(request), request.rank()),
+      {request.rank()});
+}
+
+absl::Status Directory::CheckVacancy(Entry& entry, const Request& request, int rank,
+                                     Deferred& after) {
+  const Line& line = entry.LineOf(request);
+  if (line.contains(rank)) return TakenError(request);
+  if (line.empty() || request.kind() == Request::KIND_SHRINK) return absl::OkStatus();
+  const int size = claims_.at(line.begin()->second).request.size();
   if (size == request.size()) return absl::OkStatus();
 
   std::vector<int> ranks;
-  std::vector<uint64_t> ids;
-  for (const auto& [rank, claim] : forming->second) {
-    ranks.push_back(rank);
-    ids.push_back(claim.request.claim_id());
-  }
+  for (const auto& [other, id] : line) ranks.push_back(other);
   absl::Status mismatch = MismatchError(
       absl::StrFormat("ranks disagree on the size of %s: %s gave %d; rank %d gave %d",
-                      GroupOf(request), FormatRanks(ranks), size, request.rank(), request.size()),
-      {request.rank()});
-  for (const uint64_t id : ids) Settle(id, mismatch, after);
+                      GroupOf(request), FormatRanks(ranks), size, rank, request.size()),
+      {rank});
+  SettleAll(line, mismatch, after);
   return mismatch;
 }
 
 void Directory::Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer,
                        Deferred& after) {
-  const auto seat = seat_of_claim_.extract(claim_id);
-  if (!seat) return;
-  const auto& [name, rank] = seat.mapped();
-  Claims& claims = forming_.at(name);
-  Claim& claim = claims.at(rank);
+  const auto settled = claims_.extract(claim_id);
+  if (!settled) return;
+  Claim& claim = settled.mapped();
+  entries_.at(NameIn(claim.request)).LineOf(claim.request).erase(claim.rank);
   loop_.Cancel(claim.deadline);
   after.Reply(std::move(claim.reply), std::move(answer));
-  claims.erase(rank);
-  if (claims.empty()) forming_.erase(name);
+}
+
+void Directory::SettleAll(Line line, const absl::Status& error, Deferred& after) {
+  for (const auto& [rank, id] : line) Settle(id, error, after);
 }
 
 v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
   v1::PeerResponse answer;
-  if (const auto ids = claim_ids.find(member_id); ids != claim_ids.end()) {
-    *answer.mutable_epoch() = epoch;
-    answer.mutable_epoch()->mutable_claim_ids()->Add(ids->second.begin(), ids->second.end());
-  }
+  const std::vector<uint64_t>& ids = claim_ids.at(member_id);
+  *answer.mutable_epoch() = roster.epoch();
+  answer.mutable_epoch()->mutable_claim_ids()->Add(ids.begin(), ids.end());
   return answer;
 }
 
-void Directory::Form(const Name& name, Deferred& after) {
-  const uint64_t epoch_id = epoch_of_name_[name] = RandomId();
-  Formed& formed = formed_[epoch_id];
-  v1::Epoch& epoch = formed.epoch;
-  epoch.set_id(epoch_id);
+// Starts the next epoch if a line is complete, and forgets a group of which nothing is left.
+void Directory::Review(Name name, Deferred& after) {
+  Entry& entry = entries_.at(name);
+  if (!entry.joining.empty() &&
+      std::ssize(entry.joining) == claims_.at(entry.joining.begin()->second).request.size()) {
+    Form(name, entry.joining, after);
+  } else if (!entry.shrinking.empty() &&
+             entry.shrinking.size() == entry.last->roster.survivors().size()) {
+    Form(name, entry.shrinking, after);
+  } else if (entry.last && entry.last->roster.is_deserted()) {
+    Replace(name, std::nullopt, after);
+  }
+  if (!entry.last && entry.joining.empty()) entries_.erase(name);
+}
+
+void Directory::Form(const Name& name, Line line, Deferred& after) {
+  const std::optional<Formed>& last = entries_.at(name).last;
+  v1::Epoch epoch;
+  epoch.set_id(RandomId());
   epoch.set_namespace_(name.first);
   epoch.set_group(name.second);
+  // From the clock, so that it is above any that an earlier coordinator has given.
+  epoch.set_serial(std::max<uint64_t>(absl::ToUnixMicros(absl::Now()),
+                                      last ? last->roster.epoch().serial() + 1 : 0));
   std::map<uint64_t, v1::Epoch::Node*> nodes;
-  for (const auto& [rank, claim] : forming_.at(name)) {
-    const v1::Member& member = claim.request.member();
-    v1::Epoch::Node*& node = nodes[member.id()];
-    if (node == nullptr) {
-      node = epoch.add_nodes();
-      *node->mutable_member() = member;
-    }
-    node->add_ranks(rank);
-    formed.claim_ids[member.id()].push_back(claim.request.claim_id());
+  std::map<uint64_t, std::vector<uint64_t>> claim_ids;
+  for (int rank = 0; const auto& [place, id] : line) {
+    const Request& request = claims_.at(id).request;
+    v1::Epoch::Node*& node = nodes[request.member().id()];
+    if (node == nullptr) *(node = epoch.add_nodes())->mutable_member() = request.member();
+    node->add_ranks(rank++);
+    node->add_seat_ids(request.seat_id());
+    claim_ids[request.member().id()].push_back(id);
   }
+  Formed formed = {Roster(std::move(epoch)), std::move(claim_ids)};
   for (const auto& [member_id, ids] : formed.claim_ids) {
     v1::PeerResponse answer = formed.AnswerFor(member_id);
     for (const uint64_t id : ids) Settle(id, std::exchange(answer, {}), after);
+  }
+  Replace(name, std::move(formed), after);
+}
+
+void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred& after) {
+  Entry& entry = entries_.at(name);
+  if (entry.last) {
+    FailExchange(*entry.last, BrokenUpError(), after);
+    name_of_epoch_.erase(entry.last->roster.epoch().id());
+  }
+  entry.last = std::move(formed);
+  if (entry.last) name_of_epoch_[entry.last->roster.epoch().id()] = name;
+  DismissStaleClaims(name, after);
+  // Their ranks were those of the old roster, so they must ask again.
+  SettleAll(entry.shrinking, absl::UnavailableError("the group has changed"), after);
+}
+
+void Directory::FailExchange(Formed& formed, const absl::Status& error, Deferred& after) {
+  for (auto& [node, call] : formed.exchange) after.Reply(std::move(call.second), error);
+  formed.exchange.clear();
+}
+
+void Directory::DismissStaleClaims(const Name& name, Deferred& after) {
+  const Entry& entry = entries_.at(name);
+  for (const Line& line : {entry.joining, entry.shrinking}) {  // Copies.
+    for (const auto& [rank, id] : line) {
+      const absl::Status standing = CheckStanding(entry, claims_.at(id).request);
+      if (!standing.ok()) Settle(id, standing, after);
+    }
   }
 }
 
 void Directory::Expire(uint64_t claim_id) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto seat = seat_of_claim_.find(claim_id);
-  if (seat == seat_of_claim_.end()) return;
-  const Claims& claims = forming_.at(seat->second.first);
-  const v1::PeerRequest::ClaimSeat& request = claims.at(seat->second.second).request;
+  const auto claim = claims_.find(claim_id);
+  if (claim == claims_.end()) return;
+  const Request request = claim->second.request;
+  Entry& entry = entries_.at(NameIn(request));
+  const Line& line = entry.LineOf(request);
   std::vector<int> missing;
-  for (int rank = 0; rank < request.size(); ++rank) {
-    if (!claims.contains(rank)) missing.push_back(rank);
+  const bool shrinks = request.kind() == Request::KIND_SHRINK;
+  if (shrinks) {
+    const std::set<int>& survivors = entry.last->roster.survivors();
+    missing.assign(survivors.begin(), survivors.end());
+  } else {
+    for (int rank = 0; rank < request.size(); ++rank) missing.push_back(rank);
   }
-  const absl::Status error =
-      TimeoutError(absl::StrFormat("%s of %s did not join in time; check their logs, and that "
-                                   "their daemons are in this cluster",
-                                   FormatRanks(missing), GroupOf(request)),
-                   missing);
+  std::erase_if(missing, [&](int rank) { return line.contains(rank); });
+  if (shrinks) entry.last->roster.LeaveOut(missing);
+  const char* const finding =
+      shrinks
+          ? "did not call shrink in time; call it again to go on without them"
+          : "did not join in time; check their logs, and that their daemons are in this cluster";
   // All give up together: one by one, the later ones would blame those who had gone before.
-  std::vector<uint64_t> ids;
-  for (const auto& [rank, claim] : claims) ids.push_back(claim.request.claim_id());
-  for (const uint64_t id : ids) Settle(id, error, after);
+  SettleAll(
+      line,
+      TimeoutError(absl::StrFormat("%s of %s %s", FormatRanks(missing), GroupOf(request), finding),
+                   missing),
+      after);
+  Review(NameIn(request), after);
 }
 
-void Directory::WithdrawClaim(uint64_t claim_id) {
+void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  Settle(claim_id, absl::CancelledError("the claim was withdrawn"), after);
-  withdrawn_.insert(claim_id);
-  loop_.After(absl::Minutes(1), [this, claim_id] {
-    const std::lock_guard relock(mutex_);
-    withdrawn_.erase(claim_id);
-  });
+  const uint64_t claim_id = request.claim_id();
+  if (claim_id != 0 && withdrawn_.insert(claim_id).second) {
+    loop_.After(absl::Minutes(1), [this, claim_id] {
+      const std::lock_guard relock(mutex_);
+      withdrawn_.erase(claim_id);
+    });
+  }
+  const auto entry = entries_.find(NameIn(request));
+  if (entry == entries_.end()) return;
+  Settle(claim_id, WithdrawnError(), after);
+  if (std::optional<Formed>& last = entry->second.last) {
+    last->roster.Release(request.seat_id());
+    // The answer that would have seated it may have been lost, so that no node would end the epoch.
+    for (const auto& [member_id, ids] : last->claim_ids) {
+      if (claim_id != 0 && std::ranges::count(ids, claim_id) > 0) last->roster.End();
+    }
+    DismissStaleClaims(entry->first, after);
+  }
+  Review(entry->first, after);
 }
 
 void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto formed = formed_.find(request.epoch_id());
-  if (formed == formed_.end()) {
-    return after.Reply(std::move(reply),
-                       absl::AbortedError("a rank left while the group was forming"));
+  const auto name = name_of_epoch_.find(request.epoch_id());
+  if (name == name_of_epoch_.end() || !entries_.at(name->second).last->roster.is_running()) {
+    return after.Reply(std::move(reply), BrokenUpError());
   }
-  auto& exchange = formed->second.exchange;
-  const int node_count = formed->second.epoch.nodes_size();
+  Formed& formed = *entries_.at(name->second).last;
+  auto& exchange = formed.exchange;
+  const int node_count = formed.roster.epoch().nodes_size();
   if (request.node() < 0 || request.node() >= node_count || request.parts_size() != node_count ||
       exchange.contains(request.node())) {
     return after.Reply(std::move(reply),
@@ -206,44 +281,97 @@ void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply rep
   exchange.clear();
 }
 
-void Directory::Retire(uint64_t epoch_id, const absl::Status& error) {
+void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  RetireLocked(epoch_id, error.ok() ? absl::AbortedError("the group has ended") : error, after);
+  const auto found = name_of_epoch_.find(request.epoch_id());
+  if (found == name_of_epoch_.end()) return;
+  const Name name = found->second;
+  Formed& formed = *entries_.at(name).last;
+  formed.roster.End();
+  formed.roster.Blame(request.member_id(), request.silent_ranks());
+  absl::Status error = FromProto(request.error());
+  error.Update(BrokenUpError());
+  FailExchange(formed, error, after);
+  DismissStaleClaims(name, after);
+  Review(name, after);
 }
 
-void Directory::RetireLocked(uint64_t epoch_id, const absl::Status& error, Deferred& after) {
-  const auto retired = formed_.extract(epoch_id);
-  if (!retired) return;
-  Formed& formed = retired.mapped();
-  epoch_of_name_.erase({formed.epoch.namespace_(), formed.epoch.group()});
-  for (auto& [node, call] : formed.exchange) after.Reply(std::move(call.second), error);
+void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const v1::Epoch& epoch = request.epoch();
+  const Name name = NameIn(epoch);
+  if (stopped_) return;
+  std::optional<Formed>& last = entries_[name].last;
+  if (!name_of_epoch_.contains(epoch.id()) &&
+      (!last || last->roster.epoch().serial() < epoch.serial())) {
+    Formed formed = {Roster(epoch)};
+    for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(node.member().id());
+    for (const auto& [rank, id] : entries_[name].joining) {
+      if (formed.roster.RankOf(claims_.at(id).request.seat_id())) formed.roster.End();
+    }
+    Replace(name, std::move(formed), after);
+    loop_.After(peer_timeout_, [this, id = epoch.id()] { GiveUpOnUnheard(id); });
+  }
+  if (last && last->roster.epoch().id() == epoch.id()) {
+    last->unheard.erase(request.member_id());
+    last->roster.OnMemberBack(request.member_id(), request.held_seat_ids());
+    DismissStaleClaims(name, after);
+  }
+  Review(name, after);
+}
+
+void Directory::GiveUpOnUnheard(uint64_t epoch_id) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const auto found = name_of_epoch_.find(epoch_id);
+  if (found == name_of_epoch_.end()) return;
+  const Name name = found->second;
+  Formed& formed = *entries_.at(name).last;
+  for (const uint64_t id : std::exchange(formed.unheard, {})) formed.roster.OnMemberLost(id);
+  DismissStaleClaims(name, after);
+  Review(name, after);
 }
 
 void Directory::Forget(uint64_t member_id, const std::string& cause) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  for (auto next = seat_of_claim_.begin(); next != seat_of_claim_.end();) {
-    const auto [id, seat] = *next++;
-    if (forming_.at(seat.first).at(seat.second).request.member().id() == member_id) {
-      Settle(id, absl::UnavailableError("the coordinator lost this node: " + cause), after);
-    }
+  for (auto next = claims_.begin(); next != claims_.end();) {
+    const auto claim = next++;
+    if (claim->second.request.member().id() != member_id) continue;
+    Settle(claim->first, absl::UnavailableError("the coordinator lost this node: " + cause), after);
   }
-  std::map<uint64_t, absl::Status> lost;
-  for (const auto& [id, formed] : formed_) {
-    for (const v1::Epoch::Node& node : formed.epoch.nodes()) {
-      if (node.member().id() == member_id) lost[id] = NodeLostError(formed.epoch, node, cause);
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    auto& [name, entry] = *next++;
+    if (entry.last) {
+      const v1::Epoch& epoch = entry.last->roster.epoch();
+      for (const v1::Epoch::Node& node : epoch.nodes()) {
+        if (node.member().id() != member_id) continue;
+        FailExchange(*entry.last, NodeLostError(epoch, node, cause), after);
+        entry.last->roster.OnMemberLost(member_id);
+        DismissStaleClaims(name, after);
+      }
     }
+    Review(name, after);
   }
-  for (const auto& [id, error] : lost) RetireLocked(id, error, after);
+}
+
+int64_t Directory::size() {
+  const std::lock_guard lock(mutex_);
+  return std::ssize(entries_);
 }
 
 void Directory::Stop() {
   Deferred after;
   const std::lock_guard lock(mutex_);
   stopped_ = true;
-  while (!seat_of_claim_.empty()) Settle(seat_of_claim_.begin()->first, StoppedError(), after);
-  while (!formed_.empty()) RetireLocked(formed_.begin()->first, StoppedError(), after);
+  while (!claims_.empty()) Settle(claims_.begin()->first, StoppedError(), after);
+  for (auto& [name, entry] : entries_) {
+    if (entry.last) FailExchange(*entry.last, StoppedError(), after);
+  }
+  entries_.clear();
+  name_of_epoch_.clear();
 }
 
 }  // namespace ferry::server

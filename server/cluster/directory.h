@@ -2,80 +2,92 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "server/cluster/peer_control.h"
+#include "server/cluster/roster.h"
 #include "server/runtime/deferred.h"
 #include "server/runtime/event_loop.h"
 
 namespace ferry::server {
 
-// Refuses a bad name, rank or size.
-absl::Status CheckClaim(const v1::PeerRequest::ClaimSeat& claim);
-
-// The coordinator's list of groups. It brings ranks together into an epoch and keeps its name
-// taken; a running epoch needs nothing more from it. peer.proto describes the requests. Any thread
-// may use it.
+// The coordinator's list of groups. It brings ranks together into an epoch, keeps its name taken,
+// and decides who is in the next. A running epoch needs nothing from it, and the members can tell
+// it again all that it knows. peer.proto describes the requests. Any thread may use it.
 class Directory {
  public:
-  explicit Directory(EventLoop& loop) : loop_(loop) {}
+  Directory(EventLoop& loop, absl::Duration peer_timeout)
+      : loop_(loop), peer_timeout_(peer_timeout) {}
 
   void ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply reply);
-  void WithdrawClaim(uint64_t claim_id);
+  void Withdraw(const v1::PeerRequest::Withdraw& request);
   void Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply);
-  void Retire(uint64_t epoch_id, const absl::Status& error);
+  void Retire(const v1::PeerRequest::RetireEpoch& request);
+  void Restore(const v1::PeerRequest::RestoreEpoch& request);
 
-  // Drops a lost daemon's claims, and retires its epochs.
+  // Drops a lost daemon's claims, and frees the names of its epochs.
   void Forget(uint64_t member_id, const std::string& cause);
+
+  // The groups that it keeps anything for.
+  int64_t size();
 
   // Fails whatever waits, now and later.
   void Stop();
 
  private:
+  using Request = v1::PeerRequest::ClaimSeat;
   using Name = std::pair<std::string, std::string>;  // Namespace and group.
+  using Line = std::map<int, uint64_t>;              // Claims, by rank.
 
   struct Claim {
-    v1::PeerRequest::ClaimSeat request;
+    Request request;
+    int rank = 0;  // In its line. That of a shrink is the roster's.
     PeerReply reply;
     EventLoop::Timer deadline;
   };
-  using Claims = std::map<int, Claim>;  // By rank.
-
   struct Formed {
     v1::PeerResponse AnswerFor(uint64_t member_id) const;
 
-    v1::Epoch epoch;
+    Roster roster;
     std::map<uint64_t, std::vector<uint64_t>> claim_ids;                      // By member.
     std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
+    std::set<uint64_t> unheard;  // Members that have yet to restore it.
+  };
+  struct Entry {
+    Line& LineOf(const Request& request) {
+      return request.kind() == Request::KIND_SHRINK ? shrinking : joining;
+    }
+
+    std::optional<Formed> last;
+    Line joining;
+    Line shrinking;
   };
 
   // These need the lock.
-  absl::Status CheckVacancy(const v1::PeerRequest::ClaimSeat& request, Deferred& after);
+  absl::Status CheckStanding(const Entry& entry, const Request& request) const;
+  absl::Status CheckVacancy(Entry& entry, const Request& request, int rank, Deferred& after);
   void Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after);
-  void Form(const Name& name, Deferred& after);
-  void RetireLocked(uint64_t epoch_id, const absl::Status& error, Deferred& after);
+  void SettleAll(Line line, const absl::Status& error, Deferred& after);
+  void Form(const Name& name, Line line, Deferred& after);
+  void Replace(const Name& name, std::optional<Formed> formed, Deferred& after);
+  void FailExchange(Formed& formed, const absl::Status& error, Deferred& after);
+  void DismissStaleClaims(const Name& name, Deferred& after);
+  void Review(Name name, Deferred& after);
 
   void Expire(uint64_t claim_id);
+  void GiveUpOnUnheard(uint64_t epoch_id);
 
   EventLoop& loop_;
+  const absl::Duration peer_timeout_;
 
   std::mutex mutex_;
-  std::map<Name, Claims> forming_;
-  std::map<uint64_t, std::pair<Name, int>> seat_of_claim_;
-  std::map<Name, uint64_t> epoch_of_name_;
-  std::map<uint64_t, Formed> formed_;
+  std::map<Name, Entry> entries_;
+  std::map<uint64_t, Claim> claims_;
+  std::map<uint64_t, Name> name_of_epoch_;
   std::set<uint64_t> withdrawn_;  // Lately, in case the claim is still on its way.
   bool stopped_ = false;
 };
-
-// "group 'name'", with the namespace if there is one.
-std::string DescribeGroup(absl::string_view name_space, absl::string_view name);
-
-// PeerLost, blaming the node's ranks.
-absl::Status NodeLostError(const v1::Epoch& epoch, const v1::Epoch::Node& node,
-                           absl::string_view cause);
 
 }  // namespace ferry::server

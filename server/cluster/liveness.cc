@@ -36,12 +36,15 @@ void Liveness::Ask(const v1::Member& member, absl::Duration hold, Done done) {
 }
 
 void Liveness::Poll(const v1::Member& member) {
-  Ask(member, peer_timeout_ / 4, [this, member](const absl::Status& status) {
+  const auto too_late = EventLoop::Clock::now() + absl::ToChronoNanoseconds(peer_timeout_ * 1.25);
+  Linger(member, [this, member, too_late](const absl::Status& status) {
+    // A call that has long outlasted its deadline shows only that we were frozen ourselves.
+    const bool may_live = status.ok() || EventLoop::Clock::now() > too_late;
     Deferred after;
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
     auto& watchers = watched_.at(member.id());
-    if (status.ok() && !watchers.empty()) return after.Add([this, member] { Poll(member); });
+    if (may_live && !watchers.empty()) return after.Add([this, member] { Poll(member); });
     for (auto& [watcher, on_lost] : watchers) {
       after.Reply(std::move(on_lost), std::string(status.message()));
     }

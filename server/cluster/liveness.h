@@ -30,6 +30,11 @@ class Liveness {
     Ask(member, absl::ZeroDuration(), std::move(done));
   }
 
+  // The same, except that it answers only after a quarter of the peer timeout.
+  void Linger(const v1::Member& member, Done done) {
+    Ask(member, peer_timeout_ / 4, std::move(done));
+  }
+
   // The other side of Watch().
   void Answer(const v1::PeerRequest::Watch& request, PeerReply reply);
 

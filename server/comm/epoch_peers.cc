@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "core/wire.h"
 
@@ -64,8 +65,24 @@ void EpochPeers::Announce(const Ending& ending) {
   for (const v1::Epoch::Node* node : Others()) {
     cluster_.peers().Call(node->member().address(), request, cluster_.peer_timeout(), Ignore);
   }
-  *request.mutable_retire_epoch() = message;
-  cluster_.TellCoordinator(request);
+  Retire(ending.error);
+}
+
+void EpochPeers::Retire(const absl::Status& error) {
+  v1::PeerRequest request;
+  v1::PeerRequest::RetireEpoch& retire = *request.mutable_retire_epoch();
+  retire.set_epoch_id(epoch_.id());
+  retire.set_member_id(cluster_.self().id());
+  *retire.mutable_error() = ToProto(error);
+  // One of our own that has left or given up may still want to go on. If not, its seat goes.
+  const std::vector<int> blamed = RanksAtFault(error);
+  const auto has_it = [&](const v1::Epoch::Node* node) {
+    return !blamed.empty() && std::ranges::binary_search(node->ranks(), blamed[0]);
+  };
+  if (absl::IsDeadlineExceeded(error) || std::ranges::any_of(Others(), has_it)) {
+    retire.mutable_silent_ranks()->Add(blamed.begin(), blamed.end());
+  }
+  cluster_.TellCoordinator(std::move(request));
 }
 
 void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::vector<int>)> done) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/cluster/cluster.h"
+#include "server/cluster/group_errors.h"
 
 namespace ferry::server {
 
@@ -44,6 +45,8 @@ class EpochPeers {
 
   // Tells the other nodes and the coordinator.
   void Announce(const Ending& ending);
+  // Tells only the coordinator. `error` is OK if another node has noticed the cause.
+  void Retire(const absl::Status& error);
 
   // The ranks on other nodes that have not arrived at a collective, in no order. All the ranks of a
   // node that does not answer promptly count as late.

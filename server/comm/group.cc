@@ -110,11 +110,10 @@ absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
   }
   lock.unlock();
   const int rank = placement_.local_ranks()[seat];
-  const absl::Status error = PeerLostError(
-      absl::StrFormat(
-          "rank %d of %s ran past the limit of %d unanswered calls; join the group again", rank,
-          name_, kMaxRoundsAhead),
-      {rank});
+  const absl::Status error =
+      PeerLostError(absl::StrFormat("rank %d of %s ran past the limit of %d unanswered calls; %s",
+                                    rank, name_, kMaxRoundsAhead, kGroupRemedy),
+                    {rank});
   End({error});
   return error;
 }
@@ -283,10 +282,9 @@ void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
   }
   lock.unlock();
   const int rank = placement_.local_ranks()[seat];
-  End({PeerLostError(
-      absl::StrFormat("rank %d gave up collective %d of %s (%s); join the group again", rank,
-                      sequence, name_, reason.message()),
-      {rank})});
+  End({PeerLostError(absl::StrFormat("rank %d gave up collective %d of %s (%s); %s", rank, sequence,
+                                     name_, reason.message(), kGroupRemedy),
+                     {rank})});
 }
 
 void Group::BlameLateRanks(const absl::Status& reason) {
@@ -294,23 +292,22 @@ void Group::BlameLateRanks(const absl::Status& reason) {
   const uint64_t sequence = current_;
   if (sequence > *expired_) return expired_.reset();  // It finished after all.
   lock.unlock();
-  peers_.FindLateRanks(
-      sequence, [self = shared_from_this(), sequence, reason](std::vector<int> late) {
-        for (const int rank : self->LateRanks(sequence)) late.push_back(rank);
-        std::ranges::sort(late);
-        std::unique_lock relock(self->mutex_);
-        const bool moved_on = self->current_ != sequence;
-        relock.unlock();
-        if (moved_on) return self->BlameLateRanks(reason);
-        const std::string finding =
-            late.empty()
-                ? "all ranks had arrived; raise the timeout"
-                : FormatRanks(late) + " had not arrived, or did not answer; check the logs there";
-        self->End(
-            {TimeoutError(absl::StrFormat("collective %d of %s: %s: %s, then join the group again",
-                                          sequence, self->name_, reason.message(), finding),
-                          late)});
-      });
+  peers_.FindLateRanks(sequence, [self = shared_from_this(), sequence,
+                                  reason](std::vector<int> late) {
+    for (const int rank : self->LateRanks(sequence)) late.push_back(rank);
+    std::ranges::sort(late);
+    std::unique_lock relock(self->mutex_);
+    const bool moved_on = self->current_ != sequence;
+    relock.unlock();
+    if (moved_on) return self->BlameLateRanks(reason);
+    const std::string finding =
+        late.empty()
+            ? "all ranks had arrived; raise the timeout"
+            : FormatRanks(late) + " had not arrived, or did not answer; check the logs there";
+    self->End({TimeoutError(absl::StrFormat("collective %d of %s: %s: %s, and %s", sequence,
+                                            self->name_, reason.message(), finding, kGroupRemedy),
+                            late)});
+  });
 }
 
 std::vector<int> Group::LateRanks(uint64_t sequence) {
@@ -327,10 +324,13 @@ std::vector<int> Group::LateRanks(uint64_t sequence) {
 }
 
 void Group::Leave(int seat, absl::string_view cause) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(seats_[seat].has_left, true)) return;
+  }
   const int rank = placement_.local_ranks()[seat];
   Ending ending = {PeerLostError(
-      absl::StrFormat("rank %d has left %s: %s; join the group again to go on", rank, name_, cause),
-      {rank})};
+      absl::StrFormat("rank %d has left %s: %s; %s", rank, name_, cause, kGroupRemedy), {rank})};
   const bool has_mail = !mailroom_->Withdraw(rank, ending.error);
   {
     const std::lock_guard lock(mutex_);
@@ -348,6 +348,7 @@ void Group::End(const Ending& ending) {
   const std::lock_guard lock(mutex_);
   // Each rank that leaves is news to those who await its sends.
   if (Adopt(ending, after) || (ending.from_sequence && !IsAborted())) {
+    own_cause_.Update(ending.error);
     after.Add([this, ending] { peers_.Announce(ending); });
   }
 }
@@ -356,6 +357,12 @@ void Group::HearEnd(const Ending& ending) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   Adopt(ending, after);
+}
+
+void Group::RepeatEnd() {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  if (ending_) after.Add([this, cause = own_cause_] { peers_.Retire(cause); });
 }
 
 // Returns whether it ends the epoch sooner than what was known.

@@ -38,6 +38,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Links up with the other nodes.
   void Start(absl::Duration timeout, Done on_ready);
 
+  const v1::Epoch& epoch() const { return peers_.epoch(); }
   const Placement& placement() const { return placement_; }
   Mailroom& mailroom() { return *mailroom_; }
   SharedResults& shared_results() { return shared_results_; }
@@ -54,7 +55,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // aborted.
   void Interrupt(int seat, uint64_t sequence, const absl::Status& reason);
 
-  // `cause` completes "rank 3 has left: ".
+  // `cause` completes "rank 3 has left: ". Only a seat's first call counts.
   void Leave(int seat, absl::string_view cause);
 
   // Ends the epoch for a reason that arose here, and tells the other nodes.
@@ -62,6 +63,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Ends it because another node said so.
   void HearEnd(const Ending& ending);
+  // If it has ended, tells the coordinator again.
+  void RepeatEnd();
 
   // The local ranks that have not voted in a round.
   std::vector<int> LateRanks(uint64_t sequence);
@@ -77,6 +80,7 @@ class Group : public std::enable_shared_from_this<Group> {
   struct Seat {
     uint64_t next_sequence = 0;
     int64_t unfinished = 0;
+    bool has_left = false;
   };
 
   std::function<void(absl::Status)> Aborter();
@@ -123,6 +127,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool closed_ = false;
   size_t left_count_ = 0;  // Of the seats.
   std::optional<Ending> ending_;
+  absl::Status own_cause_;           // The first that arose here.
   std::optional<uint64_t> expired_;  // The last round with a call that has missed its deadline.
   EventLoop::Timer watchdog_;        // Bounds linking and closing, which no task's deadline covers.
 };

@@ -3,16 +3,20 @@
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "server/cluster/roster.h"
 #include "server/comm/ccl/ccl_backends.h"
 #include "server/exec/op.h"
 
 namespace ferry::server {
 namespace {
 
+using Clock = EventLoop::Clock;
+using Request = v1::PeerRequest::ClaimSeat;
+
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 
 // A seat that was just given up stays taken until the news has reached the coordinator.
-constexpr absl::Duration kTakenSeatPatience = absl::Seconds(1);
+constexpr std::chrono::seconds kTakenSeatPatience(1);
 
 absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& ccl) {
   if (name.empty() || name == "auto") return Backend::kNccl;  // Opened when a GPU is first used.
@@ -27,13 +31,29 @@ absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& c
 // Small enough for a JSON number to hold.
 uint64_t NewSeatId() { return (RandomId() >> 12) + 1; }
 
+// By rank in `now`: the rank that its seat had in `before`, or -1 if it had none.
+std::vector<int> FormerRanks(const v1::Epoch& before, const Group& now) {
+  const Roster roster(before);
+  std::vector<int> former(now.placement().size);
+  for (const v1::Epoch::Node& node : now.epoch().nodes()) {
+    for (int i = 0; i < node.ranks_size(); ++i) {
+      former[node.ranks(i)] = roster.RankOf(node.seat_ids(i)).value_or(-1);
+    }
+  }
+  return former;
+}
+
 }  // namespace
 
+GroupRegistry::GroupRegistry(GroupServices services) : services_(std::move(services)) {
+  services_.cluster.OnAdmitted([this] { Reannounce(); });
+}
+
 void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-                         const std::stop_token& hung_up, Reply<uint64_t> reply) {
+                         const std::stop_token& hung_up, Reply<Seated> reply) {
   const uint64_t id = NewSeatId();
-  v1::PeerRequest::ClaimSeat claim;
-  claim.set_claim_id(id);
+  Request claim;
+  claim.set_seat_id(id);
   *claim.mutable_member() = services_.cluster.self();
   claim.set_namespace_(client->options().name_space);
   claim.set_group(request.name());
@@ -43,42 +63,75 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   if (const absl::Status valid = CheckClaim(claim); !valid.ok()) return reply(valid);
   const absl::StatusOr<Backend> backend = ChooseGpuBackend(request.backend(), *services_.ccl);
   if (!backend.ok()) return reply(backend.status());
+  absl::StatusOr<std::shared_ptr<void>> quota = client->seats().Take();
+  if (!quota.ok()) return reply(quota.status());
 
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const absl::Duration timeout = *FromProto(claim.timeout());
+  Entry& entry = entries_[id] = {.owner = client,
+                                 .quota = *std::move(quota),
+                                 .claim = claim,
+                                 .seat = {.timeout = timeout, .gpu_backend = *backend}};
+  after.Add([this, client, id] {
+    const uint64_t hook = client->AddEndHook(
+        [this, id](const std::string& cause) { Vacate(id, cause, ClientEndedError(cause)); });
+    const std::lock_guard relock(mutex_);
+    if (const auto own = entries_.find(id); own != entries_.end()) own->second.end_hook = hook;
+  });
+  BeginAttempt(entry, Request::KIND_JOIN, timeout, hung_up, std::move(reply), after);
+}
+
+void GroupRegistry::Rejoin(const Client& client, uint64_t seat_id, Kind kind,
+                           std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
+                           Reply<Seated> reply) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const absl::StatusOr<Entry*> entry = FindOwn(client, seat_id);
+  if (!entry.ok()) return after.Reply(std::move(reply), entry.status());
+  const Seat& seat = (*entry)->seat;
+  after.Add([seat, kind] {
+    seat.group->Leave(seat.index,
+                      kind == Request::KIND_SHRINK ? "it called shrink" : "it called recover");
+  });
+  BeginAttempt(**entry, kind, timeout.value_or(seat.timeout), hung_up, std::move(reply), after);
+}
+
+void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout,
+                                 const std::stop_token& hung_up, Reply<Seated> reply,
+                                 Deferred& after) {
+  const ClaimId id = {entry.claim.seat_id(), RandomId()};
   // The reply owns the callback, because replies are destroyed outside the lock that it takes.
   const auto on_hang_up =
       std::make_shared<std::optional<std::stop_callback<std::function<void()>>>>();
-  reply = [on_hang_up, answer = std::move(reply)](absl::StatusOr<uint64_t> seat) mutable {
-    answer(std::move(seat));
-  };
-
-  {
-    const std::lock_guard lock(mutex_);
-    entries_[id] = {.owner = client,
-                    .claim = claim,
-                    .since = EventLoop::Clock::now(),
-                    .reply = std::move(reply),
-                    .seat = {.timeout = *FromProto(claim.timeout()), .gpu_backend = *backend}};
-  }
-  const uint64_t hook =
-      client->AddEndHook([this, id](const std::string& cause) { Vacate(id, cause); });
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto entry = entries_.find(id); entry != entries_.end()) {
-      entry->second.end_hook = hook;
-    }
-  }
-  on_hang_up->emplace(hung_up, [this, id] { AbandonJoin(id); });
-  Claim(id);
+  entry.attempt = {entry.claim, Clock::now() + absl::ToChronoNanoseconds(timeout),
+                   [on_hang_up, reply = std::move(reply)](absl::StatusOr<Seated> seated) mutable {
+                     reply(std::move(seated));
+                   }};
+  entry.attempt->claim.set_claim_id(id.claim);
+  entry.attempt->claim.set_kind(kind);
+  after.Add([this, id, on_hang_up, hung_up] {
+    on_hang_up->emplace(hung_up,
+                        [this, id] { EndAttempt(id, absl::CancelledError("it gave up joining")); });
+    Claim(id);
+  });
 }
 
-void GroupRegistry::Claim(uint64_t id) {
+GroupRegistry::Entry* GroupRegistry::FindAttempt(ClaimId id) {
+  const auto found = entries_.find(id.seat);
+  const bool is_open = found != entries_.end() && found->second.attempt &&
+                       found->second.attempt->claim.claim_id() == id.claim;
+  return is_open ? &found->second : nullptr;
+}
+
+void GroupRegistry::Claim(ClaimId id) {
   std::unique_lock lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end() || found->second.seat.group != nullptr) return;
-  const Entry& entry = found->second;
-  const absl::Duration left = std::max(absl::ZeroDuration(), entry.seat.timeout - entry.Waited());
+  const Entry* const entry = FindAttempt(id);
+  if (entry == nullptr || !entry->attempt->is_claiming) return;
+  const absl::Duration left =
+      std::max(absl::ZeroDuration(), absl::FromChrono(entry->attempt->deadline - Clock::now()));
   v1::PeerRequest request;
-  *request.mutable_claim_seat() = entry.claim;
+  *request.mutable_claim_seat() = entry->attempt->claim;
   *request.mutable_claim_seat()->mutable_timeout() = ToProto(left);
   lock.unlock();
   // The coordinator keeps the time, since it knows who is missing.
@@ -88,26 +141,31 @@ void GroupRegistry::Claim(uint64_t id) {
                                    });
 }
 
-void GroupRegistry::OnClaimAnswered(uint64_t id, const absl::StatusOr<v1::PeerResponse>& response) {
+void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response) {
   if (response.ok() && response->has_epoch()) {
     if (absl::Status started = StartGroup(response->epoch()); !started.ok()) {
-      AnswerJoin(id, started);
+      EndAttempt(id, started);
     }
     return;
   }
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end() || found->second.seat.group != nullptr) return;
-  const Entry& entry = found->second;
+  Entry* const entry = FindAttempt(id);
+  if (entry == nullptr || !entry->attempt->is_claiming) return;
+  Attempt& attempt = *entry->attempt;
+  const Clock::time_point now = Clock::now();
+  const bool is_taken = absl::IsAlreadyExists(response.status());
+  if (is_taken && !attempt.refused_since) attempt.refused_since = now;
   if (response.ok()) {
     // The epoch comes with another rank's answer. Should that be lost, start again.
     services_.loop.After(services_.cluster.peer_timeout(), [this, id] { Claim(id); });
-  } else if ((absl::IsUnavailable(response.status()) && entry.Waited() < entry.seat.timeout) ||
-             (absl::IsAlreadyExists(response.status()) && entry.Waited() < kTakenSeatPatience)) {
+  } else if ((absl::IsUnavailable(response.status()) && now < attempt.deadline) ||
+             (is_taken && now < *attempt.refused_since + kTakenSeatPatience)) {
     services_.loop.After(kRetryDelay, [this, id] { Claim(id); });
   } else {
-    after.Add([&] { AnswerJoin(id, response.status()); });
+    // With no answer, the claim may still be there.
+    attempt.is_claiming = absl::IsUnavailable(response.status());
+    after.Add([&] { EndAttempt(id, response.status()); });
   }
 }
 
@@ -119,81 +177,130 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
     groups_.erase(id);
     group_closed_.notify_all();
   });
-
   Deferred after;
   const std::lock_guard lock(mutex_);
   if (!groups_.emplace(epoch.id(), group).second) return absl::OkStatus();  // A repeated answer.
-  std::vector<uint64_t> seated;
-  absl::Duration timeout = kDefaultTimeout;
+
+  std::vector<ClaimId> seated;
+  Clock::duration timeout = absl::ToChronoNanoseconds(kDefaultTimeout);
   for (int index = 0; index < epoch.claim_ids_size(); ++index) {
-    const auto entry = entries_.find(epoch.claim_ids(index));
-    if (entry == entries_.end() || entry->second.seat.group != nullptr) {
+    const ClaimId id = {epoch.nodes(placement.self).seat_ids(index), epoch.claim_ids(index)};
+    Entry* const entry = FindAttempt(id);
+    if (entry == nullptr || !std::exchange(entry->attempt->is_claiming, false)) {
       after.Add([group, index] { group->Leave(index, "it ended while the group was forming"); });
       continue;
     }
-    entry->second.seat.group = group;
-    entry->second.seat.index = index;
-    seated.push_back(entry->first);
-    timeout = std::min(timeout, entry->second.seat.timeout);
+    entry->seat.group = group;
+    entry->seat.index = index;
+    seated.push_back(id);
+    timeout = std::min(timeout, absl::ToChronoNanoseconds(entry->seat.timeout));
   }
   after.Add([this, group, seated, timeout] {
-    group->Start(timeout, [this, seated](const absl::Status& outcome) {
-      for (const uint64_t id : seated) AnswerJoin(id, outcome);
+    group->Start(absl::FromChrono(timeout), [this, seated](const absl::Status& outcome) {
+      for (const ClaimId id : seated) EndAttempt(id, outcome);
     });
   });
   return absl::OkStatus();
 }
 
-void GroupRegistry::AnswerJoin(uint64_t id, const absl::Status& outcome) {
+void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end() || !found->second.reply) return;
-  Entry& entry = found->second;
-  if (outcome.ok()) return after.Reply(std::exchange(entry.reply, nullptr), id);
-  after.Add([owner = entry.owner, hook = entry.end_hook] { owner->RemoveEndHook(hook); });
-  after.Reply(std::move(entry.reply), outcome);
-  entries_.erase(found);
+  Entry* const entry = FindAttempt(id);
+  if (entry == nullptr) return;
+  constexpr char kCause[] = "it gave up joining";
+  if (!outcome.ok() && entry->known == nullptr) {
+    return after.Add([=, this] { Vacate(id.seat, kCause, outcome); });
+  }
+  Attempt attempt = *std::exchange(entry->attempt, std::nullopt);
+  const Seat& seat = entry->seat;
+  if (!outcome.ok()) {
+    after.Add([this, seat, kCause, claim = attempt.claim, is_claiming = attempt.is_claiming] {
+      seat.group->Leave(seat.index, kCause);
+      if (is_claiming) Withdraw(claim, claim.claim_id(), /*releases_seat=*/false);
+    });
+    return after.Reply(std::move(attempt.reply), outcome);
+  }
+  Seated seated = {id.seat, seat.rank()};
+  if (attempt.claim.kind() == Request::KIND_SHRINK) {
+    seated.former_ranks = FormerRanks(entry->known->epoch(), *seat.group);
+  }
+  entry->claim.set_rank(seat.rank());
+  entry->claim.set_size(seat.group->placement().size);
+  after.Add([freed = std::exchange(entry->known, seat.group)] {});
+  after.Reply(std::move(attempt.reply), std::move(seated));
+}
+
+absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& client,
+                                                             uint64_t seat_id) {
+  const auto found = entries_.find(seat_id);
+  if (found == entries_.end() || found->second.owner.get() != &client ||
+      found->second.known == nullptr) {
+    return absl::NotFoundError(absl::StrFormat(
+        "this client has no group %d; it has been closed, or belongs to another client", seat_id));
+  }
+  if (!found->second.attempt) return &found->second;
+  const Request& claim = found->second.claim;
+  return InvalidArgument("%s is forming again; wait until recover or shrink has returned",
+                         DescribeGroup(claim.namespace_(), claim.group()));
 }
 
 absl::StatusOr<Seat> GroupRegistry::Find(const Client& client, uint64_t seat_id) {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(seat_id);
-  if (found == entries_.end() || found->second.owner.get() != &client || found->second.reply) {
-    return absl::NotFoundError(absl::StrFormat(
-        "this client has no group %d; it has been closed, or belongs to another client", seat_id));
-  }
-  return found->second.seat;
+  FERRY_ASSIGN_OR_RETURN(const Entry* const entry, FindOwn(client, seat_id));
+  return entry->seat;
 }
 
 absl::Status GroupRegistry::Leave(const Client& client, uint64_t seat_id) {
-  FERRY_RETURN_IF_ERROR(Find(client, seat_id).status());
-  Vacate(seat_id, "it closed the group");
+  if (absl::Status found = Find(client, seat_id).status(); absl::IsNotFound(found)) return found;
+  Vacate(seat_id, "it closed the group", absl::CancelledError("the group has been closed"));
   return absl::OkStatus();
 }
 
-void GroupRegistry::AbandonJoin(uint64_t id) {
+// `error` is for a call that still waits.
+void GroupRegistry::Vacate(uint64_t seat_id, const std::string& cause, const absl::Status& error) {
   std::unique_lock lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end() || !found->second.reply) return;
-  lock.unlock();
-  Vacate(id, "it gave up joining");
-}
-
-void GroupRegistry::Vacate(uint64_t id, const std::string& cause) {
-  std::unique_lock lock(mutex_);
-  const auto removed = entries_.extract(id);
+  const auto removed = entries_.extract(seat_id);
   lock.unlock();
   if (!removed) return;
   Entry& entry = removed.mapped();
   entry.owner->RemoveEndHook(entry.end_hook);
-  if (entry.reply) entry.reply(ClientEndedError(cause));
-  if (entry.seat.group != nullptr) return entry.seat.group->Leave(entry.seat.index, cause);
-
+  if (entry.seat.group != nullptr) entry.seat.group->Leave(entry.seat.index, cause);
   // If the group forms first, StartGroup() finds the seat empty.
+  const bool is_claiming = entry.attempt && entry.attempt->is_claiming;
+  if (is_claiming || entry.seat.group != nullptr) {
+    Withdraw(entry.claim, is_claiming ? entry.attempt->claim.claim_id() : 0,
+             /*releases_seat=*/true);
+  }
+  if (entry.attempt) entry.attempt->reply(error);
+}
+
+void GroupRegistry::Withdraw(const Request& claim, uint64_t claim_id, bool releases_seat) {
   v1::PeerRequest request;
-  request.mutable_withdraw_claim()->set_claim_id(id);
-  services_.cluster.TellCoordinator(request);
+  v1::PeerRequest::Withdraw& withdraw = *request.mutable_withdraw();
+  withdraw.set_namespace_(claim.namespace_());
+  withdraw.set_group(claim.group());
+  withdraw.set_claim_id(claim_id);
+  if (releases_seat) withdraw.set_seat_id(claim.seat_id());
+  services_.cluster.TellCoordinator(std::move(request));
+}
+
+void GroupRegistry::Reannounce() {
+  if (services_.cluster.is_coordinator()) return;
+  Deferred after;
+  const std::lock_guard lock(mutex_);  // So that no seat's release comes before this.
+  std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
+  for (const auto& [id, entry] : entries_) {
+    if (entry.seat.group == nullptr) continue;
+    requests[entry.seat.group].mutable_restore_epoch()->add_held_seat_ids(id);
+  }
+  for (auto& [group, request] : requests) {
+    request.mutable_restore_epoch()->set_member_id(services_.cluster.self().id());
+    *request.mutable_restore_epoch()->mutable_epoch() = group->epoch();
+    request.mutable_restore_epoch()->mutable_epoch()->clear_claim_ids();
+    services_.cluster.TellCoordinator(std::move(request));
+    after.Add([ended = group] { ended->RepeatEnd(); });
+  }
 }
 
 std::shared_ptr<Group> GroupRegistry::FindEpoch(uint64_t epoch_id) {

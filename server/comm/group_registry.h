@@ -26,12 +26,24 @@ struct Seat {
 // This node's groups, and which client sits where. Any thread may use it.
 class GroupRegistry {
  public:
-  explicit GroupRegistry(GroupServices services) : services_(std::move(services)) {}
+  explicit GroupRegistry(GroupServices services);
 
-  // Replies with the seat's id once the group is ready. The seat is given up when the client ends,
+  using Kind = v1::PeerRequest::ClaimSeat::Kind;
+  struct Seated {
+    uint64_t seat_id = 0;
+    int rank = 0;
+    std::vector<int> former_ranks;  // After a shrink, by new rank.
+  };
+
+  // Replies once the group is ready. The seat is given up when the client ends,
   // or if `hung_up` is requested first, since no one could then use it or leave it.
   void Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-            const std::stop_token& hung_up, Reply<uint64_t> reply);
+            const std::stop_token& hung_up, Reply<Seated> reply);
+
+  // Leaves the seat's epoch, and claims a place in the next. Whatever comes of it, the seat stays.
+  void Rejoin(const Client& client, uint64_t seat_id, Kind kind,
+              std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
+              Reply<Seated> reply);
 
   // NotFound unless the seat is this client's.
   absl::StatusOr<Seat> Find(const Client& client, uint64_t seat_id);
@@ -46,24 +58,42 @@ class GroupRegistry {
   void Close();
 
  private:
-  // From the request to join until the seat is given up. Its id is also that of its claim.
-  struct Entry {
-    absl::Duration Waited() const { return absl::FromChrono(EventLoop::Clock::now() - since); }
-
-    std::shared_ptr<Client> owner;
-    uint64_t end_hook = 0;
+  // One call that waits for a group to form and link up.
+  struct Attempt {
     v1::PeerRequest::ClaimSeat claim;
-    EventLoop::Clock::time_point since;
-    Reply<uint64_t> reply;  // Null once the client has its answer.
-    Seat seat;              // With no group until the coordinator has formed one.
+    EventLoop::Clock::time_point deadline;
+    Reply<Seated> reply;
+    bool is_claiming = true;  // The coordinator has yet to form the group.
+    std::optional<EventLoop::Clock::time_point> refused_since;
+  };
+  // From the request to join until the seat is given up.
+  struct Entry {
+    std::shared_ptr<Client> owner;
+    std::shared_ptr<void> quota;
+    uint64_t end_hook = 0;
+    v1::PeerRequest::ClaimSeat claim;  // With the rank and the size that the client knows.
+    Seat seat;                         // In the last epoch that has formed, if any has.
+    std::shared_ptr<Group> known;      // The last one that the client has been told of.
+    std::optional<Attempt> attempt;
+  };
+  struct ClaimId {
+    uint64_t seat;
+    uint64_t claim;
   };
 
-  void Claim(uint64_t id);
-  void OnClaimAnswered(uint64_t id, const absl::StatusOr<v1::PeerResponse>& response);
+  // These need the lock.
+  void BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout, const std::stop_token& hung_up,
+                    Reply<Seated> reply, Deferred& after);
+  Entry* FindAttempt(ClaimId id);
+  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t seat_id);
+
+  void Claim(ClaimId id);
+  void OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response);
   absl::Status StartGroup(const v1::Epoch& epoch);
-  void AnswerJoin(uint64_t id, const absl::Status& outcome);
-  void AbandonJoin(uint64_t id);
-  void Vacate(uint64_t id, const std::string& cause);
+  void EndAttempt(ClaimId id, const absl::Status& outcome);
+  void Vacate(uint64_t seat_id, const std::string& cause, const absl::Status& error);
+  void Withdraw(const v1::PeerRequest::ClaimSeat& claim, uint64_t claim_id, bool releases_seat);
+  void Reannounce();
 
   const GroupServices services_;
 

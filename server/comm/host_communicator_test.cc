@@ -27,9 +27,16 @@ Placement RandomPlacement(int node_count, std::mt19937& random) {
 template <typename Work>
 void OnEveryNode(Placement placement, Work work) {
   const TransportFactory factory = MemoryTransportFactory();
+  std::vector<std::shared_ptr<Transport>> transports;
+  std::vector<std::string> addresses;
+  for (int node = 0; node < placement.node_count(); ++node) {
+    addresses.push_back(
+        transports.emplace_back(Must(factory(node, placement.node_count())))->Addresses()[0]);
+  }
   std::vector<std::jthread> threads;
   for (placement.self = 0; placement.self < placement.node_count(); ++placement.self) {
-    threads.emplace_back(work, placement, Must(factory(placement.self, placement.node_count())));
+    Must(transports[placement.self]->Connect(addresses));
+    threads.emplace_back(work, placement, transports[placement.self]);
   }
 }
 

@@ -76,11 +76,10 @@ absl::StatusOr<Mailroom::PostPtr> Mailroom::Reserve(Route route, bool is_send) {
     return post;
   }
   lock.unlock();
-  const absl::Status error = PeerLostError(
-      absl::StrFormat(
-          "rank %d of %s ran past the limit of %d unanswered calls; join the group again",
-          post->rank(), peers_.GroupName(), limit),
-      {post->rank()});
+  const absl::Status error =
+      PeerLostError(absl::StrFormat("rank %d of %s ran past the limit of %d unanswered calls; %s",
+                                    post->rank(), peers_.GroupName(), limit, kGroupRemedy),
+                    {post->rank()});
   end_epoch_(error);
   return error;
 }
@@ -107,15 +106,13 @@ void Mailroom::Interrupt(const PostPtr& post, const absl::Status& reason) {
       peer == kAnyRank ? "any rank" : FormatRanks({peer}), post->route.tag, peers_.GroupName());
   lock.unlock();
   if (!absl::IsDeadlineExceeded(reason)) {
-    return end_epoch_(
-        PeerLostError(absl::StrFormat("rank %d gave up its %s (%s); join the group again",
-                                      post->rank(), call, reason.message()),
-                      {post->rank()}));
+    return end_epoch_(PeerLostError(absl::StrFormat("rank %d gave up its %s (%s); %s", post->rank(),
+                                                    call, reason.message(), kGroupRemedy),
+                                    {post->rank()}));
   }
   end_epoch_(TimeoutError(
-      absl::StrFormat("rank %d's %s: %s; check that the other rank makes the matching call, then "
-                      "join the group again",
-                      post->rank(), call, reason.message()),
+      absl::StrFormat("rank %d's %s: %s; check that the other rank makes the matching call, and %s",
+                      post->rank(), call, reason.message(), kGroupRemedy),
       peer == kAnyRank ? std::vector<int>() : std::vector{peer}));
 }
 

@@ -14,7 +14,8 @@ absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_
     placement.ranks.emplace_back(node.ranks().begin(), node.ranks().end());
     placement.size += node.ranks_size();
     seen.insert(node.ranks().begin(), node.ranks().end());
-    all_have_ranks &= !node.ranks().empty() && std::ranges::is_sorted(node.ranks());
+    all_have_ranks &= !node.ranks().empty() && std::ranges::is_sorted(node.ranks()) &&
+                      node.seat_ids_size() == node.ranks_size();
   }
   if (placement.self < 0 || !all_have_ranks || std::ssize(seen) != placement.size ||
       *seen.begin() != 0 || *seen.rbegin() != placement.size - 1 ||

@@ -7,10 +7,12 @@
 #include <optional>
 #include <string>
 
+#include "core/limits.h"
 #include "server/exec/event_table.h"
 #include "server/exec/scheduler.h"
 #include "server/memory/budget.h"
 #include "server/memory/tensor_table.h"
+#include "server/runtime/quota.h"
 
 namespace ferry::server {
 
@@ -36,8 +38,12 @@ class Client {
   EventTable& events() { return events_; }
   Scheduler& tasks() { return *tasks_; }
 
-  // Bounds the bytes of Read and Write calls that are waiting in the daemon.
+  // Bounds the bytes of its messages, those of Read and Write above all, that wait in the daemon.
   const std::shared_ptr<Budget>& transfer_budget() const { return transfer_budget_; }
+
+  const Quota& seats() const { return seats_; }
+  const Quota& open_calls() const { return open_calls_; }
+  const Quota& weights_calls() const { return weights_calls_; }
 
   // Held from checking an op until it is enqueued, so that ops take their places on streams in the
   // order in which they saw the tensors and took their sequence numbers.
@@ -65,6 +71,10 @@ class Client {
   EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;
   const std::shared_ptr<Scheduler> tasks_;
+  const Quota seats_{kMaxSeats, "this client", "groups; close some"};
+  const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
+  const Quota weights_calls_{kMaxWeightsCalls, "this client",
+                             "publishes and fetches at once; wait for some"};
   std::mutex submit_mutex_;
   std::atomic<EventLoop::Clock::time_point> last_active_ = EventLoop::Clock::now();
   const std::shared_ptr<void> activity_ = std::make_shared<char>();

@@ -1,6 +1,7 @@
 #include "server/exec/client_registry.h"
 
 #include "absl/strings/str_cat.h"
+#include "core/limits.h"
 #include "core/text.h"
 
 namespace ferry::server {
@@ -16,6 +17,10 @@ absl::StatusOr<std::shared_ptr<Client>> ClientRegistry::Connect(ClientOptions op
   auto client = std::make_shared<Client>(std::move(options), memory_, loop_);
   const std::lock_guard lock(mutex_);
   if (closed_) return absl::UnavailableError("the daemon is shutting down");
+  if (clients_.size() >= kMaxClients) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("the daemon has reached the limit of %d clients; close some", kMaxClients));
+  }
   clients_[client->secret()] = {client,
                                 ScheduleIdleCheck(client->secret(), client->options().idle_limit)};
   return client;

@@ -1,6 +1,7 @@
 #include "server/memory/memory_manager.h"
 
 #include "absl/strings/str_cat.h"
+#include "core/limits.h"
 
 namespace ferry::server {
 namespace {
@@ -14,7 +15,13 @@ constexpr std::chrono::seconds kKeepEmptyArenas(30);
 
 MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_ptr<Device> host,
                              int64_t host_limit_bytes, Opener open)
-    : loop_(loop), threads_(threads), host_(std::move(host)), open_(std::move(open)) {
+    : loop_(loop),
+      threads_(threads),
+      host_(std::move(host)),
+      open_(std::move(open)),
+      overhead_budget_(std::max(512 * kMiB, host_limit_bytes / 4),
+                       "the daemon's memory for messages and layouts",
+                       "send less at once, drop some models, or raise ferryd's --memory_limit") {
   host_budget_ = AddDevice({host_.get(), host_limit_bytes}).budget.get();
   ScheduleUpkeep();
 }

@@ -41,6 +41,8 @@ class MemoryManager {
 
   Device& host() { return *host_; }
   Budget& host_budget() { return *host_budget_; }
+  // For what callers can make large, and is no tensor: messages, and the records of shards.
+  Budget& overhead_budget() { return overhead_budget_; }
 
   // Keeps storage that an ended client may still be viewing, until no process maps its arena.
   void HoldWhileMapped(std::vector<std::shared_ptr<Storage>> storages);
@@ -65,6 +67,7 @@ class MemoryManager {
   const std::unique_ptr<Device> host_;
   const Opener open_;
   Budget* host_budget_ = nullptr;
+  Budget overhead_budget_;
 
   // Held while memory is being given back, so that an allocation in need waits for it.
   std::mutex reclaim_mutex_;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
+#include "core/rounding.h"
 
 namespace ferry::server {
 namespace {
@@ -12,8 +13,6 @@ constexpr int64_t kAlignment = 256;
 constexpr int64_t kLargestSharedBlock = 4 * kMiB;
 constexpr int64_t kSmallestSharedArena = 1 * kMiB;
 constexpr int64_t kLargestSharedArena = 64 * kMiB;
-
-int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 uint64_t NextArenaId() {
   static std::atomic<uint64_t> count = 0;

@@ -11,16 +11,20 @@
 namespace ferry::server {
 
 // An op that runs on a thread of its own, which may block. An interruption requests its stop.
-inline Op BlockingOp(Node& node, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
+inline absl::StatusOr<Op> BlockingOp(
+    const Caller& caller, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> quota, caller.client->weights_calls().Take());
   const std::stop_source stop;
-  return {.stream = StreamId::kNone,
-          .start =
-              [&node, stop, work = std::move(work)](const Launcher&, Done done) mutable {
-                node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
-                  done(std::exchange(work, nullptr)(stop.get_token()));
-                });
-              },
-          .interrupt = [stop](const absl::Status&) { stop.request_stop(); }};
+  return Op{
+      .stream = StreamId::kNone,
+      .held = {std::move(quota)},
+      .start =
+          [&node = caller.node, stop, work = std::move(work)](const Launcher&, Done done) mutable {
+            node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
+              done(std::exchange(work, nullptr)(stop.get_token()));
+            });
+          },
+      .interrupt = [stop](const absl::Status&) { stop.request_stop(); }};
 }
 
 inline absl::StatusOr<ModelName> NameModel(const Caller& caller, const std::string& model) {

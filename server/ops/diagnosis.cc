@@ -54,14 +54,12 @@ void ExamineLibrary(CclBackends& ccl, Backend backend, bool needed, v1::Diagnosi
 
 }  // namespace
 
-void Diagnose(Node& node, Reply<v1::Diagnosis> reply) {
-  node.blocking.Run([&node, reply = std::move(reply)]() mutable {
-    v1::Diagnosis diagnosis;
-    const bool has_gpus = ExamineGpus(node.gpus, diagnosis);
-    ExamineLibrary(node.ccl, Backend::kNccl, /*needed=*/has_gpus, diagnosis);
-    ExamineLibrary(node.ccl, Backend::kFlagcx, /*needed=*/false, diagnosis);
-    reply(std::move(diagnosis));
-  });
+v1::Diagnosis Diagnose(Node& node) {
+  v1::Diagnosis diagnosis;
+  const bool has_gpus = ExamineGpus(node.gpus, diagnosis);
+  ExamineLibrary(node.ccl, Backend::kNccl, /*needed=*/has_gpus, diagnosis);
+  ExamineLibrary(node.ccl, Backend::kFlagcx, /*needed=*/false, diagnosis);
+  return diagnosis;
 }
 
 }  // namespace ferry::server

@@ -5,7 +5,7 @@
 
 namespace ferry::server {
 
-// What `ferry doctor` prints.
-void Diagnose(Node& node, Reply<v1::Diagnosis> reply);
+// What `ferry doctor` prints. It may block for seconds.
+v1::Diagnosis Diagnose(Node& node);
 
 }  // namespace ferry::server

@@ -31,15 +31,16 @@ void AskCatalog(const Caller& caller, const ModelName& name, v1::CatalogRequest 
 absl::StatusOr<Op> FindVersion(const Caller& caller, v1::FindVersionRequest& request,
                                v1::FindVersionResponse& response) {
   FERRY_ASSIGN_OR_RETURN(const ModelName name, CheckWeightsCall(caller, request));
-  Op op = BlockingOp(caller.node,
-                     [&fetcher = caller.node.weights.fetcher(), name, selector = request.selector(),
-                      &response](const std::stop_token& stop) -> absl::Status {
-                       FERRY_ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                                              fetcher.Find(name, selector, stop));
-                       *response.mutable_version() = manifest.info();
-                       return absl::OkStatus();
-                     });
-  FERRY_ASSIGN_OR_RETURN(op.timeout, TimeoutOf(request));
+  FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutOf(request));
+  absl::StatusOr<Op> op = BlockingOp(
+      caller,
+      [&fetcher = caller.node.weights.fetcher(), name, selector = request.selector(),
+       &response](const std::stop_token& stop) -> absl::Status {
+        FERRY_ASSIGN_OR_RETURN(const v1::Manifest manifest, fetcher.Find(name, selector, stop));
+        *response.mutable_version() = manifest.info();
+        return absl::OkStatus();
+      });
+  if (op.ok()) op->timeout = timeout;
   return op;
 }
 
@@ -50,8 +51,8 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
   v1::FetchRequest own;
   own.mutable_want()->Swap(request.mutable_want());
   own.MergeFrom(request);
-  Op op = BlockingOp(
-      caller.node,
+  absl::StatusOr<Op> op = BlockingOp(
+      caller,
       [caller, name, timeout, own = std::move(own),
        &response](const std::stop_token& stop) -> absl::Status {
         FERRY_ASSIGN_OR_RETURN(
@@ -71,7 +72,7 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
         FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, bytes));
         return absl::OkStatus();
       });
-  op.timeout = timeout;
+  if (op.ok()) op->timeout = timeout;
   return op;
 }
 

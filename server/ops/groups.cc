@@ -1,17 +1,58 @@
+#include "core/wire.h"
 #include "server/ops/collective_op.h"
 #include "server/ops/ops.h"
 
 namespace ferry::server::ops {
 
+namespace {
+
+using Seated = absl::StatusOr<GroupRegistry::Seated>;
+
+template <typename Request>
+void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind kind,
+            Reply<GroupRegistry::Seated> reply) {
+  std::optional<absl::Duration> timeout;
+  if (request.has_timeout()) {
+    const absl::StatusOr<absl::Duration> given = FromProto(request.timeout());
+    if (!given.ok()) return reply(given.status());
+    timeout = *given;
+  }
+  caller.node.groups.Rejoin(*caller.client, request.group_id(), kind, timeout, caller.hung_up,
+                            std::move(reply));
+}
+
+}  // namespace
+
 void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
                Reply<v1::JoinGroupResponse> reply) {
   caller.node.groups.Join(caller.client, request, caller.hung_up,
-                          [reply = std::move(reply)](absl::StatusOr<uint64_t> id) mutable {
-                            if (!id.ok()) return reply(id.status());
+                          [reply = std::move(reply)](const Seated& seated) mutable {
+                            if (!seated.ok()) return reply(seated.status());
                             v1::JoinGroupResponse response;
-                            response.set_group_id(*id);
+                            response.set_group_id(seated->seat_id);
                             reply(std::move(response));
                           });
+}
+
+void RecoverGroup(const Caller& caller, const v1::RecoverGroupRequest& request,
+                  Reply<v1::RecoverGroupResponse> reply) {
+  Rejoin(caller, request, v1::PeerRequest::ClaimSeat::KIND_RECOVER,
+         [reply = std::move(reply)](const Seated& seated) mutable {
+           seated.ok() ? reply(v1::RecoverGroupResponse()) : reply(seated.status());
+         });
+}
+
+void ShrinkGroup(const Caller& caller, const v1::ShrinkGroupRequest& request,
+                 Reply<v1::ShrinkGroupResponse> reply) {
+  Rejoin(caller, request, v1::PeerRequest::ClaimSeat::KIND_SHRINK,
+         [reply = std::move(reply)](const Seated& seated) mutable {
+           if (!seated.ok()) return reply(seated.status());
+           v1::ShrinkGroupResponse response;
+           response.set_rank(seated->rank);
+           response.mutable_former_ranks()->Add(seated->former_ranks.begin(),
+                                                seated->former_ranks.end());
+           reply(std::move(response));
+         });
 }
 
 absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller& caller,

@@ -78,6 +78,7 @@ void DescribeNode(Node& node, Reply<v1::NodeStatus> reply) {
   for (const CudaDevice* device : node.gpus.opened())
     DescribeGpu(device->gpu(), *status.add_gpus());
   *status.mutable_weights() = node.weights.Describe();
+  status.set_directory_entry_count(node.cluster.directory_size() + node.weights.catalog_size());
   DescribeProcess(status);
 
   v1::PeerRequest request;

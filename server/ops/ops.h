@@ -56,6 +56,8 @@ absl::StatusOr<Op> DequantizeFp8(const Caller&, v1::DequantizeFp8Request&,
 
 // groups.cc
 void JoinGroup(const Caller&, const v1::JoinGroupRequest&, Reply<v1::JoinGroupResponse>);
+void RecoverGroup(const Caller&, const v1::RecoverGroupRequest&, Reply<v1::RecoverGroupResponse>);
+void ShrinkGroup(const Caller&, const v1::ShrinkGroupRequest&, Reply<v1::ShrinkGroupResponse>);
 absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller&, const v1::LeaveGroupRequest&);
 absl::StatusOr<Op> Barrier(const Caller&, v1::BarrierRequest&, v1::BarrierResponse&);
 

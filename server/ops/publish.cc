@@ -105,7 +105,7 @@ absl::StatusOr<Op> ReserveShard(const Caller& caller, v1::ReserveShardRequest& r
   FERRY_RETURN_IF_ERROR(CheckShape({request.size_bytes()}));
   FERRY_ASSIGN_OR_RETURN(const int keep, CheckKeep(request.keep()));
   FERRY_ASSIGN_OR_RETURN(const DeviceId device, DeviceId::Parse(request.device()));
-  return BlockingOp(caller.node, [=, &response](const std::stop_token& stop) -> absl::Status {
+  return BlockingOp(caller, [=, &response](const std::stop_token& stop) -> absl::Status {
     Tensor tensor = {.shape = {request.size_bytes()}};
     if (device.is_gpu()) {
       FERRY_ASSIGN_OR_RETURN(tensor,
@@ -131,6 +131,11 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
     Weights& weights = caller.node.weights;
     ShardStore::Publication publication = {own.model(), offer, nullptr, tensor.storage};
     FERRY_RETURN_IF_ERROR(weights.shards().CheckNotFenced(*caller.client, publication));
+    // What is kept of a shard besides its bytes. A parsed layout is several times its message.
+    const int64_t records =
+        4 * kKiB + 8 * std::ssize(own.packed_layout()) + 4 * std::ssize(own.metadata());
+    FERRY_ASSIGN_OR_RETURN(publication.charge,
+                           caller.node.memory.overhead_budget().Reserve(records));
     FERRY_ASSIGN_OR_RETURN(publication.layout,
                            weights.layouts().Add(std::move(*own.mutable_packed_layout())));
     if (publication.layout->size_bytes > tensor.bytes()) {
@@ -155,11 +160,10 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
                              [commit](const absl::Status& verdict) { commit->Settle(verdict); });
     return absl::OkStatus();
   };
-  Op op = BlockingOp(caller.node,
-                     [take_over, own = std::move(request)](const std::stop_token& stop) mutable {
-                       return take_over(own, stop);
-                     });
-  op.writes = {tensor};
+  absl::StatusOr<Op> op =
+      BlockingOp(caller, [take_over, own = std::move(request)](
+                             const std::stop_token& stop) mutable { return take_over(own, stop); });
+  if (op.ok()) op->writes = {tensor};
   return op;
 }
 

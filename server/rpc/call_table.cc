@@ -27,12 +27,56 @@ Reply<Response> ReplyInto(Response* (v1::Result::*field)(), uint64_t id, OnResul
 
 void Dispatch(const Caller& caller, v1::Call& call, OnResult on_result) {
   switch (call.request_case()) {
-#define FERRY_DISPATCH(service, method, field)                  \
+// `method` is the RPC, and the function in ops.h. `field` is the member of Call and of Result.
+#define FERRY_CALL(method, field)                               \
   case v1::Call::k##method:                                     \
     return Invoke(ops::method, caller, *call.mutable_##field(), \
-                  ReplyInto(&v1::Result::mutable_##field, call.id(), std::move(on_result)));
-    FERRY_CLIENT_CALLS(FERRY_DISPATCH)
-#undef FERRY_DISPATCH
+                  ReplyInto(&v1::Result::mutable_##field, call.id(), std::move(on_result)))
+    FERRY_CALL(Renew, renew);
+    FERRY_CALL(Disconnect, disconnect);
+    FERRY_CALL(Allocate, allocate);
+    FERRY_CALL(Describe, describe);
+    FERRY_CALL(Free, free);
+    FERRY_CALL(Read, read);
+    FERRY_CALL(Write, write);
+    FERRY_CALL(Pin, pin);
+    FERRY_CALL(Unpin, unpin);
+    FERRY_CALL(Synchronize, synchronize);
+    FERRY_CALL(OpenGpu, open_gpu);
+    FERRY_CALL(CreateEvent, create_event);
+    FERRY_CALL(WaitEvent, wait_event);
+    FERRY_CALL(WaitTask, wait_task);
+    FERRY_CALL(CancelTask, cancel_task);
+    FERRY_CALL(Move, move);
+    FERRY_CALL(MoveToDevice, move_to_device);
+    FERRY_CALL(SliceIntervals, slice_intervals);
+    FERRY_CALL(SetIntervals, set_intervals);
+    FERRY_CALL(ConvertFp8, convert_fp8);
+    FERRY_CALL(QuantizeFp8, quantize_fp8);
+    FERRY_CALL(DequantizeFp8, dequantize_fp8);
+    FERRY_CALL(JoinGroup, join_group);
+    FERRY_CALL(LeaveGroup, leave_group);
+    FERRY_CALL(RecoverGroup, recover_group);
+    FERRY_CALL(ShrinkGroup, shrink_group);
+    FERRY_CALL(AllGather, all_gather);
+    FERRY_CALL(Barrier, barrier);
+    FERRY_CALL(AllGatherShared, all_gather_shared);
+    FERRY_CALL(AllReduce, all_reduce);
+    FERRY_CALL(Reduce, reduce);
+    FERRY_CALL(ReduceScatter, reduce_scatter);
+    FERRY_CALL(Broadcast, broadcast);
+    FERRY_CALL(Gather, gather);
+    FERRY_CALL(Scatter, scatter);
+    FERRY_CALL(AllToAll, all_to_all);
+    FERRY_CALL(Send, send);
+    FERRY_CALL(Recv, recv);
+    FERRY_CALL(ReserveShard, reserve_shard);
+    FERRY_CALL(Publish, publish);
+    FERRY_CALL(FindVersion, find_version);
+    FERRY_CALL(Fetch, fetch);
+    FERRY_CALL(ListVersions, list_versions);
+    FERRY_CALL(DropVersions, drop_versions);
+#undef FERRY_CALL
     case v1::Call::REQUEST_NOT_SET:
       return ReplyInto(&v1::Result::mutable_error, call.id(),
                        std::move(on_result))(absl::UnimplementedError(

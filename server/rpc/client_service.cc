@@ -1,14 +1,6 @@
+#include "absl/strings/strip.h"
 #include "core/secret.h"
 #include "core/wire.h"
-#include "proto/clients.grpc.pb.h"
-#include "proto/gpus.grpc.pb.h"
-#include "proto/groups.grpc.pb.h"
-#include "proto/ops.grpc.pb.h"
-#include "proto/tasks.grpc.pb.h"
-#include "proto/tensors.grpc.pb.h"
-#include "proto/weights.grpc.pb.h"
-#include "server/ops/invoke.h"
-#include "server/ops/ops.h"
 #include "server/rpc/call_table.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
@@ -17,8 +9,10 @@
 namespace ferry::server {
 namespace {
 
-absl::StatusOr<std::shared_ptr<Client>> FindClient(Node& node, const grpc::ServerContext& context) {
-  return node.clients.Find(MetadataValue(context, kClientKey));
+using google::protobuf::FieldDescriptor;
+
+absl::StatusOr<std::shared_ptr<Client>> FindClient(Node& node, const IncomingCall& call) {
+  return node.clients.Find(MetadataValue(call.context, kClientKey));
 }
 
 absl::StatusOr<v1::ConnectResponse> Connect(Node& node, const v1::ConnectRequest& request) {
@@ -52,58 +46,51 @@ class WaitingCall {
   std::stop_callback<std::function<void()>> on_over_;
 };
 
-// A unary handler for one of the functions in ops.h.
-template <typename Function>
-auto ForClient(Node& node, Function* function) {
-  return [&node, function]<typename Response>(const UnaryContext& context, auto request,
-                                              Reply<Response> reply) {
-    const absl::StatusOr<std::shared_ptr<Client>> client = FindClient(node, context);
-    if (!client.ok()) return reply(client.status());
-    const Caller caller = {node, *client, context.over.get_token()};
-    Invoke(function, caller, request,
-           Reply<Response>([waiting = std::make_unique<WaitingCall>(caller.client, caller.hung_up),
-                            reply = std::move(reply)](absl::StatusOr<Response> response) mutable {
-             reply(std::move(response));
-           }));
+// Serves a unary method as the Call that has its request in `field`.
+Router::UnaryHandler AsCall(Node& node, const FieldDescriptor* field) {
+  const FieldDescriptor* const answer = v1::Result::descriptor()->FindFieldByName(field->name());
+  return [&node, field, answer](const Router::CallPtr& incoming, Message& request,
+                                std::shared_ptr<void> share) {
+    const absl::StatusOr<std::shared_ptr<Client>> client = FindClient(node, *incoming);
+    if (!client.ok()) return incoming->Finish(client.status());
+    v1::Call call;
+    request.GetReflection()->Swap(&request, call.GetReflection()->MutableMessage(&call, field));
+    const Caller caller = {node, *client, incoming->over.get_token()};
+    Dispatch(caller, call,
+             [incoming, answer, share, budget = caller.client->transfer_budget(),
+              waiting = std::make_unique<WaitingCall>(caller.client, caller.hung_up)](
+                 const v1::Result& result) {
+               if (result.has_error()) return incoming->Finish(FromProto(result.error()));
+               incoming->Finish(result.GetReflection()->GetMessage(result, answer), budget);
+             });
   };
 }
 
-void AddSubmit(Router& router, v1::Clients::AsyncService& service, Node& node) {
-  router.AddMethod([&router, &service, &node](grpc::ServerCompletionQueue* queue) {
-    const auto call = std::make_shared<SubmitStream>(node);
-    return Router::Acceptance{
-        .post =
-            [&service, call, queue](void* tag) {
-              service.RequestSubmit(&call->context(), &call->stream(), queue, queue, tag);
-            },
-        .serve =
-            [&router, &node, call](QueueHold hold) {
-              const absl::Status admitted = router.Admit(call->context());
-              call->Serve(admitted.ok() ? FindClient(node, call->context()) : admitted,
-                          std::move(hold));
-            }};
-  });
+const Router::Method& MethodOf(const FieldDescriptor& field) {
+  const google::protobuf::ServiceDescriptor& service = *field.message_type()->file()->service(0);
+  return *service.FindMethodByName(
+      std::string(absl::StripSuffix(field.message_type()->name(), "Request")));
 }
 
 }  // namespace
 
 void AddClientServices(Router& router, Node& node) {
-  const std::tuple services = std::tie(
-      router.AddService<v1::Clients>(), router.AddService<v1::Tensors>(),
-      router.AddService<v1::Tasks>(), router.AddService<v1::Ops>(), router.AddService<v1::Groups>(),
-      router.AddService<v1::Gpus>(), router.AddService<v1::Weights>());
-
-  auto& clients = std::get<v1::Clients::AsyncService&>(services);
-  router.AddUnary(clients, &v1::Clients::AsyncService::RequestConnect,
-                  [&node](const grpc::ServerContext&, const v1::ConnectRequest& request,
-                          Reply<v1::ConnectResponse> reply) { reply(Connect(node, request)); });
-  AddSubmit(router, clients, node);
-
-#define FERRY_ADD_UNARY(service, method, field)                   \
-  router.AddUnary(std::get<v1::service::AsyncService&>(services), \
-                  &v1::service::AsyncService::Request##method, ForClient(node, ops::method));
-  FERRY_CLIENT_CALLS(FERRY_ADD_UNARY)
-#undef FERRY_ADD_UNARY
+  router.AddUnary<v1::ConnectRequest, v1::ConnectResponse>(
+      "ferry.v1.Clients.Connect",
+      [&node](const v1::ConnectRequest& request, const auto&, Reply<v1::ConnectResponse> reply) {
+        reply(Connect(node, request));
+      });
+  const google::protobuf::Descriptor& calls = *v1::Call::descriptor();
+  router.AddStream(*calls.file()->service(0)->FindMethodByName("Submit"),
+                   [&node](const Router::CallPtr& call) {
+                     const absl::StatusOr<std::shared_ptr<Client>> client = FindClient(node, *call);
+                     if (!client.ok()) return call->Finish(client.status());
+                     std::make_shared<SubmitStream>(node, *client, call)->Serve();
+                   });
+  const google::protobuf::OneofDescriptor& requests = *calls.FindOneofByName("request");
+  for (int i = 0; i < requests.field_count(); ++i) {
+    router.AddUnary(MethodOf(*requests.field(i)), AsCall(node, requests.field(i)));
+  }
 }
 
 }  // namespace ferry::server

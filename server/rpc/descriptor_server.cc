@@ -6,47 +6,37 @@
 
 #include "core/wire.h"
 #include "proto/clients.pb.h"
-#include "server/runtime/log.h"
 
 namespace ferry::server {
 
-absl::StatusOr<std::unique_ptr<DescriptorServer>> DescriptorServer::Start(const std::string& path,
-                                                                          EventLoop& loop,
-                                                                          ClientRegistry& clients) {
-  FERRY_ASSIGN_OR_RETURN(UniqueFd listener, ListenForPackets(path));
-  std::unique_ptr<DescriptorServer> server(
-      new DescriptorServer(std::move(listener), loop, clients));
-  FERRY_RETURN_IF_ERROR(server->Listen());
-  return server;
+namespace {
+
+absl::Status Respond(int socket, const absl::Status& outcome, int fd = -1) {
+  v1::DescriptorResponse response;
+  *response.mutable_error() = ToProto(outcome);
+  return SendPacket(socket, response.SerializeAsString(), fd);
 }
 
-absl::Status DescriptorServer::Listen() {
-  return loop_.Watch(listener_.get(), [this] { Accept(); });
+}  // namespace
+
+DescriptorServer::DescriptorServer(Listener listener, EventLoop& loop, ClientRegistry& clients)
+    : listener_(std::move(listener)), loop_(loop), clients_(clients) {
+  listener_.Start(loop, std::bind_front(&DescriptorServer::Accept, this));
 }
 
-void DescriptorServer::Accept() {
+void DescriptorServer::Accept(UniqueFd socket, const absl::Status& refusal) {
+  if (!refusal.ok()) return Respond(socket.get(), refusal).IgnoreError();
   const auto connection = std::make_shared<Connection>();
-  connection->socket =
-      UniqueFd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (connection->socket.valid()) {
-    // On failure the socket closes, which tells the client.
-    loop_.Watch(connection->socket.get(), [this, connection] { Answer(connection); }).IgnoreError();
-  } else if (errno != EAGAIN) {
-    // Out of descriptors, most likely. The listener stays readable, so pause and do not spin.
-    LogWarning("%s", ErrnoError("cannot accept a local client").message());
-    loop_.Unwatch(listener_.get());
-    loop_.After(absl::Seconds(1), [this] { Listen().IgnoreError(); });
-  }
+  connection->socket = std::move(socket);
+  // On failure the socket closes, which tells the client.
+  loop_.Watch(connection->socket.get(), [this, connection] { Answer(connection); }).IgnoreError();
 }
 
 void DescriptorServer::Answer(const std::shared_ptr<Connection>& connection) {
   absl::StatusOr<Packet> packet = ReceivePacket(connection->socket.get());
   if (!packet.ok()) return Drop(*connection, "its connection closed");
   const absl::StatusOr<UniqueFd> fd = Serve(connection, *std::move(packet));
-  v1::DescriptorResponse response;
-  *response.mutable_error() = ToProto(fd.status());
-  if (!SendPacket(connection->socket.get(), response.SerializeAsString(), fd.ok() ? fd->get() : -1)
-           .ok()) {
+  if (!Respond(connection->socket.get(), fd.status(), fd.ok() ? fd->get() : -1).ok()) {
     Drop(*connection, "it stopped reading its descriptor socket");
   }
 }

@@ -6,6 +6,7 @@
 #include "core/unique_fd.h"
 #include "core/unix_socket.h"
 #include "server/exec/client_registry.h"
+#include "server/rpc/listener.h"
 #include "server/runtime/event_loop.h"
 
 namespace ferry::server {
@@ -15,9 +16,7 @@ namespace ferry::server {
 // stopped before this is destroyed.
 class DescriptorServer {
  public:
-  static absl::StatusOr<std::unique_ptr<DescriptorServer>> Start(const std::string& path,
-                                                                 EventLoop& loop,
-                                                                 ClientRegistry& clients);
+  DescriptorServer(Listener listener, EventLoop& loop, ClientRegistry& clients);
 
  private:
   struct Connection {
@@ -27,16 +26,12 @@ class DescriptorServer {
     std::shared_ptr<void> keep_active;
   };
 
-  DescriptorServer(UniqueFd listener, EventLoop& loop, ClientRegistry& clients)
-      : listener_(std::move(listener)), loop_(loop), clients_(clients) {}
-
-  absl::Status Listen();
-  void Accept();
+  void Accept(UniqueFd socket, const absl::Status& refusal);
   void Answer(const std::shared_ptr<Connection>& connection);
   absl::StatusOr<UniqueFd> Serve(const std::shared_ptr<Connection>& connection, Packet packet);
   void Drop(Connection& connection, const std::string& cause);
 
-  const UniqueFd listener_;
+  Listener listener_;
   EventLoop& loop_;
   ClientRegistry& clients_;
 };

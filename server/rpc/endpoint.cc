@@ -6,8 +6,10 @@
 #include "grpc/support/log.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
 #include "proto/grpc_health.pb.h"
 #include "server/rpc/router.h"
 #include "server/runtime/log.h"
@@ -28,43 +30,68 @@ void ConfigureGrpcOnce() {
   });
 }
 
-}  // namespace
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const EndpointOptions& options) {
+  if (!options.tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions tls(
+      options.tls->ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+      : options.admits_anonymous_clients
+          ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+          : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  tls.pem_root_certs = options.tls->ca;
+  tls.pem_key_cert_pairs = {{options.tls->key, options.tls->cert}};
+  return grpc::SslServerCredentials(tls);
+}
 
-Endpoint::Endpoint() = default;
-
-absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Bind(
-    const EndpointOptions& options, const std::function<void(Router&)>& add_services) {
-  ConfigureGrpcOnce();
-  std::unique_ptr<Endpoint> endpoint(new Endpoint());
-  grpc::ServerBuilder builder;
-  builder.AddListeningPort(options.target, grpc::InsecureServerCredentials(), &endpoint->port_);
+void SetLimits(grpc::ServerBuilder& builder, int64_t buffer_bytes) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // By default a second daemon would share the port, and get half of the calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // The threads are those of reflection, which takes one for each open call.
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(buffer_bytes).SetMaxThreads(32));
   // Clients ping to notice a frozen daemon.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+  // A stranger who says nothing, or a peer that has vanished, does not keep its descriptor.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 120'000);
+}
 
-  endpoint->router_ = std::make_unique<Router>(builder, options.token);
-  add_services(*endpoint->router_);
-  endpoint->server_ = builder.BuildAndStart();
-  if (endpoint->server_ == nullptr) {
-    return absl::UnavailableError("the address is in use, or is not one of this node's");
+}  // namespace
+
+Endpoint::Endpoint(Listener listener, const EndpointOptions& options, Budget& overhead,
+                   const std::function<void(Router&)>& add_services)
+    : listener_(std::move(listener)) {
+  ConfigureGrpcOnce();
+  grpc::ServerBuilder builder;
+  SetLimits(builder, overhead.limit());
+  acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      CredentialsOf(options));
+  const Gatekeeper gatekeeper = {options.token, options.tls && !options.tls->ca.empty()};
+  if (options.token) {
+    std::vector<decltype(gatekeeper.NewInterceptor())> interceptors;
+    interceptors.push_back(gatekeeper.NewInterceptor());
+    builder.experimental().SetInterceptorCreators(std::move(interceptors));
   }
-  return endpoint;
+  router_ = std::make_unique<Router>(builder, gatekeeper, overhead);
+  add_services(*router_);
+  server_ = builder.BuildAndStart();
 }
 
 Endpoint::~Endpoint() {
-  if (server_ != nullptr) {
-    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
-  }
+  listener_.reset();
+  server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
   router_->Stop();
   router_->Run();
   threads_.clear();
 }
 
-void Endpoint::Serve() {
+void Endpoint::Serve(EventLoop& loop) {
   router_->StartAccepting();
+  listener_->Start(loop, [acceptor = acceptor_](UniqueFd connection, const absl::Status& refusal) {
+    if (!refusal.ok()) return;
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters accepted;
+    accepted.fd = connection.release();
+    acceptor->HandleNewConnection(&accepted);
+  });
   for (int i = 0; i < kThreadCount; ++i) threads_.emplace_back([this] { router_->Run(); });
 }
 

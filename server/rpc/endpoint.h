@@ -7,33 +7,40 @@
 #include <thread>
 #include <vector>
 
-#include "core/status.h"
+#include "core/tls.h"
+#include "server/memory/budget.h"
+#include "server/rpc/listener.h"
 
 namespace grpc {
 class Server;
+namespace experimental {
+class ExternalConnectionAcceptor;
 }
+}  // namespace grpc
 
 namespace ferry::server {
 
 class Router;
 
 struct EndpointOptions {
-  std::string target;  // In gRPC's syntax.
   std::optional<std::string> token;
+  // With an authority, callers must show a certificate that it has signed.
+  std::optional<TlsKeys> tls;
+  bool admits_anonymous_clients = false;  // Then only daemons must.
 };
 
 // One address on which the daemon serves gRPC, health and reflection included. Each has its own
 // gRPC server, so that a call's origin is never inferred from a string.
 class Endpoint {
  public:
-  // Binds the address. Calls queue up until Serve().
-  static absl::StatusOr<std::unique_ptr<Endpoint>> Bind(
-      const EndpointOptions& options, const std::function<void(Router&)>& add_services);
+  Endpoint(Listener listener, const EndpointOptions& options, Budget& overhead,
+           const std::function<void(Router&)>& add_services);
 
   // Waits for calls in progress, so whatever holds their replies must have answered.
   ~Endpoint();
 
-  void Serve();
+  // Connections queue up until then.
+  void Serve(EventLoop& loop);
 
   // For health checks that name `service`.
   void ReportHealth(const std::string& service, bool serving);
@@ -41,12 +48,9 @@ class Endpoint {
   // Makes all health checks answer NOT_SERVING.
   void ReportStopping();
 
-  int port() const { return port_; }
-
  private:
-  Endpoint();
-
-  int port_ = 0;
+  std::optional<Listener> listener_;
+  std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<Router> router_;
   std::unique_ptr<grpc::Server> server_;
   std::vector<std::jthread> threads_;

@@ -26,13 +26,14 @@ struct OpenCall {
   grpc::Status status;
 };
 
-std::shared_ptr<v1::Peer::Stub> NewStub(const HostPort& address) {
+std::shared_ptr<v1::Peer::Stub> NewStub(
+    const HostPort& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  return v1::Peer::NewStub(grpc::CreateCustomChannel(
-      "dns:///" + address.ToString(), grpc::InsecureChannelCredentials(), arguments));
+  return v1::Peer::NewStub(
+      grpc::CreateCustomChannel("dns:///" + address.ToString(), credentials, arguments));
 }
 
 absl::StatusOr<v1::PeerResponse> Outcome(OpenCall& call) {
@@ -73,6 +74,7 @@ struct GrpcPeerControl::State {
   }
 
   std::optional<std::string> token;
+  std::shared_ptr<grpc::ChannelCredentials> credentials;
   grpc::CompletionQueue queue;
   std::thread thread;
 
@@ -82,9 +84,13 @@ struct GrpcPeerControl::State {
   bool stopped = false;
 };
 
-GrpcPeerControl::GrpcPeerControl(std::optional<std::string> token)
+GrpcPeerControl::GrpcPeerControl(std::optional<std::string> token,
+                                 const std::optional<TlsKeys>& tls)
     : state_(std::make_unique<State>()) {
   state_->token = std::move(token);
+  state_->credentials =
+      tls ? grpc::SslCredentials({tls->ca.empty() ? tls->cert : tls->ca, tls->key, tls->cert})
+          : grpc::InsecureChannelCredentials();
   state_->thread = std::thread(&State::Run, state_.get());
 }
 
@@ -102,7 +108,7 @@ void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
     return reply(absl::UnavailableError("this daemon is shutting down"));
   }
   std::shared_ptr<v1::Peer::Stub>& stub = state_->stubs[address];
-  if (stub == nullptr) stub = NewStub(*host_port);
+  if (stub == nullptr) stub = NewStub(*host_port, state_->credentials);
   auto* call = new OpenCall{address, timeout, std::move(reply), stub};  // Run() deletes it.
   state_->open.insert(call);
   call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));

@@ -4,13 +4,15 @@
 #include <optional>
 #include <string>
 
+#include "core/tls.h"
 #include "server/cluster/peer_control.h"
 
 namespace ferry::server {
 
 class GrpcPeerControl : public PeerControl {
  public:
-  explicit GrpcPeerControl(std::optional<std::string> token);
+  // With keys but no authority, it trusts the certificates of its own chain.
+  GrpcPeerControl(std::optional<std::string> token, const std::optional<TlsKeys>& tls);
   ~GrpcPeerControl() override;
 
   void Call(const std::string& address, v1::PeerRequest request, absl::Duration timeout,

@@ -1,62 +1,82 @@
 #include "server/rpc/router.h"
 
-#include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
-#include "core/secret.h"
-#include "core/text.h"
+#include "absl/strings/str_cat.h"
+#include "grpcpp/impl/service_type.h"
+#include "grpcpp/server_builder.h"
 
 namespace ferry::server {
 
-grpc::Status ToGrpcStatus(const absl::Status& status, grpc::ServerContext& context) {
-  // Both travel as metadata, of which clients accept 8 KiB, and percent-encoding triples the text.
-  constexpr size_t kMaxMessageBytes = 1800;
-  constexpr size_t kMaxRanksListed = 256;
-  if (const std::vector<int> ranks = RanksAtFault(status); !ranks.empty()) {
-    context.AddTrailingMetadata(
-        "ferry-ranks", absl::StrJoin(absl::MakeSpan(ranks).subspan(0, kMaxRanksListed), ","));
+// What the code generator would write, for methods that are all streams of bytes.
+class Router::Service : public grpc::Service {
+ public:
+  int Add(const char* path) {
+    AddMethod(new grpc::internal::RpcServiceMethod(path, grpc::internal::RpcMethod::BIDI_STREAMING,
+                                                   nullptr));
+    MarkMethodAsync(count_);
+    return count_++;
   }
-  return {static_cast<grpc::StatusCode>(status.code()),
-          Printable(status.message(), kMaxMessageBytes)};
-}
 
-absl::string_view MetadataValue(const grpc::ServerContext& context, absl::string_view key) {
-  const auto entry = context.client_metadata().find(grpc::string_ref(key.data(), key.size()));
-  if (entry == context.client_metadata().end()) return {};
-  return {entry->second.data(), entry->second.size()};
-}
+  void Request(int index, IncomingCall& call, void* tag) {
+    RequestAsyncBidiStreaming(index, &call.context, &call.stream, call.queue.get(),
+                              call.queue.get(), tag);
+  }
 
-Router::Router(grpc::ServerBuilder& builder, std::optional<std::string> token)
+ private:
+  int count_ = 0;
+};
+
+Router::Router(grpc::ServerBuilder& builder, Gatekeeper gatekeeper, Budget& overhead)
     : builder_(&builder),
-      token_(std::move(token)),
+      gatekeeper_(std::move(gatekeeper)),
+      overhead_(overhead),
       queue_(builder.AddCompletionQueue()),
-      hold_(queue_.get(), [](grpc::ServerCompletionQueue* queue) { queue->Shutdown(); }) {}
+      open_queue_(queue_.get(), [](grpc::ServerCompletionQueue* queue) { queue->Shutdown(); }) {}
 
-absl::Status Router::Admit(const grpc::ServerContext& context) const {
-  absl::string_view offered = MetadataValue(context, kTokenKey);
-  if (!token_ || (absl::ConsumePrefix(&offered, kTokenPrefix) && SecretsEqual(offered, *token_))) {
-    return absl::OkStatus();
-  }
-  return absl::PermissionDeniedError(
-      "the token is missing or wrong; send the one in the daemon's --token_file, as the metadata "
-      "'authorization: Bearer TOKEN'");
+Router::~Router() = default;
+
+void Router::AddStream(const Method& method, StreamHandler handler) {
+  const std::string& name = method.service()->full_name();
+  std::unique_ptr<Service>& service = services_[name];
+  if (service == nullptr) builder_->RegisterService((service = std::make_unique<Service>()).get());
+  routes_.push_back(
+      {absl::StrCat("/", name, "/", method.name()), std::move(handler), service.get()});
+  routes_.back().index = service->Add(routes_.back().path.c_str());
+}
+
+void Router::AddUnary(const Method& method, UnaryHandler handler) {
+  const Message* const prototype =
+      google::protobuf::MessageFactory::generated_factory()->GetPrototype(method.input_type());
+  AddStream(method, [prototype, handler = std::move(handler)](const CallPtr& call) {
+    call->stream.Read(&call->received, Tag([prototype, &handler, call](bool ok) {
+      if (!ok) return call->Finish(InvalidArgument("the call has no request; send one"));
+      const std::unique_ptr<Message> request(prototype->New());
+      absl::StatusOr<std::shared_ptr<void>> share = call->Parse(*request, nullptr);
+      call->received.Clear();
+      share.ok() ? handler(call, *request, *std::move(share)) : call->Finish(share.status());
+    }));
+  });
 }
 
 void Router::StartAccepting() {
   builder_ = nullptr;
-  for (const Method& method : methods_) AcceptNext(method);
+  for (const Route& route : routes_) AcceptNext(route);
 }
 
-void Router::AcceptNext(const Method& method) {
-  Acceptance acceptance = method(queue_.get());
+void Router::AcceptNext(const Route& route) {
   const std::lock_guard lock(mutex_);
-  if (hold_ == nullptr) return;
-  acceptance.post(Tag([this, &method, hold = hold_, serve = std::move(acceptance.serve),
-                       tag = std::move(acceptance.tag_if_served)](bool ok) mutable {
-    if (!ok) return;  // The server is shutting down.
-    std::ignore = tag.release();
-    AcceptNext(method);
-    serve(std::move(hold));
-  }));
+  if (open_queue_ == nullptr) return;
+  const auto call = std::make_shared<IncomingCall>(overhead_, open_queue_);
+  // gRPC returns this tag only if the call does come.
+  auto over = std::make_unique<Completion>([call](bool) { call->over.request_stop(); });
+  call->context.AsyncNotifyWhenDone(over.get());
+  route.service->Request(
+      route.index, *call, Tag([this, &route, call, over = std::move(over)](bool ok) mutable {
+        if (!ok) return;  // The server is shutting down.
+        std::ignore = over.release();
+        AcceptNext(route);
+        const absl::Status refusal = gatekeeper_.Admit(call->context, route.path);
+        refusal.ok() ? route.handler(call) : call->Finish(refusal);
+      }));
 }
 
 void Router::Run() {
@@ -70,7 +90,7 @@ void Router::Run() {
 
 void Router::Stop() {
   const std::lock_guard lock(mutex_);
-  hold_ = nullptr;
+  open_queue_ = nullptr;
 }
 
 }  // namespace ferry::server

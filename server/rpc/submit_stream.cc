@@ -1,6 +1,7 @@
 #include "server/rpc/submit_stream.h"
 
 #include "core/limits.h"
+#include "grpcpp/alarm.h"
 #include "server/rpc/call_table.h"
 
 namespace ferry::server {
@@ -10,16 +11,18 @@ constexpr int64_t kMaxOutboxBytes = 32 * kMiB;
 // Under the 4 MiB that gRPC clients accept by default.
 constexpr int64_t kMaxBatchBytes = 2 * kMiB;
 
+// After this long with one batch, the thread goes back to the sockets, which gRPC reads only when
+// its queue is empty.
+constexpr std::chrono::milliseconds kLongestTurn(2);
+constexpr std::chrono::milliseconds kPauseAfterTurn(1);
+
 int64_t Footprint(const v1::Result& result) {
   return static_cast<int64_t>(result.ByteSizeLong() + sizeof(result));
 }
 
 }  // namespace
 
-void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client, QueueHold hold) {
-  hold_ = std::move(hold);
-  if (!client.ok()) return Close(client.status());
-  client_ = *std::move(client);
+void SubmitStream::Serve() {
   end_hook_ = client_->AddEndHook([weak = weak_from_this()](const std::string& cause) {
     if (const auto self = weak.lock()) self->Close(ClientEndedError(cause));
   });
@@ -28,6 +31,7 @@ void SubmitStream::Serve(absl::StatusOr<std::shared_ptr<Client>> client, QueueHo
 
 void SubmitStream::DispatchCalls() {
   Caller caller = {node_, client_};
+  const auto end_of_turn = EventLoop::Clock::now() + kLongestTurn;
   while (true) {
     {
       const std::lock_guard lock(mutex_);
@@ -36,9 +40,15 @@ void SubmitStream::DispatchCalls() {
       if (paused_) return;
       if (next_call_ == request_.calls_size()) {
         request_ = {};
+        request_share_ = nullptr;
         next_call_ = 0;
-        stream_.Read(&request_, Tag([self = shared_from_this()](bool ok) { self->OnRead(ok); }));
-        return;
+        return call_->stream.Read(&call_->received,
+                                  Tag([self = shared_from_this()](bool ok) { self->OnRead(ok); }));
+      }
+      if (next_call_ > 0 && EventLoop::Clock::now() > end_of_turn) {
+        const auto alarm = std::make_shared<grpc::Alarm>();
+        return alarm->Set(call_->queue.get(), std::chrono::system_clock::now() + kPauseAfterTurn,
+                          Tag([self = shared_from_this(), alarm](bool) { self->DispatchCalls(); }));
       }
       ++unanswered_;
       const uint64_t id = request_.calls(next_call_).id();
@@ -46,15 +56,22 @@ void SubmitStream::DispatchCalls() {
     }
     client_->Touch();
     Dispatch(caller, *request_.mutable_calls(next_call_++),
-             [self = shared_from_this()](v1::Result result) { self->OnResult(std::move(result)); });
+             [self = shared_from_this(), share = request_share_](v1::Result result) {
+               self->OnResult(std::move(result));
+             });
   }
 }
 
 void SubmitStream::OnRead(bool ok) {
-  if (ok) {
+  absl::StatusOr<std::shared_ptr<void>> share =
+      ok ? call_->Parse(request_, client_->transfer_budget()) : nullptr;
+  call_->received.Clear();
+  if (ok && share.ok()) {
+    request_share_ = *std::move(share);
     for (const uint64_t id : request_.cancelled_call_ids()) HangUp(id);
     return DispatchCalls();
   }
+  if (!share.ok()) Close(share.status());
   client_->RemoveEndHook(end_hook_);
   if (client_->options().end_with_stream) node_.clients.End(*client_, "its connection closed");
   Close(absl::OkStatus());
@@ -110,11 +127,10 @@ void SubmitStream::WriteOrFinish() {
     } while (!outbox_.empty() && batch_bytes + Footprint(outbox_.front()) <= kMaxBatchBytes);
     outbox_bytes_ -= batch_bytes;
     writing_ = true;
-    stream_.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));
+    call_->stream.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));
   } else if (closing_ && unanswered_ == 0) {
     finished_ = true;
-    stream_.Finish(ToGrpcStatus(*closing_, context_),
-                   Tag([self = shared_from_this(), hold = std::move(hold_)](bool) {}));
+    call_->Finish(*closing_);
   }
 }
 

@@ -6,29 +6,22 @@
 #include <mutex>
 #include <optional>
 
-#include "grpcpp/impl/codegen/proto_utils.h"
-#include "grpcpp/server_context.h"
-#include "grpcpp/support/async_stream.h"
 #include "proto/clients.pb.h"
 #include "server/ops/node.h"
-#include "server/rpc/router.h"
+#include "server/rpc/incoming_call.h"
 
 namespace ferry::server {
 
 // One Clients.Submit call. It reads calls in order, and writes results in batches as they come. It
-// stops reading while results pile up, so a client that never reads slows only itself. Pending gRPC
-// operations and unanswered calls keep it alive.
+// stops reading while results pile up, and gives way to others in a long batch, so a client that
+// floods or never reads slows only itself. Pending gRPC operations and unanswered calls keep it
+// alive.
 class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
  public:
-  using Stream = grpc::ServerAsyncReaderWriter<v1::SubmitResponse, v1::SubmitRequest>;
+  SubmitStream(Node& node, std::shared_ptr<Client> client, std::shared_ptr<IncomingCall> call)
+      : node_(node), client_(std::move(client)), call_(std::move(call)) {}
 
-  explicit SubmitStream(Node& node) : node_(node) {}
-
-  grpc::ServerContext& context() { return context_; }
-  Stream& stream() { return stream_; }
-
-  // Once the call has arrived: serves the client, or ends the call with the error.
-  void Serve(absl::StatusOr<std::shared_ptr<Client>> client, QueueHold hold);
+  void Serve();
 
  private:
   void DispatchCalls();
@@ -40,14 +33,13 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   void WriteOrFinish();  // Needs the lock.
 
   Node& node_;
-  grpc::ServerContext context_;
-  Stream stream_{&context_};
-  std::shared_ptr<Client> client_;
+  const std::shared_ptr<Client> client_;
+  const std::shared_ptr<IncomingCall> call_;
   uint64_t end_hook_ = 0;
-  QueueHold hold_;
 
   // Used by one thread at a time: the one that is dispatching.
   v1::SubmitRequest request_;
+  std::shared_ptr<void> request_share_;
   int next_call_ = 0;
 
   std::mutex mutex_;

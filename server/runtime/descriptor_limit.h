@@ -1,11 +1,18 @@
 #pragma once
 
-#include "core/status.h"
+#include "absl/status/status.h"
 
+// Shares out the descriptors that the process may open, so that no one use can starve the others.
 namespace ferry::server {
 
-// Refuses `count` more descriptors for arenas or links if they would eat into the quarter of the
-// limit that is kept for connections. gRPC stops listening for good after one failed accept.
+// Refuses `count` more for arenas or links if they would eat into the last quarter.
 absl::Status CheckDescriptorsToSpare(int count);
+
+// Refuses a connection that has just been accepted, if it has one of the last few. The clients that
+// are here already need those, and so do calls to other daemons.
+absl::Status CheckRoomForConnection(int fd);
+
+// Anyone may open these, token or not.
+int MostTcpConnections();
 
 }  // namespace ferry::server

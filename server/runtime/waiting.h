@@ -39,6 +39,14 @@ class Outcome {
     return *state_->result;
   }
 
+  // The end of the time counts as a stop request.
+  Result AwaitFor(absl::Duration time) const {
+    std::unique_lock lock(state_->mutex);
+    state_->arrived.wait_for(lock, absl::ToChronoNanoseconds(time),
+                             [&] { return state_->result.has_value(); });
+    return state_->result.value_or(StoppedWaitingError());
+  }
+
  private:
   struct State {
     std::mutex mutex;

@@ -13,11 +13,15 @@
 #include "core/text.h"
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
+#include "gloo/transport/tcp/context.h"
 #include "gloo/transport/tcp/device.h"
+#include "gloo/transport/tcp/pair.h"
 #include "server/runtime/descriptor_limit.h"
 
 namespace ferry::server {
 namespace {
+
+namespace tcp = gloo::transport::tcp;
 
 using Buffer = gloo::transport::UnboundBuffer;
 using Buffers = std::vector<std::unique_ptr<Buffer>>;
@@ -38,10 +42,37 @@ absl::Status OnLink(int node, Work work) {
   }
 }
 
+// Gloo's own thread reads the sockets, and throws at bytes that make no sense, which would end the
+// process. This ends only the link.
+class GuardedPair : public tcp::Pair {
+ public:
+  using tcp::Pair::Pair;
+  ~GuardedPair() override { close(); }  // So that no event comes to half of an object.
+
+  void handleEvents(int events) override {
+    try {
+      tcp::Pair::handleEvents(events);
+    } catch (const std::exception& error) {
+      const std::lock_guard lock(m_);
+      if (state_ != CLOSED) signalException(std::string("it sent nonsense: ") + error.what());
+    }
+  }
+};
+
+class GuardedContext : public tcp::Context {
+ public:
+  using tcp::Context::Context;
+
+  std::unique_ptr<gloo::transport::Pair>& createPair(int node) override {
+    return pairs_[node] = std::make_unique<GuardedPair>(this, device_.get(), node, getTimeout());
+  }
+};
+
 class GlooTransport : public Transport {
  public:
-  GlooTransport(gloo::transport::Device& device, int node, int node_count)
-      : context_(device.createContext(node, node_count)) {
+  GlooTransport(const std::shared_ptr<gloo::transport::Device>& device, int node, int node_count)
+      : context_(std::make_shared<GuardedContext>(std::static_pointer_cast<tcp::Device>(device),
+                                                  node, node_count)) {
     context_->setTimeout(kConnectTimeout);
     addresses_.resize(node_count);
     for (int other = 0; other < node_count; ++other) {
@@ -142,7 +173,7 @@ std::shared_ptr<gloo::transport::Device> NewDevice(const std::string& host, Traf
   const auto make = [&] {
     const sched_param none = {};
     if (traffic == Traffic::kBulk) pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
-    return gloo::transport::tcp::CreateDevice(host.c_str());
+    return tcp::CreateDevice(host.c_str());
   };
   return traffic == Traffic::kBulk ? std::async(std::launch::async, make).get() : make();
 }
@@ -163,7 +194,7 @@ TransportFactory GlooTransportFactory(std::string host, Traffic traffic) {
       if (device == nullptr) {
         shared->device = device = NewDevice(host, traffic);
       }
-      return std::make_shared<GlooTransport>(*device, node, node_count);
+      return std::make_shared<GlooTransport>(device, node, node_count);
     } catch (const std::exception& error) {
       return absl::UnavailableError(absl::StrFormat(
           "Gloo cannot listen on %s (%s); set --advertise to an address of this node", Quote(host),

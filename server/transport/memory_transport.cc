@@ -5,28 +5,44 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <set>
-#include <tuple>
+
+#include "absl/strings/numbers.h"
+#include "core/status.h"
 
 namespace ferry::server {
 namespace {
 
 struct Network {
-  using Route = std::tuple<int, int, uint64_t>;  // From, to and tag.
+  // By sending node and tag.
+  using Inbox = std::map<std::pair<int, uint64_t>, std::deque<std::vector<std::byte>>>;
 
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<Route, std::deque<std::vector<std::byte>>> messages;
-  std::set<int> closed_nodes;
+  std::map<int, Inbox> open;  // By address.
+  int address_count = 0;
 };
 
 class MemoryTransport : public Transport {
  public:
-  MemoryTransport(std::shared_ptr<Network> network, int node, int node_count)
-      : network_(std::move(network)), node_(node), node_count_(node_count) {}
+  MemoryTransport(std::shared_ptr<Network> network, Fit fit, int node, int node_count)
+      : network_(std::move(network)), fit_(fit), node_(node), addresses_(node_count) {
+    const std::lock_guard lock(network_->mutex);
+    network_->open[address_ = ++network_->address_count];
+  }
+  ~MemoryTransport() override { Abort(); }
 
-  std::vector<std::string> Addresses() override { return std::vector<std::string>(node_count_); }
-  absl::Status Connect(const std::vector<std::string>&) override { return absl::OkStatus(); }
+  std::vector<std::string> Addresses() override {
+    return std::vector(addresses_.size(), std::to_string(address_));
+  }
+
+  absl::Status Connect(const std::vector<std::string>& addresses) override {
+    for (size_t node = 0; node < addresses_.size(); ++node) {
+      if (!absl::SimpleAtoi(addresses[node], &addresses_[node])) {
+        return absl::UnavailableError("that is no address");
+      }
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
                         absl::Span<const Receive> receives, absl::Duration timeout) override {
@@ -37,7 +53,7 @@ class MemoryTransport : public Transport {
 
   void Abort() override {
     const std::lock_guard lock(network_->mutex);
-    network_->closed_nodes.insert(node_);
+    network_->open.erase(address_);
     network_->changed.notify_all();
   }
 
@@ -45,19 +61,23 @@ class MemoryTransport : public Transport {
   absl::Status Exchange(uint64_t tag, absl::Span<const Send> sends,
                         absl::Span<const Receive> receives, absl::Duration timeout) {
     std::unique_lock lock(network_->mutex);
-    const std::set<int>& closed = network_->closed_nodes;
-    if (closed.contains(node_)) return absl::CancelledError("the links were aborted");
+    auto& open = network_->open;
+    if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
     for (const Send& send : sends) {
-      network_->messages[{node_, send.node, tag}].emplace_back(send.data, send.data + send.size);
+      if (!open.contains(addresses_[send.node])) continue;
+      open[addresses_[send.node]][{node_, tag}].emplace_back(send.data, send.data + send.size);
     }
     network_->changed.notify_all();
     for (const Receive& receive : receives) {
-      auto& queue = network_->messages[{receive.node, node_, tag}];
+      const std::pair route(receive.node, tag);
       network_->changed.wait_for(lock, absl::ToChronoMilliseconds(timeout), [&] {
-        return !queue.empty() || closed.contains(node_) || closed.contains(receive.node);
+        return !open.contains(address_) || !open.contains(addresses_[receive.node]) ||
+               !open[address_][route].empty();
       });
-      if (closed.contains(node_)) return absl::CancelledError("the links were aborted");
-      if (queue.empty() || std::ssize(queue.front()) != receive.size) {
+      if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
+      auto& queue = open[address_][route];
+      if (queue.empty() || std::ssize(queue.front()) > receive.size ||
+          (fit_ == Fit::kExact && std::ssize(queue.front()) < receive.size)) {
         return WithRanksAtFault(absl::UnavailableError("no message, or one of another size"),
                                 {receive.node});
       }
@@ -68,15 +88,17 @@ class MemoryTransport : public Transport {
   }
 
   const std::shared_ptr<Network> network_;
+  const Fit fit_;
   const int node_;
-  const int node_count_;
+  int address_ = 0;
+  std::vector<int> addresses_;  // By node.
 };
 
 }  // namespace
 
-TransportFactory MemoryTransportFactory() {
-  return [network = std::make_shared<Network>()](int node, int node_count) {
-    return std::make_shared<MemoryTransport>(network, node, node_count);
+TransportFactory MemoryTransportFactory(Fit fit) {
+  return [network = std::make_shared<Network>(), fit](int node, int node_count) {
+    return std::make_shared<MemoryTransport>(network, fit, node, node_count);
   };
 }
 

@@ -4,8 +4,10 @@
 
 namespace ferry::server {
 
-// For tests: transports between threads of one process. Those of one factory form one network.
-// Sizes that do not match are an error here, and not a crash.
-TransportFactory MemoryTransportFactory();
+// Whether a message that is shorter than its receive is an error, which Gloo would not report.
+enum class Fit { kExact, kAtMost };
+
+// For tests: links among threads. The transports of one factory can connect to each other.
+TransportFactory MemoryTransportFactory(Fit fit = Fit::kExact);
 
 }  // namespace ferry::server

@@ -48,8 +48,8 @@ class Transport {
   virtual absl::Status Connect(const std::vector<std::string>& addresses) = 0;
 
   // Runs all the transfers at once, and returns when all have ended. Between two nodes, those of
-  // one tag match in order, and a message must fit its receive: a longer one kills the receiving
-  // process, and a shorter one is taken without a word.
+  // one tag match in order, and a message must fit its receive: a longer one breaks the link,
+  // and a shorter one is taken without a word.
   virtual absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
                                 absl::Span<const Receive> receives, absl::Duration timeout) = 0;
 

@@ -77,6 +77,17 @@ TEST_P(TransportTest, ATimeoutBlamesTheSilentNode) {
               BlamesRanks(std::vector{2}));
 }
 
+TEST_P(TransportTest, AMessageThatIsTooLongBreaksOnlyTheLink) {
+  const Bytes sent(16);
+  Bytes own(16, kGuard);
+  auto sending = std::async(std::launch::async, [&] {
+    return nodes_[1]->Transfer(7, {{0, sent.data(), 16}}, {}, kPatience);
+  });
+  EXPECT_THAT(nodes_[0]->Transfer(7, {}, {{1, own.data(), 8}}, absl::Seconds(1)),
+              BlamesRanks(std::vector{1}));
+  EXPECT_TRUE(SameBytes(own, Bytes(16, kGuard)));
+}
+
 TEST(GlooTransportTest, NamesTheFlagWhenItCannotListen) {
   // An address that is reserved for documentation. Gloo only tries to bind it.
   EXPECT_THAT(GlooTransportFactory("192.0.2.1")(0, 2),

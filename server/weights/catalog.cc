@@ -40,17 +40,29 @@ void Catalog::Serve(const Request& request, WeightsReply reply) {
 absl::Status Catalog::Record(const ModelName& name, const Request& request) {
   Ledger& ledger = ModelOf(name).ledger;
   if (request.has_offer()) return Offer(name, request.offer());
+  if (request.has_restore()) return Restore(name, request.restore());
   if (request.has_withdraw()) {
     ledger.Withdraw(request.withdraw().shard_id());
   } else if (request.has_publisher_ended()) {
     ledger.OnPublisherEnded(request.publisher_ended(), Clock::now());
   } else {
-    const v1::Manifest& manifest = request.restore().manifest();
-    const auto holder =
-        std::ranges::find(manifest.holders(), request.restore().holder_id(), &v1::Member::id);
-    if (holder == manifest.holders().end()) return InvalidArgument("the request is malformed");
-    ledger.Restore(manifest, HolderOf(*holder).member);
+    ledger.OnDiskReport(request.disk_report());
   }
+  return absl::OkStatus();
+}
+
+absl::Status Catalog::Restore(const ModelName& name, const Request::Restore& request) {
+  const auto& holders = request.manifest().holders();
+  const auto holder = std::ranges::find(holders, request.holder_id(), &v1::Member::id);
+  const auto has_holder = [&](const v1::Manifest::Shard& shard) {
+    return shard.holder() >= 0 && shard.holder() < holders.size();
+  };
+  if (holder == holders.end() || !std::ranges::all_of(request.manifest().shards(), has_holder)) {
+    return InvalidArgument("the request is malformed");
+  }
+  HolderOf(*holder);
+  ModelOf(name).ledger.Restore(request.manifest(), static_cast<int>(holder - holders.begin()),
+                               request.on_disk());
   return absl::OkStatus();
 }
 
@@ -91,7 +103,7 @@ absl::Status Catalog::Hold(const ModelName& name, const Request::Find& request,
 }
 
 // Answers the readers that need wait no longer, and sets the alarm for the next deadline.
-void Catalog::Review(const ModelName& name, Deferred& after) {
+void Catalog::Review(ModelName name, Deferred& after) {
   Model& model = ModelOf(name);
   const Clock::time_point now = Clock::now();
   Clock::time_point next = model.ledger.Expire(now);
@@ -121,6 +133,10 @@ void Catalog::Review(const ModelName& name, Deferred& after) {
   });
 
   loop_.Cancel(model.alarm);
+  if (model.readers.empty() && model.ledger.is_blank()) {
+    models_.erase(name);
+    return;
+  }
   if (next == Clock::time_point::max()) return;
   model.alarm = loop_.After(absl::FromChrono(next - now), [this, name] {
     Deferred later;
@@ -207,10 +223,16 @@ void Catalog::Forget(const v1::Member& member, const std::string& cause) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   if (const auto holder = holders_.extract(member.id())) holder.mapped().lost.request_stop();
-  for (auto& [name, model] : models_) {
+  for (auto next = models_.begin(); next != models_.end();) {
+    auto& [name, model] = *next++;
     model.ledger.OnHolderLost(member, cause);
     Review(name, after);
   }
+}
+
+int64_t Catalog::size() {
+  const std::lock_guard lock(mutex_);
+  return std::ssize(models_);
 }
 
 void Catalog::Stop() {

@@ -20,6 +20,9 @@ class Catalog {
   // Does not block.
   void Serve(const v1::CatalogRequest& request, WeightsReply reply);
 
+  // The models that it keeps anything for.
+  int64_t size();
+
   // Fails whatever waits, now and later.
   void Stop();
 
@@ -55,7 +58,8 @@ class Catalog {
   Model& ModelOf(const ModelName& name);
   Holder& HolderOf(const v1::Member& member);
   void Tell(const v1::Member& member, const v1::Verdict& verdict, Done on_first_try = nullptr);
-  void Review(const ModelName& name, Deferred& after);
+  absl::Status Restore(const ModelName& name, const v1::CatalogRequest::Restore& request);
+  void Review(ModelName name, Deferred& after);
 
   void Check(const ModelName& name, const v1::Manifest& manifest);
   void Forget(const v1::Member& member, const std::string& cause);

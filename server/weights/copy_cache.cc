@@ -34,9 +34,11 @@ CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, u
 absl::StatusOr<std::shared_ptr<void>> CopyCache::TakeTurn(const ModelName& name,
                                                           const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  Gate& turns = models_[name].turns;
+  const std::shared_ptr<Gate> turns = models_[name].turns;
   lock.unlock();
-  return turns.Enter(stop);
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> turn, turns->Enter(stop));
+  return std::make_shared<std::pair<std::shared_ptr<Gate>, std::shared_ptr<void>>>(turns,
+                                                                                   std::move(turn));
 }
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyCache::Allocate(const ModelName& name,
@@ -76,12 +78,11 @@ void CopyCache::Hear(const v1::Verdict& verdict) {
            (verdict.dropped_model() ||
             std::ranges::count(verdict.retired_version_ids(), copy->version_id()) > 0);
   });
-  const auto model = models_.find(name);
-  const std::shared_ptr<Pool> pool =
-      model != models_.end() && verdict.dropped_model() ? std::move(model->second.pool) : nullptr;
+  const auto model =
+      verdict.dropped_model() ? models_.extract(name) : decltype(models_)::node_type();
   lock.unlock();
   dropped.clear();
-  if (pool != nullptr) pool->Close();
+  if (model && model.mapped().pool != nullptr) model.mapped().pool->Close();
 }
 
 bool CopyCache::EvictOne() {

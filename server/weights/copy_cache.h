@@ -56,7 +56,7 @@ class CopyCache {
 
  private:
   struct Model {
-    Gate turns{1};
+    std::shared_ptr<Gate> turns = std::make_shared<Gate>(1);
     std::shared_ptr<Pool> pool;
   };
 

@@ -105,8 +105,7 @@ absl::StatusOr<Fetcher::Fetched> Fetcher::FetchVersion(Job job, const v1::Want& 
   }
   absl::StatusOr<Fetched> fetched = Fill(job, stop);
   // The base may be what is damaged, or what the trainer wanted back.
-  const bool may_be_base =
-      absl::IsDataLoss(fetched.status()) || absl::IsUnavailable(fetched.status());
+  const bool may_be_base = absl::IsDataLoss(fetched.status()) || IsShardGone(fetched.status());
   return may_be_base && std::exchange(job.base, nullptr) != nullptr ? Fill(job, stop) : fetched;
 }
 

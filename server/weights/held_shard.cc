@@ -1,4 +1,5 @@
 #include "server/weights/held_shard.h"
+#include "absl/strings/match.h"
 
 namespace ferry::server {
 
@@ -25,6 +26,11 @@ absl::StatusOr<Sources> PinnedShards::AwaitSources(const std::stop_token& stop) 
 
 absl::Status ShardGoneError() {
   return absl::UnavailableError("it no longer has its shard; fetch a newer version");
+}
+
+bool IsShardGone(const absl::Status& status) {
+  return absl::IsUnavailable(status) &&
+         absl::EndsWith(status.message(), ShardGoneError().message());
 }
 
 }  // namespace ferry::server

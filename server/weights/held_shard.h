@@ -51,5 +51,7 @@ class PinnedShards {
 };
 
 absl::Status ShardGoneError();
+// Also if it has come from another daemon.
+bool IsShardGone(const absl::Status& status);
 
 }  // namespace ferry::server

@@ -7,14 +7,6 @@
 #include "server/runtime/log.h"
 
 namespace ferry::server {
-namespace {
-
-bool IsHolder(const v1::Manifest& manifest, uint64_t member_id) {
-  return std::ranges::count(manifest.holders(), member_id, &v1::Member::id) > 0;
-}
-
-}  // namespace
-
 std::vector<int> Ledger::Pending::MissingRanks() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < rank_count; ++rank) {
@@ -26,7 +18,7 @@ std::vector<int> Ledger::Pending::MissingRanks() const {
 std::optional<v1::Manifest> Ledger::Offer(Arrival arrival, Clock::time_point deadline) {
   const v1::ShardOffer offer = arrival.offer;
   last_serial_ = std::max(last_serial_, offer.last_serial());
-  if (IsPending(offer.shard_id()) || ConfirmIfCommitted(offer)) return std::nullopt;
+  if (IsPending(offer) || history_.ConfirmIfCommitted(offer)) return std::nullopt;
   if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
     Fail(offer, out->second);
@@ -83,24 +75,11 @@ absl::Status Ledger::CheckFits(const v1::ShardOffer& offer, const Pending& pendi
   return error;
 }
 
-bool Ledger::IsPending(uint64_t shard_id) const {
-  const auto is_it = [&](const auto& entry) { return entry.second.offer.shard_id() == shard_id; };
-  return std::ranges::any_of(
-      pending_, [&](const Pending& pending) { return std::ranges::any_of(pending.shards, is_it); });
-}
-
-// A holder that has missed the verdict offers its shard again.
-bool Ledger::ConfirmIfCommitted(const v1::ShardOffer& offer) {
-  for (auto& [serial, version] : versions_) {
-    const auto& shards = version.manifest.shards();
-    if (offer.rank() >= shards.size() || shards[offer.rank()].id() != offer.shard_id()) continue;
-    version.absences.erase(offer.holder().id());
-    v1::Verdict verdict = NewVerdict();
-    *verdict.mutable_committed() = version.manifest;
-    tell_(offer.holder(), verdict);
-    return true;
-  }
-  return false;
+bool Ledger::IsPending(const v1::ShardOffer& offer) const {
+  return std::ranges::any_of(pending_, [&](const Pending& pending) {
+    const auto shard = pending.shards.find(offer.rank());
+    return shard != pending.shards.end() && shard->second.offer.shard_id() == offer.shard_id();
+  });
 }
 
 v1::Manifest Ledger::ManifestOf(const Pending& pending) const {
@@ -118,6 +97,7 @@ v1::Manifest Ledger::ManifestOf(const Pending& pending) const {
   for (const auto& [rank, arrival] : pending.shards) {
     const v1::ShardOffer& offer = arrival.offer;
     if (info.metadata().empty()) info.set_metadata(offer.metadata());
+    if (offer.has_state_dir()) manifest.set_wants_saving(true);
     const auto [holder, is_new] = holders.try_emplace(offer.holder().id(), holders.size());
     if (is_new) *manifest.add_holders() = offer.holder();
     v1::Manifest::Shard& shard = *manifest.add_shards();
@@ -156,34 +136,7 @@ void Ledger::Conclude(v1::Manifest manifest, const absl::StatusOr<const VersionL
   runs_.OnCommit(info.version());
   last_failure_.clear();
   out_of_step_.clear();
-  versions_[last_serial_] = {manifest};
-  RetireAndTell(&manifest);
-}
-
-// Each holder hears of both at once, so that its trainer finds the room free when its wait ends.
-void Ledger::RetireAndTell(const v1::Manifest* committed) {
-  std::map<uint64_t, std::pair<v1::Member, v1::Verdict>> news;  // By holder.
-  const auto for_holder = [&](const v1::Member& holder) -> v1::Verdict& {
-    return news.try_emplace(holder.id(), holder, NewVerdict()).first->second.second;
-  };
-  if (committed != nullptr) {
-    for (const v1::Member& holder : committed->holders()) {
-      *for_holder(holder).mutable_committed() = *committed;
-    }
-  }
-  auto oldest_kept = versions_.end();
-  for (int wanted = std::max(versions_.rbegin()->second.manifest.keep(), 1);
-       wanted > 0 && oldest_kept != versions_.begin();) {
-    if ((--oldest_kept)->second.absences.empty()) --wanted;
-  }
-  for (; versions_.begin() != oldest_kept; versions_.erase(versions_.begin())) {
-    const v1::Manifest& retired = versions_.begin()->second.manifest;
-    for (const v1::Member& holder : retired.holders()) {
-      if (versions_.begin()->second.absences.contains(holder.id())) continue;
-      for_holder(holder).add_retired_version_ids(retired.info().id());
-    }
-  }
-  for (const auto& [id, entry] : news) tell_(entry.first, entry.second);
+  history_.Add(manifest);
 }
 
 Ledger::Clock::time_point Ledger::Expire(Clock::time_point now) {
@@ -193,7 +146,7 @@ Ledger::Clock::time_point Ledger::Expire(Clock::time_point now) {
     return TimeoutError(FormatRanks(missing) + " did not publish it in time; check their logs",
                         missing);
   });
-  Clock::time_point next = Clock::time_point::max();
+  Clock::time_point next = history_.Retry(now);
   for (const Pending& pending : pending_) {
     if (!pending.is_complete()) next = std::min(next, pending.deadline);
   }
@@ -229,9 +182,7 @@ void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended,
 
 void Ledger::OnHolderLost(const v1::Member& holder, const std::string& cause) {
   const std::string loss = absl::StrFormat("node %s was lost: %s", Quote(holder.name()), cause);
-  for (auto& [serial, version] : versions_) {
-    if (IsHolder(version.manifest, holder.id())) version.absences[holder.id()] = loss;
-  }
+  history_.OnHolderLost(holder, loss);
   std::map<uint64_t, std::vector<int>> lost_ranks;  // By pending version.
   for (const Pending& pending : pending_) {
     for (const auto& [rank, arrival] : pending.shards) {
@@ -244,28 +195,15 @@ void Ledger::OnHolderLost(const v1::Member& holder, const std::string& cause) {
   });
 }
 
-void Ledger::Restore(const v1::Manifest& manifest, const v1::Member& holder) {
-  const v1::VersionInfo& info = manifest.info();
-  auto known = versions_.find(info.serial());
-  if (known == versions_.end() && manifest.coordinator_id() != coordinator_id_) {
-    known = versions_.emplace(info.serial(), Version{manifest}).first;
-    for (const v1::Member& other : manifest.holders()) {
-      known->second.absences[other.id()] = "node " + Quote(other.name()) + " has not come back";
-    }
-    last_serial_ = std::max(last_serial_, info.serial());
-  }
-  if (known == versions_.end() || known->second.manifest.info().id() != info.id()) {
-    v1::Verdict verdict = NewVerdict();
-    verdict.add_retired_version_ids(info.id());
-    return tell_(holder, verdict);
-  }
-  known->second.absences.erase(holder.id());
+void Ledger::Restore(const v1::Manifest& manifest, int holder, bool on_disk) {
+  last_serial_ = std::max(last_serial_, manifest.info().serial());
+  history_.Restore(manifest, holder, on_disk);
   for (Pending& pending : pending_) {
-    std::erase_if(pending.shards,
-                  [&](const auto& entry) { return ConfirmIfCommitted(entry.second.offer); });
+    std::erase_if(pending.shards, [&](const auto& entry) {
+      return history_.ConfirmIfCommitted(entry.second.offer);
+    });
   }
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
-  RetireAndTell(nullptr);
 }
 
 std::vector<v1::VersionInfo> Ledger::Drop(std::optional<int64_t> version) {
@@ -273,40 +211,22 @@ std::vector<v1::VersionInfo> Ledger::Drop(std::optional<int64_t> version) {
   FailWhere([&](const Pending& pending, const Arrival&) {
     return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
   });
-  std::vector<v1::VersionInfo> dropped = List();
-  std::erase_if(dropped, [&](const v1::VersionInfo& info) { return !is_meant(info.version()); });
-  for (const v1::VersionInfo& info : dropped) versions_.erase(info.serial());
   if (!version) runs_ = {};
   if (!version) out_of_step_.clear();
-  return dropped;
-}
-
-std::vector<v1::VersionInfo> Ledger::List() const {
-  std::vector<v1::VersionInfo> infos;
-  for (const auto& [serial, version] : versions_) infos.push_back(Describe(version));
-  return infos;
+  return history_.Drop(version);
 }
 
 Ledger::Finding Ledger::Find(const v1::CatalogRequest::Find& request) const {
   const v1::VersionSelector& selector = request.selector();
-  Finding finding;
-  for (auto next = versions_.rbegin(); next != versions_.rend() && !finding.is_usable; ++next) {
-    const auto& [manifest, absences] = next->second;
-    if (!Matches(manifest.info(), selector)) continue;
-    finding.is_usable =
-        absences.empty() || std::ranges::count(request.copied_ids(), manifest.info().id()) > 0;
-    if (finding.manifest && !finding.is_usable) continue;
-    *finding.manifest.emplace(manifest).mutable_info() = Describe(next->second);
-  }
+  Finding finding = {history_.Find(request)};
 
   std::string message = name_.ToString() + " has no version";
   if (selector.has_version()) absl::StrAppend(&message, " ", selector.version());
   if (selector.newer_than() > 0) absl::StrAppend(&message, " after serial ", selector.newer_than());
   if (selector.id() != 0) absl::StrAppend(&message, " with that id any more");
-  if (!versions_.empty()) {
-    const auto& [serial, newest] = *versions_.rbegin();
-    absl::StrAppend(&message, "; its newest is ", newest.manifest.info().version(),
-                    ", with serial ", serial);
+  if (const v1::VersionInfo* const newest = history_.newest()) {
+    absl::StrAppend(&message, "; its newest is ", newest->version(), ", with serial ",
+                    newest->serial());
   }
   if (!last_failure_.empty()) absl::StrAppend(&message, "; ", last_failure_);
   bool is_awaited = selector.has_newer_than();
@@ -345,22 +265,11 @@ void Ledger::Fail(const v1::ShardOffer& offer, const absl::Status& error, bool i
   const absl::Status named = Annotate(error, name_.ToString(offer.version()) + " did not commit");
   if (last_failure_ != named.message()) LogWarning("%s", named.message());
   last_failure_ = std::string(named.message());
-  v1::Verdict verdict = NewVerdict();
-  verdict.add_failed_shard_ids(offer.shard_id());
+  v1::Verdict verdict;
+  name_.WriteTo(verdict).add_failed_shard_ids(offer.shard_id());
   verdict.set_fenced(is_fenced);
   *verdict.mutable_error() = ToProto(named);
   tell_(offer.holder(), verdict);
-}
-
-v1::Verdict Ledger::NewVerdict() const {
-  v1::Verdict verdict;
-  return name_.WriteTo(verdict);
-}
-
-v1::VersionInfo Ledger::Describe(const Version& version) {
-  v1::VersionInfo info = version.manifest.info();
-  if (!version.absences.empty()) info.set_unavailable_reason(version.absences.begin()->second);
-  return info;
 }
 
 }  // namespace ferry::server

@@ -1,5 +1,6 @@
 #include "server/weights/order.h"
 
+#include "core/rounding.h"
 #include "core/wire.h"
 #include "proto/peer_weights.pb.h"
 
@@ -7,8 +8,6 @@ namespace ferry::server {
 namespace {
 
 absl::Status MalformedError() { return InvalidArgument("the order of tiles is malformed"); }
-
-int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 bool IsSound(const Tile& tile, int64_t parcel_bytes) {
   const int64_t width = SizeOf(tile.stored);

@@ -7,13 +7,18 @@
 
 namespace ferry::server {
 
+// Blocks until the kernel has ended.
+inline absl::Status RunAndWait(Device& device, Kernel kernel, const std::stop_token& stop) {
+  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Queue> queue, device.NewQueue());
+  const Outcome<absl::Status> ended;
+  queue->Launch(std::move(kernel), stop, ended.Setter());
+  return ended.Await({});
+}
+
 // Takes the page faults of new memory on all the kernel threads, and blocks until then.
 inline absl::Status FaultInAndWait(const Storage& storage, const std::stop_token& stop) {
-  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Queue> queue, storage.device->NewQueue());
-  const Outcome<absl::Status> prepared;
-  queue->Launch(PrepareKernel{storage.data, storage.size, /*fault_in=*/true}, stop,
-                prepared.Setter());
-  return prepared.Await({});
+  return RunAndWait(*storage.device, PrepareKernel{storage.data, storage.size, /*fault_in=*/true},
+                    stop);
 }
 
 }  // namespace ferry::server

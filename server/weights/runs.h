@@ -28,6 +28,7 @@ class Runs {
   // Mismatch if a newer run has fenced the shard's own. The result refers to this and to `arrival`.
   absl::StatusOr<IsStale> Admit(const Arrival& arrival);
 
+  bool has_begun() const { return current_.has_value(); }
   void OnCommit(int64_t version);
 
   // Returns the ranks that it was the last to publish for.

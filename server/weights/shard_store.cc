@@ -1,9 +1,14 @@
 #include "server/weights/shard_store.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "core/rounding.h"
 #include "core/secret.h"
 #include "core/wire.h"
 #include "server/runtime/join.h"
+#include "server/runtime/log.h"
+#include "server/weights/pages.h"
+#include "server/weights/stored_manifest.h"
 
 namespace ferry::server {
 namespace {
@@ -11,31 +16,52 @@ namespace {
 // For others to let go of memory, once they have been asked to.
 constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
 
-absl::Status CopyToHost(const Storage& from, const Storage& to) {
-  FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Queue> queue, from.device->NewQueue());
-  const Outcome<absl::Status> copied;
-  queue->Launch(CopyKernel{{{from.data, {to.data}, from.size}}}, {}, copied.Setter());
-  return copied.Await({});
+// Which of the manifest's holders this daemon is.
+int IndexOf(const v1::Member& self, const v1::Manifest& manifest) {
+  const auto& holders = manifest.holders();
+  return static_cast<int>(std::ranges::find(holders, self.id(), &v1::Member::id) - holders.begin());
 }
 
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
   constexpr int64_t kPerChunk = kMiB / kCheckedBytes;
-  const int64_t count = (shard->storage->size + kCheckedBytes - 1) / kCheckedBytes;
+  const int64_t count = DivideRoundingUp(shard->storage->size, kCheckedBytes);
   shard->checksums.resize(count);
   HeldShard& held = *shard;
-  threads.ParallelFor((count + kPerChunk - 1) / kPerChunk,
-                      [&held, count](int64_t chunk) {
-                        TakeChecksums(held.bytes(), chunk * kPerChunk,
-                                      std::min(count, (chunk + 1) * kPerChunk),
-                                      held.checksums.data());
-                      },
-                      [shard = std::move(shard), done = std::move(done)]() mutable {
-                        std::exchange(shard, nullptr)->ready.Set(absl::OkStatus());
-                        done(absl::OkStatus());
-                      });
+  threads.ParallelFor(
+      DivideRoundingUp(count, kPerChunk),
+      [&held, count](int64_t chunk) {
+        TakeChecksums(held.bytes(), chunk * kPerChunk, std::min(count, (chunk + 1) * kPerChunk),
+                      held.checksums.data());
+      },
+      [shard = std::move(shard), done = std::move(done)]() mutable {
+        std::exchange(shard, nullptr)->ready.Set(absl::OkStatus());
+        done(absl::OkStatus());
+      });
 }
 
 }  // namespace
+
+ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, MemoryManager& memory,
+                       ThreadPool& threads, BlockingPool& blocking)
+    : peers_(peers),
+      memory_(memory),
+      threads_(threads),
+      blocking_(blocking),
+      outbox_(blocking),
+      archive_(layouts, memory, blocking, std::bind_front(&ShardStore::OnDiskNews, this)) {}
+
+absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
+  const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
+  FERRY_ASSIGN_OR_RETURN(const std::vector<v1::StoredVersion> found, archive_.Open(state_dir));
+  for (const v1::StoredVersion& stored : found) {
+    Model& model = models_[ModelName::Of(stored)];
+    v1::Manifest& manifest = model.manifests[stored.id()] = FromStored(stored);
+    *manifest.mutable_holders(stored.holder()) = peers_.cluster().self();
+    model.last_serial = std::max(model.last_serial, stored.serial());
+  }
+  if (!found.empty()) LogInfo("found %d versions in %s", found.size(), Quote(state_dir));
+  return absl::OkStatus();
+}
 
 std::shared_ptr<Berth> ShardStore::BerthOf(Client& client, const ModelName& name, int rank) {
   Deferred after;
@@ -55,6 +81,10 @@ std::shared_ptr<Berth> ShardStore::BerthOf(Client& client, const ModelName& name
   // A publisher that is being replaced may linger.
   for (auto& [id, other] : publishers_) {
     if (auto berth = other.berths.extract({name, rank})) after.Add([freed = std::move(berth)] {});
+  }
+  // A berth only saves time, so one can go when a client asks for too many.
+  if (auto& berths = publisher->second.berths; berths.size() >= kMaxSeats) {
+    after.Add([freed = berths.extract(berths.begin())] {});
   }
   return publisher->second.berths[{name, rank}] = std::make_shared<Berth>(memory_.host_budget());
 }
@@ -94,7 +124,14 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   bool may_come = false;
-  for (const std::weak_ptr<HeldShard>& retired : models_[name].retired) {
+  Model& model = models_[name];
+  for (const auto& [id, manifest] : model.manifests) {
+    for (auto& [own, shard] : archive_.Unload(id)) {  // It can be read again.
+      after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+      may_come = true;
+    }
+  }
+  for (const std::weak_ptr<HeldShard>& retired : model.retired) {
     if (std::shared_ptr<HeldShard> shard = retired.lock()) {
       after.Add([shard = std::move(shard)] { shard->evicted.request_stop(); });
       may_come = true;
@@ -129,6 +166,7 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   offer.set_shard_id(id);
   offer.set_layout_id(publication.layout->id);
   offer.set_publisher_id(client.id());
+  offer.set_has_state_dir(archive_.is_open());
   *offer.mutable_holder() = peers_.cluster().self();
   auto shard = std::make_shared<HeldShard>(
       HeldShard{publication.layout,
@@ -142,7 +180,13 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("it did so as it published"));
   publisher->second.models.insert(name);
-  entries_[id] = {shard, name, std::move(offer), client.connected(), deadline, both.Part()};
+  entries_[id] = {shard,
+                  name,
+                  std::move(offer),
+                  client.connected(),
+                  deadline,
+                  both.Part(),
+                  std::move(publication.charge)};
   publisher->second.intake.Run([this, id, shard = std::move(shard),
                                 on_gpu = std::move(publication.on_gpu),
                                 part = both.Part()]() mutable {
@@ -152,18 +196,26 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
 
 void ShardStore::TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard,
                         std::shared_ptr<Storage> on_gpu, Done done) {
-  const absl::Status copied = on_gpu ? CopyToHost(*on_gpu, *shard->storage) : absl::OkStatus();
+  absl::Status copied;
+  if (on_gpu != nullptr) {
+    copied = RunAndWait(*on_gpu->device,
+                        CopyKernel{{{on_gpu->data, {shard->storage->data}, on_gpu->size}}}, {});
+  }
   on_gpu = nullptr;
   if (!copied.ok()) {
-    v1::Verdict verdict;
-    verdict.add_failed_shard_ids(id);
-    *verdict.mutable_error() = ToProto(copied);
-    Hear(verdict);
+    Fail(id, copied);
     return done(copied);
   }
   // The version need not wait for the checksums. Its readers do.
   SendOffer(id);
   ChecksumInParallel(threads_, std::move(shard), std::move(done));
+}
+
+void ShardStore::Fail(uint64_t id, const absl::Status& error) {
+  v1::Verdict verdict;
+  verdict.add_failed_shard_ids(id);
+  *verdict.mutable_error() = ToProto(error);
+  Hear(verdict);
 }
 
 void ShardStore::SendOffer(uint64_t id) {
@@ -185,11 +237,7 @@ void ShardStore::SendOffer(uint64_t id) {
       }
       sent = peers_.AskCoordinator(std::move(request), stopping_.get_token()).status();
     } while (absl::IsUnavailable(sent) && Pause(kRetryPause, stopping_.get_token()).ok());
-    if (sent.ok()) return;
-    v1::Verdict verdict;
-    verdict.add_failed_shard_ids(id);
-    *verdict.mutable_error() = ToProto(sent);
-    Hear(verdict);
+    if (!sent.ok()) Fail(id, sent);
   });
 }
 
@@ -203,14 +251,39 @@ void ShardStore::Send(const ModelName& name, v1::CatalogRequest request) {
 
 void ShardStore::Hear(const v1::Verdict& verdict) {
   const ModelName name = ModelName::Of(verdict);
+  const Outcome<absl::Status> erased;
+  const absl::Cleanup await_disk = [&] {
+    if (verdict.dropped()) erased.Await(stopping_.get_token()).IgnoreError();
+  };
+  const Join erasing(erased.Setter());
   Deferred after;  // Frees the memory, and only then tells the trainer.
   const std::lock_guard lock(mutex_);
+  for (auto& [other, model] : models_) {
+    std::erase_if(model.retired, [](const auto& shard) { return shard.expired(); });
+  }
+  std::erase_if(models_, [](const auto& entry) {
+    return entry.second.manifests.empty() && entry.second.retired.empty();
+  });
   Model& model = models_[name];
-  std::erase_if(model.retired, [](const auto& shard) { return shard.expired(); });
-  for (const uint64_t id : verdict.retired_version_ids()) {
+  std::vector<uint64_t> retired(verdict.retired_version_ids().begin(),
+                                verdict.retired_version_ids().end());
+  if (verdict.dropped_model()) {  // With any that the coordinator has yet to hear of again.
+    for (const auto& [id, manifest] : model.manifests) retired.push_back(id);
+  }
+  for (const uint64_t id : retired) {
     const auto manifest = model.manifests.extract(id);
     if (!manifest) continue;
-    for (const auto& shard : manifest.mapped().shards()) Retire(model, shard.id(), after);
+    FreeMemory(model, manifest.mapped(), after);
+    after.Add([this, id, part = erasing.Part()]() mutable { archive_.Erase(id, std::move(part)); });
+  }
+  if (verdict.save_version_id() != 0 && !verdict.has_committed()) {
+    Save(name, verdict.save_version_id());
+  }
+  for (const uint64_t id : verdict.shelved_version_ids()) {
+    if (!model.manifests.contains(id)) continue;
+    FreeMemory(model, model.manifests[id], after);
+    if (archive_.HasOrIsWriting(id)) continue;
+    ReportDisk(name, id, absl::UnavailableError("it could not be saved"));
   }
   if (verdict.dropped_model()) {
     for (auto& [id, publisher] : publishers_) {
@@ -242,6 +315,74 @@ void ShardStore::Hear(const v1::Verdict& verdict) {
     model.manifests.try_emplace(info.id(), verdict.committed());
     after.Reply(std::exchange(entry->second.on_verdict, nullptr), absl::OkStatus());
   }
+  if (verdict.save_version_id() != 0 && verdict.has_committed()) {
+    Save(name, verdict.save_version_id());
+  }
+}
+
+void ShardStore::FreeMemory(Model& model, const v1::Manifest& manifest, Deferred& after) {
+  for (const v1::Manifest::Shard& shard : manifest.shards()) Retire(model, shard.id(), after);
+  for (auto& [rank, shard] : archive_.Unload(manifest.info().id())) {
+    model.retired.push_back(shard);
+    after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+  }
+}
+
+VersionFolder::Shards ShardStore::InMemory(const v1::Manifest& manifest) {
+  const int self = IndexOf(peers_.cluster().self(), manifest);
+  VersionFolder::Shards shards;
+  for (int rank = 0; rank < manifest.shards_size(); ++rank) {
+    if (manifest.shards(rank).holder() != self) continue;
+    const auto entry = entries_.find(manifest.shards(rank).id());
+    if (entry == entries_.end()) return {};
+    shards[rank] = entry->second.shard;
+  }
+  return shards;
+}
+
+void ShardStore::Save(const ModelName& name, uint64_t version_id) {
+  const auto manifest = models_[name].manifests.find(version_id);
+  VersionFolder::Shards shards;
+  if (manifest != models_[name].manifests.end()) shards = InMemory(manifest->second);
+  if (!archive_.is_open()) {
+    ReportDisk(name, version_id, absl::FailedPreconditionError("it has no --state_dir"));
+  } else if (manifest == models_[name].manifests.end() ||
+             (shards.empty() && !archive_.HasOrIsWriting(version_id))) {
+    ReportDisk(name, version_id, ShardGoneError());
+  } else {
+    const int self = IndexOf(peers_.cluster().self(), manifest->second);
+    archive_.Save(ToStored(name, manifest->second, self), std::move(shards));
+  }
+}
+
+void ShardStore::OnDiskNews(const ModelName& name, uint64_t version_id,
+                            const absl::Status& outcome) {
+  {
+    const std::lock_guard lock(mutex_);
+    ReportDisk(name, version_id, outcome);
+  }
+  if (!outcome.ok()) AwaitSent(absl::Seconds(2));
+}
+
+void ShardStore::ReportDisk(const ModelName& name, uint64_t version_id,
+                            const absl::Status& outcome) {
+  v1::CatalogRequest request;
+  v1::CatalogRequest::DiskReport& report = *request.mutable_disk_report();
+  report.set_version_id(version_id);
+  report.set_holder_id(peers_.cluster().self().id());
+  if (!outcome.ok()) {
+    *report.mutable_error() = ToProto(outcome);
+    auto& manifests = models_[name].manifests;
+    report.set_is_lost(!manifests.contains(version_id) || InMemory(manifests[version_id]).empty());
+    if (report.is_lost()) manifests.erase(version_id);
+  }
+  Send(name, std::move(request));
+}
+
+void ShardStore::AwaitSent(absl::Duration patience) {
+  const Outcome<absl::Status> sent;
+  outbox_.Run([sent] { sent.Set(absl::OkStatus()); });
+  sent.AwaitFor(patience).IgnoreError();
 }
 
 void ShardStore::Retire(Model& model, uint64_t shard_id, Deferred& after) {
@@ -254,10 +395,15 @@ void ShardStore::Retire(Model& model, uint64_t shard_id, Deferred& after) {
 void ShardStore::Reannounce() {
   const std::lock_guard lock(mutex_);
   for (const auto& [name, model] : models_) {
-    for (const auto& [id, manifest] : model.manifests) {
+    // The newest first, or a reader could be given an older one in between.
+    std::map<uint64_t, const v1::Manifest*, std::greater<>> by_serial;
+    for (const auto& [id, manifest] : model.manifests)
+      by_serial[manifest.info().serial()] = &manifest;
+    for (const auto& [serial, manifest] : by_serial) {
       v1::CatalogRequest request;
-      *request.mutable_restore()->mutable_manifest() = manifest;
+      *request.mutable_restore()->mutable_manifest() = *manifest;
       request.mutable_restore()->set_holder_id(peers_.cluster().self().id());
+      request.mutable_restore()->set_on_disk(archive_.HasWritten(manifest->info().id()));
       Send(name, request);
     }
   }
@@ -276,6 +422,7 @@ absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShard
   };
   for (const v1::SessionRequest::Pin::Shard& wanted : request.shards()) {
     std::shared_ptr<HeldShard> shard = find(wanted.id());
+    if (shard == nullptr) shard = archive_.Load(wanted.id());
     if (shard == nullptr) return ShardGoneError();
     pins.Add(wanted.rank(), std::move(shard), find(wanted.base_id()));
   }
@@ -291,7 +438,13 @@ std::vector<v1::Manifest> ShardStore::ManifestsOf(const ModelName& name) {
   return manifests;
 }
 
+void ShardStore::Stop() {
+  stopping_.request_stop();
+  archive_.Stop();
+}
+
 void ShardStore::Describe(v1::NodeStatus::Weights& status) {
+  archive_.Describe(status);
   const std::lock_guard lock(mutex_);
   status.set_shard_count(std::ssize(entries_));
   for (const auto& [id, entry] : entries_) {

@@ -7,6 +7,7 @@
 #include "proto/node.pb.h"
 #include "server/exec/client.h"
 #include "server/runtime/strand.h"
+#include "server/weights/archive.h"
 #include "server/weights/berth.h"
 #include "server/weights/held_shard.h"
 #include "server/weights/model_name.h"
@@ -15,11 +16,15 @@
 namespace ferry::server {
 
 // What has been published on this node. It offers each shard to the coordinator, and keeps it until
-// a verdict says otherwise, whatever becomes of its publisher. Any thread may use it.
+// a verdict says otherwise, whatever becomes of its publisher: in memory, in the archive, or both.
+// Any thread may use it.
 class ShardStore {
  public:
-  ShardStore(const Peers& peers, MemoryManager& memory, ThreadPool& threads, BlockingPool& blocking)
-      : peers_(peers), memory_(memory), threads_(threads), blocking_(blocking), outbox_(blocking) {}
+  ShardStore(const Peers& peers, LayoutStore& layouts, MemoryManager& memory, ThreadPool& threads,
+             BlockingPool& blocking);
+
+  // Before the daemon joins its cluster. Blocks.
+  absl::Status OpenStateDir(const std::string& state_dir);
 
   // Blocks. If the room is held by readers of a retired version, or by a dead publisher's pending
   // shards, it takes it from them.
@@ -32,6 +37,7 @@ class ShardStore {
     std::shared_ptr<const ShardLayout> layout;
     std::shared_ptr<Storage> storage;  // On the host.
     std::shared_ptr<Storage> on_gpu;   // If set, the bytes have yet to be copied from there.
+    Budget::Charge charge;             // For all but its bytes.
   };
   // So that a publisher that never waits for its tasks still learns that its run is over.
   absl::Status CheckNotFenced(const Client& client, const Publication& publication);
@@ -39,17 +45,20 @@ class ShardStore {
   // Does not block. `done` gets the verdict.
   void Publish(Client& client, Publication publication, Done done);
 
+  // It blocks only for a drop, until that has reached the disk.
   void Hear(const v1::Verdict& verdict);
 
   // Tells the coordinator of everything again, after it has forgotten this daemon.
   void Reannounce();
+  // Blocks until the coordinator has heard the news so far, or for `patience`.
+  void AwaitSent(absl::Duration patience);
 
   // Unavailable if one is not here. A base need not be.
   absl::Status Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins);
 
   std::vector<v1::Manifest> ManifestsOf(const ModelName& name);
   void Describe(v1::NodeStatus::Weights& status);
-  void Stop() { stopping_.request_stop(); }
+  void Stop();
 
  private:
   using Clock = EventLoop::Clock;
@@ -67,6 +76,7 @@ class ShardStore {
     Clock::time_point connected;
     Clock::time_point deadline;
     Done on_verdict;  // Null once it has committed.
+    Budget::Charge charge;
     bool is_offered = false;
   };
   struct Model {
@@ -80,7 +90,16 @@ class ShardStore {
   bool MakeRoom(const ModelName& name, int rank);
   void TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
               Done done);
+  void Fail(uint64_t id, const absl::Status& error);
+  void OnDiskNews(const ModelName& name, uint64_t version_id, const absl::Status& outcome);
+
+  // These need the lock.
   void Retire(Model& model, uint64_t shard_id, Deferred& after);
+  void FreeMemory(Model& model, const v1::Manifest& manifest, Deferred& after);
+  void Save(const ModelName& name, uint64_t version_id);
+  void ReportDisk(const ModelName& name, uint64_t version_id, const absl::Status& outcome);
+  // Of this node's shards. Empty unless all are.
+  VersionFolder::Shards InMemory(const v1::Manifest& manifest);
 
   // Both repeat themselves until the coordinator has answered.
   void SendOffer(uint64_t id);
@@ -91,6 +110,7 @@ class ShardStore {
   ThreadPool& threads_;
   BlockingPool& blocking_;
   const Strand outbox_;
+  Archive archive_;
   std::stop_source stopping_;
 
   std::mutex mutex_;

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "core/rounding.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "kernels/checksum/checksum.h"
@@ -203,7 +204,7 @@ class Resolver {
 
   absl::StatusOr<int64_t> TakeRoom(int64_t bytes) {
     const int64_t offset = target_.size_bytes;
-    target_.size_bytes += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    target_.size_bytes += RoundUp(bytes, kAlignment);
     if (target_.size_bytes <= kMaxElements) return offset;
     return absl::ResourceExhaustedError("the tensors wanted are larger than any memory");
   }

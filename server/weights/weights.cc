@@ -7,7 +7,7 @@ Weights::Weights(const Services& services, int64_t parcel_bytes)
       peers_(services.cluster, std::bind_front(&Weights::Serve, this)),
       layouts_(peers_),
       catalog_(peers_, layouts_, services.loop, blocking_),
-      shards_(peers_, services.memory, services.threads, blocking_),
+      shards_(peers_, layouts_, services.memory, services.threads, blocking_),
       server_(services.cluster, shards_, services.loop, blocking_, services.new_transport),
       copies_(services.memory),
       fetcher_(

@@ -29,6 +29,7 @@ class Weights {
   void Serve(const v1::WeightsRequest& request, WeightsReply reply);
 
   v1::NodeStatus::Weights Describe();
+  int64_t catalog_size() { return catalog_.size(); }
 
   // Ends whatever waits. Stop the threads next.
   void Stop();

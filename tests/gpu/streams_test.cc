@@ -70,6 +70,7 @@ TEST_F(StreamTest, APublishComesAfterTheStreamsWritesAndAFetchBeforeItsReads) {
     EXPECT_EQ(gpu_.Read(array), new_);
     gpu_.stream.Fill(array.data, kOld, kSize);
   }
+  EXPECT_EQ(gpu_.Read(array), old_);  // Also keeps the array until its stream is done with it.
   Must(client_.Drop(model));
 }
 

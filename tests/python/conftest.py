@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import tempfile
 import uuid
@@ -45,6 +46,12 @@ def trainer(cluster):
 def reader(cluster):
     with connect(cluster, 1) as connected:
         yield connected
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as opened:
+        yield opened
 
 
 @pytest.fixture

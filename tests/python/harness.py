@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorferry as ferry
 
+# ./dev test --sanitize gives its own daemon.
+if "FERRY_TEST_DAEMON" in os.environ:
+    ferry._programs.DAEMON = os.fsencode(os.environ["FERRY_TEST_DAEMON"])
+DAEMON = os.fsdecode(ferry._programs.DAEMON)
+FULL_SIZE = "FERRY_TEST_FULL" in os.environ
+SANITIZED = "FERRY_TEST_SANITIZED" in os.environ
+
+MIB = 1 << 20
 PATIENCE = 60
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
@@ -102,6 +111,15 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition was never met"
         os.sched_yield()
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def random_bits(shape, dtype, seed):

@@ -2,7 +2,7 @@
 # Runs pytest on the given files, against the package that Bazel has built.
 set -euo pipefail
 
-export PYTHONPATH=$PWD/client/python:$PWD/tests/python
+export PYTHONPATH=$PWD/client/python:$PWD/tests/python:$PWD/tests/chaos
 export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
 # -r prints the line for each test that ./dev counts.
 exec "${FERRY_TEST_PYTHON:?run ./dev test, which sets it}" -m pytest -p no:cacheprovider \

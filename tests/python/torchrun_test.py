@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from harness import TORCHRUN, output_of, run, started
 
@@ -51,21 +52,23 @@ if dist.get_rank() == 0:
         assert [output_of(job, quiet=False) for job in (first, second)] == ["2\n", "20\n"]
 
 
-def test_a_job_carries_on_after_torchrun_restarts_it(cluster, tmp_path):
-    script = tmp_path / "job.py"
-    script.write_text("""
-import os, torch, torch.distributed as dist, tensorferry.torch
-dist.init_process_group("ferry")
-if dist.get_rank() == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    os.kill(os.getpid(), 9)
-x = torch.ones(())
-dist.all_reduce(x)
-if dist.get_rank() == 0:
-    print(x.item(), os.environ["TORCHELASTIC_RESTART_COUNT"])
-""")
-    command = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", script]
+def test_the_example_that_loses_a_rank_ends_where_an_unbroken_run_would(cluster):
+    weight, truth = torch.zeros(3), torch.tensor([1.0, 2.0, 3.0])
+    for step in range(1, 41):
+        seeds = [torch.Generator().manual_seed(2 * step + rank) for rank in range(2)]
+        x = torch.cat([torch.randn(64, 3, generator=seed) for seed in seeds])
+        weight -= 0.02 * 2 * x.T @ (x @ (weight - truth)) / len(x)
+
+    command = [
+        *TORCHRUN,
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "examples/resume_after_restart.py",
+    ]
     with started(command, FERRY_ADDRESS=cluster.addresses[0]) as job:
-        assert output_of(job, quiet=False) == "2.0 1\n"
+        resumed, learnt = output_of(job, quiet=False).splitlines()
+    assert resumed == "resuming after step 20"
+    assert json.loads(learnt.removeprefix("learnt ")) == pytest.approx(weight.tolist(), abs=1e-4)
 
 
 def test_the_ddp_example(cluster):

@@ -1,19 +1,15 @@
 """Weight sync when processes die, memory is short, or an old run lingers."""
 
-import contextlib
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 
 import tensorferry as ferry
-from harness import PATIENCE, connect, eventually, started
+from harness import DAEMON, MIB, PATIENCE, connect, eventually, frozen, started
 from weight_harness import assert_has, filled, held, publish, shards_of, used_bytes
 
-MIB = 1 << 20
-DAEMON = Path(ferry.__file__).parent / "bin" / "ferryd"
 
 TRAINER = """
     import os, sys, numpy as np, tensorferry as ferry
@@ -68,12 +64,6 @@ class Trainer:
     def kill(self):
         self.process.kill()
         self.process.wait()
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as opened:
-        yield opened
 
 
 def commit(trainers, version):
@@ -255,15 +245,6 @@ def test_a_restarted_trainer_gets_the_room_of_its_dead_pending_shard(stack):
         eventually(lambda: connect(cluster, 0).status()["client_count"] == 2)
         new[0].publish(3)
         assert new[1].publish(3, "wait") == "None"
-
-
-@contextlib.contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_frozen_readers_pins_give_way_to_the_trainer():

@@ -25,14 +25,16 @@ std::vector<std::string> AsStrings(const std::vector<nb::bytes>& entries) {
 }
 
 Client Connect(const std::string& address, const std::string& token, const std::string& name_space,
-               const nb::bytes& daemon_program, const std::vector<nb::bytes>& daemon_environment) {
+               const nb::bytes& daemon_program, const std::vector<nb::bytes>& daemon_environment,
+               const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key) {
   const ConnectOptions options = {.address = address,
                                   .token = token,
                                   .name_space = name_space,
                                   .daemon_program = daemon_program.c_str(),
                                   .daemon_environment = AsStrings(daemon_environment),
                                   .interrupted = SignalHandlerRaised,
-                                  .current_stream = CurrentStream};
+                                  .current_stream = CurrentStream,
+                                  .tls = {tls_ca.c_str(), tls_cert.c_str(), tls_key.c_str()}};
   return Await([&] { return Client::Connect(options); });
 }
 

@@ -16,6 +16,10 @@ TaskAndList AwaitList(Call call) {
   return {std::move(task), std::move(made)};
 }
 
+std::optional<absl::Duration> AsDuration(std::optional<double> seconds) {
+  return seconds ? std::optional(absl::Seconds(*seconds)) : std::nullopt;
+}
+
 void BindArguments(nb::module_& module) {
   nb::enum_<Reduction> reductions(module, "Reduction");
   for (const Reduction reduction : AllReductions()) {
@@ -30,8 +34,7 @@ void BindArguments(nb::module_& module) {
       .def(
           "__init__",
           [](Options* self, bool sync_op, bool use_calc_stream, std::optional<double> timeout) {
-            new (self) Options{sync_op, use_calc_stream};
-            if (timeout) self->timeout = absl::Seconds(*timeout);
+            new (self) Options{sync_op, use_calc_stream, AsDuration(timeout)};
           },
           nb::arg("sync_op"), nb::arg("use_calc_stream"), nb::arg("timeout").none())
       .def_rw("refusal", &Options::refusal);
@@ -62,6 +65,19 @@ void BindGroup(nb::module_& module) {
   nb::class_<Group>(module, "Group")
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
+      .def_prop_ro("former_ranks", &Group::former_ranks)
+      .def(
+          "recover",
+          [](const Group& self, std::optional<double> timeout) {
+            Await([&] { return self.Recover(AsDuration(timeout)); });
+          },
+          nb::arg("timeout").none())
+      .def(
+          "shrink",
+          [](const Group& self, std::optional<double> timeout) {
+            return Await([&] { return self.Shrink(AsDuration(timeout)); });
+          },
+          nb::arg("timeout").none())
       .def("all_gather", Blocking(AllGather{&Group::AllGather}))
       .def("all_gather_new",
            [](const Group& self, const Operand& input, const Options& options) {

@@ -110,6 +110,7 @@ void BindResults(nb::module_& module) {
       .def_prop_ro("rank_count", &Info::rank_count)
       .def_prop_ro("tensor_count", &Info::tensor_count)
       .def_prop_ro("size_bytes", &Info::size_bytes)
+      .def_prop_ro("on_disk", &Info::on_disk)
       .def_prop_ro("unavailable_reason", &Info::unavailable_reason);
   nb::class_<Fetched>(module, "Fetched")
       .def_prop_ro("info", &Fetched::info, nb::rv_policy::copy)

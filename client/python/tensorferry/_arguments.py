@@ -1,6 +1,7 @@
 """Checks of plain arguments. The daemon judges their meaning; these see that they can be sent."""
 
 import operator
+import os
 import reprlib
 import sys
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from tensorferry.errors import InvalidArgument
 
 Seconds = float | timedelta
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+PathLike = str | os.PathLike[str]
 DTypeLike = Any  # A name, or a PyTorch or NumPy dtype.
 
 DTYPES = dict(_native.DType.__members__)
@@ -41,6 +43,12 @@ def integer(name: str, value: SupportsIndex, bits: int = 32) -> int:
     if number.bit_length() >= bits:
         raise refusal(name, value, f"give an integer that fits in {bits} bits")
     return number
+
+
+def path(name: str, value: PathLike) -> bytes:
+    if isinstance(value, str | os.PathLike) and b"\0" not in os.fsencode(value):
+        return os.fsencode(value)
+    raise refusal(name, value, "give a file's path")
 
 
 def integers(name: str, values: ShapeLike) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _arguments, _native, _operands, _programs, transfers
-from tensorferry._arguments import DTypeLike, Seconds, ShapeLike
+from tensorferry._arguments import DTypeLike, PathLike, Seconds, ShapeLike
 from tensorferry.group import Group
 from tensorferry.layouts import Layout
 from tensorferry.tensor import Shard, Tensor, TensorLike
@@ -21,7 +21,13 @@ Out = TypeVar("Out", bound=TensorLike)
 
 
 def connect(
-    address: str | None = None, token: str | None = None, namespace: str | None = None
+    address: str | None = None,
+    token: str | None = None,
+    namespace: str | None = None,
+    *,
+    tls_ca: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
 ) -> Client:
     """Connects to a daemon.
 
@@ -31,6 +37,9 @@ def connect(
             unless it holds published weights.
         token: For "HOST:PORT". Default: the contents of $FERRY_TOKEN_FILE.
         namespace: Keeps the group and model names of different jobs apart.
+        tls_ca: For "HOST:PORT". Use TLS, and trust this PEM file. Default: $FERRY_TLS_CA.
+        tls_cert: This client's certificate, if the daemon wants one. Default: $FERRY_TLS_CERT.
+        tls_key: Its key. Default: $FERRY_TLS_KEY.
     """
     return Client(
         _native.Client.connect(
@@ -39,6 +48,9 @@ def connect(
             "" if namespace is None else _arguments.text("namespace", namespace),
             _programs.DAEMON,
             _programs.as_entries(_programs.daemon_variables()),
+            b"" if tls_ca is None else _arguments.path("tls_ca", tls_ca),
+            b"" if tls_cert is None else _arguments.path("tls_cert", tls_cert),
+            b"" if tls_key is None else _arguments.path("tls_key", tls_key),
         )
     )
 

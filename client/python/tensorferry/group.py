@@ -27,7 +27,7 @@ class Group:
 
     All ranks must make the same collective calls in the same order. If they do not, or if one
     rank's call is refused, all get an error, no output changes, and the group stays usable. A
-    timeout, Ctrl-C in a blocking call, or a lost rank ends the group.
+    timeout, Ctrl-C in a blocking call, or a lost rank ends the group, until `recover` or `shrink`.
 
     Where an argument has a part for each rank, it is a list, or one tensor with the parts back to
     back. Every call also takes:
@@ -52,6 +52,11 @@ class Group:
     def size(self) -> int:
         """The number of ranks."""
         return self._seat.size
+
+    @property
+    def former_ranks(self) -> list[int]:
+        """By rank: the rank that it had before the `shrink` that made this group, if one did."""
+        return self._seat.former_ranks
 
     def all_gather(
         self,
@@ -283,6 +288,23 @@ class Group:
         task = self._seat.recv(tensor, src, tag, options)
         return Task(task, task.source_rank)
 
+    def recover(self, timeout: Seconds | None = None) -> None:
+        """Ends the group if it still runs, and waits until it has all its ranks again.
+
+        Each other rank calls this too, or `Client.group` if it is a new process. The op that failed
+        may have succeeded on some ranks, so agree on where to go on from. After an error, this and
+        `shrink` may still be called.
+        """
+        self._seat.recover(_limit(timeout))
+
+    def shrink(self, timeout: Seconds | None = None) -> Group:
+        """Returns a group of the ranks that are left, in their old order, and closes this one.
+
+        All of those must call it. It waits for none that has left or died, or that a `Timeout` has
+        blamed, and such a rank gets `PeerLost`.
+        """
+        return Group(self._seat.shrink(_limit(timeout)), self._is_local)
+
     def close(self) -> None:
         """Gives up the seat. Wait for its tasks first: an unfinished one fails on all ranks."""
         self._seat.close()
@@ -326,8 +348,11 @@ class _Checking:
 def _options(sync_op: bool, use_calc_stream: bool, timeout: Seconds | None) -> _native.Options:
     if sync_op and not use_calc_stream and timeout is None:
         return _DEFAULT_OPTIONS
-    limit = None if timeout is None else _arguments.seconds("timeout", timeout)
-    return _native.Options(bool(sync_op), bool(use_calc_stream), limit)
+    return _native.Options(bool(sync_op), bool(use_calc_stream), _limit(timeout))
+
+
+def _limit(timeout: Seconds | None) -> float | None:
+    return None if timeout is None else _arguments.seconds("timeout", timeout)
 
 
 def _is_empty_list(value: object) -> TypeGuard[list[Any]]:

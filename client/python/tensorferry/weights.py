@@ -40,6 +40,8 @@ class Version:
     nbytes: int
     unavailable_reason: str | None
     """Why it cannot be fetched, if it has lost a shard."""
+    on_disk: bool = False
+    """Whether every daemon that holds a part has written that to its --state_dir."""
 
 
 class Fetched:
@@ -297,4 +299,5 @@ def _describe(info: _native.VersionInfo) -> Version:
         info.tensor_count,
         info.size_bytes,
         info.unavailable_reason or None,
+        info.on_disk,
     )

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace ferry {
+
+// Paths of PEM files. With none, TLS is off.
+struct TlsFiles {
+  bool empty() const { return ca.empty() && cert.empty() && key.empty(); }
+
+  std::string ca;  // The authorities that vouch for the other side.
+  std::string cert;
+  std::string key;
+};
+
+// The contents of those files.
+struct TlsKeys {
+  // Errors call the files tls_ca, tls_cert and tls_key, and never quote their contents.
+  static absl::StatusOr<TlsKeys> Read(const TlsFiles& files);
+
+  std::string ca;
+  std::string cert;
+  std::string key;
+};
+
+}  // namespace ferry

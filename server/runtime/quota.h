@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
+
+namespace ferry::server {
+
+// A limit on how many of something there are at once. Any thread may use it.
+class Quota {
+ public:
+  // For the error: "`whose` has reached the limit of N `what`".
+  Quota(int limit, const char* whose, const char* what)
+      : limit_(limit), whose_(whose), what_(what) {}
+
+  // One counts for as long as a copy of the result lives, which may outlast this.
+  absl::StatusOr<std::shared_ptr<void>> Take() const {
+    const std::shared_ptr<void> place(count_.get(), [count = count_](void*) { --*count; });
+    if (++*count_ <= limit_) return place;
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("%s has reached the limit of %d %s", whose_, limit_, what_));
+  }
+
+ private:
+  const int limit_;
+  const char* const whose_;
+  const char* const what_;
+  const std::shared_ptr<std::atomic<int>> count_ = std::make_shared<std::atomic<int>>(0);
+};
+
+}  // namespace ferry::server

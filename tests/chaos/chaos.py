@@ -1,0 +1,181 @@
+"""Runs collectives, publishes and fetches on three daemons under faults, and checks every result.
+
+Faults come in bursts that overlap. After each burst, all the work must get going again. The seed
+fixes the faults and their times; where they catch the work is up to the machine.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import multiprocessing
+import os
+import random
+import sys
+import time
+
+import roles
+from daemons import Fleet
+from harness import PATIENCE, frozen
+from network import Network
+
+PEER_TIMEOUT = 0.5
+NODES = [0, 1, 2, 2, 0, 1]  # Of the trainers, and then of the readers.
+WEIGHTS = {
+    "kill_worker": 5,
+    "kill_daemon": 5,
+    "stop_worker": 2,
+    "stop_daemon": 3,
+    "partition": 4,
+    "delay": 2,
+}
+
+
+class Chaos:
+    """Each fault is a context, within which it lasts."""
+
+    def __init__(self, fleet, network, seed):
+        self.fleet, self.network, self.choices = fleet, network, random.Random(seed)
+        self.board, self.counts = roles.new_board(), collections.Counter()
+        self.processes = multiprocessing.get_context("forkserver")
+        self.processes.set_forkserver_preload(["roles"])
+        self.workers = [self._start_worker(index) for index in range(len(NODES))]
+        self.slowest = 0
+
+    def run(self, fault_count):
+        self._await_progress()
+        for burst in itertools.count(1):
+            if self.counts.total() >= fault_count:
+                return
+            self.blackout() if burst % 20 == 5 else self.burst()
+            self._await_progress()
+            if burst % 50 == 0:
+                print(f"{self.counts.total()} faults so far", flush=True)
+
+    def burst(self):
+        workers = self.choices.sample(range(len(NODES)), 3)
+        nodes = self.choices.sample(range(3), 3)
+        kinds = self.choices.choices(list(WEIGHTS), WEIGHTS.values(), k=self.choices.randint(1, 3))
+        with contextlib.ExitStack() as lasting:
+            for kind, worker, node in zip(kinds, workers, nodes, strict=False):
+                time.sleep(self.choices.expovariate(30))
+                lasting.enter_context(getattr(self, kind)(worker if "worker" in kind else node))
+                self.counts[kind] += 1
+            # Some are over before they can be noticed.
+            is_brief = all(kind.startswith("kill") for kind in kinds)
+            time.sleep(self.choices.uniform(0, 0.1 if is_brief else 1.6 * PEER_TIMEOUT))
+
+    def blackout(self):
+        """All is killed at once. What was known to be on disk, or something newer, must be served."""
+        with self.fleet[0].connect() as client:
+            saved = [info.serial for info in client.versions("m") if info.on_disk]
+        self._check_alive()
+        with contextlib.ExitStack() as dead_workers:
+            with contextlib.ExitStack() as dead_daemons:
+                for node in self.choices.sample(range(3), 3):
+                    dead_daemons.enter_context(self.kill_daemon(node))
+                for index in range(len(NODES)):
+                    dead_workers.enter_context(self.kill_worker(index))
+            self.counts["blackout"] += 1
+            with self.fleet[self.choices.randrange(3)].connect() as client:
+                assert not saved or roles.fetch_and_check(client, newer_than=max(saved) - 1)
+
+    @contextlib.contextmanager
+    def kill_worker(self, index):
+        worker = self.workers[index]
+        worker.kill()
+        worker.join()
+        assert worker.exitcode == -9, f"worker {index} had failed"
+        yield
+        self.workers[index] = self._start_worker(index)
+
+    @contextlib.contextmanager
+    def kill_daemon(self, node):
+        self.fleet[node].kill()
+        assert self.fleet[node].process.returncode == -9, f"daemon {node} had DIED"
+        yield
+        self.fleet[node].start()
+
+    def stop_worker(self, index):
+        return frozen(self.workers[index].pid)
+
+    def stop_daemon(self, node):
+        return frozen(self.fleet[node].pid)
+
+    @contextlib.contextmanager
+    def partition(self, node):
+        """From one of the others or from both, and in one direction or in both."""
+        others = self.choices.sample([n for n in range(3) if n != node], self.choices.randint(1, 2))
+        cuts = [(node, other) for other in others]
+        if self.choices.random() < 0.8:
+            cuts += [(other, node) for other in others]
+        self.network.cuts += cuts
+        yield
+        del self.network.cuts[-len(cuts) :]
+
+    @contextlib.contextmanager
+    def delay(self, node):
+        routes = [(node, other) for other in range(3)]
+        self.network.delays |= dict.fromkeys(routes, self.choices.uniform(0.005, PEER_TIMEOUT))
+        yield
+        self.network.delays |= dict.fromkeys(routes, 0)
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+
+    def _start_worker(self, index):
+        role = roles.train if index < roles.TRAINER_COUNT else roles.read
+        arguments = self.fleet.addresses[NODES[index]], index, self.board
+        worker = self.processes.Process(target=role, args=arguments, daemon=True)
+        worker.start()
+        return worker
+
+    def _check_alive(self):
+        for node, daemon in enumerate(self.fleet):
+            assert daemon.process.poll() is None, f"daemon {node} has DIED: {daemon.process}"
+        for index, worker in enumerate(self.workers):
+            assert worker.is_alive(), f"worker {index} has failed: {worker}"
+
+    def _await_progress(self):
+        def progress():
+            return (
+                self.board.commits[: roles.TRAINER_COUNT]
+                + self.board.fetches[roles.TRAINER_COUNT :]
+            )
+
+        # By two, since one may have been under way.
+        start, before = time.monotonic(), progress()
+        while not all(now >= then + 2 for now, then in zip(progress(), before, strict=True)):
+            self._check_alive()
+            assert time.monotonic() < start + PATIENCE, f"a HANG, from {before} to {progress()}"
+            time.sleep(0.005)
+        self.slowest = max(self.slowest, time.monotonic() - start)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000, help="default %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="default %(default)s")
+    options = parser.parse_args()
+    if os.geteuid() != 0:  # Only root may make network namespaces, if only in a user namespace.
+        os.execvp("unshare", ["unshare", "--user", "--map-root-user", sys.executable, *sys.argv])
+
+    start = time.monotonic()
+    with Network(3) as network:
+        hosts = [(host.address, host.launch) for host in network.hosts]
+        flags = f"--peer_timeout={PEER_TIMEOUT}s", "--memory_limit=256M", "--parcel_size=64K"
+        with Fleet(3, *flags, saves=True, hosts=hosts) as fleet:
+            with contextlib.closing(Chaos(fleet, network, options.seed)) as chaos:
+                chaos.run(options.faults)
+                assert not any(d.status()["weights"]["storage_problems"] for d in fleet)
+
+    print(f"seed {options.seed}: {chaos.counts.total()} faults in {time.monotonic() - start:.0f} s")
+    print(", ".join(f"{count} {kind}" for kind, count in sorted(chaos.counts.items())))
+    print("by all workers:", ", ".join(f"{sum(n)} {k}" for k, n in chaos.board._asdict().items()))
+    print(f"the work got going again within {chaos.slowest:.1f} s of each burst")
+    print("no wrong byte, no mixed version, no hang, and no death that was not injected")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Hosts in network namespaces of their own, joined by a relay that can delay and drop packets."""
+
+import ctypes
+import fcntl
+import heapq
+import itertools
+import os
+import select
+import socket
+import struct
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+CLONE_NEWNET, TUNSETIFF, IFF_TUN_NO_PI, IFF_UP = 0x40000000, 0x400454CA, 0x1001, 1
+SIOCSIFFLAGS, SIOCSIFADDR, SIOCSIFNETMASK, SIOCSIFMTU = 0x8914, 0x8916, 0x891C, 0x8922
+MTU = 60_000
+
+
+class Host:
+    """A thread that lives in a new namespace, so that what it starts does too."""
+
+    def __init__(self, index):
+        self.address = f"10.0.0.{index + 1}"
+        self._thread = ThreadPoolExecutor(1)
+        self.cable = self._thread.submit(self._move_in).result()
+
+    def launch(self, command, **options):
+        return self._thread.submit(subprocess.Popen, command, **options).result()
+
+    def close(self):
+        os.close(self.cable)
+        self._thread.shutdown()
+
+    def _move_in(self):
+        if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
+            raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+        cable = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+        fcntl.ioctl(cable, TUNSETIFF, struct.pack("16sH22x", b"wire", IFF_TUN_NO_PI))
+        with socket.socket() as control:
+            for request, address in (SIOCSIFADDR, self.address), (SIOCSIFNETMASK, "255.255.255.0"):
+                packed = struct.pack(
+                    "16sH2x4s16x", b"wire", socket.AF_INET, socket.inet_aton(address)
+                )
+                fcntl.ioctl(control, request, packed)
+            fcntl.ioctl(control, SIOCSIFMTU, struct.pack("16si20x", b"wire", MTU))
+            for device in b"lo", b"wire":
+                fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", device, IFF_UP))
+        return cable
+
+
+class Network:
+    def __init__(self, host_count):
+        self.hosts = [Host(index) for index in range(host_count)]
+        self.cuts = []  # Of (from, to).
+        self.delays = {}  # In seconds, by (from, to).
+        self._closed = False
+        self._relay = threading.Thread(target=self._run, daemon=True)
+        self._relay.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._closed = True
+        self._relay.join()
+        for host in self.hosts:
+            host.close()
+
+    def _run(self):
+        cables, in_flight, order = [host.cable for host in self.hosts], [], itertools.count()
+        while not self._closed:
+            pause = max(0, in_flight[0][0] - time.monotonic()) if in_flight else 0.05
+            for cable in select.select(cables, [], [], min(pause, 0.05))[0]:
+                packet = os.read(cable, MTU)
+                route = cables.index(cable), packet[19] - 1
+                if (
+                    packet[0] >> 4 == 4
+                    and route[1] in range(len(cables))
+                    and route not in self.cuts
+                ):
+                    arrival = time.monotonic() + self.delays.get(route, 0)
+                    heapq.heappush(in_flight, (arrival, next(order), cables[route[1]], packet))
+            while in_flight and in_flight[0][0] <= time.monotonic():
+                os.write(*heapq.heappop(in_flight)[2:])

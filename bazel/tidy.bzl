@@ -13,14 +13,20 @@ def _tidy(target, ctx):
     for directory in [ctx.bin_dir.path] + context.system_includes.to_list():
         flags += ["-isystem", directory]
 
+    # As modules, the common headers are parsed once, which halves the time.
+    flags += ["-fmodules", "-fno-implicit-module-maps", "-fmodules-cache-path=bazel-out/tidy-modules"]
+    flags += ["-fmodule-map-file=bazel/common_headers/module.modulemap"]
+    flags += ["-fmodules-ignore-macro=" + define for define in context.defines.to_list()]
+
     stamps = []
     for source in sources:
+        common = "bazel/common_headers/{}.h".format("test" if source.basename.endswith("_test.cc") else "product")
         stamp = ctx.actions.declare_file("{}.{}.tidy".format(target.label.name, source.basename))
         ctx.actions.run_shell(
-            inputs = depset([source, ctx.file._config], transitive = [context.headers]),
+            inputs = depset([source, ctx.file._config] + ctx.files._common_headers, transitive = [context.headers]),
             tools = [ctx.file._program],
             outputs = [stamp],
-            arguments = [stamp.path, ctx.file._program.path, "--quiet", source.path, "--"] + flags,
+            arguments = [stamp.path, ctx.file._program.path, "--quiet", source.path, "--", "-include", common] + flags,
             command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
             mnemonic = "ClangTidy",
             progress_message = "Tidying " + source.short_path,
@@ -31,6 +37,7 @@ def _tidy(target, ctx):
 tidy = aspect(
     implementation = _tidy,
     attrs = {
+        "_common_headers": attr.label(default = "//bazel:common_headers"),
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
         "_program": attr.label(default = "@clang_tidy//:run", allow_single_file = True),
     },

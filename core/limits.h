@@ -18,6 +18,7 @@ inline constexpr int kMaxClients = 16384;
 inline constexpr int kMaxSeats = 4096;                   // Of a client.
 inline constexpr int kMaxOpenCalls = 2 * kMaxOpenTasks;  // Of a client.
 inline constexpr int kMaxWeightsCalls = 256;             // Of a client. Each takes a thread.
+inline constexpr int kMaxStreams = 8;                    // Of a client.
 inline constexpr int kMaxWaitingPlans = 1024;
 inline constexpr int kMaxEvents = 4096;
 inline constexpr int kMaxEventsOfAnOp = 64;

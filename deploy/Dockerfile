@@ -19,7 +19,7 @@ RUN bazel --batch --output_user_root=/tmp/bazel build --noshow_progress \
 FROM ${BASE}
 RUN apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-       libgloo0 libgrpc++1.51 libhwy1 libspdlog1.10 libxxhash0 >/dev/null \
+       libgloo0 libgrpc++1.51 libhwy1 libspdlog1.10 libssl3 libxxhash0 >/dev/null \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin ferry \

@@ -11,7 +11,8 @@
 namespace ferry::server {
 namespace {
 
-constexpr absl::Duration kRetryDelay = absl::Milliseconds(200);
+constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
+constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);  // Five retries.
 
 v1::Member NewMember(const std::string& name) {
   v1::Member member;
@@ -70,6 +71,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
   // A call that stays open fails at once if the coordinator dies, so that its successor hears from
   // us soon.
   v1::Member coordinator = response->members(0);
+  if (first_coordinator_id_ == 0) first_coordinator_id_ = coordinator.id();
   coordinator.set_address(options_.join);
   after.Add([this, coordinator, join_again] {
     liveness_.Linger(coordinator, [this, join_again](const absl::Status& status) {
@@ -80,6 +82,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
 
 void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
   if (is_coordinator_) return Coordinate(request, std::move(reply));
+  request.set_first_coordinator_id(first_coordinator_id_);
   peers_.Call(options_.join, std::move(request), timeout,
               [this, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
                 if (!absl::IsUnavailable(response.status())) return reply(std::move(response));
@@ -137,6 +140,9 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
       return reply(std::move(response));
     }
     case v1::PeerRequest::kClaimSeat:
+      if (EventLoop::Clock::now() < settled_at()) {
+        return reply(absl::UnavailableError("it has just restarted"));
+      }
       return Admit(request.claim_seat().member(),
                    [this, claim = request.claim_seat(),
                     reply = std::move(reply)](const absl::Status& admitted) mutable {
@@ -152,7 +158,7 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
       directory_.Retire(request.retire_epoch());
       return reply(v1::PeerResponse());
     case v1::PeerRequest::kRestoreEpoch:
-      directory_.Restore(request.restore_epoch());
+      directory_.Restore(request.restore_epoch(), self_);
       return reply(v1::PeerResponse());
     default:
       return reply(InvalidArgument("the coordinator has no request %d", request.request_case()));
@@ -199,6 +205,11 @@ v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   const auto admitted = members_.find(member.id());
   if (admitted != members_.end()) response.set_admission_id(admitted->second.second);
   return response;
+}
+
+EventLoop::Clock::time_point Cluster::settled_at() const {
+  const bool waits = has_restarted_ && !self_.address().empty();
+  return started_ + absl::ToChronoNanoseconds(waits ? kSettlingTime : absl::ZeroDuration());
 }
 
 std::vector<v1::Member> Cluster::Members() {

@@ -43,6 +43,10 @@ class Cluster {
 
   // On the coordinator: itself, and then the others by name.
   std::vector<v1::Member> Members();
+  // A coordinator that is known to have had a predecessor gives the members a moment to tell it
+  // what they have. It forms and commits nothing before this time.
+  EventLoop::Clock::time_point settled_at() const;
+  void NoteRestart() { has_restarted_ = true; }
   int64_t directory_size() { return directory_.size(); }
   absl::Duration peer_timeout() const { return options_.peer_timeout; }
   PeerControl& peers() { return peers_; }
@@ -75,7 +79,10 @@ class Cluster {
   v1::Member self_;
   Liveness liveness_;
   Directory directory_;
+  const EventLoop::Clock::time_point started_ = EventLoop::Clock::now();
   std::atomic<bool> is_coordinator_;
+  std::atomic<bool> has_restarted_ = false;
+  std::atomic<uint64_t> first_coordinator_id_ = 0;
   std::vector<std::function<void()>> on_admitted_;
 
   std::mutex mutex_;

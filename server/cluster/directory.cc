@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "core/limits.h"
 #include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -10,6 +11,9 @@
 
 namespace ferry::server {
 namespace {
+
+// Those of a daemon that never comes back are never given up.
+constexpr size_t kMostFencedSeats = size_t{4} * kMaxRanks;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator is shutting down"); }
 absl::Status WithdrawnError() { return absl::CancelledError("the claim was withdrawn"); }
@@ -30,6 +34,14 @@ absl::Status TakenError(const v1::PeerRequest::ClaimSeat& claim) {
   return absl::AlreadyExistsError(absl::StrFormat(
       "rank %d of %s is taken; close that group first, or use another name or namespace",
       claim.rank(), GroupOf(claim)));
+}
+
+absl::Status LeftOutError(const v1::PeerRequest::ClaimSeat& claim) {
+  return PeerLostError(
+      absl::StrFormat("%s goes on without this rank %d, which was late or out of reach; close the "
+                      "group, and restart from what the others have published",
+                      GroupOf(claim), claim.rank()),
+      {claim.rank()});
 }
 
 }  // namespace
@@ -55,6 +67,7 @@ void Directory::ClaimSeat(const Request& request, PeerReply reply) {
     }
     former_rank = entry.last->roster.RankOf(request.seat_id());
     if (former_rank) entry.last->roster.End();
+    entry.last->NoteSuccessor(request.member());
   }
   const int rank =
       request.kind() == Request::KIND_SHRINK ? former_rank.value_or(0) : request.rank();
@@ -72,23 +85,26 @@ void Directory::ClaimSeat(const Request& request, PeerReply reply) {
 
 // Whether the last epoch leaves room for the claim. This is what fences a seat of an older one.
 absl::Status Directory::CheckStanding(const Entry& entry, const Request& request) const {
-  const bool shrinks = request.kind() == Request::KIND_SHRINK;
-  if (!entry.last) {
-    return shrinks
-               ? absl::UnavailableError("the coordinator has yet to hear of " + GroupOf(request))
-               : absl::OkStatus();
-  }
+  const bool joins = request.kind() == Request::KIND_JOIN;
+  const auto unknown = [&] {
+    return absl::UnavailableError("the coordinator has yet to hear who is in " + GroupOf(request));
+  };
+  if (!joins && fenced_.contains(request.seat_id())) return LeftOutError(request);
+  if (!entry.last) return joins ? absl::OkStatus() : unknown();
   const Roster& roster = entry.last->roster;
-  if (request.kind() == Request::KIND_JOIN) {
-    return roster.is_running() ? TakenError(request) : absl::OkStatus();
-  }
   const std::optional<int> rank = roster.RankOf(request.seat_id());
-  if (rank && (!shrinks || roster.survivors().contains(*rank))) return absl::OkStatus();
-  return PeerLostError(
-      absl::StrFormat("%s goes on without this rank %d, which was late or out of reach; close the "
-                      "group, and restart from what the others have published",
-                      GroupOf(request), request.rank()),
-      {request.rank()});
+  if (!joins) {
+    const bool shrinks = request.kind() == Request::KIND_SHRINK;
+    return rank && (!shrinks || roster.survivors().contains(*rank)) ? absl::OkStatus()
+                                                                    : LeftOutError(request);
+  }
+  if (roster.is_running()) return TakenError(request);
+  const bool displaces = roster.survivors().contains(request.rank()) ||
+                         (!roster.survivors().empty() && request.size() != roster.size());
+  if (rank || !displaces) return absl::OkStatus();
+  if (!entry.last->unheard.empty()) return unknown();
+  // With the rank, since its holder may be about to close.
+  return WithRanksAtFault(TakenError(request), {request.rank()});
 }
 
 absl::Status Directory::CheckVacancy(Entry& entry, const Request& request, int rank,
@@ -123,6 +139,17 @@ void Directory::SettleAll(Line line, const absl::Status& error, Deferred& after)
   for (const auto& [rank, id] : line) Settle(id, error, after);
 }
 
+void Directory::Formed::NoteSuccessor(const v1::Member& member) {
+  if (unheard.empty()) return;
+  for (const v1::Epoch::Node& node : roster.epoch().nodes()) {
+    const v1::Member& old = node.member();
+    if (old.address() == member.address() && old.id() != member.id() &&
+        unheard.erase(old.id()) > 0) {
+      roster.OnMemberLost(old.id());
+    }
+  }
+}
+
 v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
   v1::PeerResponse answer;
   const std::vector<uint64_t>& ids = claim_ids.at(member_id);
@@ -137,7 +164,7 @@ void Directory::Review(Name name, Deferred& after) {
   if (!entry.joining.empty() &&
       std::ssize(entry.joining) == claims_.at(entry.joining.begin()->second).request.size()) {
     Form(name, entry.joining, after);
-  } else if (!entry.shrinking.empty() &&
+  } else if (!entry.shrinking.empty() && entry.last->unheard.empty() &&  // They may have gone on.
              entry.shrinking.size() == entry.last->roster.survivors().size()) {
     Form(name, entry.shrinking, after);
   } else if (entry.last && entry.last->roster.is_deserted()) {
@@ -178,6 +205,10 @@ void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred
   if (entry.last) {
     FailExchange(*entry.last, BrokenUpError(), after);
     name_of_epoch_.erase(entry.last->roster.epoch().id());
+    for (const uint64_t seat : entry.last->roster.HeldSeats()) {
+      if (formed && !formed->roster.RankOf(seat)) fenced_.insert(seat);
+    }
+    while (fenced_.size() > kMostFencedSeats) fenced_.erase(fenced_.begin());
   }
   entry.last = std::move(formed);
   if (entry.last) name_of_epoch_[entry.last->roster.epoch().id()] = name;
@@ -242,6 +273,7 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
       withdrawn_.erase(claim_id);
     });
   }
+  fenced_.erase(request.seat_id());
   const auto entry = entries_.find(NameIn(request));
   if (entry == entries_.end()) return;
   Settle(claim_id, WithdrawnError(), after);
@@ -297,17 +329,20 @@ void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   Review(name, after);
 }
 
-void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request) {
+void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
+                        const v1::Member& coordinator) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   const v1::Epoch& epoch = request.epoch();
   const Name name = NameIn(epoch);
-  if (stopped_) return;
+  const auto is_fenced = [this](uint64_t seat) { return fenced_.contains(seat); };
+  if (stopped_ || std::ranges::any_of(request.held_seat_ids(), is_fenced)) return;
   std::optional<Formed>& last = entries_[name].last;
   if (!name_of_epoch_.contains(epoch.id()) &&
       (!last || last->roster.epoch().serial() < epoch.serial())) {
     Formed formed = {Roster(epoch)};
     for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(node.member().id());
+    formed.NoteSuccessor(coordinator);
     for (const auto& [rank, id] : entries_[name].joining) {
       if (formed.roster.RankOf(claims_.at(id).request.seat_id())) formed.roster.End();
     }

@@ -25,7 +25,7 @@ class Directory {
   void Withdraw(const v1::PeerRequest::Withdraw& request);
   void Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply);
   void Retire(const v1::PeerRequest::RetireEpoch& request);
-  void Restore(const v1::PeerRequest::RestoreEpoch& request);
+  void Restore(const v1::PeerRequest::RestoreEpoch& request, const v1::Member& coordinator);
 
   // Drops a lost daemon's claims, and frees the names of its epochs.
   void Forget(uint64_t member_id, const std::string& cause);
@@ -49,6 +49,8 @@ class Directory {
   };
   struct Formed {
     v1::PeerResponse AnswerFor(uint64_t member_id) const;
+    // A daemon that had its address before it is dead, and need not be waited for.
+    void NoteSuccessor(const v1::Member& member);
 
     Roster roster;
     std::map<uint64_t, std::vector<uint64_t>> claim_ids;                      // By member.
@@ -87,6 +89,8 @@ class Directory {
   std::map<uint64_t, Claim> claims_;
   std::map<uint64_t, Name> name_of_epoch_;
   std::set<uint64_t> withdrawn_;  // Lately, in case the claim is still on its way.
+  // Seats that are still held, though their groups have gone on without them, and may have closed.
+  std::set<uint64_t> fenced_;
   bool stopped_ = false;
 };
 

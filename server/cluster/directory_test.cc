@@ -11,6 +11,12 @@ namespace {
 using absl::StatusCode;
 using Request = v1::PeerRequest::ClaimSeat;
 
+v1::Member FromAddress(const std::string& address) {
+  v1::Member member;
+  member.set_address(address);
+  return member;
+}
+
 class DirectoryTest : public testing::Test {
  protected:
   // The result changes when the claim is answered. Each rank has a member of its own.
@@ -52,7 +58,7 @@ class DirectoryTest : public testing::Test {
     *request.mutable_epoch() = epoch;
     request.set_member_id(100 + rank);
     request.add_held_seat_ids(seat_id);
-    directory_.Restore(request);
+    directory_.Restore(request, FromAddress("coordinator"));
   }
 
   // With seats 1 and 2.
@@ -75,6 +81,9 @@ TEST_F(DirectoryTest, ARepeatedClaimGetsTheSameEpochUntilItIsRetired) {
   EXPECT_THAT(Claim(3, 0), Fails(StatusCode::kAlreadyExists));
 
   Retire(epoch, 0, {});
+  EXPECT_THAT(Claim(3, 0), Fails(StatusCode::kAlreadyExists)) << "its holder may want to recover";
+  Withdraw(0, 1);
+  Withdraw(0, 2);
   Claim(3, 0);
   EXPECT_NE(Must(Claim(4, 1)).epoch().id(), epoch);
 }
@@ -131,9 +140,38 @@ TEST_F(DirectoryTest, AnEpochThatRanOnWhileItsDaemonsWereLostTakesItsNameBack) {
   EXPECT_EQ(directory_.size(), 0);
 }
 
+TEST_F(DirectoryTest, ASeatStaysFencedWhenTheOthersHaveClosed) {
+  const v1::Epoch old = Form();
+  directory_.Forget(101, "cut off");
+  Must(Claim(3, 0, Request::KIND_SHRINK, 1));
+  Withdraw(0, 1);
+  Restore(old, 1, 2);
+  EXPECT_EQ(directory_.size(), 0);
+  Claim(4, 0);
+  EXPECT_THAT(Claim(5, 1, Request::KIND_RECOVER, 2), IsPeerLost({1}));
+  EXPECT_THAT(Claim(6, 1, Request::KIND_SHRINK, 2), IsPeerLost({1}));
+}
+
+TEST_F(DirectoryTest, AfterARestartNoOneShrinksBeforeTheOthersHaveBeenHeard) {
+  const v1::Epoch old = Form();
+  Withdraw(0, 1);
+  Withdraw(0, 2);  // Now it knows nothing.
+  v1::Epoch newer = old;
+  newer.set_id(1);
+  newer.set_serial(old.serial() + 1);
+  newer.mutable_nodes()->RemoveLast();
+
+  Restore(old, 1, 2);
+  Retire(old.id(), 1, {0});
+  const auto& stale = Claim(3, 1, Request::KIND_SHRINK, 2);
+  EXPECT_THAT(stale, Fails(StatusCode::kUnknown, "waiting"));
+  Restore(newer, 0, 1);
+  EXPECT_THAT(stale, IsPeerLost({1}));
+}
+
 TEST_F(DirectoryTest, AnEpochWhoseAnswerWasLostEndsWithTheClaimsWithdrawal) {
   Form();
-  Withdraw(2, 0);
+  Withdraw(2, 2);
   EXPECT_THAT(Claim(3, 1), Fails(StatusCode::kUnknown, "waiting"));
 }
 

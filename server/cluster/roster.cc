@@ -17,6 +17,14 @@ std::optional<int> Roster::RankOf(uint64_t seat_id) const {
   return seat == seats_.end() ? std::nullopt : std::optional(seat->second.rank);
 }
 
+std::vector<uint64_t> Roster::HeldSeats() const {
+  std::vector<uint64_t> ids;
+  for (const auto& [id, seat] : seats_) {
+    if (seat.is_held) ids.push_back(id);
+  }
+  return ids;
+}
+
 void Roster::Blame(uint64_t reporter_id, absl::Span<const int> ranks) {
   if (left_out_.empty() && !lost_members_.contains(reporter_id)) LeaveOut(ranks);
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "proto/peer.pb.h"
@@ -16,6 +17,7 @@ class Roster {
   explicit Roster(v1::Epoch epoch);
 
   const v1::Epoch& epoch() const { return epoch_; }
+  int size() const { return static_cast<int>(seats_.size()); }
   bool is_running() const { return !has_ended_ && lost_members_.empty(); }
   // No seat is held on a daemon within reach.
   bool is_deserted() const { return present_.empty(); }
@@ -23,6 +25,8 @@ class Roster {
   const std::set<int>& survivors() const { return survivors_; }
   // Whether it is held or not.
   std::optional<int> RankOf(uint64_t seat_id) const;
+
+  std::vector<uint64_t> HeldSeats() const;
 
   void End() { has_ended_ = true; }
   // Two daemons that have lost each other each blame the other, so only the first to do so counts.

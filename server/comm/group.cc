@@ -100,6 +100,11 @@ v1::NodeStatus::Group Group::Describe() {
   return group;
 }
 
+bool Group::has_ended() {
+  const std::lock_guard lock(mutex_);
+  return ending_.has_value();
+}
+
 absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
   std::unique_lock lock(mutex_);
   Seat& state = seats_[seat];

@@ -43,6 +43,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Mailroom& mailroom() { return *mailroom_; }
   SharedResults& shared_results() { return shared_results_; }
   v1::NodeStatus::Group Describe();
+  bool has_ended();
 
   // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
   // followed by CastVote() or by Interrupt().

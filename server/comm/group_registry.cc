@@ -17,6 +17,8 @@ constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 
 // A seat that was just given up stays taken until the news has reached the coordinator.
 constexpr std::chrono::seconds kTakenSeatPatience(1);
+// The ranks of a group that has ended do not all close it at once.
+constexpr std::chrono::seconds kEndedSeatPatience(5);
 
 absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& ccl) {
   if (name.empty() || name == "auto") return Backend::kNccl;  // Opened when a GPU is first used.
@@ -79,7 +81,20 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
     const std::lock_guard relock(mutex_);
     if (const auto own = entries_.find(id); own != entries_.end()) own->second.end_hook = hook;
   });
+  ReleaseOwnOldSeat(entry, after);
   BeginAttempt(entry, Request::KIND_JOIN, timeout, hung_up, std::move(reply), after);
+}
+
+// A client may join again without closing the group that has ended.
+void GroupRegistry::ReleaseOwnOldSeat(const Entry& entry, Deferred& after) {
+  for (auto& [id, old] : entries_) {
+    if (old.owner != entry.owner || old.attempt || old.known == nullptr || !old.fenced.ok() ||
+        old.claim.group() != entry.claim.group() || !old.seat.group->has_ended()) {
+      continue;
+    }
+    old.fenced = InvalidArgument("this client has joined that group anew; use the new one");
+    after.Add([this, claim = old.claim] { Withdraw(claim, 0, /*releases_seat=*/true); });
+  }
 }
 
 void GroupRegistry::Rejoin(const Client& client, uint64_t seat_id, Kind kind,
@@ -89,6 +104,7 @@ void GroupRegistry::Rejoin(const Client& client, uint64_t seat_id, Kind kind,
   const std::lock_guard lock(mutex_);
   const absl::StatusOr<Entry*> entry = FindOwn(client, seat_id);
   if (!entry.ok()) return after.Reply(std::move(reply), entry.status());
+  if (!(*entry)->fenced.ok()) return after.Reply(std::move(reply), (*entry)->fenced);
   const Seat& seat = (*entry)->seat;
   after.Add([seat, kind] {
     seat.group->Leave(seat.index,
@@ -156,15 +172,21 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
   const Clock::time_point now = Clock::now();
   const bool is_taken = absl::IsAlreadyExists(response.status());
   if (is_taken && !attempt.refused_since) attempt.refused_since = now;
+  const auto patience =
+      RanksAtFault(response.status()).empty() ? kTakenSeatPatience : kEndedSeatPatience;
   if (response.ok()) {
     // The epoch comes with another rank's answer. Should that be lost, start again.
     services_.loop.After(services_.cluster.peer_timeout(), [this, id] { Claim(id); });
   } else if ((absl::IsUnavailable(response.status()) && now < attempt.deadline) ||
-             (is_taken && now < *attempt.refused_since + kTakenSeatPatience)) {
+             (is_taken && now < *attempt.refused_since + patience)) {
     services_.loop.After(kRetryDelay, [this, id] { Claim(id); });
   } else {
     // With no answer, the claim may still be there.
     attempt.is_claiming = absl::IsUnavailable(response.status());
+    if (absl::IsAborted(response.status())) {
+      entry->fenced = response.status();
+      after.Add([this, claim = entry->claim] { Withdraw(claim, 0, /*releases_seat=*/true); });
+    }
     after.Add([&] { EndAttempt(id, response.status()); });
   }
 }
@@ -291,7 +313,7 @@ void GroupRegistry::Reannounce() {
   const std::lock_guard lock(mutex_);  // So that no seat's release comes before this.
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
   for (const auto& [id, entry] : entries_) {
-    if (entry.seat.group == nullptr) continue;
+    if (entry.seat.group == nullptr || !entry.fenced.ok()) continue;
     requests[entry.seat.group].mutable_restore_epoch()->add_held_seat_ids(id);
   }
   for (auto& [group, request] : requests) {

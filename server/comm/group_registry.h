@@ -75,6 +75,7 @@ class GroupRegistry {
     Seat seat;                         // In the last epoch that has formed, if any has.
     std::shared_ptr<Group> known;      // The last one that the client has been told of.
     std::optional<Attempt> attempt;
+    absl::Status fenced;  // Why it can be in no later epoch. It is final, whoever coordinates.
   };
   struct ClaimId {
     uint64_t seat;
@@ -84,6 +85,7 @@ class GroupRegistry {
   // These need the lock.
   void BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout, const std::stop_token& hung_up,
                     Reply<Seated> reply, Deferred& after);
+  void ReleaseOwnOldSeat(const Entry& entry, Deferred& after);
   Entry* FindAttempt(ClaimId id);
   absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t seat_id);
 

@@ -42,6 +42,7 @@ class Client {
   const std::shared_ptr<Budget>& transfer_budget() const { return transfer_budget_; }
 
   const Quota& seats() const { return seats_; }
+  const Quota& streams() const { return streams_; }
   const Quota& open_calls() const { return open_calls_; }
   const Quota& weights_calls() const { return weights_calls_; }
 
@@ -72,6 +73,7 @@ class Client {
   const std::shared_ptr<Budget> transfer_budget_;
   const std::shared_ptr<Scheduler> tasks_;
   const Quota seats_{kMaxSeats, "this client", "groups; close some"};
+  const Quota streams_{kMaxStreams, "this client", "Submit streams; use one"};
   const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
   const Quota weights_calls_{kMaxWeightsCalls, "this client",
                              "publishes and fetches at once; wait for some"};

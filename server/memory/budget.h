@@ -51,6 +51,12 @@ class Budget {
   enum class Evict { kIfNeeded, kNever };
   absl::StatusOr<Charge> Reserve(int64_t bytes, Evict evict = Evict::kIfNeeded);
 
+  // For bytes that are in use already, whether they fit or not.
+  Charge Overdraw(int64_t bytes) {
+    reserved_ += bytes;
+    return {this, bytes};
+  }
+
   // For when the memory itself has run out, below the limit.
   void Reclaim() const {
     if (reclaim_) reclaim_();

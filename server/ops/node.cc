@@ -98,6 +98,8 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
         "node %s speaks protocol %d and not %d; run one release on all nodes",
         Quote(node.cluster.self().name()), kPeerProtocolVersion, request.protocol_version()));
   }
+  const uint64_t first = request.first_coordinator_id();
+  if (first != 0 && first != node.cluster.self().id()) node.cluster.NoteRestart();
   v1::PeerResponse response;
   if (request.has_end_epoch()) {
     if (const auto group = node.groups.FindEpoch(request.end_epoch().epoch_id())) {

@@ -10,11 +10,11 @@ namespace {
 
 // Smaller messages go uncounted, so that they get through whatever others send.
 constexpr size_t kLargestFreeRequest = 16 * kKiB;
-constexpr int64_t kLargestFreeCharge = kMiB;
+constexpr int64_t kLargestFreeParsedRequest = kMiB;
+constexpr int64_t kLargestFreeResponse = 4 * kKiB;
 
 absl::StatusOr<std::shared_ptr<void>> TakeShare(int64_t size, const std::shared_ptr<Budget>& own,
                                                 Budget& common) {
-  if (size <= kLargestFreeCharge) return nullptr;
   Budget& budget = own != nullptr && size <= own->limit() ? *own : common;
   FERRY_ASSIGN_OR_RETURN(Budget::Charge charge, budget.Reserve(size));
   return std::make_shared<std::pair<std::shared_ptr<Budget>, Budget::Charge>>(own,
@@ -28,7 +28,8 @@ absl::StatusOr<std::shared_ptr<void>> IncomingCall::Parse(Message& request,
   absl::StatusOr<std::shared_ptr<void>> share = nullptr;
   if (received.Length() > kLargestFreeRequest) {
     grpc::ProtoBufferReader bytes(&received);
-    share = TakeShare(ParsedSize(bytes, *request.GetDescriptor(), overhead.limit()), own, overhead);
+    const int64_t size = ParsedSize(bytes, *request.GetDescriptor(), overhead.limit());
+    if (size > kLargestFreeParsedRequest) share = TakeShare(size, own, overhead);
     FERRY_RETURN_IF_ERROR(Annotate(share.status(), "the request is too large once parsed"));
   }
   if (grpc::SerializationTraits<Message>::Deserialize(&received, &request).ok()) return share;
@@ -50,7 +51,8 @@ void IncomingCall::Finish(const absl::Status& status) {
 }
 
 void IncomingCall::Finish(const Message& response, const std::shared_ptr<Budget>& own) {
-  const auto share = TakeShare(static_cast<int64_t>(response.ByteSizeLong()), own, overhead);
+  const auto size = static_cast<int64_t>(response.ByteSizeLong());
+  const auto share = size > kLargestFreeResponse ? TakeShare(size, own, overhead) : nullptr;
   if (!share.ok()) return Finish(Annotate(share.status(), "earlier answers have not been read"));
   stream.WriteAndFinish(response, {}, grpc::Status::OK,
                         Tag([self = shared_from_this(), share](bool) {}));

@@ -25,13 +25,11 @@ struct IncomingCall : std::enable_shared_from_this<IncomingCall> {
   IncomingCall(Budget& overhead_budget, std::shared_ptr<grpc::ServerCompletionQueue> open_queue)
       : overhead(overhead_budget), queue(std::move(open_queue)) {}
 
-  // In both of these, a large message counts against `own`, the caller's budget, or if that is
-  // null or too small, against `overhead`.
-
-  // Parses `received`. The result, which may be null, holds the message's share.
+  // Parses `received`. A large message counts against `own`, the caller's budget, or if that is
+  // null or too small, against `overhead`, for as long as the result lives.
   absl::StatusOr<std::shared_ptr<void>> Parse(Message& request, const std::shared_ptr<Budget>& own);
 
-  // Ends the call with its one response.
+  // Ends the call with its one response, which counts against `own` until it has been sent.
   void Finish(const Message& response, const std::shared_ptr<Budget>& own);
 
   // Ends it with none. An error also sets the trailer that lists the ranks at fault.

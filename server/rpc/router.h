@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "core/limits.h"
 #include "server/rpc/gatekeeper.h"
 #include "server/rpc/incoming_call.h"
 
@@ -36,11 +37,13 @@ class Router {
   template <typename Request, typename Response>
   void AddUnary(const char* full_name,
                 std::function<void(Request, std::stop_token hung_up, Reply<Response>)> handler) {
+    const auto unsent =
+        std::make_shared<Budget>(2 * kMaxMessageBytes, "this method's answers", "ask again later");
     AddUnary(*Request::descriptor()->file()->pool()->FindMethodByName(full_name),
-             [handler](CallPtr call, Message& request, std::shared_ptr<void> share) {
+             [handler, unsent](CallPtr call, Message& request, std::shared_ptr<void> share) {
                handler(std::move(static_cast<Request&>(request)), call->over.get_token(),
-                       [call, share](const absl::StatusOr<Response>& response) {
-                         response.ok() ? call->Finish(*response, nullptr)
+                       [call, share, unsent](const absl::StatusOr<Response>& response) {
+                         response.ok() ? call->Finish(*response, unsent)
                                        : call->Finish(response.status());
                        });
              });

@@ -23,6 +23,9 @@ int64_t Footprint(const v1::Result& result) {
 }  // namespace
 
 void SubmitStream::Serve() {
+  absl::StatusOr<std::shared_ptr<void>> quota = client_->streams().Take();
+  if (!quota.ok()) return Close(quota.status());
+  quota_ = *std::move(quota);
   end_hook_ = client_->AddEndHook([weak = weak_from_this()](const std::string& cause) {
     if (const auto self = weak.lock()) self->Close(ClientEndedError(cause));
   });
@@ -89,8 +92,9 @@ void SubmitStream::OnResult(v1::Result result) {
   --unanswered_;
   hang_ups_.erase(result.id());
   if (result.id() != 0 && !broken_) {
-    outbox_bytes_ += Footprint(result);
-    outbox_.push_back(std::move(result));
+    const int64_t size = Footprint(result);
+    outbox_bytes_ += size;
+    outbox_.emplace_back(std::move(result), client_->transfer_budget()->Overdraw(size));
   }
   WriteOrFinish();
 }
@@ -98,6 +102,7 @@ void SubmitStream::OnResult(v1::Result result) {
 void SubmitStream::OnWritten(bool ok) {
   std::unique_lock lock(mutex_);
   writing_ = false;
+  being_written_.clear();
   if (!ok) {
     broken_ = true;
     outbox_.clear();
@@ -121,10 +126,11 @@ void SubmitStream::WriteOrFinish() {
     v1::SubmitResponse batch;
     int64_t batch_bytes = 0;
     do {
-      batch_bytes += Footprint(outbox_.front());
-      *batch.add_results() = std::move(outbox_.front());
+      batch_bytes += Footprint(outbox_.front().first);
+      *batch.add_results() = std::move(outbox_.front().first);
+      being_written_.push_back(std::move(outbox_.front().second));
       outbox_.pop_front();
-    } while (!outbox_.empty() && batch_bytes + Footprint(outbox_.front()) <= kMaxBatchBytes);
+    } while (!outbox_.empty() && batch_bytes + Footprint(outbox_.front().first) <= kMaxBatchBytes);
     outbox_bytes_ -= batch_bytes;
     writing_ = true;
     call_->stream.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));

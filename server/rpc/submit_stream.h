@@ -35,6 +35,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   Node& node_;
   const std::shared_ptr<Client> client_;
   const std::shared_ptr<IncomingCall> call_;
+  std::shared_ptr<void> quota_;
   uint64_t end_hook_ = 0;
 
   // Used by one thread at a time: the one that is dispatching.
@@ -43,7 +44,9 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   int next_call_ = 0;
 
   std::mutex mutex_;
-  std::deque<v1::Result> outbox_;
+  // What has not been read counts against the client's budget, on whichever of its streams it is.
+  std::deque<std::pair<v1::Result, Budget::Charge>> outbox_;
+  std::vector<Budget::Charge> being_written_;
   int64_t outbox_bytes_ = 0;
   int64_t unanswered_ = 0;
   std::map<uint64_t, std::stop_source> hang_ups_;  // By unanswered call.

@@ -24,6 +24,15 @@ void Catalog::Serve(const Request& request, WeightsReply reply) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   if (stopping_.stop_requested()) return after.Reply(std::move(reply), StoppedError());
+  if (request.has_restore() &&
+      request.restore().manifest().coordinator_id() != peers_.cluster().self().id()) {
+    peers_.cluster().NoteRestart();
+  }
+  // It may be of a run that has been fenced.
+  if (request.has_offer() && Clock::now() < peers_.cluster().settled_at()) {
+    return after.Reply(std::move(reply),
+                       absl::UnavailableError("the coordinator has just restarted"));
+  }
   if (request.has_list()) return after.Reply(std::move(reply), List(name));
   if (request.has_drop()) {
     Drop(name, request.drop(), std::move(reply), after);
@@ -109,6 +118,7 @@ void Catalog::Review(ModelName name, Deferred& after) {
   Clock::time_point next = model.ledger.Expire(now);
   // This may be a restart, in which case the holders have yet to say what they have.
   const Cluster& cluster = peers_.cluster();
+  const Clock::time_point settled = cluster.settled_at();
   const Clock::time_point rebuilt =
       cluster.self().address().empty()
           ? started_
@@ -116,16 +126,21 @@ void Catalog::Review(ModelName name, Deferred& after) {
   model.readers.remove_if([&](Reader& reader) {
     Ledger::Finding finding = model.ledger.Find(reader.request);
     const bool may_come = absl::IsDeadlineExceeded(finding.otherwise) || now < rebuilt;
-    const bool waits =
-        finding.is_imminent || (!finding.is_usable && may_come && now < reader.waits_until);
+    // A job that resumed from an older version would lose steps without a word.
+    const bool is_premature = now < settled || (finding.newer_may_return && now < rebuilt);
+    const bool may_improve =
+        (finding.is_usable ? is_premature : may_come) && now < reader.waits_until;
+    const bool waits = finding.is_imminent || may_improve;
     if (waits && now < reader.held_until) {
-      for (const Clock::time_point time : {reader.held_until, reader.waits_until, rebuilt}) {
+      for (const Clock::time_point time :
+           {reader.held_until, reader.waits_until, settled, rebuilt}) {
         if (time > now) next = std::min(next, time);
       }
       return false;
     }
     absl::StatusOr<v1::WeightsResponse> answer = v1::WeightsResponse();
-    const bool asks_again = waits && !finding.is_usable && now < reader.waits_until;
+    const bool asks_again =
+        may_improve || (waits && !finding.is_usable && now < reader.waits_until);
     if (!asks_again && finding.manifest) *answer->mutable_manifest() = *std::move(finding.manifest);
     if (!asks_again && !answer->has_manifest()) answer = finding.otherwise;
     after.Reply(std::move(reader.reply), std::move(answer));

@@ -43,6 +43,7 @@ bool History::ConfirmIfCommitted(const v1::ShardOffer& offer) {
     if (offer.rank() >= shards.size() || shards[offer.rank()].id() != offer.shard_id()) continue;
     // Whatever it was told to write, it has not heard.
     const int holder = shards[offer.rank()].holder();
+    version.unheard.erase(holder);
     if (version.absences.erase(holder) > 0) version.disks[holder] = Disk::kLacksIt;
     News news;
     *NewsFor(offer.holder(), news).mutable_committed() = version.manifest;
@@ -59,6 +60,7 @@ void History::Restore(const v1::Manifest& manifest, int holder, bool on_disk) {
       !dropped_.contains(info.id())) {
     Version version = {manifest, std::vector(manifest.holders_size(), Disk::kUnknown)};
     for (int i = 0; i < manifest.holders_size(); ++i) {
+      version.unheard.insert(i);
       version.absences[i] =
           "node " + Quote(manifest.holders(i).name()) + " has not come back with it";
     }
@@ -72,6 +74,7 @@ void History::Restore(const v1::Manifest& manifest, int holder, bool on_disk) {
     Version& version = known->second;
     *version.manifest.mutable_holders(holder) = manifest.holders(holder);
     version.absences.erase(holder);
+    version.unheard.erase(holder);
     version.disks[holder] = on_disk ? Disk::kHasIt : Disk::kLacksIt;
   }
   Review(std::move(news));
@@ -194,6 +197,7 @@ History::Match History::Find(const v1::CatalogRequest::Find& request) const {
     if (!Matches(version.manifest.info(), request.selector())) continue;
     match.is_usable = version.absences.empty() ||
                       std::ranges::count(request.copied_ids(), version.manifest.info().id()) > 0;
+    match.newer_may_return |= !match.is_usable && version.absences.size() == version.unheard.size();
     if (match.manifest && !match.is_usable) continue;
     *match.manifest.emplace(version.manifest).mutable_info() = version.Describe();
   }

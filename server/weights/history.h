@@ -48,6 +48,7 @@ class History {
   struct Match {
     std::optional<v1::Manifest> manifest;
     bool is_usable = false;
+    bool newer_may_return = false;  // One lacks only holders that have yet to be heard from.
   };
   Match Find(const v1::CatalogRequest::Find& request) const;
   const v1::VersionInfo* newest() const;
@@ -63,6 +64,7 @@ class History {
     v1::Manifest manifest;
     std::vector<Disk> disks;              // By holder.
     std::map<int, std::string> absences;  // Why, by holder.
+    std::set<int> unheard;                // Those of them that this coordinator has never had.
   };
   using News = std::map<uint64_t, std::pair<v1::Member, v1::Verdict>>;  // By member.
 

@@ -87,6 +87,7 @@ v1::Manifest Ledger::ManifestOf(const Pending& pending) const {
   v1::Manifest manifest;
   manifest.set_keep(first.keep());
   manifest.set_coordinator_id(coordinator_id_);
+  for (const std::string& run : runs_.Recent()) manifest.add_runs(run);
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);
   info.set_version(pending.version);
@@ -197,7 +198,13 @@ void Ledger::OnHolderLost(const v1::Member& holder, const std::string& cause) {
 
 void Ledger::Restore(const v1::Manifest& manifest, int holder, bool on_disk) {
   last_serial_ = std::max(last_serial_, manifest.info().serial());
+  const v1::VersionInfo* const newest = history_.newest();
+  const bool is_newest = newest == nullptr || newest->serial() < manifest.info().serial();
   history_.Restore(manifest, holder, on_disk);
+  if (is_newest && history_.newest() != nullptr &&
+      history_.newest()->id() == manifest.info().id()) {
+    runs_.Restore(manifest);
+  }
   for (Pending& pending : pending_) {
     std::erase_if(pending.shards, [&](const auto& entry) {
       return history_.ConfirmIfCommitted(entry.second.offer);

@@ -13,6 +13,7 @@ absl::StatusOr<Runs::IsStale> Runs::Admit(const Arrival& arrival) {
                         offer.rank()),
         {offer.rank()});
   }
+  is_only_restored_ = false;
   const bool is_named = !offer.run().empty();
   const Name name(offer.run(), is_named ? "" : offer.launch());
   const bool begins_run = name != current_ || (!is_named && RollsBack(offer));
@@ -43,6 +44,43 @@ absl::StatusOr<Runs::IsStale> Runs::Admit(const Arrival& arrival) {
 void Runs::OnCommit(int64_t version) {
   last_version_ = version;
   for (auto& [rank, seat] : seats_) seat.has_committed = true;
+}
+
+std::vector<std::string> Runs::Recent() const {
+  constexpr size_t kMostEnded = 16;
+  std::multimap<EventLoop::Clock::time_point, Name> by_time;
+  for (const auto& [name, time] : ended_runs_) by_time.emplace(time, name);
+  while (by_time.size() > kMostEnded) by_time.erase(by_time.begin());
+  if (current_) by_time.emplace(EventLoop::Clock::time_point::max(), *current_);
+  std::vector<std::string> recent;
+  for (const auto& [time, name] : by_time) {
+    recent.push_back(name.first.empty() ? "launch:" + name.second : "run:" + name.first);
+  }
+  return recent;
+}
+
+void Runs::Restore(const v1::Manifest& newest_so_far) {
+  std::vector<Name> names;
+  for (const std::string& run : newest_so_far.runs()) {
+    const std::string name = run.substr(run.find(':') + 1);
+    names.push_back(run.starts_with("run:") ? Name(name, "") : Name("", name));
+  }
+  if (names.empty()) return;
+  const Name own = names.back();
+  const auto now = EventLoop::Clock::now();
+  for (const Name& name : names) {
+    // A launch's name may be used again, so the current one may be a later one.
+    if (name != own && (is_only_restored_ || name != current_ || !name.first.empty())) {
+      ended_runs_.try_emplace(name, now);
+    }
+  }
+  if (is_only_restored_ ||
+      (current_ != own && !current_->first.empty() && ended_runs_.contains(*current_))) {
+    Begin(own, now);
+    ended_runs_.erase(own);
+  } else if (current_ != own && !own.first.empty()) {
+    ended_runs_.try_emplace(own, now);
+  }
 }
 
 std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id) {

@@ -31,6 +31,10 @@ class Runs {
   bool has_begun() const { return current_.has_value(); }
   void OnCommit(int64_t version);
 
+  // As Manifest.runs has them.
+  std::vector<std::string> Recent() const;
+  void Restore(const v1::Manifest& newest_so_far);
+
   // Returns the ranks that it was the last to publish for.
   std::vector<int> OnPublisherEnded(uint64_t publisher_id);
 
@@ -49,6 +53,7 @@ class Runs {
   bool RollsBack(const v1::ShardOffer& offer) const;
 
   std::optional<Name> current_;
+  bool is_only_restored_ = true;  // No shard has come since the coordinator started.
   int rank_count_ = 0;
   std::map<int, Seat> seats_;  // By rank.
   std::optional<int64_t> last_version_;

@@ -43,6 +43,7 @@ v1::StoredVersion ToStored(const ModelName& name, const v1::Manifest& manifest, 
   stored.set_keep(manifest.keep());
   stored.set_coordinator_id(manifest.coordinator_id());
   stored.set_holder(holder);
+  *stored.mutable_runs() = manifest.runs();
   for (const v1::Member& member : manifest.holders()) {
     v1::StoredVersion::Holder& added = *stored.add_holders();
     added.set_id(member.id());
@@ -73,6 +74,7 @@ v1::Manifest FromStored(const v1::StoredVersion& stored) {
   manifest.set_keep(stored.keep());
   manifest.set_coordinator_id(stored.coordinator_id());
   manifest.set_wants_saving(true);
+  *manifest.mutable_runs() = stored.runs();
   for (const v1::StoredVersion::Holder& holder : stored.holders()) {
     v1::Member& added = *manifest.add_holders();
     added.set_id(holder.id());

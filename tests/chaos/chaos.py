@@ -66,7 +66,7 @@ class Chaos:
             time.sleep(self.choices.uniform(0, 0.1 if is_brief else 1.6 * PEER_TIMEOUT))
 
     def blackout(self):
-        """All is killed at once. What was known to be on disk, or something newer, must be served."""
+        """All is killed. What was known to be on disk, or something newer, must be served."""
         with self.fleet[0].connect() as client:
             saved = [info.serial for info in client.versions("m") if info.on_disk]
         self._check_alive()
@@ -78,7 +78,7 @@ class Chaos:
                     dead_workers.enter_context(self.kill_worker(index))
             self.counts["blackout"] += 1
             with self.fleet[self.choices.randrange(3)].connect() as client:
-                assert not saved or roles.fetch_and_check(client, newer_than=max(saved) - 1)
+                assert not saved or roles.fetch_and_check(client) >= max(saved), "a version is LOST"
 
     @contextlib.contextmanager
     def kill_worker(self, index):

@@ -1,7 +1,6 @@
 """Each limit is a refusal that names it, by a daemon whose own memory is capped."""
 
 import contextlib
-import itertools
 import os
 import resource
 import socket
@@ -186,15 +185,23 @@ def test_many_large_calls_at_once(stub):
         assert call.code().name in ("OK", "RESOURCE_EXHAUSTED")
 
 
-def test_a_client_that_never_reads_slows_only_itself(daemon, stub):
-    read = {"id": 1, "read": {"tensor": {"id": stub.allocate(8 * MIB)}}}
-    batch = message("SubmitRequest", calls=[read] * 1000).SerializeToString()
-    responses = stub.submit(itertools.repeat(batch, 100))
+@pytest.mark.parametrize("streams", [0, 1, 40])
+def test_a_client_that_never_reads_slows_only_itself(daemon, stack, streams):
+    """With no streams, by unary calls."""
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    stub = stack.enter_context(Stub(daemon.address, options=narrow)).connect()
+    read = {"tensor": {"id": stub.allocate(1_000_000)}}
+    batch = message("SubmitRequest", calls=[{"id": 1, "read": read}] * 100).SerializeToString()
+    calls = [stub.submit([batch] * 20) for _ in range(streams)]
+    if not streams:
+        # To this client it is a stream, so that it need not take the answer.
+        start = stub.channel.stream_stream("/ferry.v1.Tensors/Read")
+        request = message("ReadRequest", **read).SerializeToString()
+        calls = [start(iter([request]), metadata=stub.metadata) for _ in range(1500)]
     eventually(lambda: daemon.figure("RssAnon") > 32 * 1024)
     for _ in range(50):
         assert_serves(daemon)
-    assert next(responses).results
-    responses.cancel()
+    assert next(calls[0])
 
 
 def test_clients_that_flood_do_not_get_their_daemon_taken_for_dead():

@@ -111,6 +111,7 @@ def test_case_15_a_killed_rank_is_named_and_takes_its_seat_back(fleet, stack, vi
         with pytest.raises(ferry.PeerLost, match="rank 2") as lost:
             if moment == "in a broadcast":
                 tasks[group.rank].wait(PATIENCE)
+                assert views[group.rank].all(), "if it says that it got there first"
             group.barrier()
         assert lost.value.ranks == [2]
     bystanders.assert_usable()
@@ -209,8 +210,22 @@ def test_after_a_recovery_that_times_out_the_survivors_can_still_shrink(fleet):
         for error in errors_of(lambda group: group.shrink(timeout=1), eager):
             assert_error(error, ferry.Timeout, "did not call shrink", ranks=[3])
         assert in_threads(lambda group: add(group.shrink()), eager) == [3, 3]
-        with pytest.raises(ferry.Error, match="group"):
+        with pytest.raises(ferry.PeerLost, match="goes on without this rank 3"):
             idle.shrink(timeout=0.2)
+
+
+def test_a_survivors_seat_is_its_own_until_it_closes_or_joins_anew(fleet):
+    with Job(fleet, [0, 1]) as job, fleet[2].connect() as other:
+        job.groups[1].close()
+        with pytest.raises(ferry.PeerLost):
+            job.groups[0].barrier()
+        with pytest.raises(ferry.AlreadyExists):
+            other.group(job.name, 0, 2)
+        clients = [job.clients[0], other]
+        anew = in_threads(lambda rank: clients[rank].group(job.name, rank, 2), range(2))
+        assert in_threads(add, anew) == [3, 3]
+        with pytest.raises(ferry.InvalidArgument, match="joined that group anew"):
+            job.groups[0].recover()
 
 
 def test_a_shrink_goes_on_when_a_rank_that_it_waits_for_dies(fleet):

@@ -86,6 +86,29 @@ def test_the_newest_version_is_served_after_any_daemons_are_killed(killed):
         eventually(lambda: [len(os.listdir(daemon.state_dir)) for daemon in fleet] == [2, 2, 0])
 
 
+@pytest.mark.parametrize("holders", [[0, 1], [1]], ids=str)
+def test_a_restarted_coordinator_does_not_pass_its_own_older_version_off_as_the_newest(holders):
+    with Fleet(2, saves=True) as fleet:
+        publish_and_save([fleet[0].connect()], 1)
+        publish_and_save([fleet[node].connect() for node in holders], 2)
+        fleet[0].restart()
+        assert fetched(fleet[0]) == 2
+
+
+def test_an_old_run_stays_fenced_when_the_coordinator_restarts():
+    with Fleet(3) as fleet:
+        old, new = fleet[1].connect(), fleet[2].connect()
+        publish([old], 120, run="old")
+        for version in 101, 102, 103:
+            publish([new], version, run="new")
+        fleet[0].restart()
+        with pytest.raises(ferry.Mismatch, match="a newer run"):
+            publish([old], 121, run="old")
+        publish([new], 104, run="new")
+        publish([old], 1, run="third")
+        assert fetched(fleet[0]) == 1
+
+
 def test_kills_in_the_middle_of_writes_leave_the_newest_whole_version():
     choices, version, count = random.Random(1), 0, MIB
     with Fleet(2, saves=True) as fleet:
@@ -186,13 +209,14 @@ def test_a_damaged_file_is_reported_and_never_served(damage):
         assert damaged.exists(), "what to do with it is for people to decide"
 
 
-def test_damage_after_the_start_is_found_by_the_fetch():
+def test_damage_after_the_start_is_found_too():
     with Fleet(2, saves=True) as fleet:
         publish_and_save([daemon.connect() for daemon in fleet], 1, 2)
         fleet.restart()
         assert fetched(fleet[0], version=1) == 1
         flip(folders(fleet[1])[2] / "rank-1.safetensors", -1)
         assert fetched(fleet[0]) == 1
+        assert "does not have the bytes that were written" in problems(fleet[1])
 
 
 def test_what_is_dropped_does_not_come_back():

@@ -10,7 +10,6 @@ import tensorferry as ferry
 from harness import DAEMON, MIB, PATIENCE, connect, eventually, frozen, started
 from weight_harness import assert_has, filled, held, publish, shards_of, used_bytes
 
-
 TRAINER = """
     import os, sys, numpy as np, tensorferry as ferry
     client, model = ferry.connect(os.environ["ADDRESS"]), os.environ["MODEL"]

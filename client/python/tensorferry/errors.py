@@ -35,7 +35,7 @@ class Cancelled(Error):
 
 
 class OutOfMemory(Error):
-    """The daemon's memory limit, or a limit on tensors or tasks, is reached."""
+    """The daemon's memory limit, or one of its other limits, is reached."""
 
 
 class NotFound(Error):

@@ -1,0 +1,6 @@
+// The same for tests.
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "product.h"

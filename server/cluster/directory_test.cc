@@ -27,6 +27,7 @@ class DirectoryTest : public testing::Test {
     claim.set_claim_id(id);
     claim.set_seat_id(kind == Request::KIND_JOIN ? id : seat);
     claim.set_kind(kind);
+    *claim.mutable_member() = FromAddress("node" + std::to_string(rank));
     claim.mutable_member()->set_id(100 + rank);
     claim.set_group("g");
     claim.set_rank(rank);

@@ -148,7 +148,7 @@ def test_health_shows_a_failed_gpu(local, folder):
     with (
         ferry.LocalCluster(environment=lambda _: {"GPU_SIM_FAULTS": str(folder)}) as cluster,
         connect(cluster, 0) as client,
-        grpc.insecure_channel(cluster.tcp_addresses[0], [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.insecure_channel(cluster.addresses[0], [("grpc.enable_http_proxy", 0)]) as channel,
     ):
 
         def serving(*services):

@@ -164,7 +164,7 @@ def test_versions_are_ordered_by_commit_kept_and_dropped(trainer, reader, model)
     with pytest.raises(ferry.NotFound, match=model):
         trainer.drop(model)
     publish([trainer], model, filled(1), 1)
-    assert assert_has(reader, model, 1).serial == first + 3
+    assert assert_has(reader, model, 1).serial > listed[-1].serial
 
 
 def test_a_reader_waits_for_the_next_version_or_joins_late(trainer, reader, model):

@@ -17,6 +17,7 @@
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
 #include "kernels/minifloat.h"
+#include "kernels/prefetch.h"
 #include "kernels/store_hint.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -153,7 +154,10 @@ HWY_INLINE void ConvertCached(From from, const typename From::Bits* in, To to,
   const hn::Rebind<typename To::Bits, FloatTag> out_tag;
   const size_t lanes = hn::Lanes(FloatTag());
   size_t i = 0;
-  for (; i + lanes <= count; i += lanes) hn::StoreU(to.Pack(from.Load(in + i)), out_tag, out + i);
+  for (; i + lanes <= count; i += lanes) {
+    PrefetchAhead(in + i, lanes);
+    hn::StoreU(to.Pack(from.Load(in + i)), out_tag, out + i);
+  }
   if (i == count) return;
   typename From::Bits padded_in[hn::MaxLanes(FloatTag())] = {};
   typename To::Bits padded_out[hn::MaxLanes(FloatTag())];
@@ -176,6 +180,7 @@ void Convert(From from, const std::byte* in_bytes, To to, std::byte* out_bytes, 
       i = std::min(count, -reinterpret_cast<uintptr_t>(out) % 64 / sizeof(Bits));
       ConvertCached(from, in, to, out, i);
       for (const size_t lanes = hn::Lanes(FloatTag()); i + lanes <= count; i += lanes) {
+        PrefetchAhead(in + i, lanes);
         hn::Stream(to.Pack(from.Load(in + i)), hn::Rebind<Bits, FloatTag>(), out + i);
       }
       hwy::FlushStream();

@@ -21,4 +21,8 @@ struct ByteRun {
 
 void CopyRuns(absl::Span<const ByteRun> runs, StoreHint hint);
 
+// For many short copies. Other threads may not see them until Fence().
+void CopyUnfenced(const ByteRun& run, StoreHint hint);
+void Fence(StoreHint hint);
+
 }  // namespace ferry

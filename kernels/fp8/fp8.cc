@@ -1,11 +1,16 @@
 #include "kernels/fp8/fp8.h"
 
+#include <numeric>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/fp8/fp8.cc"
 #include "hwy/foreach_target.h"
 
 #include "hwy/highway.h"
 #include "kernels/float_lanes-inl.h"
+#if HWY_TARGET == HWY_AVX2
+#include "kernels/fp8/fp8_avx2-inl.h"
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace ferry::HWY_NAMESPACE {
@@ -69,16 +74,49 @@ void WithCodecs(const Fp8Conversion& conversion, Use use) {
   });
 }
 
+template <typename Wide, Minifloat kFormat>
+void Encode(Wide wide, const std::byte* in, ScaledCodec<kFormat> fp8, std::byte* out, int64_t count,
+            StoreHint hint) {
+#if HWY_TARGET == HWY_AVX2
+  ConvertInBlocks(wide, in, fp8, out, count, hint,
+                  BlockEncoder<Wide, kFormat>(fp8.scale, fp8.unscaled.ceiling_code));
+#else
+  Convert(wide, in, fp8, out, count, hint);
+#endif
+}
+
+template <typename Fp8, typename Wide>
+void Decode(Fp8 fp8, const std::byte* in, Wide wide, std::byte* out, int64_t count,
+            StoreHint hint) {
+  Convert(fp8, in, wide, out, count, hint);
+}
+
+#if HWY_TARGET == HWY_AVX2
+void Decode(ScaledCodec<kE4M3FNFormat> fp8, const std::byte* in, BFloat16Codec wide, std::byte* out,
+            int64_t count, StoreHint hint) {
+  constexpr int64_t kWorthATable = 4096;
+  if (count >= kWorthATable) {
+    std::array<uint8_t, 256> codes;
+    std::iota(codes.begin(), codes.end(), 0);
+    std::array<uint16_t, 256> results;
+    ConvertCached(fp8, codes.data(), wide, results.data(), codes.size());
+    const BlockDecoder decoder(results);
+    if (decoder.fits()) return ConvertInBlocks(fp8, in, wide, out, count, hint, decoder);
+  }
+  Convert(fp8, in, wide, out, count, hint);
+}
+#endif
+
 void EncodeImpl(const Fp8Conversion& conversion, const std::byte* in, std::byte* out, int64_t count,
                 StoreHint hint) {
   WithCodecs(conversion,
-             [&](auto wide, auto fp8) HWY_ATTR { Convert(wide, in, fp8, out, count, hint); });
+             [&](auto wide, auto fp8) HWY_ATTR { Encode(wide, in, fp8, out, count, hint); });
 }
 
 void DecodeImpl(const Fp8Conversion& conversion, const std::byte* in, std::byte* out, int64_t count,
                 StoreHint hint) {
   WithCodecs(conversion,
-             [&](auto wide, auto fp8) HWY_ATTR { Convert(fp8, in, wide, out, count, hint); });
+             [&](auto wide, auto fp8) HWY_ATTR { Decode(fp8, in, wide, out, count, hint); });
 }
 
 }  // namespace

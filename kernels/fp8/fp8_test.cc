@@ -76,6 +76,32 @@ TEST_P(Fp8Test, DecodesEveryCode) {
   }
 }
 
+// Long runs go in blocks, which a NaN among them must not disturb.
+TEST_P(Fp8Test, LongRunsGiveWhatSingleElementsDo) {
+  constexpr int64_t kCount = 5003;
+  for (const DType wide : kModelFloats) {
+    const int64_t size = SizeOf(wide);
+    for (const float scale : {1.0F, 0.013F, 1e-37F, 3e36F}) {
+      for (const StoreHint hint : {StoreHint::kCached, StoreHint::kStreaming}) {
+        for (const DType format : kFp8Formats) {
+          const Fp8Conversion conversion = {wide, format, scale, /*saturate=*/scale != 1};
+          const Bytes in = RandomBytes(kCount * size, 3);
+          Bytes values((kCount + 4) * size, kGuard), expected_values = values;
+          Bytes codes(kCount + 4, kGuard), expected_codes = codes;
+          for (int64_t i = 0; i < kCount; ++i) {
+            DecodeFp8(conversion, &in[i], &expected_values[(i + 3) * size], 1, StoreHint::kCached);
+            EncodeFp8(conversion, &in[i * size], &expected_codes[i + 3], 1, StoreHint::kCached);
+          }
+          DecodeFp8(conversion, in.data(), &values[3 * size], kCount, hint);
+          EncodeFp8(conversion, in.data(), &codes[3], kCount, hint);
+          ASSERT_TRUE(SameBytes(values, expected_values)) << NameOf(wide) << " " << scale;
+          ASSERT_TRUE(SameBytes(codes, expected_codes)) << NameOf(wide) << " " << scale;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Fp8Test, GivesTheCodesThatCudaGives) {
   struct Case {
     float value, scale;

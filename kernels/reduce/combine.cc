@@ -8,6 +8,7 @@
 #include "hwy/foreach_target.h"
 
 #include "hwy/highway.h"
+#include "kernels/prefetch.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferry::HWY_NAMESPACE {
@@ -31,6 +32,8 @@ HWY_INLINE void Apply(const Operands& operands, Op op) {
   size_t i = 0;
   const auto run = [&](auto tag) HWY_ATTR {
     for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
+      PrefetchAhead(first + i, hn::Lanes(tag));
+      PrefetchAhead(second + i, hn::Lanes(tag));
       hn::StoreU(op(hn::LoadU(tag, first + i), hn::LoadU(tag, second + i)), tag, out + i);
     }
   };

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <array>
 
-#include "core/limits.h"
 #include "kernels/cast/cast.h"
 #include "kernels/copy/copy.h"
+#include "kernels/prefetch.h"
 #include "kernels/reduce/combine.h"
 
 namespace ferry {
 
 void Reduce(const ReduceSpec& spec, absl::Span<const std::byte* const> sources,
             absl::Span<std::byte* const> destinations, int64_t begin, int64_t end, StoreHint hint) {
-  // Both blocks stay in the first-level cache while every source passes through.
-  using Block = std::array<std::byte, 8 * kKiB>;
+  // Both blocks stay in the first-level cache while every source passes through. They are no longer
+  // than what is prefetched, so the next ones arrive while these are written.
+  using Block = std::array<std::byte, kPrefetchedBytes>;
   alignas(64) Block total;
   alignas(64) Block converted;
   const DType working = IsNarrowFloat(spec.from) ? DType::kFloat32 : spec.from;
@@ -40,9 +41,10 @@ void Reduce(const ReduceSpec& spec, absl::Span<const std::byte* const> sources,
     result = convert(working, result, spec.to, converted);
     for (std::byte* destination : destinations) {
       std::byte* out = destination + begin * SizeOf(spec.to);
-      if (out != result) CopyRuns({{result, out, count * SizeOf(spec.to)}}, hint);
+      if (out != result) CopyUnfenced({result, out, count * SizeOf(spec.to)}, hint);
     }
   }
+  Fence(hint);
 }
 
 }  // namespace ferry

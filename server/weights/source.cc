@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/checksum/checksum.h"
+#include "kernels/prefetch.h"
 
 namespace ferry::server {
 namespace {
@@ -15,7 +16,10 @@ uint64_t ChecksumOfStretch(absl::Span<const std::byte> bytes, int64_t index) {
 
 void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end,
                    uint64_t* checksums) {
-  for (int64_t i = first; i < end; ++i) checksums[i] = ChecksumOfStretch(bytes, i);
+  for (int64_t i = first; i < end; ++i) {
+    PrefetchAhead(&bytes[i * kCheckedBytes], kCheckedBytes);
+    checksums[i] = ChecksumOfStretch(bytes, i);
+  }
 }
 
 absl::Status CheckWithin(const Order& order, const Sources& sources) {

@@ -87,7 +87,7 @@ class InProcessCluster::Switchboard {
 InProcessCluster::InProcessCluster(int node_count, ServerOptions options)
     : switchboard_(std::make_unique<Switchboard>()) {
   const TransportFactory for_groups = MemoryTransportFactory();
-  const TransportFactory for_weights = MemoryTransportFactory(Fit::kAtMost);
+  const TransportFactory for_weights = MemoryTransportFactory();
   for (int index = 0; index < node_count; ++index) {
     options.node_name = absl::StrCat("node", index);
     if (index > 0) options.join = HostPort{"node0", 1};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <map>
 #include <set>
 
@@ -33,11 +34,13 @@ struct Ballot {
   // Merging the same ballot twice does no harm.
   void Merge(const Ballot& other) {
     closing |= other.closing;
+    lacks_cargo |= other.lacks_cargo;
     disputed |= other.disputed | static_cast<int32_t>(call != other.call);
   }
 
   int32_t closing = 0;
   int32_t disputed = 0;
+  int64_t lacks_cargo = 0;
   Call call = {};
 };
 
@@ -48,6 +51,51 @@ Ballot LocalBallot(absl::Span<const Vote> votes) {
   };
   if (std::ranges::any_of(votes, differs)) return {.disputed = 1};
   return {.call = Ballot::Encode(*votes[0])};
+}
+
+template <typename T>
+void Append(const T& value, std::string& message) {
+  message.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+template <typename T>
+T TakeFront(absl::string_view& message) {
+  T value;
+  std::memcpy(&value, message.data(), sizeof(value));
+  message.remove_prefix(sizeof(value));
+  return value;
+}
+
+// Disseminate(), with the cargo that a node has heard of behind its ballot. `cargo` starts with
+// this node's, and grows by those of the nodes before it in the ring.
+absl::Status CastBallots(const Placement& placement, Transport* transport, uint64_t tag,
+                         Ballot& ballot, std::vector<std::string>& cargo) {
+  const size_t largest = LargestCargo(placement);
+  for (int distance = 1; distance < placement.node_count(); distance *= 2) {
+    const int count = std::min(distance, placement.node_count() - distance);
+    std::string sent;
+    Append(ballot, sent);
+    for (int i = 0; i < count && ballot.lacks_cargo == 0; ++i) {
+      Append(cargo[i].size(), sent);
+      sent += cargo[i];
+    }
+    // Room for whatever that node may have, since nothing has been agreed yet.
+    std::string received(sizeof(Ballot) + count * (sizeof(size_t) + largest), 0);
+    FERRY_RETURN_IF_ERROR(transport->Transfer(
+        tag, {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent)}},
+        {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
+          /*may_be_shorter=*/true}},
+        kNoTimeout));
+    absl::string_view rest = received;
+    ballot.Merge(TakeFront<Ballot>(rest));
+    for (int i = 0; i < count && ballot.lacks_cargo == 0; ++i) {
+      const auto size = TakeFront<size_t>(rest);
+      if (size > largest) return absl::DataLossError("a peer sent a bad length");
+      cargo.emplace_back(rest.substr(0, size));
+      rest.remove_prefix(size);
+    }
+  }
+  return absl::OkStatus();
 }
 
 v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> votes) {
@@ -153,10 +201,15 @@ absl::Status WordMismatch(const v1::Dispute& dispute) {
 
 }  // namespace
 
+size_t LargestCargo(const Placement& placement) { return 64 * kKiB / placement.node_count(); }
+
 absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
-                              absl::Span<const Vote> votes) {
+                              absl::Span<const Vote> votes, std::optional<std::string> cargo) {
   Ballot ballot = LocalBallot(votes);
-  FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
+  ballot.lacks_cargo = cargo ? 0 : 1;
+  std::vector<std::string> heard;
+  if (cargo) heard.push_back(*std::move(cargo));
+  FERRY_RETURN_IF_ERROR(CastBallots(placement, transport, sequence, ballot, heard));
   if (ballot.closing != 0) return Verdict{.closing = true};
   v1::Dispute own;
   if (ballot.disputed != 0) {
@@ -166,7 +219,14 @@ absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, 
     ballot.disputed = own.miscounts_size();
     FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
   }
-  if (ballot.disputed == 0) return Verdict();
+  if (ballot.disputed == 0) {
+    Verdict agreed = {
+        .cargo = std::vector<std::string>(ballot.lacks_cargo == 0 ? placement.node_count() : 0)};
+    for (int distance = 0; distance < std::ssize(agreed.cargo); ++distance) {
+      agreed.cargo[placement.Neighbour(-distance)] = std::move(heard[distance]);
+    }
+    return agreed;
+  }
 
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> disputes,
                          GatherStrings(placement, transport, sequence, own.SerializeAsString()));

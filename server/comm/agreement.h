@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "core/collective.h"
 #include "server/comm/placement.h"
@@ -20,12 +22,18 @@ struct Verdict {
   // OK if all ranks made the same call, and its parts are as long as their receivers expect.
   // Otherwise a Mismatch that says how they differ.
   absl::Status mismatch;
+  // By node, if there is no mismatch and every node has brought some.
+  std::vector<std::string> cargo;
 };
+
+// The most bytes that a node may bring to an agreement; see cargo.h.
+size_t LargestCargo(const Placement& placement);
 
 // Blocks until every node has called it for this sequence number, and gives all the same verdict.
 // `votes` are by local rank; a node that is closing the group passes none. `transport` may be null
 // if there is only one node. An error is the transport's.
 absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
-                              absl::Span<const Vote> votes);
+                              absl::Span<const Vote> votes,
+                              std::optional<std::string> cargo = std::nullopt);
 
 }  // namespace ferry::server

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "server/comm/cargo.h"
 #include "server/comm/ccl/ccl_communicator.h"
 #include "server/comm/host_communicator.h"
 #include "server/comm/links.h"
@@ -60,6 +61,9 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
   if (placement_.node_count() > 1) {
     FERRY_ASSIGN_OR_RETURN(
         transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
+    FERRY_ASSIGN_OR_RETURN(auto cargo_queue, services_.memory.host().NewQueue());
+    for_cargo_ =
+        NewHostCommunicator(Placement::OnOneNode(placement_.size), std::move(cargo_queue), nullptr);
   }
   communicators_[Backend::kGloo] =
       NewHostCommunicator(placement_, std::move(collective_queue), transport);
@@ -179,8 +183,8 @@ void Group::StartClosingWatchdog() {
 
 void Group::Run(uint64_t sequence, Round round) {
   shared_results_.Forget(sequence);
-  const absl::StatusOr<Verdict> verdict =
-      Agree(placement_, transport_.get(), sequence, round.votes);
+  absl::StatusOr<Verdict> verdict = Agree(placement_, transport_.get(), sequence, round.votes,
+                                          PackCargo(placement_, round.votes, round.buffers));
   if (!verdict.ok()) return EndRounds(std::move(round.callers), verdict.status());
   if (verdict->closing) {
     return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed it"));
@@ -194,6 +198,9 @@ void Group::Run(uint64_t sequence, Round round) {
     self->Finish(std::move(callers), Annotate(outcome, context));
   };
   if (!verdict->mismatch.ok()) return done(verdict->mismatch);
+  if (!verdict->cargo.empty()) {
+    return RunOnCargo(sequence, std::move(round), std::move(verdict->cargo), std::move(done));
+  }
 
   const Collective& collective = *round.votes[0];
   std::unique_ptr<Communicator>& communicator = communicators_[collective.backend];
@@ -202,6 +209,17 @@ void Group::Run(uint64_t sequence, Round round) {
   }
   communicator->Start(collective, sequence, std::move(round.buffers), abort_.get_token(),
                       std::move(done));
+}
+
+void Group::RunOnCargo(uint64_t sequence, Round round, std::vector<std::string> cargo, Done done) {
+  const Collective& collective = *round.votes[0];
+  absl::StatusOr<std::vector<RankBuffers>> buffers =
+      UnpackCargo(placement_, collective, std::move(round.buffers), cargo);
+  if (!buffers.ok()) return done(buffers.status());
+  // Moving the vector leaves its strings where they are.
+  for_cargo_->Start(collective, sequence, *std::move(buffers), abort_.get_token(),
+                    [cargo = std::move(cargo), done = std::move(done)](
+                        absl::Status outcome) mutable { done(std::move(outcome)); });
 }
 
 void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {

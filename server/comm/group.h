@@ -89,6 +89,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void Link(Done on_ready);
   void Advance();
   void Run(uint64_t sequence, Round round);
+  void RunOnCargo(uint64_t sequence, Round round, std::vector<std::string> cargo, Done done);
   void Finish(std::vector<Done> callers, const absl::Status& outcome);
   void EndRounds(std::vector<Done> callers, const absl::Status& symptom);
   void CloseIfUnused();
@@ -113,6 +114,7 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::AnyInvocable<void()> on_closed_;
   // Used only by whoever set `busy_`.
   std::map<Backend, std::unique_ptr<Communicator>> communicators_;
+  std::unique_ptr<Communicator> for_cargo_;
 
   std::mutex mutex_;
   std::condition_variable ended_;

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "server/comm/agreement.h"
+#include "server/comm/cargo.h"
 #include "server/device/cpu/cpu_device.h"
 #include "server/transport/memory_transport.h"
 #include "tests/harness/bytes.h"
@@ -67,7 +68,11 @@ class Trial {
     for (int rank = 0; rank < size; ++rank) expected_[rank] = Expect(rank);
   }
 
-  void RunOn(const Placement& placement, Communicator& communicator, uint64_t sequence) const {
+  const Collective& collective() const { return collective_; }
+
+  // `start(this node's buffers, done)` runs it.
+  template <typename Start>
+  void RunOn(const Placement& placement, Start start) const {
     std::vector<std::vector<Numbers>> inputs, outputs;
     std::vector<RankBuffers> buffers;
     for (const int rank : placement.local_ranks()) {
@@ -78,9 +83,9 @@ class Trial {
     }
     std::promise<absl::Status> promise;
     auto outcome = promise.get_future();
-    communicator.Start(
-        collective_, sequence, buffers, {},
-        [promise = std::move(promise)](absl::Status status) mutable { promise.set_value(status); });
+    start(buffers, [promise = std::move(promise)](absl::Status status) mutable {
+      promise.set_value(status);
+    });
     EXPECT_OK(outcome.get());
     for (size_t i = 0; const int rank : placement.local_ranks()) {
       SCOPED_TRACE(absl::StrFormat("%s on rank %d of %d, over %d nodes", collective_.ToString(),
@@ -147,8 +152,60 @@ TEST(HostCommunicatorTest, RunsEveryCollectiveOverAnyPlacement) {
     OnEveryNode(everywhere, [&](const Placement& placement,
                                 const std::shared_ptr<Transport>& transport) {
       const auto communicator = NewHostCommunicator(placement, Must(device->NewQueue()), transport);
-      for (size_t i = 0; i < trials.size(); ++i) trials[i].RunOn(placement, *communicator, i);
+      for (size_t i = 0; i < trials.size(); ++i) {
+        trials[i].RunOn(placement, [&](const std::vector<RankBuffers>& buffers, Done done) {
+          communicator->Start(trials[i].collective(), i, buffers, {}, std::move(done));
+        });
+      }
     });
+  }
+}
+
+TEST(CargoTest, SmallInputsReachEveryNodeWithTheBallots) {
+  ThreadPool threads(2);
+  const auto device = NewCpuDevice(threads);
+  std::mt19937 random(15);
+  for (int round = 0; round < 24; ++round) {
+    const Placement everywhere = RandomPlacement(2 + round / 3, random);
+    std::vector<Trial> trials;
+    for (const Collective::Kind kind : {kAllGather, kAllReduce, kBroadcast, kReduce}) {
+      for (const int count : {0, 1, 200}) trials.emplace_back(kind, everywhere.size, count, random);
+    }
+    OnEveryNode(
+        everywhere, [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
+          const auto alone = NewHostCommunicator(Placement::OnOneNode(placement.size),
+                                                 Must(device->NewQueue()), nullptr);
+          for (size_t i = 0; i < trials.size(); ++i) {
+            const Collective& collective = trials[i].collective();
+            const std::vector<Vote> votes(placement.local_ranks().size(), collective);
+            Verdict verdict;
+            trials[i].RunOn(placement, [&](const std::vector<RankBuffers>& buffers, Done done) {
+              verdict = Must(Agree(placement, transport.get(), i, votes,
+                                   PackCargo(placement, votes, buffers)));
+              ASSERT_EQ(verdict.cargo.size(), placement.node_count());
+              alone->Start(collective, i,
+                           Must(UnpackCargo(placement, collective, buffers, verdict.cargo)), {},
+                           std::move(done));
+            });
+          }
+          // One node's is too large, so no node may go on from the others'.
+          const std::vector<Vote> votes(placement.local_ranks().size(), Collective{kAllGather});
+          const auto cargo = placement.self == round % placement.node_count()
+                                 ? std::nullopt
+                                 : std::optional(std::string(LargestCargo(placement), 'x'));
+          EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, votes, cargo)).cargo.empty());
+        });
+  }
+}
+
+TEST(CargoTest, RefusesAPeersInputsOfAnotherLength) {
+  const Placement placement = {.ranks = {{0}, {1, 2}}, .size = 3};
+  std::array<std::byte, 4> own = {};
+  const RankBuffers buffers = {{absl::MakeSpan(own)}, {absl::MakeSpan(own)}};
+  for (const int size : {0, 7, 8, 9}) {
+    std::vector<std::string> cargo = {"", std::string(size, 'x')};
+    EXPECT_EQ(UnpackCargo(placement, {kAllReduce}, {buffers}, cargo).status().code(),
+              size == 8 ? absl::StatusCode::kOk : absl::StatusCode::kDataLoss);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "server/comm/placement.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 namespace ferry::server {
@@ -22,6 +23,12 @@ absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_
       std::ssize(placement.local_ranks()) != epoch.claim_ids_size()) {
     return absl::DataLossError("the coordinator sent a malformed group");
   }
+  return placement;
+}
+
+Placement Placement::OnOneNode(int size) {
+  Placement placement = {.ranks = {std::vector<int>(size)}, .size = size};
+  std::iota(placement.ranks[0].begin(), placement.ranks[0].end(), 0);
   return placement;
 }
 

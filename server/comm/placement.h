@@ -12,6 +12,8 @@ struct Placement {
   // Checks that `member_id` is among the nodes, and that each rank is on exactly one.
   static absl::StatusOr<Placement> Of(const v1::Epoch& epoch, uint64_t member_id);
 
+  static Placement OnOneNode(int size);
+
   int node_count() const { return static_cast<int>(ranks.size()); }
   const std::vector<int>& local_ranks() const { return ranks[self]; }
 

@@ -50,9 +50,9 @@ class Queue {
  public:
   virtual ~Queue() = default;
 
-  // Does not block. When `done` runs, the kernel touches no more memory, and on OK its results are
-  // visible to all. Order comes only from launching after `done`. A stop request may end it early,
-  // with Cancelled.
+  // Does not block, though a tiny kernel may end before this returns. When `done` runs, the kernel
+  // touches no more memory, and on OK its results are visible to all. Order comes only from
+  // launching after `done`. A stop request may end it early, with Cancelled.
   virtual void Launch(Kernel kernel, std::stop_token stop, Done done) = 0;
 };
 

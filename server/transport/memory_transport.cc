@@ -24,8 +24,8 @@ struct Network {
 
 class MemoryTransport : public Transport {
  public:
-  MemoryTransport(std::shared_ptr<Network> network, Fit fit, int node, int node_count)
-      : network_(std::move(network)), fit_(fit), node_(node), addresses_(node_count) {
+  MemoryTransport(std::shared_ptr<Network> network, int node, int node_count)
+      : network_(std::move(network)), node_(node), addresses_(node_count) {
     const std::lock_guard lock(network_->mutex);
     network_->open[address_ = ++network_->address_count];
   }
@@ -77,7 +77,7 @@ class MemoryTransport : public Transport {
       if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
       auto& queue = open[address_][route];
       if (queue.empty() || std::ssize(queue.front()) > receive.size ||
-          (fit_ == Fit::kExact && std::ssize(queue.front()) < receive.size)) {
+          (!receive.may_be_shorter && std::ssize(queue.front()) < receive.size)) {
         return WithRanksAtFault(absl::UnavailableError("no message, or one of another size"),
                                 {receive.node});
       }
@@ -88,7 +88,6 @@ class MemoryTransport : public Transport {
   }
 
   const std::shared_ptr<Network> network_;
-  const Fit fit_;
   const int node_;
   int address_ = 0;
   std::vector<int> addresses_;  // By node.
@@ -96,9 +95,9 @@ class MemoryTransport : public Transport {
 
 }  // namespace
 
-TransportFactory MemoryTransportFactory(Fit fit) {
-  return [network = std::make_shared<Network>(), fit](int node, int node_count) {
-    return std::make_shared<MemoryTransport>(network, fit, node, node_count);
+TransportFactory MemoryTransportFactory() {
+  return [network = std::make_shared<Network>()](int node, int node_count) {
+    return std::make_shared<MemoryTransport>(network, node, node_count);
   };
 }
 

@@ -37,6 +37,7 @@ class Transport {
     int node;
     std::byte* data;
     int64_t size;
+    bool may_be_shorter = false;  // Only the tests' transport can tell if it is.
   };
 
   virtual ~Transport() = default;

@@ -143,7 +143,8 @@ class RemoteSupplier : public Supplier {
       const absl::Span<std::byte> inbox = unpacker.inbox();
       for (size_t i = lane; i < parcels.size(); i += lane_count) {
         const absl::Status arrived = link.Transfer(
-            kParcelTag, {}, {{kHolderEnd, inbox.data(), std::ssize(inbox)}}, kNoTimeout);
+            kParcelTag, {},
+            {{kHolderEnd, inbox.data(), std::ssize(inbox), /*may_be_shorter=*/true}}, kNoTimeout);
         if (!arrived.ok()) Pause(kPatienceForReason, ended).IgnoreError();
         FERRY_RETURN_IF_ERROR(arrived);
         FERRY_ASSIGN_OR_RETURN(const int64_t size, unpacker.Decode(parcels[i], seed));

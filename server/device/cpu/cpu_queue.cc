@@ -114,12 +114,31 @@ Loop AsLoop(ScaledFp8Step step) {
           [step](int64_t begin, int64_t end) { RunScaledFp8(step, begin, end); }};
 }
 
+// Whether it is done sooner than another thread could be woken for it. Now and then the answer is
+// no anyway: each op that ends starts the next, so a long queue of them would keep the caller's
+// thread.
+bool RunsInline(const Loop& loop) {
+  constexpr int64_t kLargestBytes = 64 * kKiB;
+  constexpr int64_t kCostOfAnOp = 8 * kKiB;
+  thread_local int64_t allowance = kChunkBytes;
+  if (loop.count > kLargestBytes / loop.bytes_per_step) return false;
+  allowance -= loop.count * loop.bytes_per_step + kCostOfAnOp;
+  if (allowance > 0) return true;
+  allowance = kChunkBytes;
+  return false;
+}
+
 class CpuQueue : public Queue {
  public:
   explicit CpuQueue(ThreadPool& threads) : threads_(threads) {}
 
   void Launch(Kernel kernel, std::stop_token stop, Done done) override {
     Loop loop = std::visit([](auto& chosen) { return AsLoop(std::move(chosen)); }, kernel);
+    if (loop.count > 0 && !stop.stop_requested() && RunsInline(loop)) {
+      loop.run(0, loop.count);
+      loop = {};
+      return done(absl::OkStatus());
+    }
     const int64_t steps = kChunkBytes / loop.bytes_per_step;
     const int64_t chunk_count = (loop.count + steps - 1) / steps;
     threads_.ParallelFor(

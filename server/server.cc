@@ -14,6 +14,7 @@
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
 #include "server/rpc/grpc_peer_control.h"
+#include "server/rpc/ring_server.h"
 #include "server/rpc/services.h"
 #include "server/runtime/log.h"
 #include "server/socket_lock.h"
@@ -105,6 +106,7 @@ Server::~Server() {
   parts_->node().gpus.Watch(nullptr);
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
   parts_->Close();  // First, since the endpoints wait for every call to be answered.
+  if (rings_ != nullptr) rings_->Stop();
   peers_->Stop();
   endpoints_.clear();
   parts_->StopThreads();
@@ -120,8 +122,9 @@ absl::Status Server::BindUnix(const ServerOptions& options) {
   FERRY_ASSIGN_OR_RETURN(socket_lock_, SocketLock::Acquire(options.socket, options.socket_group));
   FERRY_ASSIGN_OR_RETURN(Listener packets, Listener::OnUnix(DescriptorSocketPath(options.socket),
                                                             SOCK_SEQPACKET, options.socket_group));
+  FERRY_ASSIGN_OR_RETURN(rings_, RingServer::Start(node));
   descriptors_ =
-      std::make_unique<DescriptorServer>(std::move(packets), parts_->loop(), node.clients);
+      std::make_unique<DescriptorServer>(std::move(packets), parts_->loop(), node.clients, *rings_);
   FERRY_ASSIGN_OR_RETURN(Listener calls,
                          Listener::OnUnix(options.socket, SOCK_STREAM, options.socket_group));
   endpoints_.push_back(std::make_unique<Endpoint>(

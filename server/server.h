@@ -13,6 +13,7 @@ class DescriptorServer;
 class Endpoint;
 class GrpcPeerControl;
 class NodeParts;
+class RingServer;
 class SocketLock;
 
 // The daemon. It serves from Start() until it is destroyed.
@@ -39,6 +40,7 @@ class Server {
   std::unique_ptr<SocketLock> socket_lock_;
   std::unique_ptr<GrpcPeerControl> peers_;
   std::unique_ptr<NodeParts> parts_;
+  std::unique_ptr<RingServer> rings_;
   std::unique_ptr<DescriptorServer> descriptors_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
   std::optional<HostPort> listen_address_;

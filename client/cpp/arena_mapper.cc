@@ -1,16 +1,12 @@
 #include "client/cpp/arena_mapper.h"
 
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
+#include <unistd.h>
 
-#include "client/cpp/gpu_janitor.h"
-#include "core/address.h"
+#include "client/cpp/descriptor_socket.h"
+#include "client/cpp/janitor.h"
 #include "core/pages.h"
 #include "core/text.h"
-#include "core/unix_socket.h"
-#include "core/wire.h"
 
 namespace ferry::internal {
 namespace {
@@ -19,52 +15,13 @@ uintptr_t EndOf(const Pinned& pinned) {
   return reinterpret_cast<uintptr_t>(pinned.data.get()) + pinned.size;
 }
 
-// Whether its --socket_group is one of ours.
-bool IsSharedWithUs(const std::string& socket_path) {
-  struct stat info = {};
-  return stat(socket_path.c_str(), &info) == 0 && (info.st_mode & 0077) == 0060 &&
-         (info.st_gid == getegid() || group_member(info.st_gid) != 0);
-}
-
 }  // namespace
-
-absl::Status ArenaMapper::FindRefusal(const std::string& socket_path) {
-  const absl::StatusOr<UniqueFd> socket =
-      ConnectUnix(DescriptorSocketPath(socket_path), SOCK_SEQPACKET, absl::Seconds(1));
-  if (absl::IsPermissionDenied(socket.status())) {
-    return absl::PermissionDeniedError(absl::StrFormat(
-        "user %d may not open %s; use a daemon of your own, or join that one's --socket_group",
-        geteuid(), Quote(socket_path)));
-  }
-  if (!socket.ok())
-    return absl::IsResourceExhausted(socket.status()) ? socket.status() : absl::OkStatus();
-  shutdown(socket->get(), SHUT_WR);
-  const absl::StatusOr<Packet> packet = ReceivePacket(socket->get());
-  v1::DescriptorResponse response;
-  if (!packet.ok() || !response.ParseFromString(packet->bytes)) return absl::OkStatus();
-  return FromProto(response.error());
-}
 
 absl::StatusOr<std::unique_ptr<ArenaMapper>> ArenaMapper::Attach(const std::string& socket_path,
                                                                  const std::string& client_secret) {
-  FERRY_ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(DescriptorSocketPath(socket_path),
-                                                      SOCK_SEQPACKET, absl::Seconds(30)));
-  // The default path is one that anyone could have taken.
-  FERRY_ASSIGN_OR_RETURN(const uid_t owner, PeerUser(socket.get()));
-  const bool was_chosen =
-      socket_path != DefaultSocketPath() && (geteuid() == 0 || IsSharedWithUs(socket_path));
-  if (owner != geteuid() && owner != 0 && !was_chosen) {
-    return absl::PermissionDeniedError(absl::StrFormat(
-        "the daemon at %s runs as user %d; use one of your own", Quote(socket_path), owner));
-  }
-
-  std::unique_ptr<ArenaMapper> mapper(new ArenaMapper(std::move(socket)));
-  // Where the kernel has no pidfds, the daemon goes by the sockets alone.
-  const UniqueFd process(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
-  v1::DescriptorRequest request;
-  request.set_client_secret(client_secret);
-  FERRY_RETURN_IF_ERROR(mapper->Request(request, process.get()).status());
-  return mapper;
+  FERRY_ASSIGN_OR_RETURN(UniqueFd socket, ConnectToDescriptorSocket(socket_path));
+  FERRY_RETURN_IF_ERROR(AttachProcess(socket, client_secret));
+  return std::unique_ptr<ArenaMapper>(new ArenaMapper(std::move(socket)));
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinResponse& pin) {
@@ -72,7 +29,9 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
   ForgetDropped(pin);
   if (pin.size_bytes() == 0) return nullptr;
   if (pin.read_only()) {
-    return MapRange(pin.arena_id(), pin.offset_bytes(), pin.size_bytes(), MAP_PRIVATE);
+    const SealedViews::Range range = {pin.arena_id(), pin.offset_bytes(), pin.size_bytes()};
+    return sealed_views_.Map(
+        range, [&] { return MapRange(range.arena_id, range.offset, range.size, MAP_PRIVATE); });
   }
   const bool is_new = !arenas_.contains(pin.arena_id());
   if (is_new) {
@@ -130,28 +89,14 @@ void ArenaMapper::Close() {
   const std::lock_guard lock(mutex_);
   retained_.clear();
   arenas_.clear();
+  sealed_views_.Keep(0);
   socket_ = {};
-}
-
-absl::StatusOr<UniqueFd> ArenaMapper::Request(const v1::DescriptorRequest& request, int fd) {
-  const absl::Status sent = SendPacket(socket_.get(), request.SerializeAsString(), fd);
-  absl::StatusOr<Packet> packet = sent.ok() ? ReceivePacket(socket_.get()) : sent;
-  v1::DescriptorResponse response;
-  if (!packet.ok() || !response.ParseFromString(packet->bytes)) {
-    socket_ = {};  // A late answer would be taken for the next one.
-    return absl::UnavailableError(
-        absl::StrFormat("lost the daemon's descriptor socket (%s)", packet.status().message()));
-  }
-  FERRY_RETURN_IF_ERROR(FromProto(response.error()));
-  return std::move(packet->fd);
 }
 
 absl::StatusOr<UniqueFd> ArenaMapper::RequestArena(uint64_t arena_id) {
   v1::DescriptorRequest request;
   request.set_arena_id(arena_id);
-  FERRY_ASSIGN_OR_RETURN(UniqueFd fd, Request(request, -1));
-  if (fd.valid()) return fd;
-  return absl::ResourceExhaustedError("this process has no descriptor to spare; raise ulimit -n");
+  return RequestDescriptor(socket_, request);
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapRange(uint64_t arena_id, int64_t offset,

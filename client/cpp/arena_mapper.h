@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "client/cpp/sealed_views.h"
 #include "core/status.h"
 #include "core/unique_fd.h"
 #include "kernels/cuda/gpu.h"
@@ -32,11 +33,8 @@ class ArenaMapper {
   static absl::StatusOr<std::unique_ptr<ArenaMapper>> Attach(const std::string& socket_path,
                                                              const std::string& client_secret);
 
-  // Why the daemon has turned this process away, if it has. gRPC's socket can only hang up.
-  static absl::Status FindRefusal(const std::string& socket_path);
-
-  // The pinned bytes. The pointer keeps them mapped. Read-only ones get a new copy-on-write
-  // mapping each time, since not every library heeds a read-only flag.
+  // The pinned bytes. The pointer keeps them mapped. Read-only ones get a copy-on-write
+  // mapping of their own each time, since not every library heeds a read-only flag.
   absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);
 
   // The same on a GPU. No stream may still use the bytes when the pointer is dropped.
@@ -56,7 +54,6 @@ class ArenaMapper {
  private:
   explicit ArenaMapper(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  absl::StatusOr<UniqueFd> Request(const v1::DescriptorRequest& request, int fd);
   absl::StatusOr<UniqueFd> RequestArena(uint64_t arena_id);
   void ForgetDropped(const v1::PinResponse& pin);
   absl::StatusOr<std::shared_ptr<std::byte>> MapRange(uint64_t arena_id, int64_t offset,
@@ -65,6 +62,7 @@ class ArenaMapper {
   std::mutex mutex_;
   UniqueFd socket_;
   std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
+  SealedViews sealed_views_;
   std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_;
   std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
 };

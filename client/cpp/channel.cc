@@ -18,9 +18,6 @@
 namespace ferry::internal {
 namespace {
 
-// How long a daemon may be silent before it counts as frozen.
-constexpr std::chrono::milliseconds kSilenceLimit = std::chrono::seconds(30);
-
 grpc::ChannelArguments ChannelArguments() {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -60,27 +57,24 @@ void AddToken(grpc::ClientContext& context, const std::string& token) {
 
 class GrpcCallStream : public CallStream {
  public:
-  GrpcCallStream(const std::shared_ptr<grpc::Channel>& channel, std::string address,
-                 const std::string& token, const std::string& client_secret)
-      : address_(std::move(address)), stub_(channel) {
+  GrpcCallStream(const std::shared_ptr<grpc::Channel>& channel, const std::string& token,
+                 const std::string& client_secret)
+      : stub_(channel) {
     AddToken(context_, token);
     context_.AddMetadata(kClientKey, client_secret);
     stream_ = stub_.Submit(&context_);
   }
 
   bool Write(const v1::SubmitRequest& request) override { return stream_->Write(request); }
-  bool Read(v1::SubmitResponse& response) override { return stream_->Read(&response); }
+  void ReadAll(Deliver deliver) override {
+    for (v1::SubmitResponse response; stream_->Read(&response);) deliver(response);
+  }
   void CloseWrites() override { stream_->WritesDone(); }
   void Cancel() override { context_.TryCancel(); }
 
-  absl::Status Finish() override {
-    const grpc::Status status = stream_->Finish();
-    return absl::UnavailableError(absl::StrCat("lost the connection to the daemon at ",
-                                               Quote(address_), " (", status.error_message(), ")"));
-  }
+  std::string Finish() override { return stream_->Finish().error_message(); }
 
  private:
-  const std::string address_;
   v1::Clients::Stub stub_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::ClientReaderWriter<v1::SubmitRequest, v1::SubmitResponse>> stream_;
@@ -179,7 +173,7 @@ absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& r
 }
 
 std::unique_ptr<CallStream> Channel::Submit(const std::string& client_secret) const {
-  return std::make_unique<GrpcCallStream>(channel_, address_, token_, client_secret);
+  return std::make_unique<GrpcCallStream>(channel_, token_, client_secret);
 }
 
 }  // namespace ferry::internal

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "client/cpp/call_stream.h"
 #include "client/cpp/interrupter.h"
 #include "core/status.h"
 #include "core/tls.h"
@@ -17,24 +18,6 @@ class Channel;
 
 namespace ferry::internal {
 
-// A Clients.Submit call. One thread may write while another reads.
-class CallStream {
- public:
-  virtual ~CallStream() = default;
-
-  // Both block, and return false once the stream has ended.
-  virtual bool Write(const v1::SubmitRequest& request) = 0;
-  virtual bool Read(v1::SubmitResponse& response) = 0;
-
-  virtual void CloseWrites() = 0;
-
-  // Makes Read and Write return. Any thread may call it.
-  virtual void Cancel() = 0;
-
-  // After Read has returned false, and with no Write in progress: why the stream ended.
-  virtual absl::Status Finish() = 0;
-};
-
 // Safe to use from several threads.
 class Channel {
  public:
@@ -42,6 +25,7 @@ class Channel {
   static absl::StatusOr<Channel> Open(const std::string& address, const std::string& token,
                                       const TlsFiles& tls, Interrupter interrupter);
 
+  const std::string& address() const { return address_; }
   const Interrupter& interrupter() const { return interrupter_; }
 
   // Empty unless the daemon is on this node.

@@ -6,6 +6,7 @@
 #include "client/cpp/array_intervals.h"
 #include "client/cpp/channel.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/descriptor_socket.h"
 #include "client/cpp/embedded_daemon.h"
 #include "client/cpp/handle.h"
 #include "client/cpp/staging.h"
@@ -45,7 +46,7 @@ absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const Connec
   absl::StatusOr<ConnectionPtr> connection =
       internal::Connection::Open(std::move(channel), request, options.current_stream);
   if (!socket.empty() && absl::IsUnavailable(connection.status())) {
-    FERRY_RETURN_IF_ERROR(internal::ArenaMapper::FindRefusal(socket));
+    FERRY_RETURN_IF_ERROR(internal::FindRefusal(socket));
   }
   return connection;
 }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "client/cpp/ring_stream.h"
+#include "core/text.h"
 #include "core/wire.h"
 
 namespace ferry::internal {
@@ -20,12 +22,16 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
   FERRY_ASSIGN_OR_RETURN(const v1::ConnectResponse response, channel.Connect(request));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration idle_limit, FromProto(response.idle_limit()));
   std::unique_ptr<ArenaMapper> mapper;
-  if (!channel.socket_path().empty()) {
+  std::unique_ptr<CallStream> stream;
+  if (channel.socket_path().empty()) {
+    stream = channel.Submit(response.secret());
+  } else {
     FERRY_ASSIGN_OR_RETURN(mapper, ArenaMapper::Attach(channel.socket_path(), response.secret()));
+    FERRY_ASSIGN_OR_RETURN(stream, OpenRingStream(channel.socket_path(), response.secret()));
   }
   // A forked child leaks it, since closing would end the parent's client.
   std::shared_ptr<Connection> connection(
-      new Connection(std::move(channel), std::move(mapper), response.secret(),
+      new Connection(std::move(channel), std::move(mapper), std::move(stream),
                      std::move(current_stream)),
       [](Connection* open) {
         if (open->CheckProcess().ok()) delete open;
@@ -38,10 +44,10 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
 }
 
 Connection::Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
-                       const std::string& secret, Gpus::CurrentStream current_stream)
+                       std::unique_ptr<CallStream> stream, Gpus::CurrentStream current_stream)
     : channel_(std::move(channel)),
       mapper_(std::move(mapper)),
-      stream_(channel_.Submit(secret)),
+      stream_(std::move(stream)),
       gpus_([this](v1::Call call) { return Call(std::move(call)); }, mapper_ != nullptr,
             std::move(current_stream)) {}
 
@@ -83,7 +89,7 @@ uint64_t Connection::Start(v1::Call call, Reply<v1::Result> reply) {
 }
 
 absl::StatusOr<v1::Result> Connection::Await(PendingResult pending) {
-  const absl::Status interruption = channel_.interrupter().Await(pending.result).status();
+  const absl::Status interruption = AwaitFuture(pending.result).status();
   if (!interruption.ok()) {
     // The call may yet succeed, and its result then matters. A frozen daemon will not answer.
     Cancel(pending.call_id);
@@ -151,24 +157,32 @@ void Connection::Close(bool has_finished) {
   });
 }
 
-void Connection::ReadResults() {
-  for (v1::SubmitResponse response; stream_->Read(response);) {
-    for (v1::Result& result : *response.mutable_results()) {
-      std::unique_lock lock(mutex_);
-      auto call = pending_.extract(result.id());
-      lock.unlock();
-      if (!call) continue;
-      if (result.has_error()) {
-        call.mapped()(FromProto(result.error()));
-      } else {
-        call.mapped()(std::move(result));
-      }
+void Connection::Deliver(v1::SubmitResponse& response) {
+  for (v1::Result& result : *response.mutable_results()) {
+    std::unique_lock lock(mutex_);
+    auto call = pending_.extract(result.id());
+    lock.unlock();
+    if (!call) continue;
+    if (result.has_error()) {
+      call.mapped()(FromProto(result.error()));
+    } else {
+      call.mapped()(std::move(result));
     }
   }
+}
+
+void Connection::ReadBriefly(absl::FunctionRef<bool()> done) {
+  stream_->ReadBriefly([this](v1::SubmitResponse& response) { Deliver(response); }, done);
+}
+
+void Connection::ReadResults() {
+  stream_->ReadAll([this](v1::SubmitResponse& response) { Deliver(response); });
 
   const std::scoped_lock lock(write_mutex_, mutex_);
   writable_ = false;
-  ended_.Update(stream_->Finish());
+  ended_.Update(
+      absl::UnavailableError(absl::StrFormat("lost the connection to the daemon at %s (%s)",
+                                             Quote(channel_.address()), stream_->Finish())));
   for (auto& [id, reply] : pending_) reply(ended_);
   pending_.clear();
   stream_finished_ = true;

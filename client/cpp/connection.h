@@ -59,6 +59,17 @@ class Connection {
   // If the wait is interrupted, the call is cancelled.
   absl::StatusOr<v1::Result> Await(PendingResult pending);
 
+  // Whether a future that a call's result fulfils became ready in time.
+  template <typename Future>
+  absl::StatusOr<bool> AwaitFuture(const Future& future,
+                                   absl::Duration timeout = absl::InfiniteDuration()) {
+    if (timeout > absl::ZeroDuration()) {
+      ReadBriefly(
+          [&] { return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
+    }
+    return channel_.interrupter().Await(future, timeout);
+  }
+
   // Returns the call's id. `reply` must not block, nor hold the last reference to the connection.
   uint64_t Start(v1::Call call, Reply<v1::Result> reply);
   void Cancel(uint64_t call_id);
@@ -74,12 +85,14 @@ class Connection {
   void Close(bool has_finished);
 
  private:
-  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper, const std::string& secret,
-             Gpus::CurrentStream current_stream);
+  Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
+             std::unique_ptr<CallStream> stream, Gpus::CurrentStream current_stream);
 
   void Write(v1::Call call);
   void Write(const v1::SubmitRequest& request);
+  void ReadBriefly(absl::FunctionRef<bool()> done);
   void ReadResults();
+  void Deliver(v1::SubmitResponse& response);
   void RenewEvery(absl::Duration period);
 
   const pid_t process_ = CurrentProcess();

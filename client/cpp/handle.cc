@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/cpp/gpu_janitor.h"
+#include "client/cpp/janitor.h"
 
 namespace ferry::internal {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "client/cpp/gpu_janitor.h"
 #include "client/cpp/handle.h"
+#include "client/cpp/janitor.h"
 #include "core/limits.h"
 #include "core/wire.h"
 

@@ -32,8 +32,7 @@ absl::Status Task::Synchronize(absl::Duration timeout) const {
   if (running_ == nullptr) return absl::OkStatus();
   internal::Connection& connection = *running_->connection;
   FERRY_RETURN_IF_ERROR(connection.CheckProcess());
-  FERRY_ASSIGN_OR_RETURN(const bool ended,
-                         connection.channel().interrupter().Await(running_->end, timeout));
+  FERRY_ASSIGN_OR_RETURN(const bool ended, connection.AwaitFuture(running_->end, timeout));
   if (!ended) return StillRunningError(timeout);
   return connection.late_errors().Explain(running_->group_id, running_->end.get().status);
 }

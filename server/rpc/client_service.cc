@@ -2,6 +2,7 @@
 #include "core/secret.h"
 #include "core/wire.h"
 #include "server/rpc/call_table.h"
+#include "server/rpc/grpc_port.h"
 #include "server/rpc/router.h"
 #include "server/rpc/services.h"
 #include "server/rpc/submit_stream.h"
@@ -85,7 +86,7 @@ void AddClientServices(Router& router, Node& node) {
                    [&node](const Router::CallPtr& call) {
                      const absl::StatusOr<std::shared_ptr<Client>> client = FindClient(node, *call);
                      if (!client.ok()) return call->Finish(client.status());
-                     std::make_shared<SubmitStream>(node, *client, call)->Serve();
+                     std::make_shared<SubmitStream>(node, *client, NewGrpcPort(call))->Serve();
                    });
   const google::protobuf::OneofDescriptor& requests = *calls.FindOneofByName("request");
   for (int i = 0; i < requests.field_count(); ++i) {

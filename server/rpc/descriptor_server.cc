@@ -19,8 +19,9 @@ absl::Status Respond(int socket, const absl::Status& outcome, int fd = -1) {
 
 }  // namespace
 
-DescriptorServer::DescriptorServer(Listener listener, EventLoop& loop, ClientRegistry& clients)
-    : listener_(std::move(listener)), loop_(loop), clients_(clients) {
+DescriptorServer::DescriptorServer(Listener listener, EventLoop& loop, ClientRegistry& clients,
+                                   RingServer& rings)
+    : listener_(std::move(listener)), loop_(loop), clients_(clients), rings_(rings) {
   listener_.Start(loop, std::bind_front(&DescriptorServer::Accept, this));
 }
 
@@ -35,18 +36,38 @@ void DescriptorServer::Accept(UniqueFd socket, const absl::Status& refusal) {
 void DescriptorServer::Answer(const std::shared_ptr<Connection>& connection) {
   absl::StatusOr<Packet> packet = ReceivePacket(connection->socket.get());
   if (!packet.ok()) return Drop(*connection, "its connection closed");
-  const absl::StatusOr<UniqueFd> fd = Serve(connection, *std::move(packet));
+  v1::DescriptorRequest request;
+  if (!request.ParseFromString(packet->bytes)) request.Clear();
+  absl::StatusOr<UniqueFd> fd;
+  if (request.has_ring_client_secret() && connection->client == nullptr) {
+    const absl::Status made = MakeRing(*connection, request.ring_client_secret());
+    if (made.ok()) return;
+    fd = made;
+  } else {
+    fd = Serve(connection, request, std::move(packet->fd));
+  }
   if (!Respond(connection->socket.get(), fd.status(), fd.ok() ? fd->get() : -1).ok()) {
     Drop(*connection, "it stopped reading its descriptor socket");
   }
 }
 
+absl::Status DescriptorServer::MakeRing(Connection& connection, const std::string& client_secret) {
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Client> client, clients_.Find(client_secret));
+  FERRY_ASSIGN_OR_RETURN(const UniqueFd memory, Ring::NewMemory());
+  FERRY_ASSIGN_OR_RETURN(Ring ring,
+                         Ring::Open(memory.get(), connection.socket, Ring::End::kDaemon));
+  loop_.Unwatch(ring.socket());
+  if (Respond(ring.socket(), absl::OkStatus(), memory.get()).ok()) {
+    rings_.Serve(std::move(ring), std::move(client));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<UniqueFd> DescriptorServer::Serve(const std::shared_ptr<Connection>& connection,
-                                                 Packet packet) {
-  v1::DescriptorRequest request;
+                                                 const v1::DescriptorRequest& request,
+                                                 UniqueFd process) {
   const bool attached = connection->client != nullptr;
-  if (!request.ParseFromString(packet.bytes) ||
-      !(attached ? request.has_arena_id() : request.has_client_secret())) {
+  if (!(attached ? request.has_arena_id() : request.has_client_secret())) {
     return InvalidArgument("send a DescriptorRequest with client_secret once, then with arena_id");
   }
   if (attached) return connection->client->tensors().ExportArena(request.arena_id());
@@ -54,10 +75,10 @@ absl::StatusOr<UniqueFd> DescriptorServer::Serve(const std::shared_ptr<Connectio
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
                          clients_.Find(request.client_secret()));
   // The sockets alone would not do: forked workers hold them open after the trainer has died.
-  if (packet.fd.valid()) {
-    FERRY_RETURN_IF_ERROR(loop_.Watch(
-        packet.fd.get(), [this, connection] { Drop(*connection, "its process died"); }));
-    connection->process = std::move(packet.fd);
+  if (process.valid()) {
+    FERRY_RETURN_IF_ERROR(
+        loop_.Watch(process.get(), [this, connection] { Drop(*connection, "its process died"); }));
+    connection->process = std::move(process);
   }
   connection->client = client;
   connection->keep_active = client->KeepActive();

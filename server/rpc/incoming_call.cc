@@ -3,23 +3,12 @@
 #include "absl/strings/str_join.h"
 #include "core/limits.h"
 #include "core/text.h"
-#include "server/rpc/parsed_size.h"
+#include "server/rpc/message_share.h"
 
 namespace ferry::server {
 namespace {
 
-// Smaller messages go uncounted, so that they get through whatever others send.
-constexpr size_t kLargestFreeRequest = 16 * kKiB;
-constexpr int64_t kLargestFreeParsedRequest = kMiB;
 constexpr int64_t kLargestFreeResponse = 4 * kKiB;
-
-absl::StatusOr<std::shared_ptr<void>> TakeShare(int64_t size, const std::shared_ptr<Budget>& own,
-                                                Budget& common) {
-  Budget& budget = own != nullptr && size <= own->limit() ? *own : common;
-  FERRY_ASSIGN_OR_RETURN(Budget::Charge charge, budget.Reserve(size));
-  return std::make_shared<std::pair<std::shared_ptr<Budget>, Budget::Charge>>(own,
-                                                                              std::move(charge));
-}
 
 }  // namespace
 
@@ -28,13 +17,11 @@ absl::StatusOr<std::shared_ptr<void>> IncomingCall::Parse(Message& request,
   absl::StatusOr<std::shared_ptr<void>> share = nullptr;
   if (received.Length() > kLargestFreeRequest) {
     grpc::ProtoBufferReader bytes(&received);
-    const int64_t size = ParsedSize(bytes, *request.GetDescriptor(), overhead.limit());
-    if (size > kLargestFreeParsedRequest) share = TakeShare(size, own, overhead);
-    FERRY_RETURN_IF_ERROR(Annotate(share.status(), "the request is too large once parsed"));
+    share = TakeShareForParsing(bytes, request, own, overhead);
+    FERRY_RETURN_IF_ERROR(share.status());
   }
   if (grpc::SerializationTraits<Message>::Deserialize(&received, &request).ok()) return share;
-  return InvalidArgument("the request is no %s; serialize one, with its strings in UTF-8",
-                         request.GetTypeName());
+  return MalformedRequestError(request);
 }
 
 void IncomingCall::Finish(const absl::Status& status) {

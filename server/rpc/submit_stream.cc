@@ -1,7 +1,6 @@
 #include "server/rpc/submit_stream.h"
 
 #include "core/limits.h"
-#include "grpcpp/alarm.h"
 #include "server/rpc/call_table.h"
 
 namespace ferry::server {
@@ -11,10 +10,8 @@ constexpr int64_t kMaxOutboxBytes = 32 * kMiB;
 // Under the 4 MiB that gRPC clients accept by default.
 constexpr int64_t kMaxBatchBytes = 2 * kMiB;
 
-// After this long with one batch, the thread goes back to the sockets, which gRPC reads only when
-// its queue is empty.
+// With one batch.
 constexpr std::chrono::milliseconds kLongestTurn(2);
-constexpr std::chrono::milliseconds kPauseAfterTurn(1);
 
 int64_t Footprint(const v1::Result& result) {
   return static_cast<int64_t>(result.ByteSizeLong() + sizeof(result));
@@ -45,13 +42,11 @@ void SubmitStream::DispatchCalls() {
         request_ = {};
         request_share_ = nullptr;
         next_call_ = 0;
-        return call_->stream.Read(&call_->received,
-                                  Tag([self = shared_from_this()](bool ok) { self->OnRead(ok); }));
+        return port_->Read(request_, client_->transfer_budget(),
+                           std::bind_front(&SubmitStream::OnRead, shared_from_this()));
       }
       if (next_call_ > 0 && EventLoop::Clock::now() > end_of_turn) {
-        const auto alarm = std::make_shared<grpc::Alarm>();
-        return alarm->Set(call_->queue.get(), std::chrono::system_clock::now() + kPauseAfterTurn,
-                          Tag([self = shared_from_this(), alarm](bool) { self->DispatchCalls(); }));
+        return port_->GiveWay([self = shared_from_this()] { self->DispatchCalls(); });
       }
       ++unanswered_;
       const uint64_t id = request_.calls(next_call_).id();
@@ -65,16 +60,13 @@ void SubmitStream::DispatchCalls() {
   }
 }
 
-void SubmitStream::OnRead(bool ok) {
-  absl::StatusOr<std::shared_ptr<void>> share =
-      ok ? call_->Parse(request_, client_->transfer_budget()) : nullptr;
-  call_->received.Clear();
-  if (ok && share.ok()) {
+void SubmitStream::OnRead(absl::StatusOr<SubmitPort::Share> share) {
+  if (share.ok()) {
     request_share_ = *std::move(share);
     for (const uint64_t id : request_.cancelled_call_ids()) HangUp(id);
     return DispatchCalls();
   }
-  if (!share.ok()) Close(share.status());
+  if (!absl::IsOutOfRange(share.status())) Close(share.status());
   client_->RemoveEndHook(end_hook_);
   if (client_->options().end_with_stream) node_.clients.End(*client_, "its connection closed");
   Close(absl::OkStatus());
@@ -99,15 +91,18 @@ void SubmitStream::OnResult(v1::Result result) {
   WriteOrFinish();
 }
 
-void SubmitStream::OnWritten(bool ok) {
-  std::unique_lock lock(mutex_);
+void SubmitStream::EndWrite(bool ok) {
   writing_ = false;
   being_written_.clear();
-  if (!ok) {
-    broken_ = true;
-    outbox_.clear();
-    outbox_bytes_ = 0;
-  }
+  if (ok) return;
+  broken_ = true;
+  outbox_.clear();
+  outbox_bytes_ = 0;
+}
+
+void SubmitStream::OnWritten(bool ok) {
+  std::unique_lock lock(mutex_);
+  EndWrite(ok);
   WriteOrFinish();
   if (!std::exchange(paused_, false)) return;
   lock.unlock();
@@ -121,8 +116,7 @@ void SubmitStream::Close(absl::Status status) {
 }
 
 void SubmitStream::WriteOrFinish() {
-  if (writing_ || finished_) return;
-  if (!outbox_.empty()) {
+  while (!writing_ && !finished_ && !outbox_.empty()) {
     v1::SubmitResponse batch;
     int64_t batch_bytes = 0;
     do {
@@ -133,10 +127,12 @@ void SubmitStream::WriteOrFinish() {
     } while (!outbox_.empty() && batch_bytes + Footprint(outbox_.front().first) <= kMaxBatchBytes);
     outbox_bytes_ -= batch_bytes;
     writing_ = true;
-    call_->stream.Write(batch, Tag([self = shared_from_this()](bool ok) { self->OnWritten(ok); }));
-  } else if (closing_ && unanswered_ == 0) {
-    finished_ = true;
-    call_->Finish(*closing_);
+    const std::optional<bool> sent =
+        port_->Write(batch, [self = shared_from_this()](bool ok) { self->OnWritten(ok); });
+    if (sent) EndWrite(*sent);
+  }
+  if (closing_ && !writing_ && unanswered_ == 0 && !std::exchange(finished_, true)) {
+    port_->Finish(*closing_);
   }
 }
 

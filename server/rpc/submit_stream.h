@@ -8,33 +8,35 @@
 
 #include "proto/clients.pb.h"
 #include "server/ops/node.h"
-#include "server/rpc/incoming_call.h"
+#include "server/rpc/submit_port.h"
 
 namespace ferry::server {
 
-// One Clients.Submit call. It reads calls in order, and writes results in batches as they come. It
-// stops reading while results pile up, and gives way to others in a long batch, so a client that
-// floods or never reads slows only itself. Pending gRPC operations and unanswered calls keep it
-// alive.
+// One stream of a client's calls. It reads them in order, and writes results in batches as they
+// come. It stops reading while results pile up, and gives way to others in a long batch, so a
+// client that floods or never reads slows only itself. Pending operations of the port, and
+// unanswered calls, keep it alive.
 class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
  public:
-  SubmitStream(Node& node, std::shared_ptr<Client> client, std::shared_ptr<IncomingCall> call)
-      : node_(node), client_(std::move(client)), call_(std::move(call)) {}
+  SubmitStream(Node& node, std::shared_ptr<Client> client, std::shared_ptr<SubmitPort> port)
+      : node_(node), client_(std::move(client)), port_(std::move(port)) {}
 
   void Serve();
 
  private:
   void DispatchCalls();
-  void OnRead(bool ok);
+  void OnRead(absl::StatusOr<SubmitPort::Share> share);
   void HangUp(uint64_t call_id);
   void OnResult(v1::Result result);
   void OnWritten(bool ok);
   void Close(absl::Status status);
-  void WriteOrFinish();  // Needs the lock.
+  // These need the lock.
+  void WriteOrFinish();
+  void EndWrite(bool ok);
 
   Node& node_;
   const std::shared_ptr<Client> client_;
-  const std::shared_ptr<IncomingCall> call_;
+  const std::shared_ptr<SubmitPort> port_;
   std::shared_ptr<void> quota_;
   uint64_t end_hook_ = 0;
 

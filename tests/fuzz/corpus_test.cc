@@ -2,6 +2,7 @@
 #include <fstream>
 #include <sstream>
 
+#include <algorithm>
 #include "gtest/gtest.h"
 #include "tests/fuzz/targets.h"
 

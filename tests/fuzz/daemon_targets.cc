@@ -224,8 +224,9 @@ bool Descriptors(const std::string& input) {
   bool accepted = true;
   {
     InProcessCluster cluster(1, Options());
+    const auto rings = *server::RingServer::Start(cluster[0].node());
     descriptors.emplace(*server::Listener::OnUnix(path, SOCK_SEQPACKET, std::nullopt),
-                        cluster[0].loop(), cluster[0].node().clients);
+                        cluster[0].loop(), cluster[0].node().clients, *rings);
     InProcessClient client(cluster[0]), other(cluster[0]);
     const auto arena_of = [](InProcessClient& owner) {
       const uint64_t id = owner.Call("allocate {dtype: DTYPE_UINT8}")->allocate().tensor().id();

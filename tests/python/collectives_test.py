@@ -361,3 +361,17 @@ def test_every_dtype_is_copied_bit_for_bit(cluster, dtype):
 
     with Job(cluster, [0, 1, 0]) as job:
         job.run(copy_every_way)
+
+
+def test_a_large_shared_result_shows_nothing_that_was_written_to_an_earlier_one(cluster):
+    with ferry.connect(cluster.addresses[0]) as client, client.group("remapped", 0, 1) as group:
+        places = []
+        for step in range(8):
+            result = group.all_gather_shared(torch.full([2_000_000], float(step)))
+            assert bool((result == step).all())
+            places.append(result.data_ptr())
+            if step % 3 == 1:
+                result[0, step * 250_000] = -1
+            del result
+        with open("/proc/self/maps") as maps:
+            assert f"{places[-1]:x}-" in maps.read(), "the mapping is kept for the next result"

@@ -111,7 +111,7 @@ def test_an_old_run_stays_fenced_when_the_coordinator_restarts():
 
 def test_kills_in_the_middle_of_writes_leave_the_newest_whole_version():
     choices, version, count = random.Random(1), 0, MIB
-    with Fleet(2, saves=True) as fleet:
+    with Fleet(2, "--peer_timeout=5s", saves=True) as fleet:
         publish_and_save([daemon.connect() for daemon in fleet], version, count=count)
         for _ in range(12):
             clients = [daemon.connect() for daemon in fleet]
@@ -135,10 +135,10 @@ def test_kills_in_the_middle_of_writes_leave_the_newest_whole_version():
 def test_a_version_stays_on_disk_until_every_holder_has_written_a_newer_one():
     with Fleet(2, saves=True) as fleet:
         clients = [daemon.connect() for daemon in fleet]
-        publish_and_save(clients, 1, count=10_000, keep=1)
-        fleet[1].limit(resource.RLIMIT_FSIZE, 20_000)
+        publish_and_save(clients, 1, count=100_000, keep=1)
+        fleet[1].limit(resource.RLIMIT_FSIZE, 200_000)  # Room for a ring, and not for a shard.
         for version in range(2, 8):
-            publish(clients, version, 10_000, keep=1)
+            publish(clients, version, 100_000, keep=1)
         eventually(lambda: "version 7 of model 'm' is only in memory" in problems(fleet[1]))
         eventually(lambda: [sorted(folders(daemon)) for daemon in fleet] == [[1, 7], [1]])
         assert [fetched(fleet[0]), on_disk(clients[0])] == [7, [1]]

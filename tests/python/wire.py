@@ -1,12 +1,16 @@
 """The protocol itself, spoken with none of our client's code."""
 
+import contextlib
+import mmap
+import os
 import queue
 import socket
+import struct
 
 import grpc
 from google.protobuf import descriptor_pb2, message_factory
 
-from harness import PATIENCE
+from harness import PATIENCE, eventually
 
 with open("proto/descriptors.pb", "rb") as _file:
     _TYPES = message_factory.GetMessages(
@@ -115,3 +119,72 @@ class Descriptors:
         self.socket.send(message("DescriptorRequest", **fields).SerializeToString())
         packet, fds, _, _ = socket.recv_fds(self.socket, 4096, 1)
         return _TYPES["ferry.v1.DescriptorResponse"].FromString(packet).error.code, fds
+
+
+class Ring:
+    """A client's end of a ring, as clients.proto lays it out. It rings after every step."""
+
+    CAPACITY, CALLS, RESULTS = 1 << 16, 0, 128 + (1 << 16)
+
+    def __init__(self, daemon, secret):
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.settimeout(PATIENCE)
+        self.socket.connect(f"{daemon.socket}.fd")
+        self.socket.send(
+            message("DescriptorRequest", ring_client_secret=secret).SerializeToString()
+        )
+        packet, fds, _, _ = socket.recv_fds(self.socket, 4096, 1)
+        self.refusal = _TYPES["ferry.v1.DescriptorResponse"].FromString(packet).error.message
+        for fd in fds:
+            self.memory = mmap.mmap(fd, 0)
+            self._words = memoryview(self.memory).cast("I")
+            os.close(fd)
+
+    def put(self, data):
+        while data:
+            put = self._words[0]
+            eventually(lambda put=put: put - self._words[16] < self.CAPACITY)
+            room = self.CAPACITY - (put - self._words[16])
+            part = data[: min(room, self.CAPACITY - put % self.CAPACITY)]
+            start, data = 128 + put % self.CAPACITY, data[len(part) :]
+            self.memory[start : start + len(part)] = part
+            self._words[0] = put + len(part)
+            self.ring()
+
+    def take(self, size):
+        data, counts = b"", self._words[self.RESULTS // 4 :]
+        while len(data) < size:
+            taken = counts[16]
+            eventually(lambda taken=taken: counts[0] > taken)
+            waiting = counts[0] - taken
+            start = self.RESULTS + 128 + taken % self.CAPACITY
+            count = min(waiting, size - len(data), self.CAPACITY - taken % self.CAPACITY)
+            data += self.memory[start : start + count]
+            counts[16] = taken + count
+            self.ring()
+        return data
+
+    def ring(self):
+        with contextlib.suppress(ConnectionError):
+            self.socket.send(b"!")
+
+    def send(self, *calls):
+        request = message("SubmitRequest", calls=calls).SerializeToString()
+        self.put(struct.pack("I", len(request)) + request)
+
+    def receive(self):
+        response = self.take(*struct.unpack("I", self.take(4)))
+        return _TYPES["ferry.v1.SubmitResponse"].FromString(response).results
+
+    def await_closing(self):
+        """Returns the daemon's reason."""
+        with contextlib.suppress(ConnectionError):
+            while self.socket.recv(1):
+                pass
+        return self.memory[-256:].rstrip(b"\0").decode()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()

@@ -1,4 +1,4 @@
-// Internal: a thread that lets go of GPU memory when that is safe. Any thread may call these.
+// Internal: a thread that lets go of memory when that is safe. Any thread may call these.
 #pragma once
 
 #include <memory>

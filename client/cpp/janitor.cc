@@ -1,4 +1,4 @@
-#include "client/cpp/gpu_janitor.h"
+#include "client/cpp/janitor.h"
 
 #include <unistd.h>
 

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "core/ring.h"
+#include "server/rpc/submit_port.h"
+
+namespace ferry::server {
+
+// The daemon's end of a ring. Any thread may call Write() and Finish(). The rest, and all
+// callbacks, are for the thread that serves the rings.
+class RingPort : public SubmitPort {
+ public:
+  RingPort(Ring ring, Budget& overhead) : ring_(std::move(ring)), overhead_(overhead) {}
+
+  void Read(v1::SubmitRequest& request, const std::shared_ptr<Budget>& own,
+            Reply<Share> on_read) override;
+  void GiveWay(absl::AnyInvocable<void()> resume) override { resume_ = std::move(resume); }
+  std::optional<bool> Write(const v1::SubmitResponse& response,
+                            absl::AnyInvocable<void(bool)> on_written) override;
+  void Finish(const absl::Status& status) override;
+
+  int socket() const { return ring_.socket(); }
+
+  // When the socket is readable. False once the client has hung up.
+  bool AnswerBell();
+
+  // Does the next thing that can be done, and returns whether there was one.
+  bool Step();
+
+  // Asks for the bell. False if there is more to do already.
+  bool Doze();
+
+  // Fails what is pending, so that the stream lets go.
+  void Abandon();
+
+ private:
+  bool StepWriting();
+  bool StepReading();
+  absl::Status BeginMessage(uint32_t length);
+  absl::StatusOr<Share> ParseMessage();
+  std::optional<bool> Flush();  // Needs the lock.
+
+  Ring ring_;
+  Budget& overhead_;
+
+  v1::SubmitRequest* request_ = nullptr;
+  std::shared_ptr<Budget> own_;
+  Reply<Share> on_read_;
+  absl::AnyInvocable<void()> resume_;
+  std::optional<uint32_t> length_;
+  std::string message_;
+  Share message_share_;
+
+  std::mutex mutex_;
+  std::string frame_;
+  absl::string_view unsent_;  // Of `frame_`.
+  absl::AnyInvocable<void(bool)> on_written_;
+  bool hung_up_ = false;  // Written only by the thread that serves the rings.
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/ring.h"
+#include "server/ops/node.h"
+#include "server/rpc/ring_port.h"
+
+namespace ferry::server {
+
+// The thread that takes local clients' calls from their rings. It looks at the rings that were in
+// use a moment ago, by turns, and sleeps once all of those have gone quiet.
+class RingServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<RingServer>> Start(Node& node);
+  ~RingServer() { Stop(); }
+
+  // Any thread may call it.
+  void Serve(Ring ring, std::shared_ptr<Client> client);
+
+  // No call is taken after this returns. Results are still written.
+  void Stop();
+
+ private:
+  using Clock = EventLoop::Clock;
+  struct Arrival {
+    Ring ring;
+    std::shared_ptr<Client> client;
+  };
+  struct Awake {
+    Clock::time_point last_used;
+    bool has_hung_up = false;
+  };
+
+  RingServer(Node& node, UniqueFd epoll, UniqueFd news)
+      : node_(node), epoll_(std::move(epoll)), news_(std::move(news)) {}
+
+  void Run();
+  bool AnswerBells(bool may_sleep);
+  bool Admit();
+  bool TakeTurns(bool may_spin);
+
+  Node& node_;
+  const UniqueFd epoll_;
+  const UniqueFd news_;  // An eventfd.
+
+  std::mutex mutex_;
+  std::vector<Arrival> arrivals_;
+  bool stopping_ = false;
+
+  // Only for the thread. Both are by socket.
+  std::map<int, std::shared_ptr<RingPort>> ports_;
+  std::map<int, Awake> awake_;
+  std::thread thread_;
+};
+
+}  // namespace ferry::server

@@ -1,17 +1,16 @@
 #include <algorithm>
 #include <cmath>
-#include <future>
 #include <random>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cli/any_daemon.h"
 #include "client/cli/bench_timer.h"
+#include "client/cli/collective_bench.h"
 #include "client/cli/commands.h"
 #include "client/cli/layout_benches.h"
 #include "client/cli/mapped.h"
 #include "client/cli/reference.h"
-#include "core/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
 
@@ -19,16 +18,14 @@ namespace ferry::cli {
 namespace {
 
 struct Bench {
-  ConnectOptions connect;
   Client client;
   BenchOptions options;
   BenchTimer timer;
 };
 
-absl::StatusOr<Mapped> Weights(const Client& client, int64_t count, DType dtype,
-                               uint64_t seed = 1) {
+absl::StatusOr<Mapped> Weights(const Client& client, int64_t count, DType dtype) {
   FERRY_ASSIGN_OR_RETURN(Mapped weights, Mapped::Zeros(client, {count}, dtype));
-  FillWithWeights(dtype, seed, weights.bytes());
+  FillWithWeights(dtype, 1, weights.bytes());
   return weights;
 }
 
@@ -160,67 +157,6 @@ absl::Status BenchQuantize(const Bench& bench) {
       });
 }
 
-// Each rank is a client of its own, all on one node.
-absl::Status BenchAllGatherOf(const Bench& bench, int size) {
-  const int64_t count = bench.options.gather_bytes / SizeOf(DType::kFloat32);
-  const std::string name = "bench-" + RandomSecret();
-  std::vector<Client> clients;
-  std::vector<Mapped> inputs;
-  std::vector<Mapped> outputs;
-  for (int rank = 0; rank < size; ++rank) {
-    FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(bench.connect));
-    FERRY_ASSIGN_OR_RETURN(const Mapped input, Weights(client, count, DType::kFloat32, rank));
-    FERRY_ASSIGN_OR_RETURN(const Mapped output,
-                           Mapped::Zeros(client, {size, count}, DType::kFloat32));
-    clients.push_back(client);
-    inputs.push_back(input);
-    outputs.push_back(output);
-  }
-  std::vector<std::future<absl::StatusOr<Group>>> joining;
-  for (int rank = 0; rank < size; ++rank) {
-    joining.push_back(std::async(std::launch::async,
-                                 [&, rank] { return clients[rank].JoinGroup(name, rank, size); }));
-  }
-  std::vector<Group> groups;
-  for (auto& joined : joining) {
-    FERRY_ASSIGN_OR_RETURN(const Group group, joined.get());
-    groups.push_back(group);
-  }
-
-  const int64_t block = inputs[0].mapping.size();
-  std::vector<Memcpy> copies;
-  for (const Mapped& output : outputs) {
-    for (int rank = 0; rank < size; ++rank) {
-      copies.push_back({inputs[rank].mapping.data(), output.mapping.data() + rank * block, block});
-    }
-  }
-  const auto gather = [&]() -> absl::Status {
-    std::vector<Task> tasks;
-    for (int rank = 0; rank < size; ++rank) {
-      FERRY_ASSIGN_OR_RETURN(
-          tasks.emplace_back(),
-          groups[rank].AllGather(outputs[rank].tensor, inputs[rank].tensor, {.sync_op = false}));
-    }
-    for (const Task& task : tasks) FERRY_RETURN_IF_ERROR(task.Wait());
-    return absl::OkStatus();
-  };
-  const auto check = [&]() -> absl::Status {
-    for (const Memcpy& copy : copies) {
-      FERRY_RETURN_IF_ERROR(
-          CheckEqual(absl::MakeSpan(copy.to, block), absl::MakeSpan(copy.from, block)));
-    }
-    return absl::OkStatus();
-  };
-  return bench.timer.Measure(
-      {"all_gather", absl::StrCat(size, " ranks of ", FormatSize(block)), copies}, gather,
-      [&] { std::ranges::for_each(outputs, Clear); }, check);
-}
-
-absl::Status BenchAllGather(const Bench& bench) {
-  for (const int size : {2, 4}) FERRY_RETURN_IF_ERROR(BenchAllGatherOf(bench, size));
-  return absl::OkStatus();
-}
-
 absl::Status BenchIdle(const Bench& bench) {
   constexpr absl::Duration kSpell = absl::Seconds(3);
   FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus before, bench.client.GetStatus());
@@ -242,27 +178,21 @@ struct Benchmark {
 constexpr auto kBenchmarks = std::to_array<Benchmark>({{"idle", BenchIdle},
                                                        {"intervals", BenchIntervals},
                                                        {"fp8", BenchFp8},
-                                                       {"quantize", BenchQuantize},
-                                                       {"all_gather", BenchAllGather}});
+                                                       {"quantize", BenchQuantize}});
 
-bool IsChosen(const BenchOptions& options, absl::string_view name) {
-  return options.ops.empty() || std::ranges::count(options.ops, name) > 0;
-}
-
-absl::Status BenchDaemon(const ConnectOptions& connect, const BenchOptions& options) {
+absl::Status BenchKernels(const ConnectOptions& connect, const BenchOptions& options) {
   const auto is_chosen = [&](const Benchmark& benchmark) {
-    return IsChosen(options, benchmark.name);
+    return options.Includes(benchmark.name);
   };
   if (std::ranges::none_of(kBenchmarks, is_chosen)) return absl::OkStatus();
-  FERRY_ASSIGN_OR_RETURN(const AnyDaemon daemon, AnyDaemon::Find(connect));
-  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(daemon.connect));
+  FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
+  if (!client.is_local() && options.ops.empty()) return absl::OkStatus();
   if (!client.is_local()) {
     return InvalidArgument(
         "memcpy must run on the daemon's node; run this there, with --address unix:PATH");
   }
   FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus status, client.GetStatus());
-  const Bench bench = {daemon.connect, client, options,
-                       BenchTimer(status.thread_count(), options.repeats)};
+  const Bench bench = {client, options, BenchTimer(status.thread_count(), options.repeats)};
   bench.timer.PrintHeader();
   for (const Benchmark& benchmark : kBenchmarks) {
     if (is_chosen(benchmark)) FERRY_RETURN_IF_ERROR(benchmark.run(bench));
@@ -274,15 +204,22 @@ absl::Status BenchDaemon(const ConnectOptions& connect, const BenchOptions& opti
 
 absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options) {
   for (const absl::string_view op : options.ops) {
-    if (op != "plan" && op != "reshard" &&
+    if (op != "plan" && op != "reshard" && !IsCollectiveBench(op) &&
         std::ranges::find(kBenchmarks, op, &Benchmark::name) == kBenchmarks.end()) {
       return InvalidArgument("%s is not a benchmark; choose from %s", Quote(op), kBenchmarkNames);
     }
   }
   // First, because it reports this process's peak memory.
-  if (IsChosen(options, "plan")) FERRY_RETURN_IF_ERROR(BenchPlan(options));
-  if (IsChosen(options, "reshard")) FERRY_RETURN_IF_ERROR(BenchReshard(options));
-  return BenchDaemon(connect, options);
+  if (options.Includes("plan")) FERRY_RETURN_IF_ERROR(BenchPlan(options));
+  if (options.Includes("reshard")) FERRY_RETURN_IF_ERROR(BenchReshard(options));
+  const auto needs_no_daemon = [](const std::string& op) {
+    return op == "plan" || op == "reshard";
+  };
+  if (!options.ops.empty() && std::ranges::all_of(options.ops, needs_no_daemon))
+    return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(const AnyDaemon daemon, AnyDaemon::Find(connect));
+  FERRY_RETURN_IF_ERROR(BenchKernels(daemon.connect, options));
+  return BenchCollectives(daemon.connect, options);
 }
 
 }  // namespace ferry::cli

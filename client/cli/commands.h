@@ -1,6 +1,7 @@
 // What `ferry` does once its command line has been read. Each prints to standard output.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -67,13 +68,22 @@ absl::Status RunDrop(const ConnectOptions& connect, const std::string& model,
 absl::Status RunDemo(const std::string& checkpoint);
 
 inline constexpr char kBenchmarkNames[] =
-    "plan, reshard, idle, intervals, fp8, quantize, all_gather";
+    "plan, reshard, idle, intervals, fp8, quantize, all_gather, all_reduce, reduce_scatter, "
+    "broadcast, all_to_all";
 
 struct BenchOptions {
+  bool Includes(absl::string_view op) const {
+    return ops.empty() || std::ranges::count(ops, op) > 0;
+  }
+
   std::vector<std::string> ops;  // All, if empty.
   int64_t elements = 100'000'000;
-  int64_t gather_bytes = 64 * kMiB;
   int repeats = 15;
+  // For the collectives.
+  int64_t min_bytes = kKiB;
+  int64_t max_bytes = 64 * kMiB;
+  int ranks_per_node = 2;
+  bool on_gpus = false;
 };
 absl::Status RunBench(const ConnectOptions& connect, const BenchOptions& options);
 

@@ -20,7 +20,7 @@ constexpr char kExamples[] = R"(Examples:
   ferry reshard checkpoint/ shards/ --from hf --to vllm:tp=2
   ferry publish policy checkpoint/ && ferry export policy shards/ --to vllm:tp=2
   ferry demo model.safetensors
-  ferry bench fp8 all_gather
+  ferry --address node0:7070 --token_file token bench all_reduce --ranks_per_node 8 --size 1G
 
 With no address, commands ask this user's daemon, which publish starts if need be. plan reshape and
 bench start one of their own, as doctor does if none runs. plan transfer and reshard need none.)";
@@ -77,6 +77,41 @@ void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
   drop->add_option("--version", *version, "Default: all");
   drop->add_flag("--json", json, "Print JSON");
   actions[drop] = [&, model, version] { return RunDrop(connect, *model, *version, json); };
+}
+
+void AddBenchCommand(CLI::App& app, const ConnectOptions& connect, Actions& actions) {
+  struct Arguments {
+    BenchOptions options;
+    std::string min_size = "1KiB";
+    std::string max_size = "64MiB";
+  };
+  const auto given = std::make_shared<Arguments>();
+  BenchOptions& options = given->options;
+  CLI::App* bench =
+      app.add_subcommand("bench", "Time collectives on a whole cluster, and kernels beside memcpy");
+  bench->add_option("op", options.ops, absl::StrCat("Any of ", kBenchmarkNames, "; default all"));
+  bench->add_option("--elements", options.elements, "Of a kernel's tensor, or of reshard's model")
+      ->capture_default_str()
+      ->check(CLI::Range(int64_t{2}, kMaxElements));
+  bench->add_option("--min_size", given->min_size, "Of a collective's larger side")
+      ->capture_default_str();
+  bench->add_option("--size", given->max_size, "The largest, reached in steps of four times")
+      ->capture_default_str();
+  bench->add_option("--ranks_per_node", options.ranks_per_node, "For the collectives")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 256));
+  bench->add_flag("--gpus", options.on_gpus, "Give each of a node's ranks a GPU");
+  bench->add_option("--repeats", options.repeats, "Timed runs of each case")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 10'000));
+  actions[bench] = [&, given]() -> absl::Status {
+    FERRY_ASSIGN_OR_RETURN(options.min_bytes, ParseSize(given->min_size));
+    FERRY_ASSIGN_OR_RETURN(options.max_bytes, ParseSize(given->max_size));
+    if (options.min_bytes > 0 && options.max_bytes <= 1024 * kGiB)
+      return RunBench(connect, options);
+    return InvalidArgument("the sizes go from %s to %s; keep them from 1 byte to 1 TiB",
+                           FormatSize(options.min_bytes), FormatSize(options.max_bytes));
+  };
 }
 
 absl::Status Run(int argc, const char* const* argv) {
@@ -153,22 +188,7 @@ absl::Status Run(int argc, const char* const* argv) {
                             : RunDemoTrainer(connect, trainer_rank, checkpoint);
   };
 
-  BenchOptions options;
-  std::string gather_size = "64MiB";
-  CLI::App* bench = app.add_subcommand("bench", "Time operations beside memcpy, or cp");
-  bench->add_option("op", options.ops, absl::StrCat("Any of ", kBenchmarkNames, "; default all"));
-  bench->add_option("--elements", options.elements, "Of a tensor, or of reshard's model")
-      ->capture_default_str()
-      ->check(CLI::Range(int64_t{2}, kMaxElements));
-  bench->add_option("--size", gather_size, "Of each rank's all_gather input")
-      ->capture_default_str();
-  bench->add_option("--repeats", options.repeats, "Timed runs of each case")
-      ->capture_default_str()
-      ->check(CLI::Range(1, 10'000));
-  actions[bench] = [&]() -> absl::Status {
-    FERRY_ASSIGN_OR_RETURN(options.gather_bytes, ParseSize(gather_size));
-    return RunBench(connect, options);
-  };
+  AddBenchCommand(app, connect, actions);
 
   app.footer(kExamples);  // Last, or the subcommands would inherit it.
   try {
@@ -179,7 +199,9 @@ absl::Status Run(int argc, const char* const* argv) {
   } catch (const CLI::Error& error) {
     return InvalidArgument("%s; see ferry --help", Printable(error.what(), 512));
   }
-  if (!token_file.empty() && !connect.address.empty() && !connect.address.starts_with("unix:")) {
+  // bench goes on from a local daemon to the others.
+  const bool may_use_tcp = !connect.address.starts_with("unix:") || app.got_subcommand("bench");
+  if (!token_file.empty() && !connect.address.empty() && may_use_tcp) {
     FERRY_ASSIGN_OR_RETURN(connect.token, ReadTokenFile(token_file));
   }
   for (const auto& [command, action] : actions) {

@@ -1,3 +1,5 @@
+#include <array>
+#include <sstream>
 #include "tests/harness/bytes.h"
 #include "tests/harness/cluster.h"
 #include "tests/harness/matchers.h"
@@ -66,17 +68,42 @@ TEST(FerryTest, TheDemoRunsOnAnAwkwardCheckpoint) {
 }
 
 TEST(FerryTest, BenchPrintsACheckedRowForEachCase) {
-  const Outcome outcome =
-      RunFerry({"bench", "reshard", "idle", "intervals", "fp8", "quantize", "all_gather",
-                "--elements=200000", "--size=64K", "--repeats=1"});
+  const Outcome outcome = RunFerry({"bench", "reshard", "idle", "intervals", "fp8", "quantize",
+                                    "--elements=200000", "--repeats=1"});
   EXPECT_EQ(outcome.exit_code, 0) << outcome;
   for (const char* row : {"set_intervals +bfloat16, 10000 intervals", "E4M3 to float16",
-                          "dequantize_fp8 .* blocks", "4 ranks of 64 KiB"}) {
+                          "dequantize_fp8 .* blocks"}) {
     EXPECT_THAT(outcome.output, testing::ContainsRegex(std::string(row) + "( +[0-9.]+){5}\n"));
   }
   EXPECT_THAT(outcome.output, testing::ContainsRegex("idle +[0-9.]+ MB resident"));
   EXPECT_THAT(outcome.output, testing::ContainsRegex("gpt2, hf to vllm:tp=2( +[0-9.]+){4}\n"));
   EXPECT_THAT(RunFerry({"bench", "fp9"}).output, HasSubstr("'fp9' is not a benchmark"));
+}
+
+TEST(FerryTest, BenchRunsCollectivesOnEveryNodeOfACluster) {
+  const std::unique_ptr<LocalCluster> cluster = StartCluster(2);
+  const ScratchFolder folder;
+  const Outcome outcome = RunFerry({"--address", cluster->addresses()[1], "--token_file",
+                                    folder.Write("token", cluster->token()), "bench", "all_gather",
+                                    "all_reduce", "reduce_scatter", "broadcast", "all_to_all",
+                                    "--min_size=64K", "--size=1M", "--repeats=2"});
+  EXPECT_EQ(outcome.exit_code, 0) << outcome;
+  EXPECT_THAT(outcome.output, testing::ContainsRegex("ranks 2 to 3 on node .* at unix:"));
+  EXPECT_THAT(outcome.output,
+              testing::ContainsRegex("size +count +type +time +algbw +busbw +#wrong"));
+  std::istringstream lines(outcome.output);
+  std::vector<double> factors;
+  for (std::string line, type; std::getline(lines, line);) {
+    double size = 0, count = 0, time = 0, algbw = 0, busbw = 0, wrong = 1;
+    if (!(std::istringstream(line) >> size >> count >> type >> time >> algbw >> busbw >> wrong))
+      continue;
+    constexpr std::array kFactors = {0.75, 1.5, 0.75, 1.0, 0.75};
+    factors.push_back(kFactors.at(factors.size() / 3));
+    EXPECT_EQ(wrong, 0) << line;
+    EXPECT_NEAR(algbw, size / time / 1e3, 0.01 + algbw / 100) << line;
+    EXPECT_NEAR(busbw, algbw * factors.back(), 0.02) << line;
+  }
+  EXPECT_EQ(factors.size(), 15);
 }
 
 TEST(FerryTest, SaysWhyAReshapeIsRefused) {

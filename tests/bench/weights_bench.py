@@ -1,26 +1,28 @@
-"""Times weight sync beside gather-and-broadcast on Gloo, and torch.distributed.checkpoint.
+"""Weight sync, by turns with gather-and-broadcast on Gloo and with torch.distributed.checkpoint.
 
-Two trainers with FSDP2's shards feed two tensor-parallel readers. docs/performance.md gives the
-method.
+Two trainers with FSDP2's shards feed two tensor-parallel readers. The argument names the rows.
 """
 
-import os
+import re
 import shutil
 import sys
-import tempfile
 import time
 import warnings
+from functools import partial
 from statistics import median
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from rows import Row, by_turns
+from settings import Settings
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorferry as ferry
 
-WARM_UPS, REPEATS = 3, 11
+PEER = "Gloo or checkpoint"
+BUCKET_ELEMENTS = 12_500_000  # 25 MB, as in DDP.
 
 
 def real_shapes():
@@ -44,42 +46,52 @@ def small_shapes():
 
 
 class Rank:
-    def __init__(self, rank, addresses, scratch):
-        self.rank, self.own, self.is_trainer, self.scratch = rank, rank % 2, rank < 2, scratch
-        self.client = ferry.connect(addresses[rank // 2])
+    def __init__(self, rank, settings):
+        self.rank, self.own, self.is_trainer, self.settings = rank, rank % 2, rank < 2, settings
+        self.client = ferry.connect(settings.addresses[rank])
         meshes = [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3])]
         self.mesh, self.relay = meshes[rank // 2], dist.new_group([0, 2, 3])
-        self.step = 0
+        self.folder = f"{settings.scratch}/checkpoint"
+        self.step = self.serial = 0
 
-    def make_model(self, name, shapes):
-        self.name, self.shapes, self.serial = name, shapes, 0
-        self.state, self.first, generator = {}, {}, torch.Generator().manual_seed(0)
-        for key, (shape, axis) in shapes.items():
+    def make_model(self, shapes, copies=1):
+        self.shapes, self.state, self.first = {}, {}, {}
+        generator = torch.Generator().manual_seed(0)
+        for name, (shape, axis) in list(shapes.items())[
+            slice(1, 12) if self.settings.quick else slice(None)
+        ]:
             whole = torch.randn(shape, generator=generator).bfloat16()
             axis = 0 if self.is_trainer else axis
             local = whole if axis is None else whole.chunk(2, axis)[self.own]
-            self.first[key] = local.contiguous().view(torch.int16).clone()
+            first = local.contiguous().view(torch.int16).clone()
             placement = Replicate() if axis is None else Shard(axis)
-            self.state[key] = DTensor.from_local(
-                torch.zeros_like(local).contiguous(), self.mesh, [placement]
-            )
+            for copy in range(copies):
+                key = f"{copy}.{name}"
+                self.shapes[key], self.first[key] = (shape, axis), (first, copy << 7)
+                zeros = torch.zeros(local.shape, dtype=local.dtype)
+                self.state[key] = DTensor.from_local(zeros, self.mesh, [placement])
         self.locals = {key: value.to_local() for key, value in self.state.items()}
-        self.whole = torch.zeros(
-            max(torch.Size(shape).numel() for shape, _ in shapes.values())
-        ).bfloat16()
+        self.buckets, counts = [[]], [0]
+        for key, (shape, _) in self.shapes.items():
+            if counts[-1] > BUCKET_ELEMENTS:
+                self.buckets, counts = [*self.buckets, []], [*counts, 0]
+            self.buckets[-1].append(key)
+            counts[-1] += torch.Size(shape).numel()
+        self.whole = torch.zeros(max(counts), dtype=torch.bfloat16)
+        self.half = torch.zeros(max(counts) // 2, dtype=torch.bfloat16)
 
     def expected(self, key, one_in):
         """Each step changes every element, or those whose first value is 0 modulo `one_in`."""
-        first = self.first[key]
-        change = self.step % 127 + 1
+        first, mark = self.first[key]
+        change = self.step % 127 + 1 + mark
         return first ^ (change if one_in == 1 else (first % one_in == 0).short() * change)
 
     def by_ferry(self):
         if self.is_trainer:
             start = time.monotonic()
-            self.client.publish(self.name, self.state, self.step, self.own, 2)
+            self.client.publish("bench", self.state, self.step, self.own, 2, keep=self.keep)
             return time.monotonic() - start
-        with self.client.fetch(self.name, newer_than=self.serial, into=self.state) as got:
+        with self.client.fetch("bench", newer_than=self.serial, into=self.state) as got:
             self.serial = got.serial
             return got.bytes_received
 
@@ -94,20 +106,38 @@ class Rank:
             if not self.is_trainer:
                 self.locals[key].copy_(whole if axis is None else whole.chunk(2, axis)[self.own])
 
+    def by_gloo_in_buckets(self):
+        """Few messages, at the price of a copy on the trainers."""
+        for bucket in self.buckets:
+            sizes = [torch.Size(self.shapes[key][0]).numel() // 2 for key in bucket]
+            halves = self.whole[: 2 * sum(sizes)].view(2, -1)
+            if self.is_trainer:
+                half = self.half[: sum(sizes)]
+                torch.cat([self.locals[key].view(-1) for key in bucket], out=half)
+                dist.gather(
+                    half, list(halves) if self.rank == 0 else None, 0, self.mesh.get_group()
+                )
+            if self.rank != 1:
+                dist.broadcast(halves, 0, self.relay)
+            for key, both in zip(bucket, halves.split(sizes, 1), strict=True):
+                if not self.is_trainer:
+                    (rows, *rest), axis = self.shapes[key]
+                    both = both.unflatten(1, [rows // 2, *rest])
+                    own = both if axis is None else both.chunk(2, 2 * axis)[self.own]
+                    self.locals[key].view(own.shape).copy_(own)
+
     def by_checkpoint(self):
-        folder, group = f"{self.scratch}/checkpoint", self.mesh.get_group()
+        group = self.mesh.get_group()
         if self.is_trainer:
-            writer = dcp.FileSystemWriter(folder, sync_files=False)
+            writer = dcp.FileSystemWriter(self.folder, sync_files=False)
             dcp.save(self.state, storage_writer=writer, process_group=group)
         dist.barrier()
         if not self.is_trainer:
-            dcp.load(self.state, checkpoint_id=folder, process_group=group)
+            dcp.load(self.state, checkpoint_id=self.folder, process_group=group)
 
     def sync(self, method, one_in=1):
         """Returns its seconds, a trainer's longest hold, and the bytes that readers received."""
         self.step += 1
-        if self.rank == 0:
-            shutil.rmtree(f"{self.scratch}/checkpoint", ignore_errors=True)
         if self.is_trainer:
             for key, local in self.locals.items():
                 local.view(torch.int16).copy_(self.expected(key, one_in))
@@ -117,8 +147,11 @@ class Rank:
         own = torch.tensor([start, time.monotonic(), figure], dtype=torch.float64)
         each = [torch.empty_like(own) for _ in range(4)]
         dist.all_gather(each, own)
-        for key, local in self.locals.items():
-            assert torch.equal(local.view(torch.int16), self.expected(key, one_in)), key
+        if self.rank == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        if not self.is_trainer:
+            for key, local in self.locals.items():
+                assert torch.equal(local.view(torch.int16), self.expected(key, one_in)), key
         starts, ends, figures = torch.stack(each).T
         return (
             (ends.max() - starts.min()).item(),
@@ -126,86 +159,53 @@ class Rank:
             figures[2:].sum().item(),
         )
 
-    def time_memcpy(self):
-        """Of each trainer's shard, with both at once, as they publish."""
-        size = sum(local.nbytes for local in self.locals.values()) if self.is_trainer else 0
-        source, copy, times = (
-            torch.ones(size, dtype=torch.uint8).numpy(),
-            torch.ones(size, dtype=torch.uint8).numpy(),
-            [],
-        )
-        for _ in range(REPEATS):
-            dist.barrier()
-            start = time.monotonic()
-            copy[:] = source
-            times.append(torch.tensor(time.monotonic() - start))
-            dist.all_reduce(times[-1], dist.ReduceOp.MAX)
-        return median(times).item()
+    def sparse_sync(self):
+        self.sync(self.by_ferry, one_in=100)  # Its base.
+        return self.sync(self.by_ferry, one_in=100)
+
+    def compare(self, table, name, model, contenders, goals=None, repeats=9, keep=2):
+        nodes = self.settings.node_count
+        work = f"weight sync, {name}, {'1 node' if nodes == 1 else f'{nodes} nodes'}"
+        if not re.search(self.settings.only, f"{table}: {work}"):
+            return
+        self.make_model(*model)
+        self.keep = keep
+        first, *_ = [self.sync(self.by_ferry) for _ in range(keep)]
+        runs = by_turns(contenders, self.settings.repeats(repeats), warm_ups=1)
+        _, hold, wire = map(median, zip(*runs["ferry"], strict=True))
+        if self.rank == 0:
+            samples = {name: [run[0] for run in own] for name, own in runs.items()}
+            note = (
+                f"holds the trainer for {hold * 1e3:,.0f} ms and sends {wire / 1e6:,.1f} MB; "
+                f"the first sync takes {first[0] * 1e3:,.0f} ms"
+            )
+            Row.of(table, work, samples, goals, busy_processes=4, note=note).send()
+            self.client.drop("bench")
+        dist.barrier()
 
 
-def summarize(runs):
-    """The median of each figure, and the range of the times."""
-    times, holds, wires = zip(*runs[WARM_UPS:], strict=True)
-    return (
-        median(times),
-        median(holds),
-        median(wires),
-        f"{min(times) * 1e3:.0f}-{max(times) * 1e3:.0f}",
-    )
-
-
-def measure(rank, addresses, scratch):
+def measure(rank, settings, rows):
     torch.set_num_threads(1)  # As torchrun does.
     warnings.simplefilter("ignore")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=4)
-    own, turns = Rank(rank, addresses, scratch), range(WARM_UPS + REPEATS)
-
-    def show(label, seconds, hold=0, wire=0, spread="", note=""):
-        if rank == 0:
-            held, sent = (f"{hold * 1e3:.1f}", f"{wire / 1e6:.1f}") if hold else ("", "")
-            print(
-                f"  {label:34} {seconds * 1e3:8.1f} {spread:>10} {held:>8} {sent:>8}  {note}",
-                flush=True,
-            )
-
-    own.make_model("real", real_shapes())
-    methods = own.by_ferry, own.by_gloo, own.by_checkpoint
-    runs = list(zip(*([own.sync(method) for method in methods] for _ in turns), strict=True))
-    ours, gloo, checkpoint = map(summarize, runs)
-    show("gather and broadcast on Gloo", *gloo)
-    show("checkpoint on tmpfs", *checkpoint)
-    show("ferry", *ours, f"{min(gloo[0], checkpoint[0]) / ours[0]:.2f}x the better; goal 3x")
-    memcpy = own.time_memcpy()
-    show(
-        "memcpy of a trainer's shard", memcpy, note=f"the hold is {ours[1] / memcpy:.2f}x; goal 2x"
-    )
-    show("ferry, the first sync", *runs[0][0])
-    sparse = summarize([own.sync(own.by_ferry, one_in=100) for _ in turns])
-    show("ferry, 1% changed", *sparse, f"the wire has {sparse[2] / ours[2]:.1%}; goal 4%")
-
-    own.make_model("small", small_shapes())
-    runs = [own.sync(own.by_ferry) for _ in turns]
-    small = summarize(runs)
-    show(
-        "ferry, 20,000 tensors",
-        *small,
-        f"{(small[0] - ours[0]) / 20_000 * 1e6:.1f} us more each; goal 10",
-    )
-    show("ferry, their first sync", *runs[0])
+    dist.init_process_group("gloo", f"file://{settings.scratch}/store", rank=rank, world_size=4)
+    own = Rank(rank, settings)
+    ours = {"ferry": partial(own.sync, own.by_ferry)}
+    everyone = ours | {
+        f"{PEER}/Gloo": partial(own.sync, own.by_gloo),
+        f"{PEER}/Gloo in buckets": partial(own.sync, own.by_gloo_in_buckets),
+        f"{PEER}/checkpoint": partial(own.sync, own.by_checkpoint),
+    }
+    if rows == "small":
+        own.compare("goals", "270 MB", [real_shapes()], everyone, {PEER: 4})
+        own.compare("others", "270 MB in 20,000 tensors", [small_shapes()], ours)
+    elif rows == "large":
+        own.compare("goals", "2.7 GB", [real_shapes(), 10], everyone, {PEER: 4}, repeats=3, keep=1)
+    else:
+        both = {"ferry": own.sparse_sync, "our full sync": ours["ferry"]}
+        name = "270 MB, 1% changed, 1 Gbit/s"
+        own.compare("goals", name, [real_shapes()], both, {"our full sync": 8}, repeats=3)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    cores = len(os.sched_getaffinity(0))
-    print(f"# tensorferry {ferry.__version__}, PyTorch {torch.__version__}, {cores} cores")
-    print(
-        f"# 269 MB of bfloat16, from 2 ranks to 2. Medians of {REPEATS}; every result is checked."
-    )
-    print(f"# {'method':34} {'ms':>8} {'range':>10} {'hold ms':>8} {'wire MB':>8}")
-    with (
-        ferry.LocalCluster(nodes=2) as cluster,
-        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-    ):
-        torch.multiprocessing.spawn(measure, (cluster.addresses, folder), 4)
+    torch.multiprocessing.spawn(measure, (Settings.read(), sys.argv[1]), 4)

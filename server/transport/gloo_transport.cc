@@ -3,6 +3,7 @@
 #include "server/transport/gloo_transport.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <future>
@@ -54,8 +55,23 @@ class GuardedPair : public tcp::Pair {
       tcp::Pair::handleEvents(events);
     } catch (const std::exception& error) {
       const std::lock_guard lock(m_);
-      if (state_ != CLOSED) signalException(std::string("it sent nonsense: ") + error.what());
+      if (state_ != CLOSED) signalException(error.what());
     }
+  }
+
+ protected:
+  // Gloo's own ends the process if the socket is not being watched. That is so when a peer resets
+  // a connection as it is accepted, and when there is no route to it.
+  void changeState(state next) noexcept override {
+    if (next == CLOSED && fd_ >= 0) {
+      try {
+        device_->unregisterDescriptor(fd_, this);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      }
+      ::close(std::exchange(fd_, -1));
+    }
+    state_ = next;
+    cv_.notify_all();
   }
 };
 

@@ -1,6 +1,10 @@
 #include "server/transport/transport.h"
 
+#include <netinet/in.h>
+#include <unistd.h>
+
 #include <csignal>
+#include <cstring>
 #include <future>
 
 #include "server/transport/gloo_transport.h"
@@ -86,6 +90,26 @@ TEST_P(TransportTest, AMessageThatIsTooLongBreaksOnlyTheLink) {
   EXPECT_THAT(nodes_[0]->Transfer(7, {}, {{1, own.data(), 8}}, absl::Seconds(1)),
               BlamesRanks(std::vector{1}));
   EXPECT_TRUE(SameBytes(own, Bytes(16, kGuard)));
+}
+
+TEST(GlooTransportTest, AResetBeforeTheAcceptBreaksOnlyTheLink) {
+  const TransportFactory factory = GlooTransportFactory("127.0.0.1", Traffic::kBulk);
+  const std::shared_ptr<Transport> keeps_the_thread = Must(factory(0, 2));
+  for (int i = 0; i < 50; ++i) {
+    const std::shared_ptr<Transport> transport = Must(factory(0, 2));
+    const std::string address = transport->Addresses()[1];  // It starts with a sockaddr.
+    sockaddr_in listener = {};
+    std::memcpy(&listener, address.data(), sizeof(listener));
+    const int peer = socket(AF_INET, SOCK_STREAM, 0);
+    const linger resets = {.l_onoff = 1};
+    ASSERT_EQ(setsockopt(peer, SOL_SOCKET, SO_LINGER, &resets, sizeof(resets)), 0);
+    ASSERT_EQ(connect(peer, reinterpret_cast<sockaddr*>(&listener), sizeof(listener)), 0);
+    close(peer);
+    std::this_thread::yield();
+    std::byte byte{};
+    EXPECT_THAT(transport->Transfer(7, {}, {{1, &byte, 1}}, kPatience),
+                BlamesRanks(std::vector{1}));
+  }
 }
 
 TEST(GlooTransportTest, NamesTheFlagWhenItCannotListen) {

@@ -57,11 +57,12 @@ void Combine(const Call& call, std::byte* total, const std::byte* part) {
   });
 }
 
-void Average(const Call& call, std::byte* total, int rank_count) {
+void Premultiply(const Call& call, std::byte* part, int rank_count) {
   WithTypes(call.type, [&]<typename Stored, typename Wide>(Stored, Wide) {
-    auto* values = reinterpret_cast<Stored*>(total);
+    const auto share = static_cast<Stored>(static_cast<Wide>(1.0 / rank_count));
+    auto* values = reinterpret_cast<Stored*>(part);
     for (size_t i = 0; i < call.count; ++i) {
-      values[i] = static_cast<Stored>(static_cast<Wide>(values[i]) / static_cast<Wide>(rank_count));
+      values[i] = static_cast<Stored>(static_cast<Wide>(values[i]) * static_cast<Wide>(share));
     }
   });
 }

@@ -210,12 +210,13 @@ CUresult Rank::Run(const std::vector<Call>& calls) {
       }
       const auto result = reach(call.out, call.kind == Call::kAllGather ? peer : 0, size);
       if (result == nullptr) return fault();
+      std::vector<std::byte> part(message + sizeof(header), message + sizeof(header) + size);
+      if (call.op == ncclAvg) Premultiply(call, part.data(), rank_count());
       if (reduces && peer > 0) {
-        Combine(call, result.get(), message + sizeof(header));
+        Combine(call, result.get(), part.data());
       } else {
-        std::memcpy(result.get(), message + sizeof(header), size);
+        std::memcpy(result.get(), part.data(), size);
       }
-      if (call.op == ncclAvg && peer + 1 == rank_count()) Average(call, result.get(), rank_count());
     }
   }
   return CUDA_SUCCESS;

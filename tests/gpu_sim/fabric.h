@@ -36,9 +36,9 @@ struct Call {
 size_t SizeOf(ncclDataType_t type);
 
 // total[i] = total[i] op part[i], rounded to the type each time, as NCCL does. NaN loses a min or a
-// max. An average is a sum until Average() divides it.
+// max. An average is a sum of parts that were multiplied by 1 / `rank_count`, itself rounded.
 void Combine(const Call& call, std::byte* total, const std::byte* part);
-void Average(const Call& call, std::byte* total, int rank_count);
+void Premultiply(const Call& call, std::byte* part, int rank_count);
 
 class Rank : public std::enable_shared_from_this<Rank> {
  public:

@@ -59,6 +59,14 @@ def weights(client, options, dtype, device=None):
     return tensor
 
 
+def bench_call(client, options):
+    wide, fp8 = (client.zeros(256, dtype, options.device) for dtype in ("float32", "float8_e4m3fn"))
+    for calls in [], [copier(1024, options.device, options.device)]:
+        seconds = times_of(options, lambda: client.convert_fp8(wide, fp8), *calls)[0]
+        turns = ", by turns with the trainer's own kernels" if calls else ""
+        print(f"# a call of 1 KiB takes {seconds * 1e6:.0f} us{turns}")
+
+
 def bench_intervals(client, options, count):
     whole, stride = weights(client, options, "bfloat16"), options.elements // count
     order = torch.randperm(count, generator=torch.Generator().manual_seed(count))
@@ -168,6 +176,7 @@ def main():
     print(f"# {'op':42} {'time (ms)':>9} {'GB/s':>8} baseline% goal%          PyTorch (ms)")
     with ferry.LocalCluster(nodes=2, environment=node_variables) as cluster:
         with ferry.connect(cluster.addresses[0]) as client:
+            bench_call(client, options)
             for count in 1, 1000, 100_000:
                 bench_intervals(client, options, count)
             for dtype in "float32", "float16", "bfloat16":

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/spin.h"
+
 namespace ferry::server {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Most work ends sooner than a sleep would. After that, pauses add a sixteenth to a wait.
-constexpr Clock::duration kSpin = std::chrono::microseconds(100);
+// Most work ends this soon, and a sleep would add much to it. After that, pauses add a sixteenth to
+// a wait.
+constexpr Clock::duration kSpin = std::chrono::milliseconds(4);
 constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
 
 }  // namespace
@@ -64,6 +67,12 @@ void Issuer::Work() {
   std::list<Job> jobs;
   Clock::time_point last_change;
   for (std::unique_lock lock(mutex_);; lock.lock()) {
+    // An op is often several jobs in a row.
+    Spin spin;
+    for (bool again = jobs.empty(); again && arrived_.empty(); lock.lock()) {
+      lock.unlock();
+      again = spin.Again();
+    }
     if (jobs.empty()) wake_.wait(lock, [this] { return stopping_ || !arrived_.empty(); });
     if (jobs.empty() && arrived_.empty()) return;
     if (const Clock::duration quiet = Clock::now() - last_change; quiet > kSpin) {

@@ -15,18 +15,18 @@ def _tidy(target, ctx):
 
     # As modules, the common headers are parsed once, which halves the time.
     flags += ["-fmodules", "-fno-implicit-module-maps", "-fmodules-cache-path=bazel-out/tidy-modules"]
-    flags += ["-fmodule-map-file=bazel/common_headers/module.modulemap"]
     flags += ["-fmodules-ignore-macro=" + define for define in context.defines.to_list()]
 
     stamps = []
     for source in sources:
-        common = "bazel/common_headers/{}.h".format("test" if source.basename.endswith("_test.cc") else "product")
+        common = "bazel/common_headers/" + ("test" if source.basename.endswith("_test.cc") else "product")
+        module = ["-include", common + ".h", "-fmodule-map-file=" + common + ".modulemap"]
         stamp = ctx.actions.declare_file("{}.{}.tidy".format(target.label.name, source.basename))
         ctx.actions.run_shell(
             inputs = depset([source, ctx.file._config] + ctx.files._common_headers, transitive = [context.headers]),
             tools = [ctx.file._program],
             outputs = [stamp],
-            arguments = [stamp.path, ctx.file._program.path, "--quiet", source.path, "--", "-include", common] + flags,
+            arguments = [stamp.path, ctx.file._program.path, "--quiet", source.path, "--"] + module + flags,
             command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
             mnemonic = "ClangTidy",
             progress_message = "Tidying " + source.short_path,

@@ -23,7 +23,8 @@ inline bool Eventually(const std::function<bool()>& condition) {
 // Whether the name of anything that a process maps has this text.
 inline bool Maps(pid_t process, const std::string& text) {
   std::ostringstream maps;
-  maps << std::ifstream(absl::StrCat("/proc/", process, "/maps")).rdbuf();
+  const std::ifstream file(absl::StrCat("/proc/", process, "/maps"));
+  maps << file.rdbuf();
   return absl::StrContains(maps.str(), text);
 }
 

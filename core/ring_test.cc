@@ -35,7 +35,8 @@ class RingTest : public testing::Test {
 
 TEST_F(RingTest, BytesArriveInOrderAndNoWakeUpIsLost) {
   std::mt19937 random(1);
-  std::string sent(20'000'000, 0);
+  std::string sent;
+  sent.resize(20'000'000);
   for (char& byte : sent) byte = static_cast<char>(random());
   const std::jthread writer([&] {
     for (absl::string_view rest = sent; !rest.empty();) {

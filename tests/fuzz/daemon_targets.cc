@@ -15,6 +15,8 @@
 namespace ferry::fuzz {
 namespace {
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): the seeds are longer than a line.
+
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using server::FromText;
@@ -258,6 +260,8 @@ bool Descriptors(const std::string& input) {
   }
   return accepted;
 }
+
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 }  // namespace
 

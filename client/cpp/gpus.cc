@@ -100,7 +100,9 @@ absl::StatusOr<std::shared_ptr<Lane>> Gpus::TakeLane(cuda::Gpu& gpu) {
 absl::StatusOr<std::unique_ptr<Lane>> Gpus::NewLane(cuda::Gpu& gpu) {
   auto lane = std::make_unique<Lane>(Lane{gpu});
   FERRY_ASSIGN_OR_RETURN(lane->ready, NewSharedEvent(gpu, lane->ready_id));
-  FERRY_ASSIGN_OR_RETURN(lane->done, NewSharedEvent(gpu, lane->done_id));
+  if (lane->ready != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(lane->done, NewSharedEvent(gpu, lane->done_id));
+  }
   FERRY_ASSIGN_OR_RETURN(lane->stream, gpu.NewStream());
   FERRY_ASSIGN_OR_RETURN(lane->landed, gpu.NewEvent(/*for_export=*/false));
   return lane;
@@ -112,7 +114,7 @@ absl::StatusOr<std::unique_ptr<cuda::Event>> Gpus::NewSharedEvent(cuda::Gpu& gpu
                          DaemonName(gpu.info().device));
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, call_(std::move(call)));
   id = result.create_event().event_id();
-  return gpu.ImportEvent(result.create_event().handle());
+  return gpu.ImportEvent(result.create_event().handle()).value_or(nullptr);
 }
 
 void Gpus::Close() {

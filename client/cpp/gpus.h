@@ -17,6 +17,7 @@ namespace ferry::internal {
 struct Lane {
   cuda::Gpu& gpu;
   // The daemon's two events. We record `ready` behind the op's inputs, and it `done` behind the op.
+  // They are null where CUDA cannot share them, as with another container. The host waits instead.
   uint64_t ready_id = 0;
   uint64_t done_id = 0;
   std::unique_ptr<cuda::Event> ready;
@@ -61,6 +62,7 @@ class Gpus {
   };
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(cuda::Gpu& gpu);
+  // Null if this process cannot open it.
   absl::StatusOr<std::unique_ptr<cuda::Event>> NewSharedEvent(cuda::Gpu& gpu, uint64_t& id);
 
   const Caller call_;

@@ -147,7 +147,7 @@ class Group::Call {
     constexpr bool kIsCollective = !requires(Request request) { request.tag(); };
     internal::StagingArea* const area = staging_->only_gpu_area();
     const bool refused = request_->collective().use_calc_stream() && !request_->task().sync_op();
-    if (!kIsCollective || area == nullptr || refused) return;
+    if (!kIsCollective || area == nullptr || area->lane()->done == nullptr || refused) return;
     request_->mutable_collective()->set_record_event_id(area->lane()->done_id);
     request_->mutable_task()->set_sync_op(false);
     launch_ = std::make_shared<internal::Launch>(seat_->connection(), seat_->id);

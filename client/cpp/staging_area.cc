@@ -24,7 +24,7 @@ StagingArea::~StagingArea() {
 // stream would wait for ever. Recording the event here takes its place.
 void StagingArea::StopWaitingForTheDaemon() {
   const auto has_landed = [this] { return lane_->landed->IsComplete().value_or(true); };
-  if (has_landed()) return;
+  if (lane_->done == nullptr || has_landed()) return;
   if (const auto spare = gpu_->NewStream(); spare.ok())
     (*spare)->Record(*lane_->done).IgnoreError();
   const absl::Time deadline = absl::Now() + absl::Seconds(5);
@@ -69,6 +69,7 @@ absl::Status StagingArea::CopyIn(v1::TaskOptions& task) {
     }
   }
   if (gpu_ == nullptr) return absl::OkStatus();
+  if (lane_->ready == nullptr) return stream->Synchronize();
   task.add_wait_event_ids(lane_->ready_id);
   return stream->Record(*lane_->ready);
 }

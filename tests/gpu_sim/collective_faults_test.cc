@@ -66,6 +66,27 @@ TEST_P(CollectiveFaultTest, AWaitHoldsTheStreamAndNotTheHost) {
   }
 }
 
+TEST_P(CollectiveFaultTest, TheHostWaitsWhereEventsCannotBeShared) {
+  sim_.Tell(1, "private-events");
+  for (const CollectiveOptions& options : {{}, {.use_calc_stream = true}, kAsync}) {
+    auto& stream = job_.ranks[2].stream;
+    const std::vector<Array> sums =
+        job_.OnEach([&](int rank) { return job_.ranks[rank].Own(Row{1}, DType::kInt32); });
+    stream.Hold();
+    stream.Fill(sums[2].data, std::byte{0}, 4);
+    auto summing = std::async(std::launch::async, [&] {
+      return job_.OnEach([&](int rank) {
+        Must(Must(job_.groups[rank].AllReduce(sums[rank], Reduction::kSum, options)).Wait());
+        return job_.ranks[rank].Read(sums[rank]);
+      });
+    });
+    EXPECT_EQ(summing.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+    stream.Release();
+    EXPECT_THAT(summing.get(), testing::Each(BytesOf(Row{2})));
+  }
+  EXPECT_TRUE(sim_.Meets(1, "private-events"));
+}
+
 TEST_P(CollectiveFaultTest, ADeadDaemonAbortsTheOthers) {
   job_.ExpectUsable(job_.groups);
   sim_.Tell(1, "ccl-hold");

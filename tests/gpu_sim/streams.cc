@@ -215,7 +215,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
   if (event->fd < 0) return Refuse(CUDA_ERROR_INVALID_HANDLE, "the event is not interprocess");
-  const EventAddress address = {getpid(), event->fd};
+  const EventAddress address = {getpid(), IsTold("private-events") ? -1 : event->fd};
   std::memcpy(handle, &address, sizeof(address));
   return CUDA_SUCCESS;
 }

@@ -30,8 +30,9 @@ def new_board():
 
 
 def check(actual, expected, what):
+    actual = np.asarray(actual)  # array_equal would take an error in mapping it for a difference.
     if not np.array_equal(actual, expected):
-        raise AssertionError(f"WRONG BYTES in {what}")
+        raise AssertionError(f"WRONG BYTES in {what}, at {np.argwhere(actual != expected)}")
 
 
 def model_of(stamp):

@@ -78,9 +78,10 @@ FERRY_DEVICE void Measure(const ScaledFp8Step& step, Wide wide) {
   int64_t index = -1;
   uint32_t largest = 0;  // Magnitudes order as their bits do.
   const auto flush = [&] {
+    if (largest == 0) return;
     // A stale read costs only a needless atomic.
     std::byte* const scale = step.scales + index * sizeof(float);
-    if (largest > 0 && largest > Load<uint32_t>(scale)) AtomicMax(scale, largest);
+    if (largest > Load<uint32_t>(scale)) AtomicMax(scale, largest);
     largest = 0;
   };
   ScaleCursor cursor = {step.grid};

@@ -18,7 +18,7 @@ class Bouncer : public hooks::Interceptor {
   void Intercept(hooks::InterceptorBatchMethods* batch) override {
     if (batch->QueryInterceptionHookPoint(
             hooks::InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
-      auto& context = *static_cast<grpc::ServerContext*>(call_.server_context());
+      grpc::ServerContextBase& context = *call_.server_context();
       if (const absl::Status refusal = gatekeeper_.Admit(context, call_.method()); !refusal.ok()) {
         // An interceptor cannot skip the handler, but nothing that it says will now be sent.
         grpc_call_cancel_with_status(context.c_call(), GRPC_STATUS_PERMISSION_DENIED,
@@ -47,7 +47,8 @@ class BouncerFactory : public hooks::ServerInterceptorFactoryInterface {
 
 }  // namespace
 
-absl::Status Gatekeeper::Admit(const grpc::ServerContext& context, absl::string_view method) const {
+absl::Status Gatekeeper::Admit(const grpc::ServerContextBase& context,
+                               absl::string_view method) const {
   absl::string_view offered = MetadataValue(context, kTokenKey);
   if (token && !(absl::ConsumePrefix(&offered, kTokenPrefix) && SecretsEqual(offered, *token))) {
     return absl::PermissionDeniedError(
@@ -65,7 +66,7 @@ std::unique_ptr<hooks::ServerInterceptorFactoryInterface> Gatekeeper::NewInterce
   return std::make_unique<BouncerFactory>(*this);
 }
 
-absl::string_view MetadataValue(const grpc::ServerContext& context, absl::string_view key) {
+absl::string_view MetadataValue(const grpc::ServerContextBase& context, absl::string_view key) {
   const auto entry = context.client_metadata().find(grpc::string_ref(key.data(), key.size()));
   if (entry == context.client_metadata().end()) return {};
   return {entry->second.data(), entry->second.size()};

@@ -13,7 +13,7 @@ namespace ferry::server {
 // Decides who may make a call, before its request has been read.
 struct Gatekeeper {
   // PermissionDenied unless the call carries the token, and has what its method needs.
-  absl::Status Admit(const grpc::ServerContext& context, absl::string_view method) const;
+  absl::Status Admit(const grpc::ServerContextBase& context, absl::string_view method) const;
 
   // Does the same for the services that gRPC itself provides: health and reflection.
   std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface> NewInterceptor() const;
@@ -23,6 +23,6 @@ struct Gatekeeper {
 };
 
 // Empty if the caller sent none.
-absl::string_view MetadataValue(const grpc::ServerContext& context, absl::string_view key);
+absl::string_view MetadataValue(const grpc::ServerContextBase& context, absl::string_view key);
 
 }  // namespace ferry::server

@@ -93,6 +93,7 @@ TEST_P(TransportTest, AMessageThatIsTooLongBreaksOnlyTheLink) {
 }
 
 TEST(GlooTransportTest, AResetBeforeTheAcceptBreaksOnlyTheLink) {
+  std::signal(SIGPIPE, SIG_IGN);
   const TransportFactory factory = GlooTransportFactory("127.0.0.1", Traffic::kBulk);
   const std::shared_ptr<Transport> keeps_the_thread = Must(factory(0, 2));
   for (int i = 0; i < 50; ++i) {

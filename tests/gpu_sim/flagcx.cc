@@ -41,7 +41,8 @@ int flagcxGetUniqueId(char* id) {
 }
 
 int flagcxCommInitRank(void** comm, int rank_count, const char* id, int rank) {
-  auto* made = new Comm{std::make_shared<Rank>(id + kIdBytes - 32, rank, rank_count)};
+  auto* made =
+      gpu_sim::KeepForEver(new Comm{std::make_shared<Rank>(id + kIdBytes - 32, rank, rank_count)});
   *comm = made;  // Even if it fails, half made.
   return made->rank->Connect();
 }

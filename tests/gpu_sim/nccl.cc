@@ -95,8 +95,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int rank_count, ncclUnique
     return ncclInvalidArgument;
   }
   if (config.blocking != 0) Die("a blocking communicator could not be aborted safely");
-  *comm = new ncclComm{
-      std::make_shared<Rank>(id.internal + sizeof(id.internal) - 32, rank, rank_count)};
+  *comm = KeepForEver(new ncclComm{
+      std::make_shared<Rank>(id.internal + sizeof(id.internal) - 32, rank, rank_count)});
   const Entry entry(*comm);
   (*comm)->rank->state = ncclInProgress;
   std::thread([made = (*comm)->rank] { made->state = made->Connect(); }).detach();

@@ -7,7 +7,9 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <vector>
 
 // A GPU, which is also its primary context.
 struct CUctx_st {
@@ -20,6 +22,14 @@ struct CUctx_st {
 };
 
 namespace gpu_sim {
+
+// For a handle that outlives its destruction, so that a later use is noticed. It is then no leak.
+template <typename T>
+T* KeepForEver(T* handle) {
+  static auto* const kept = new std::pair<std::mutex, std::vector<T*>>();
+  const std::lock_guard lock(kept->first);
+  return kept->second.emplace_back(handle);
+}
 
 using Gpu = CUctx_st;
 

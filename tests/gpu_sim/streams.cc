@@ -121,7 +121,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
   if (flags != CU_STREAM_NON_BLOCKING) {
     return Refuse(CUDA_ERROR_NOT_SUPPORTED, "only non-blocking streams are simulated");
   }
-  *stream = new CUstream_st{CurrentGpu()};
+  *stream = KeepForEver(new CUstream_st{CurrentGpu()});
   return CUDA_SUCCESS;
 }
 

@@ -41,8 +41,11 @@ TEST_F(FerrydTest, IsSmallWhenIdleAndSaysWhereItCanBeReached) {
   const RunningDaemon daemon = StartDaemon(
       {"--socket", socket_, "--listen=127.0.0.1:0", "--insecure", "--advertise=localhost"});
   const v1::NodeStatus status = Must(Must(Client::Connect(local_)).GetStatus());
-  EXPECT_THAT(status.resident_bytes(),
-              testing::AllOf(testing::Gt(1'000'000), testing::Lt(60'000'000)));
+  EXPECT_GT(status.resident_bytes(), 1'000'000);
+  // A sanitizer's own memory is more than that.
+  if (std::getenv("FERRY_TEST_SANITIZED") == nullptr) {
+    EXPECT_LT(status.resident_bytes(), 60'000'000);
+  }
   EXPECT_EQ(status.members(0).address(),
             "localhost" + daemon.tcp_address.substr(daemon.tcp_address.find(':')));
   daemon.process->Signal(SIGINT);

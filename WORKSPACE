@@ -80,6 +80,11 @@ system_library(
 )
 
 system_library(
+    name = "prometheus",
+    modules = ["prometheus-cpp-core"],
+)
+
+system_library(
     name = "protobuf",
     modules = ["protobuf"],
 )

@@ -21,7 +21,11 @@ namespace {
 constexpr char kExamples[] = R"(Examples:
   ferryd
   ferryd --listen node0:7070 --token_file token
-  ferryd --listen node1:7070 --token_file token --join node0:7070)";
+  ferryd --listen node1:7070 --token_file token --join node0:7070
+  ferryd --listen '[::]:7070' --advertise eth0 --token_file token --join node0:7070 \
+      --metrics '[::]:7071' --log_format json --state_dir /var/lib/ferry
+
+Each flag is also read from its variable. Sizes are like 512M or 2GiB, and times like 500ms or 2m.)";
 
 absl::StatusOr<std::string> AsText(const std::string& text) { return text; }
 
@@ -40,8 +44,9 @@ absl::StatusOr<std::string> ParseHost(const std::string& text) {
       if (std::ranges::count(text, ':') != 1) return parsed->host;
     }
   }
-  return InvalidArgument("%s is not a host; give a name or an address of this node, with no port",
-                         Quote(text));
+  return InvalidArgument(
+      "%s is not a host; give an interface, a name or an address of this node, with no port",
+      Quote(text));
 }
 
 absl::StatusOr<std::optional<std::vector<std::string>>> ParseGpus(const std::string& text) {
@@ -70,9 +75,17 @@ absl::StatusOr<gid_t> ParseGroup(const std::string& text) {
 }
 
 absl::StatusOr<Severity> ParseLogLevel(const std::string& text) {
+  if (text == "debug") return Severity::kDebug;
   if (text == "info") return Severity::kInfo;
   if (text == "warning") return Severity::kWarning;
-  return InvalidArgument("%s is not a level; write info or warning", Quote(text));
+  if (text == "error") return Severity::kError;
+  return InvalidArgument("%s is not a level; write debug, info, warning or error", Quote(text));
+}
+
+absl::StatusOr<LogFormat> ParseLogFormat(const std::string& text) {
+  if (text == "text") return LogFormat::kText;
+  if (text == "json") return LogFormat::kJson;
+  return InvalidArgument("%s is not a format; write text or json", Quote(text));
 }
 
 // Collects flags as text, so that all are converted, and their errors worded, in one way.
@@ -129,7 +142,7 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   set.Add("listen", "HOST:PORT", server.listen, HostPort::Parse,
           "Also serve remote clients and other daemons here; port 0 picks one");
   set.Add("advertise", "HOST", server.advertise, ParseHost,
-          "Where other daemons reach this one; default the host of --listen");
+          "The interface, address or name for gRPC, Gloo and NCCL; default the host of --listen");
   set.Add("join", "HOST:PORT", server.join, HostPort::Parse,
           "The cluster's coordinator; without it, this daemon is one");
   set.Add("peer_timeout", "TIME", server.peer_timeout, ParseTime,
@@ -159,7 +172,13 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "Default " + server.flagcx_library);
   set.Add("threads", "N", server.threads, ParseThreadCount,
           "Threads that run kernels; default one for each core");
-  set.Add("log_level", "LEVEL", flags.log_level, ParseLogLevel, "info or warning; default info");
+  set.Add("log_level", "LEVEL", flags.log_level, ParseLogLevel,
+          "debug, info, warning or error; default info");
+  set.Add("log_format", "FORMAT", flags.log_format, ParseLogFormat, "text or json; default text");
+  set.Add("metrics", "HOST:PORT", server.metrics, HostPort::Parse,
+          "Serve Prometheus metrics at /metrics here, with no token");
+  set.Add("grace_period", "TIME", flags.grace_period, ParseTime,
+          "After SIGTERM, accepted work has this long to end; default 20s");
   set.AddSwitch("exit_with_stdin", flags.exit_with_stdin, "Shut down when standard input closes");
 
   set.Add("exit_when_idle", "TIME", flags.exit_when_idle, ParseTime,

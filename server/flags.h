@@ -11,6 +11,8 @@ namespace ferry::server {
 struct Flags {
   ServerOptions server;
   Severity log_level = Severity::kInfo;
+  LogFormat log_format = LogFormat::kText;
+  absl::Duration grace_period = absl::Seconds(20);
   bool exit_with_stdin = false;
   absl::Duration exit_when_idle = absl::InfiniteDuration();
   bool detach = false;

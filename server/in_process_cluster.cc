@@ -4,6 +4,7 @@
 
 #include "core/wire.h"
 #include "google/protobuf/text_format.h"
+#include "server/ops/peers.h"
 #include "server/rpc/call_table.h"
 #include "server/transport/memory_transport.h"
 

@@ -9,11 +9,14 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "absl/time/clock.h"
 #include "core/unique_fd.h"
+#include "server/advertised.h"
 #include "server/detach.h"
 #include "server/flags.h"
 #include "server/runtime/log.h"
 #include "server/server.h"
+#include "server/systemd.h"
 
 namespace ferry::server {
 namespace {
@@ -36,21 +39,47 @@ void RaiseDescriptorLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-void WaitForStop(int signals, const Flags& flags, Server& server) {
+enum class Stop { kNot, kGently, kAtOnce };
+
+Stop AwaitStop(int signals, const Flags& flags, absl::Duration longest) {
   std::array<pollfd, 2> watched = {
       {{.fd = signals, .events = POLLIN},
        {.fd = flags.exit_with_stdin ? STDIN_FILENO : -1, .events = POLLIN}}};
-  while (true) {
-    const absl::Duration left = server.RetireIfIdleFor(flags.exit_when_idle);
-    if (left == absl::ZeroDuration()) return;
-    const timespec timeout = absl::ToTimespec(std::min(left, absl::Hours(24)));
-    if (ppoll(watched.data(), watched.size(), &timeout, nullptr) <= 0) continue;
-    std::array<char, 256> ignored{};
-    if (watched[0].revents != 0 || read(STDIN_FILENO, ignored.data(), ignored.size()) <= 0) return;
+  const timespec timeout = absl::ToTimespec(std::min(longest, absl::Hours(24)));
+  if (ppoll(watched.data(), watched.size(), &timeout, nullptr) <= 0) return Stop::kNot;
+  if (signalfd_siginfo signal = {}; watched[0].revents != 0) {
+    const bool is_term = read(signals, &signal, sizeof(signal)) > 0 && signal.ssi_signo == SIGTERM;
+    return is_term ? Stop::kGently : Stop::kAtOnce;
+  }
+  std::array<char, 256> ignored{};
+  return read(STDIN_FILENO, ignored.data(), ignored.size()) > 0 ? Stop::kNot : Stop::kAtOnce;
+}
+
+void Drain(int signals, const Flags& flags, Server& server) {
+  const absl::Time deadline = absl::Now() + flags.grace_period;
+  server.StartDraining();
+  Log(Severity::kInfo, "draining for up to " + absl::FormatDuration(flags.grace_period),
+      {{"event", "draining"}});
+  while (!server.HasDrained()) {
+    if (absl::Now() >= deadline) {
+      return Log(Severity::kWarning, "--grace_period is over, so the work that is left fails",
+                 {{"event", "grace_period_over"}});
+    }
+    if (AwaitStop(signals, flags, absl::Milliseconds(10)) != Stop::kNot) return;
   }
 }
 
-absl::Status Run(int argc, const char* const* argv) {
+void ServeUntilStopped(int signals, const Flags& flags, Server& server) {
+  Stop stop = Stop::kNot;
+  while (stop == Stop::kNot) {
+    const absl::Duration left = server.RetireIfIdleFor(flags.exit_when_idle);
+    stop = left == absl::ZeroDuration() ? Stop::kAtOnce : AwaitStop(signals, flags, left);
+  }
+  NotifySystemd("STOPPING=1");
+  if (stop == Stop::kGently) Drain(signals, flags, server);
+}
+
+absl::Status Run(int argc, const char* const* argv, LogFormat& log_format) {
   FERRY_ASSIGN_OR_RETURN(const Flags flags, ParseFlags(argc, argv));
   if (!flags.text_to_show.empty()) {
     absl::PrintF("%s", flags.text_to_show);
@@ -60,7 +89,9 @@ absl::Status Run(int argc, const char* const* argv) {
   if (flags.detach) {
     FERRY_ASSIGN_OR_RETURN(detacher, Detacher::Fork());
   }
-  SetLogLevel(flags.log_level);
+  log_format = flags.log_format;
+  const std::string& name = flags.server.node_name;
+  ConfigureLog(flags.log_level, log_format, name.empty() ? HostName() : name);
   const UniqueFd signals = BlockStopSignals();
   if (!signals.valid()) return ErrnoError("signalfd");
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.
@@ -79,8 +110,10 @@ absl::Status Run(int argc, const char* const* argv) {
   std::fflush(stdout);
   if (detacher) FERRY_RETURN_IF_ERROR(detacher->Release(flags.server.socket));
 
-  WaitForStop(signals.get(), flags, *server);
-  LogInfo("shutting down");
+  NotifySystemd("READY=1");
+
+  ServeUntilStopped(signals.get(), flags, *server);
+  Log(Severity::kInfo, "shutting down", {{"event", "stopping"}});
   return absl::OkStatus();
 }
 
@@ -88,9 +121,15 @@ absl::Status Run(int argc, const char* const* argv) {
 }  // namespace ferry::server
 
 int main(int argc, char** argv) {
-  const absl::Status status = ferry::server::Run(argc, argv);
+  using ferry::server::LogFormat;
+  LogFormat log_format = LogFormat::kText;
+  const absl::Status status = ferry::server::Run(argc, argv, log_format);
   if (status.ok()) return 0;
-  absl::FPrintF(stderr, "ferryd: %s\n", status.message());
+  if (log_format == LogFormat::kJson) {
+    Log(ferry::server::Severity::kError, status.message(), {{"event", "start_failed"}});
+  } else {
+    absl::FPrintF(stderr, "ferryd: %s\n", status.message());
+  }
   if (absl::IsAlreadyExists(status)) return ferry::kSocketInUseExitCode;
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }

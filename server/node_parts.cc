@@ -33,7 +33,8 @@ NodeParts::NodeParts(const ServerOptions& options, std::unique_ptr<EventLoop> lo
       groups_({cluster_, *loop_, blocking_, memory_, std::move(network.for_groups), &ccl_}),
       weights_({cluster_, *loop_, threads_, blocking_, memory_, std::move(network.for_weights)},
                options.parcel_size),
-      node_{threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_, weights_} {}
+      node_{threads_,  memory_, clients_, cluster_, groups_,
+            blocking_, gpus_,   ccl_,     weights_, *loop_} {}
 
 absl::Status NodeParts::JoinCluster() {
   const Outcome<absl::Status> joined;

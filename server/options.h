@@ -17,8 +17,9 @@ struct ServerOptions {
   std::string socket = DefaultSocketPath();
   std::optional<gid_t> socket_group;
   std::optional<HostPort> listen;
-  std::string
-      advertise;  // Default: the host of `listen`, or this host's name if that is a wildcard.
+  // Default: the host of `listen`, or this host's name if that is a wildcard.
+  std::string advertise;
+  std::optional<HostPort> metrics;
   std::optional<HostPort> join;
   absl::Duration peer_timeout = absl::Seconds(10);
   std::optional<std::string> token;

@@ -1,19 +1,18 @@
 #include "server/server.h"
 
 #include <sys/socket.h>
-#include <unistd.h>
-
-#include <array>
-#include <climits>
 
 #include "core/status.h"
 #include "core/text.h"
+#include "server/advertised.h"
 #include "server/memory/host_memory.h"
+#include "server/metrics.h"
 #include "server/node_parts.h"
 #include "server/rpc/daemon_keys.h"
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
 #include "server/rpc/grpc_peer_control.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/ring_server.h"
 #include "server/rpc/services.h"
 #include "server/runtime/log.h"
@@ -46,18 +45,29 @@ absl::Status CheckOptions(const ServerOptions& options) {
   return CheckName("--node_name", options.node_name);
 }
 
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), name.size() - 1);
-  return Printable(name.data(), name.size());
+// A daemon that only serves remote clients needs no address to advertise, so a default may fail.
+absl::StatusOr<Advertised> ChooseAdvertised(const ServerOptions& options) {
+  if (!options.listen) return Advertised();
+  const bool is_guessed = options.advertise.empty() && options.listen->IsWildcard();
+  const std::string host = !options.advertise.empty() ? options.advertise
+                           : is_guessed               ? HostName()
+                                                      : options.listen->host;
+  absl::StatusOr<Advertised> advertised = Advertised::Resolve(host, *options.listen);
+  if (!advertised.ok()) {
+    if (!options.advertise.empty()) return advertised;
+    if (is_guessed) LogWarning("this host's name %s", advertised.status().message());
+    return Advertised{host};
+  }
+  if (is_guessed && advertised->is_loopback) {
+    LogWarning("this host's name %s is %s here, so no other host can join; set --advertise",
+               Quote(host), advertised->ip);
+  }
+  if (!is_guessed) advertised->TellGpuLibraries();
+  return advertised;
 }
 
 void FillInDefaults(ServerOptions& options) {
   if (options.node_name.empty()) options.node_name = HostName();
-  if (options.advertise.empty()) {
-    options.advertise =
-        options.listen && !options.listen->IsWildcard() ? options.listen->host : HostName();
-  }
   const int64_t usable = UsableMemory();
   options.memory_limit = options.memory_limit.value_or(usable / 2);
   if (*options.memory_limit > usable) {
@@ -71,6 +81,8 @@ void FillInDefaults(ServerOptions& options) {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(options));
   FillInDefaults(options);
+  FERRY_ASSIGN_OR_RETURN(const Advertised advertised, ChooseAdvertised(options));
+  const std::string& gloo_host = advertised.ip.empty() ? advertised.host : advertised.ip;
   std::optional<TlsKeys> tls;
   if (options.listen && !options.tls.empty()) {
     FERRY_ASSIGN_OR_RETURN(tls, LoadDaemonKeys(options.tls));
@@ -81,18 +93,26 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   // Weights have a Gloo thread of their own, so that no collective waits behind a model.
   server->parts_ = std::make_unique<NodeParts>(
       options, std::move(loop),
-      NodeParts::Network{*server->peers_, GlooTransportFactory(options.advertise),
-                         GlooTransportFactory(options.advertise, Traffic::kBulk)});
+      NodeParts::Network{*server->peers_, GlooTransportFactory(gloo_host),
+                         GlooTransportFactory(gloo_host, Traffic::kBulk)});
   Node& node = server->parts_->node();
+  node.setup = {.socket = options.socket,
+                .socket_group = options.socket_group,
+                .state_dir = options.state_dir,
+                .advertised_ip = advertised.ip,
+                .only_this_host = advertised.is_loopback,
+                .has_token = options.token.has_value(),
+                .has_tls = tls.has_value()};
   if (options.gpus && !options.gpus->empty()) {
     FERRY_RETURN_IF_ERROR(Annotate(node.gpus.Served().status(), "--gpus"));
   }
   FERRY_RETURN_IF_ERROR(server->BindUnix(options));
-  if (options.listen) FERRY_RETURN_IF_ERROR(server->BindTcp(options, tls));
+  if (options.listen) FERRY_RETURN_IF_ERROR(server->BindTcp(options, advertised, tls));
   if (!options.state_dir.empty()) {
     FERRY_RETURN_IF_ERROR(
         Annotate(node.weights.shards().OpenStateDir(options.state_dir), "--state_dir"));
   }
+  if (options.metrics) FERRY_RETURN_IF_ERROR(server->BindMetrics(*options.metrics));
   server->ReportGpuHealth();
   // The coordinator calls back before it admits a daemon, so TCP must be served. Local clients wait
   // until it has heard of what was on the disk.
@@ -108,6 +128,7 @@ Server::~Server() {
   parts_->Close();  // First, since the endpoints wait for every call to be answered.
   if (rings_ != nullptr) rings_->Stop();
   peers_->Stop();
+  metrics_.reset();
   endpoints_.clear();
   parts_->StopThreads();
 }
@@ -115,6 +136,22 @@ Server::~Server() {
 absl::Duration Server::RetireIfIdleFor(absl::Duration limit) {
   Node& node = parts_->node();
   return node.weights.Describe().shard_count() > 0 ? limit : node.clients.CloseIfUnusedFor(limit);
+}
+
+void Server::StartDraining() {
+  for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
+  parts_->node().clients.AdmitNoMore();
+  parts_->node().is_draining = true;
+}
+
+bool Server::HasDrained() {
+  constexpr std::chrono::milliseconds kQuiet(250);
+  Node& node = parts_->node();
+  const auto now = OpLog::Clock::now();
+  if (node.weights.IsBusy()) weights_last_busy_ = now;
+  // Those may wait for a version for ever. A fetch that has found one keeps the weights busy.
+  const auto ops_last_busy = node.op_log.LastBusy({"find_version", "fetch"});
+  return std::max(weights_last_busy_, ops_last_busy) + kQuiet < now;
 }
 
 absl::Status Server::BindUnix(const ServerOptions& options) {
@@ -135,12 +172,17 @@ absl::Status Server::BindUnix(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status Server::BindTcp(const ServerOptions& options, const std::optional<TlsKeys>& tls) {
+absl::Status Server::BindTcp(const ServerOptions& options, const Advertised& advertised,
+                             const std::optional<TlsKeys>& tls) {
   Node& node = parts_->node();
   absl::StatusOr<Listener> listener = Listener::OnTcp(*options.listen);
   FERRY_RETURN_IF_ERROR(Annotate(listener.status(), "--listen " + options.listen->ToString()));
   listen_address_ = {options.listen->host, listener->port()};
-  node.cluster.SetAddress(HostPort{options.advertise, listener->port()}.ToString());
+  node.setup.listen = listen_address_->ToString();
+  v1::PeerRequest::Origin origin;
+  origin.set_network_id(NetworkId());
+  origin.set_advertises_loopback(advertised.is_loopback);
+  node.cluster.SetAddress(HostPort{advertised.host, listener->port()}.ToString(), origin);
   endpoints_.push_back(std::make_unique<Endpoint>(
       *std::move(listener), EndpointOptions{options.token, tls, options.tls_anonymous_clients},
       node.memory.overhead_budget(), [&](Router& router) {
@@ -148,6 +190,18 @@ absl::Status Server::BindTcp(const ServerOptions& options, const std::optional<T
         AddClientServices(router, node);
         AddPeerService(router, node);
       }));
+  return absl::OkStatus();
+}
+
+absl::Status Server::BindMetrics(const HostPort& address) {
+  Node& node = parts_->node();
+  absl::StatusOr<Listener> listener = Listener::OnTcp(address);
+  FERRY_RETURN_IF_ERROR(Annotate(listener.status(), "--metrics " + address.ToString()));
+  metrics_ = std::make_unique<Listener>(*std::move(listener));
+  const std::string bound = HostPort{address.host, metrics_->port()}.ToString();
+  node.setup.metrics_address = bound;
+  metrics_->Start(node.loop, ServePage(MetricsPage(node), node.blocking));
+  LogInfo("serving metrics at %s", bound);
   return absl::OkStatus();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -9,9 +10,11 @@
 
 namespace ferry::server {
 
+struct Advertised;
 class DescriptorServer;
 class Endpoint;
 class GrpcPeerControl;
+class Listener;
 class NodeParts;
 class RingServer;
 class SocketLock;
@@ -29,11 +32,19 @@ class Server {
   // `limit`. Otherwise returns how long to wait before asking again.
   absl::Duration RetireIfIdleFor(absl::Duration limit);
 
+  // Refuses new clients and new work from now on.
+  void StartDraining();
+  // Whether the accepted work has ended, and clients have had a moment to read the results. Ask
+  // often, and from one thread.
+  bool HasDrained();
+
  private:
   Server() = default;
 
   absl::Status BindUnix(const ServerOptions& options);
-  absl::Status BindTcp(const ServerOptions& options, const std::optional<TlsKeys>& tls);
+  absl::Status BindTcp(const ServerOptions& options, const Advertised& advertised,
+                       const std::optional<TlsKeys>& tls);
+  absl::Status BindMetrics(const HostPort& address);
   void ReportGpuHealth();
 
   // Each may use those above it.
@@ -43,7 +54,9 @@ class Server {
   std::unique_ptr<RingServer> rings_;
   std::unique_ptr<DescriptorServer> descriptors_;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
+  std::unique_ptr<Listener> metrics_;
   std::optional<HostPort> listen_address_;
+  std::chrono::steady_clock::time_point weights_last_busy_;
 };
 
 }  // namespace ferry::server

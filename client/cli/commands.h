@@ -11,7 +11,10 @@
 
 namespace ferry::cli {
 
-absl::Status RunStatus(const ConnectOptions& connect, bool json);
+absl::Status RunStatus(const ConnectOptions& connect, bool whole_cluster, bool json);
+
+// Writes the timeline to `path`, or for "-" to standard output.
+absl::Status RunTrace(const ConnectOptions& connect, const std::string& path);
 
 // An error if it finds a problem.
 absl::Status RunDoctor(const ConnectOptions& connect, bool json);

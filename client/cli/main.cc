@@ -15,6 +15,8 @@ namespace {
 
 constexpr char kExamples[] = R"(Examples:
   ferry --address node0:7070 --token_file token status
+  ferry doctor
+  ferry trace -o trace.json
   ferry plan reshape --from pp=2,tp=2,dp=2 --to pp=1,tp=2,dp=1
   ferry plan transfer config.json --from fsdp2:dp=8 --to vllm:tp=4
   ferry reshard checkpoint/ shards/ --from hf --to vllm:tp=2
@@ -35,6 +37,31 @@ etp is its tp, and its dp the least that has room for its experts.
   vllm:tp=N,pp=N,ep=N             also layers=N+N+...)";
 
 using Actions = std::map<const CLI::App*, std::function<absl::Status()>>;
+
+void AddOperatorCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
+                         Actions& actions) {
+  const auto local = std::make_shared<bool>();
+  CLI::App* status = app.add_subcommand("status", "Show the cluster, and who waits for whom");
+  status->add_flag("--local", *local, "Ask no other daemon but the coordinator");
+  status->add_flag("--json", json, "Print JSON");
+  actions[status] = [&, local] { return RunStatus(connect, !*local, json); };
+
+  const auto path = std::make_shared<std::string>("ferry-trace.json");
+  CLI::App* trace =
+      app.add_subcommand("trace", "Merge all daemons' recent ops into a Perfetto timeline");
+  trace->add_option("-o,--output", *path, "A file, or - for standard output")
+      ->capture_default_str();
+  actions[trace] = [&, path] { return RunTrace(connect, *path); };
+
+  CLI::App* doctor =
+      app.add_subcommand("doctor", "Examine GPUs, sockets, limits and the way to each peer");
+  doctor->add_flag("--json", json, "Print JSON");
+  actions[doctor] = [&] { return RunDoctor(connect, json); };
+
+  actions[app.add_subcommand("health", "Exit with 0 if the daemon takes new clients")] = [&] {
+    return Client::Connect(connect).status();
+  };
+}
 
 void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json, Actions& actions) {
   const auto upload = std::make_shared<PublishCommand>();
@@ -131,13 +158,7 @@ absl::Status Run(int argc, const char* const* argv) {
   bool json = false;
   Actions actions;
 
-  CLI::App* status = app.add_subcommand("status", "Show what a daemon holds, and its cluster");
-  status->add_flag("--json", json, "Print JSON");
-  actions[status] = [&] { return RunStatus(connect, json); };
-
-  CLI::App* doctor = app.add_subcommand("doctor", "Examine the driver, the GPUs and NCCL");
-  doctor->add_flag("--json", json, "Print JSON");
-  actions[doctor] = [&] { return RunDoctor(connect, json); };
+  AddOperatorCommands(app, connect, json, actions);
 
   std::string from;
   std::string to;

@@ -1,3 +1,4 @@
+#include "client/cli/cluster_text.h"
 #include "client/cli/commands.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -11,7 +12,7 @@ absl::Status PrintJson(const v1::NodeStatus& status) {
   return absl::OkStatus();
 }
 
-void PrintText(const v1::NodeStatus& status) {
+void PrintNode(const v1::NodeStatus& status) {
   absl::PrintF("node     %s, ferryd %s, %d threads, %s resident\n", Quote(status.name()),
                status.version(), status.thread_count(), FormatSize(status.resident_bytes()));
   absl::PrintF("clients  %d, with %d tensors and %d open tasks\n", status.client_count(),
@@ -37,6 +38,9 @@ void PrintText(const v1::NodeStatus& status) {
     absl::PrintF("gpu      %s: %s, %s%s\n", gpu.device(), gpu.model(), gpu.uuid(),
                  gpu.failure().empty() ? "" : ", FAILED: " + gpu.failure());
   }
+}
+
+void PrintGroupsAndMembers(const v1::NodeStatus& status) {
   for (const v1::NodeStatus::Group& group : status.groups()) {
     absl::PrintF("group    %s%s: %d ranks on %d nodes, %s here, %d collectives finished\n",
                  Quote(group.name()),
@@ -49,19 +53,26 @@ void PrintText(const v1::NodeStatus& status) {
                  member.address().empty() ? "" : " at " + Printable(member.address(), 256),
                  &member == &status.members(0) ? ", coordinator" : "");
   }
-  if (!status.coordinator_error().empty()) {
-    absl::PrintF("cluster  unknown: %s\n", status.coordinator_error());
-  }
 }
 
 }  // namespace
 
-absl::Status RunStatus(const ConnectOptions& connect, bool json) {
+absl::Status RunStatus(const ConnectOptions& connect, bool whole_cluster, bool json) {
   FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
-  FERRY_ASSIGN_OR_RETURN(v1::NodeStatus status, client.GetStatus());
-  status.set_client_count(status.client_count() - 1);  // This command is not worth counting.
+  FERRY_ASSIGN_OR_RETURN(v1::NodeStatus status, client.GetStatus(whole_cluster));
+  // This command is not worth counting.
+  status.set_client_count(status.client_count() - 1);
+  for (int i = 0; i < status.cluster().nodes_size(); ++i) {
+    v1::ClusterStatus::Node& node = *status.mutable_cluster()->mutable_nodes(i);
+    if (node.member().id() != status.member_id() || !node.has_status()) continue;
+    node.mutable_status()->set_client_count(node.status().client_count() - 1);
+  }
   if (json) return PrintJson(status);
-  PrintText(status);
+  PrintNode(status);
+  if (!status.coordinator_error().empty()) {
+    absl::PrintF("cluster  PROBLEM: %s\n", status.coordinator_error());
+  }
+  whole_cluster ? PrintCluster(status) : PrintGroupsAndMembers(status);
   return absl::OkStatus();
 }
 

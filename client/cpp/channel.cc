@@ -158,9 +158,12 @@ absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
                                                           request);
 }
 
-absl::StatusOr<v1::NodeStatus> Channel::GetStatus() const {
-  return Unary<v1::Node::Stub, v1::NodeStatus>(&v1::Node::Stub::AsyncGetStatus,
-                                               v1::GetStatusRequest());
+absl::StatusOr<v1::NodeStatus> Channel::GetStatus(const v1::GetStatusRequest& request) const {
+  return Unary<v1::Node::Stub, v1::NodeStatus>(&v1::Node::Stub::AsyncGetStatus, request);
+}
+
+absl::StatusOr<v1::Trace> Channel::GetTrace(const v1::GetTraceRequest& request) const {
+  return Unary<v1::Node::Stub, v1::Trace>(&v1::Node::Stub::AsyncGetTrace, request);
 }
 
 absl::StatusOr<v1::Diagnosis> Channel::Diagnose() const {

@@ -37,7 +37,8 @@ class Channel {
   absl::StatusOr<v1::PlanTransferResponse> PlanTransfer(
       const v1::PlanTransferRequest& request) const;
 
-  absl::StatusOr<v1::NodeStatus> GetStatus() const;
+  absl::StatusOr<v1::NodeStatus> GetStatus(const v1::GetStatusRequest& request) const;
+  absl::StatusOr<v1::Trace> GetTrace(const v1::GetTraceRequest& request) const;
   absl::StatusOr<v1::Diagnosis> Diagnose() const;
   absl::StatusOr<v1::ConnectResponse> Connect(const v1::ConnectRequest& request) const;
   std::unique_ptr<CallStream> Submit(const std::string& client_secret) const;

@@ -127,9 +127,18 @@ void Client::Abort() const { connection_->Close(/*has_finished=*/false); }
 
 bool Client::is_local() const { return connection_->mapper() != nullptr; }
 
-absl::StatusOr<v1::NodeStatus> Client::GetStatus() const {
+absl::StatusOr<v1::NodeStatus> Client::GetStatus(bool whole_cluster) const {
   FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
-  return connection_->channel().GetStatus();
+  v1::GetStatusRequest request;
+  request.set_whole_cluster(whole_cluster);
+  return connection_->channel().GetStatus(request);
+}
+
+absl::StatusOr<v1::Trace> Client::GetTrace(uint64_t member_id) const {
+  FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
+  v1::GetTraceRequest request;
+  request.set_member_id(member_id);
+  return connection_->channel().GetTrace(request);
 }
 
 absl::StatusOr<v1::Diagnosis> Client::Diagnose() const {

@@ -110,9 +110,13 @@ class Client {
   // Whether tensors can be mapped.
   bool is_local() const;
 
-  absl::StatusOr<v1::NodeStatus> GetStatus() const;
+  // With `whole_cluster`, the daemon asks the others too, and says who waits for whom.
+  absl::StatusOr<v1::NodeStatus> GetStatus(bool whole_cluster = false) const;
 
-  // What the daemon finds of the driver, the GPUs and the collective libraries.
+  // The recent and unfinished ops of one of the cluster's members, or by default of this daemon.
+  absl::StatusOr<v1::Trace> GetTrace(uint64_t member_id = 0) const;
+
+  // What the daemon finds of its GPUs, libraries, sockets, limits and peers.
   absl::StatusOr<v1::Diagnosis> Diagnose() const;
 
   absl::StatusOr<Tensor> Empty(const Shape& shape, DType dtype,

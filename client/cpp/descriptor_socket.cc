@@ -1,5 +1,6 @@
 #include "client/cpp/descriptor_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -19,9 +20,16 @@ bool IsSharedWithUs(const std::string& socket_path) {
          (info.st_gid == getegid() || group_member(info.st_gid) != 0);
 }
 
+bool HasHungUp(int socket) {
+  pollfd watched = {.fd = socket};
+  return poll(&watched, 1, 0) == 1 && (watched.revents & POLLHUP) != 0;
+}
+
 absl::StatusOr<UniqueFd> Ask(UniqueFd& socket, const v1::DescriptorRequest& request, int fd) {
   const absl::Status sent = SendPacket(socket.get(), request.SerializeAsString(), fd);
   absl::StatusOr<Packet> packet = sent.ok() ? ReceivePacket(socket.get()) : sent;
+  // A daemon that refuses the connection says why and hangs up, and the hang-up may show first.
+  if (!packet.ok() && HasHungUp(socket.get())) packet = ReceivePacket(socket.get());
   v1::DescriptorResponse response;
   if (!packet.ok() || !response.ParseFromString(packet->bytes)) {
     socket = {};  // A late answer would be taken for the next one.

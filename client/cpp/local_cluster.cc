@@ -38,7 +38,7 @@ LocalCluster::~LocalCluster() {
   if (getpid() != owner_) return;
   // The coordinator goes last, so that no one misses it.
   for (auto daemon = daemons_.rbegin(); daemon != daemons_.rend(); ++daemon) {
-    (*daemon)->Signal(SIGTERM);
+    (*daemon)->Signal(SIGINT);
     (*daemon)->Signal(SIGCONT);
     (*daemon)->Wait(absl::Now() + kStopTimeout).IgnoreError();
   }

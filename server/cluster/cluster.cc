@@ -21,6 +21,22 @@ v1::Member NewMember(const std::string& name) {
   return member;
 }
 
+void LogJoin(const std::string& coordinator, const absl::Status& outcome) {
+  if (outcome.ok()) {
+    return Log(Severity::kInfo, "joined the cluster at " + coordinator, {{"event", "joined"}});
+  }
+  Log(absl::IsUnavailable(outcome) ? Severity::kWarning : Severity::kError,
+      absl::StrCat("not in the cluster yet: ", outcome.message()), {{"event", "join_failed"}});
+}
+
+absl::Status LoopbackError(const v1::Member& offender, const v1::Member& elsewhere) {
+  return InvalidArgument(
+      "node %s advertises %s, which is a loopback address there, but node %s is on another host; "
+      "give node %s an address or an interface that the others can reach, with --advertise",
+      Quote(offender.name()), Quote(offender.address()), Quote(elsewhere.name()),
+      Quote(offender.name()));
+}
+
 }  // namespace
 
 Cluster::Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop)
@@ -56,12 +72,8 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
     for (const std::function<void()>& callback : on_admitted_) after.Add(callback);
   }
   if (response.ok() && is_coordinator_) return;
-  if (std::exchange(joined_, response.ok()) != response.ok()) {
-    if (response.ok()) {
-      LogInfo("joined the cluster at %s", options_.join);
-    } else {
-      LogWarning("not in the cluster yet: %s", response.status().message());
-    }
+  if (std::exchange(joined_, response.status().code()) != response.status().code()) {
+    LogJoin(options_.join, response.status());
   }
   const auto join_again = [this] { Join([](const absl::Status&) {}); };
   if (!response.ok() || response->members().empty()) {
@@ -83,6 +95,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
 void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
   if (is_coordinator_) return Coordinate(request, std::move(reply));
   request.set_first_coordinator_id(first_coordinator_id_);
+  *request.mutable_origin() = origin_;
   peers_.Call(options_.join, std::move(request), timeout,
               [this, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
                 if (!absl::IsUnavailable(response.status())) return reply(std::move(response));
@@ -118,7 +131,7 @@ void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   if (is_coordinator_) return Coordinate(request, std::move(reply));
 
   std::unique_lock lock(mutex_);
-  const bool joined = joined_.value_or(false);
+  const bool joined = joined_ == absl::StatusCode::kOk;
   lock.unlock();
   if (!joined) return reply(absl::UnavailableError("that daemon is in no cluster yet"));
   reply(InvalidArgument("node %s is not the coordinator; join %s", Quote(self_.name()),
@@ -128,7 +141,7 @@ void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
 void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
   switch (request.request_case()) {
     case v1::PeerRequest::kJoin:
-      return Admit(request.join().member(),
+      return Admit(request.join().member(), request.origin(),
                    [this, member = request.join().member(),
                     reply = std::move(reply)](const absl::Status& admitted) mutable {
                      if (!admitted.ok()) return reply(admitted);
@@ -143,7 +156,7 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
       if (EventLoop::Clock::now() < settled_at()) {
         return reply(absl::UnavailableError("it has just restarted"));
       }
-      return Admit(request.claim_seat().member(),
+      return Admit(request.claim_seat().member(), request.origin(),
                    [this, claim = request.claim_seat(),
                     reply = std::move(reply)](const absl::Status& admitted) mutable {
                      if (!admitted.ok()) return reply(admitted);
@@ -165,25 +178,39 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
   }
 }
 
-void Cluster::Admit(const v1::Member& member, Done done) {
+absl::Status Cluster::CheckNetworks(const v1::Member& member, const Origin& origin) {
+  const auto check = [&](const v1::Member& other, const Origin& others) {
+    if (origin.network_id() == others.network_id()) return absl::OkStatus();
+    if (origin.advertises_loopback()) return LoopbackError(member, other);
+    return others.advertises_loopback() ? LoopbackError(other, member) : absl::OkStatus();
+  };
+  absl::Status outcome = check(self_, origin_);
+  for (const auto& [id, other] : members_) outcome.Update(check(other.member, other.origin));
+  return outcome;
+}
+
+void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
   std::unique_lock lock(mutex_);
   const bool known = member.id() == self_.id() || members_.contains(member.id());
+  const absl::Status fits = known ? absl::OkStatus() : CheckNetworks(member, origin);
   lock.unlock();
-  if (known) return done(absl::OkStatus());
+  if (known || !fits.ok()) return done(fits);
 
   // A daemon that the others cannot reach would fail every group that it is in.
   liveness_.Probe(
-      member, [this, member, done = std::move(done)](const absl::Status& reached) mutable {
+      member, [this, member, origin, done = std::move(done)](const absl::Status& reached) mutable {
         if (!reached.ok()) {
           return done(absl::UnavailableError(
               absl::StrFormat("it cannot reach node %s at %s (%s); check that daemon's --advertise",
                               Quote(member.name()), Quote(member.address()), reached.message())));
         }
         std::unique_lock relock(mutex_);
-        const bool is_new = members_.try_emplace(member.id(), member, RandomId()).second;
+        const bool is_new = members_.try_emplace(member.id(), member, origin, RandomId()).second;
         relock.unlock();
         if (is_new) {
-          LogInfo("node %s joined from %s", Quote(member.name()), Quote(member.address()));
+          Log(Severity::kInfo,
+              absl::StrCat("node ", Quote(member.name()), " joined from ", Quote(member.address())),
+              {{"event", "node_joined"}, {"peer", member.name()}});
           liveness_.Watch(member, self_.id(),
                           [this, member](const std::string& cause) { Remove(member, cause); });
         }
@@ -192,7 +219,8 @@ void Cluster::Admit(const v1::Member& member, Done done) {
 }
 
 void Cluster::Remove(const v1::Member& member, const std::string& cause) {
-  LogInfo("node %s has gone: %s", Quote(member.name()), cause);
+  Log(Severity::kInfo, absl::StrCat("node ", Quote(member.name()), " has gone: ", cause),
+      {{"event", "node_lost"}, {"peer", member.name()}});
   directory_.Forget(member.id(), cause);
   const std::lock_guard lock(mutex_);
   members_.erase(member.id());
@@ -203,7 +231,7 @@ v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   *response.add_members() = self_;
   const std::lock_guard lock(mutex_);
   const auto admitted = members_.find(member.id());
-  if (admitted != members_.end()) response.set_admission_id(admitted->second.second);
+  if (admitted != members_.end()) response.set_admission_id(admitted->second.admission_id);
   return response;
 }
 
@@ -215,7 +243,7 @@ EventLoop::Clock::time_point Cluster::settled_at() const {
 std::vector<v1::Member> Cluster::Members() {
   std::vector<v1::Member> members = {self_};
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, admitted] : members_) members.push_back(admitted.first);
+  for (const auto& [id, admitted] : members_) members.push_back(admitted.member);
   std::sort(members.begin() + 1, members.end(),
             [](const v1::Member& a, const v1::Member& b) { return a.name() < b.name(); });
   return members;

@@ -11,6 +11,7 @@
 #include "server/cluster/liveness.h"
 #include "server/cluster/peer_control.h"
 #include "server/runtime/event_loop.h"
+#include "server/telemetry/traffic_meter.h"
 
 namespace ferry::server {
 
@@ -28,7 +29,10 @@ class Cluster {
   Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop);
 
   // Before any call is served.
-  void SetAddress(const std::string& address) { self_.set_address(address); }
+  void SetAddress(const std::string& address, v1::PeerRequest::Origin origin = {}) {
+    self_.set_address(address);
+    origin_ = std::move(origin);
+  }
 
   // Once calls are served. It reports how the first try went, and keeps trying, and repeating
   // itself, until Stop(); so daemons may start in any order.
@@ -51,6 +55,7 @@ class Cluster {
   absl::Duration peer_timeout() const { return options_.peer_timeout; }
   PeerControl& peers() { return peers_; }
   Liveness& liveness() { return liveness_; }
+  TrafficMeter& traffic() { return traffic_; }
 
   // Unavailable if the coordinator cannot be reached.
   void AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply);
@@ -66,10 +71,17 @@ class Cluster {
   void Stop();
 
  private:
+  using Origin = v1::PeerRequest::Origin;
+  struct Admitted {
+    v1::Member member;
+    Origin origin;
+    uint64_t admission_id = 0;
+  };
   void OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response);
   void SendNews();
   void Coordinate(const v1::PeerRequest& request, PeerReply reply);
-  void Admit(const v1::Member& member, Done done);
+  void Admit(const v1::Member& member, const Origin& origin, Done done);
+  absl::Status CheckNetworks(const v1::Member& member, const Origin& origin);  // Needs the lock.
   void Remove(const v1::Member& member, const std::string& cause);
   v1::PeerResponse AdmissionOf(const v1::Member& member);
 
@@ -77,6 +89,8 @@ class Cluster {
   PeerControl& peers_;
   EventLoop& loop_;
   v1::Member self_;
+  Origin origin_;
+  TrafficMeter traffic_;
   Liveness liveness_;
   Directory directory_;
   const EventLoop::Clock::time_point started_ = EventLoop::Clock::now();
@@ -86,11 +100,10 @@ class Cluster {
   std::vector<std::function<void()>> on_admitted_;
 
   std::mutex mutex_;
-  // The others, if we coordinate, each with the id of its admission.
-  std::map<uint64_t, std::pair<v1::Member, uint64_t>> members_;
-  std::deque<v1::PeerRequest> news_;      // The first is on its way.
-  std::optional<uint64_t> admission_id_;  // Our own.
-  std::optional<bool> joined_;            // Unknown before the first try.
+  std::map<uint64_t, Admitted> members_;    // The others, if we coordinate.
+  std::deque<v1::PeerRequest> news_;        // The first is on its way.
+  std::optional<uint64_t> admission_id_;    // Our own.
+  std::optional<absl::StatusCode> joined_;  // Unknown before the first try.
   bool stopped_ = false;
 };
 

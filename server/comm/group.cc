@@ -3,12 +3,16 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "core/wire.h"
 #include "server/comm/cargo.h"
 #include "server/comm/ccl/ccl_communicator.h"
 #include "server/comm/host_communicator.h"
 #include "server/comm/links.h"
+#include "server/runtime/log.h"
+#include "server/transport/metered_transport.h"
 
 namespace ferry::server {
 namespace {
@@ -18,6 +22,24 @@ constexpr absl::Duration kLongestClosing = absl::Minutes(10);
 
 // Refused calls open no task, so the limit on tasks does not bound them.
 constexpr uint64_t kMaxRoundsAhead = uint64_t{2} * kMaxOpenTasks;
+
+std::shared_ptr<Transport> Metered(std::shared_ptr<Transport> links, const v1::Epoch& epoch,
+                                   Cluster& cluster) {
+  std::vector<std::atomic<int64_t>*> counters;
+  for (const v1::Epoch::Node& node : epoch.nodes()) {
+    counters.push_back(
+        &cluster.traffic().Counter(node.member().name(), TrafficMeter::Purpose::kGroups));
+  }
+  return std::make_shared<MeteredTransport>(std::move(links), std::move(counters));
+}
+
+void LogAbort(const v1::Epoch& epoch, const absl::Status& cause) {
+  Log(Severity::kInfo, cause.message(),
+      {{"event", "group_failed"},
+       {"namespace", epoch.namespace_()},
+       {"group", epoch.group()},
+       {"ranks", absl::StrJoin(RanksAtFault(cause), ",")}});
+}
 
 }  // namespace
 
@@ -61,6 +83,7 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
   if (placement_.node_count() > 1) {
     FERRY_ASSIGN_OR_RETURN(
         transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
+    transport = Metered(std::move(transport), peers_.epoch(), services_.cluster);
     FERRY_ASSIGN_OR_RETURN(auto cargo_queue, services_.memory.host().NewQueue());
     for_cargo_ =
         NewHostCommunicator(Placement::OnOneNode(placement_.size), std::move(cargo_queue), nullptr);
@@ -99,8 +122,22 @@ v1::NodeStatus::Group Group::Describe() {
   group.set_size(placement_.size);
   for (const int rank : placement_.local_ranks()) group.add_local_ranks(rank);
   group.set_node_count(placement_.node_count());
+  group.set_epoch_id(peers_.epoch().id());
   const std::lock_guard lock(mutex_);
   group.set_finished_collective_count(current_);
+  if (HasEnded(current_)) {
+    group.set_end_cause(ToProto(ending_->error).message());
+    return group;
+  }
+  const auto round = rounds_.find(current_);
+  if (!running_ && round == rounds_.end()) return group;
+  const auto& [kind, time] = running_ ? *running_ : round->second.opening;
+  v1::Wait& wait = *group.mutable_wait();
+  wait.set_op(kind ? std::string(NameOf(*kind)) : "refused call");
+  *wait.mutable_duration() = ToProto(absl::FromChrono(EventLoop::Clock::now() - time));
+  for (size_t seat = 0; seat < seats_.size(); ++seat) {
+    if (running_ || round->second.arrived[seat]) wait.add_arrived_ranks(group.local_ranks(seat));
+  }
   return group;
 }
 
@@ -127,6 +164,12 @@ absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
   return error;
 }
 
+bool Group::IsAwaited(int seat) {
+  const std::lock_guard lock(mutex_);
+  return seats_[seat].next_sequence <
+         std::ranges::max(seats_, {}, &Seat::next_sequence).next_sequence;
+}
+
 void Group::CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done) {
   {
     Deferred after;
@@ -137,6 +180,8 @@ void Group::CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers
       return;
     }
     Round& round = rounds_[sequence];
+    if (round.arrived_count == 0) round.opening.time = EventLoop::Clock::now();
+    if (vote.ok() && !round.opening.kind) round.opening.kind = vote->kind;
     round.votes.resize(seats_.size());
     round.buffers.resize(seats_.size());
     round.callers.resize(seats_.size());
@@ -163,6 +208,7 @@ void Group::Advance() {
       const auto next = rounds_.find(current_);
       if (next == rounds_.end() || next->second.arrived_count < seats_.size()) break;
       round = std::move(rounds_.extract(next).mapped());
+      running_ = round.opening;
     }
     busy_ = true;
     auto run = [self, sequence = current_, round = std::move(round)]() mutable {
@@ -228,6 +274,7 @@ void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
     const std::lock_guard lock(mutex_);
     Answer(callers, outcome, after);
     ++current_;
+    running_.reset();
     busy_ = false;
   }
   Advance();
@@ -404,6 +451,7 @@ bool Group::Adopt(Ending ending, Deferred& after) {
   rounds_.erase(doomed, rounds_.end());
   if (!ending.from_sequence) {
     after.Add([this] { abort_.request_stop(); });
+    after.Add([this, cause = ending.error] { LogAbort(peers_.epoch(), cause); });
     if (transport_ != nullptr) {
       services_.blocking.Run([transport = transport_] { transport->Abort(); });
     }

@@ -40,6 +40,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   const v1::Epoch& epoch() const { return peers_.epoch(); }
   const Placement& placement() const { return placement_; }
+  const std::string& name() const { return name_; }
   Mailroom& mailroom() { return *mailroom_; }
   SharedResults& shared_results() { return shared_results_; }
   v1::NodeStatus::Group Describe();
@@ -48,6 +49,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
   // followed by CastVote() or by Interrupt().
   absl::StatusOr<uint64_t> NextSequence(int seat);
+  // Whether another seat has made the call that is this one's next.
+  bool IsAwaited(int seat);
 
   // `done` is null for a refusal, since its rank does not wait for the others.
   void CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done);
@@ -71,7 +74,13 @@ class Group : public std::enable_shared_from_this<Group> {
   std::vector<int> LateRanks(uint64_t sequence);
 
  private:
+  // The first call of a round.
+  struct Opening {
+    std::optional<Collective::Kind> kind;  // Unless it was refused.
+    EventLoop::Clock::time_point time;
+  };
   struct Round {
+    Opening opening;
     std::vector<Vote> votes;
     std::vector<RankBuffers> buffers;
     std::vector<Done> callers;
@@ -123,6 +132,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::map<uint64_t, Round> rounds_;  // Those that have not started.
   uint64_t current_ = 0;              // The first round that has not finished.
   bool busy_ = true;                  // Linking, running `current_`, or past the last round.
+  std::optional<Opening> running_;    // Of `current_`, once all seats have voted.
   bool ready_ = false;
   bool advancing_ = false;
   bool rounds_over_ = false;

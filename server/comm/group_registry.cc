@@ -338,6 +338,24 @@ std::vector<std::shared_ptr<Group>> GroupRegistry::All() {
   return all;
 }
 
+void GroupRegistry::Describe(v1::NodeStatus& status) {
+  for (const std::shared_ptr<Group>& group : All()) *status.add_groups() = group->Describe();
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : entries_) {
+    if (!entry.attempt || !entry.attempt->is_claiming) continue;
+    const Request& claim = entry.attempt->claim;
+    v1::NodeStatus::Group& group = *status.add_forming_groups();
+    group.set_namespace_(claim.namespace_());
+    group.set_name(claim.group());
+    group.set_size(claim.size());
+    group.add_local_ranks(claim.rank());
+    v1::Wait& wait = *group.mutable_wait();
+    wait.set_op(std::array{"join", "recover", "shrink"}[claim.kind()]);
+    wait.add_arrived_ranks(claim.rank());
+    *wait.mutable_duration() = ToProto(absl::FromChrono(Clock::now() - entry.attempt->began));
+  }
+}
+
 void GroupRegistry::Close() {
   {
     std::unique_lock lock(mutex_);

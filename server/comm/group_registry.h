@@ -52,6 +52,8 @@ class GroupRegistry {
   // Null once the epoch has closed.
   std::shared_ptr<Group> FindEpoch(uint64_t epoch_id);
   std::vector<std::shared_ptr<Group>> All();
+  // Adds the groups that run here, and those that ranks here wait to join.
+  void Describe(v1::NodeStatus& status);
 
   // After all clients have ended: gives the groups a moment to close in good order, and then aborts
   // them.
@@ -65,6 +67,7 @@ class GroupRegistry {
     Reply<Seated> reply;
     bool is_claiming = true;  // The coordinator has yet to form the group.
     std::optional<EventLoop::Clock::time_point> refused_since;
+    EventLoop::Clock::time_point began = EventLoop::Clock::now();
   };
   // From the request to join until the seat is given up.
   struct Entry {

@@ -63,11 +63,13 @@ absl::Duration ClientRegistry::CloseIfUnusedFor(absl::Duration limit) {
   return absl::ZeroDuration();
 }
 
+void ClientRegistry::AdmitNoMore() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+}
+
 void ClientRegistry::Close() {
-  {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-  }
+  AdmitNoMore();
   for (const auto& client : All()) End(*client, "its daemon shut down");
 }
 

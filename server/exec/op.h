@@ -10,6 +10,7 @@
 #include "core/status.h"
 #include "server/device/device.h"
 #include "server/memory/tensor.h"
+#include "server/telemetry/op_label.h"
 
 namespace ferry::server {
 
@@ -48,6 +49,8 @@ struct Op {
 
   // Optional. Runs once with the outcome, started or not, before anyone else learns of it.
   absl::AnyInvocable<void(const absl::Status& outcome)> finish;
+
+  OpLabel label;
 };
 
 // Ready-made values for Op::start.

@@ -77,6 +77,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
   const auto ticket = std::make_shared<Ticket>();
   FERRY_ASSIGN_OR_RETURN(ticket->seat, FindSeat(caller, options));
   const Seat& seat = ticket->seat;
+  if (caller.node.is_draining && !seat.group->IsAwaited(seat.index)) return DrainingError();
   FERRY_ASSIGN_OR_RETURN(ticket->sequence, seat.group->NextSequence(seat.index));
 
   CollectiveCall call = {caller.client, seat, ticket->sequence, {.kind = kind}};
@@ -118,7 +119,8 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                  ticket->used = true;
                  ticket->seat.group->Interrupt(ticket->seat.index, ticket->sequence, reason);
                },
-           .finish = std::move(finish)};
+           .finish = std::move(finish),
+           .label = {seat.group->name(), seat.rank(), seat.group->epoch().id(), ticket->sequence}};
   if (stand_ins) std::move(*stand_ins).Surround(op);
   return op;
 }

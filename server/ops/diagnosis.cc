@@ -2,64 +2,57 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
+#include "server/ops/findings.h"
+#include "server/ops/status.h"
 
 namespace ferry::server {
 namespace {
 
-using Level = v1::Diagnosis::Level;
-
-void Add(v1::Diagnosis& diagnosis, absl::string_view subject, Level level,
-         absl::string_view detail) {
-  v1::Diagnosis::Finding& finding = *diagnosis.add_findings();
-  finding.set_subject(std::string(subject));
-  finding.set_level(level);
-  finding.set_detail(Printable(detail, 2000));
-}
-
 // Returns whether there are any.
-bool ExamineGpus(GpuSet& gpus, v1::Diagnosis& diagnosis) {
+bool ExamineGpus(GpuSet& gpus, Findings& findings) {
   const absl::StatusOr<std::vector<cuda::Gpu*>> served = gpus.Served();
   if (!served.ok()) {
     const bool absent = absl::IsNotFound(served.status());
-    Add(diagnosis, "driver", absent ? v1::Diagnosis::LEVEL_ABSENT : v1::Diagnosis::LEVEL_PROBLEM,
-        served.status().message());
+    findings.Add("driver", absent ? v1::Diagnosis::LEVEL_ABSENT : v1::Diagnosis::LEVEL_PROBLEM,
+                 served.status().message());
     return false;
   }
-  Add(diagnosis, "driver", v1::Diagnosis::LEVEL_OK, "runs CUDA " + (*cuda::LoadDriver())->version);
+  findings.Add("driver", v1::Diagnosis::LEVEL_OK, "runs CUDA " + (*cuda::LoadDriver())->version);
   for (const cuda::Gpu* gpu : *served) {
     const cuda::GpuInfo& info = gpu->info();
     absl::Status health = gpu->failure();
     health.Update(cuda::CheckUsable(info));
-    Add(diagnosis, info.device,
-        health.ok() ? v1::Diagnosis::LEVEL_OK : v1::Diagnosis::LEVEL_PROBLEM,
-        health.ok()
-            ? absl::StrFormat("%s, sm_%d, %s, compute mode %s, %s", info.model, info.capability,
-                              FormatSize(info.memory_bytes), info.compute_mode, info.uuid)
-            : health.message());
+    findings.Add(info.device, health.ok() ? v1::Diagnosis::LEVEL_OK : v1::Diagnosis::LEVEL_PROBLEM,
+                 health.ok() ? absl::StrFormat("%s, sm_%d, %s, compute mode %s, %s", info.model,
+                                               info.capability, FormatSize(info.memory_bytes),
+                                               info.compute_mode, info.uuid)
+                             : health.message());
   }
   return true;
 }
 
-void ExamineLibrary(CclBackends& ccl, Backend backend, bool needed, v1::Diagnosis& diagnosis) {
+void ExamineLibrary(CclBackends& ccl, Backend backend, bool needed, Findings& findings) {
   const auto library = ccl.Library(backend);
   if (library.ok()) {
-    return Add(diagnosis, NameOf(backend), v1::Diagnosis::LEVEL_OK,
-               absl::StrCat((*library)->name, " ", (*library)->version));
+    return findings.Add(NameOf(backend), v1::Diagnosis::LEVEL_OK,
+                        absl::StrCat((*library)->name, " ", (*library)->version));
   }
   const bool absent = absl::IsNotFound(library.status()) && !needed;
-  Add(diagnosis, NameOf(backend),
-      absent ? v1::Diagnosis::LEVEL_ABSENT : v1::Diagnosis::LEVEL_PROBLEM,
-      library.status().message());
+  findings.Add(NameOf(backend), absent ? v1::Diagnosis::LEVEL_ABSENT : v1::Diagnosis::LEVEL_PROBLEM,
+               library.status().message());
 }
 
 }  // namespace
 
 v1::Diagnosis Diagnose(Node& node) {
-  v1::Diagnosis diagnosis;
-  const bool has_gpus = ExamineGpus(node.gpus, diagnosis);
-  ExamineLibrary(node.ccl, Backend::kNccl, /*needed=*/has_gpus, diagnosis);
-  ExamineLibrary(node.ccl, Backend::kFlagcx, /*needed=*/false, diagnosis);
-  return diagnosis;
+  Findings findings;
+  const bool has_gpus = ExamineGpus(node.gpus, findings);
+  ExamineLibrary(node.ccl, Backend::kNccl, /*needed=*/has_gpus, findings);
+  ExamineLibrary(node.ccl, Backend::kFlagcx, /*needed=*/false, findings);
+  const v1::NodeStatus status = AwaitStatus(node);
+  ExamineHost(node.setup, status, findings);
+  ExamineNetwork(node, status, findings);
+  return findings.diagnosis();
 }
 
 }  // namespace ferry::server

@@ -8,6 +8,18 @@ namespace {
 
 using Seated = absl::StatusOr<GroupRegistry::Seated>;
 
+// Forming a group is no task, but it waits for late ranks as a collective does.
+Reply<GroupRegistry::Seated> Recorded(const Caller& caller, absl::string_view name,
+                                      const OpLabel& label, Reply<GroupRegistry::Seated> reply) {
+  OpLog& log = caller.node.op_log;
+  const auto record = log.Open(name, caller.client->id(), label, 0);
+  log.Start(record);
+  return [&log, record, reply = std::move(reply)](Seated seated) mutable {
+    log.Close(record, seated.status());
+    reply(std::move(seated));
+  };
+}
+
 template <typename Request>
 void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind kind,
             Reply<GroupRegistry::Seated> reply) {
@@ -17,21 +29,27 @@ void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind ki
     if (!given.ok()) return reply(given.status());
     timeout = *given;
   }
-  caller.node.groups.Rejoin(*caller.client, request.group_id(), kind, timeout, caller.hung_up,
-                            std::move(reply));
+  const absl::StatusOr<Seat> seat = caller.node.groups.Find(*caller.client, request.group_id());
+  const OpLabel label = seat.ok() ? OpLabel{seat->group->name(), seat->rank()} : OpLabel();
+  const bool shrinks = kind == v1::PeerRequest::ClaimSeat::KIND_SHRINK;
+  caller.node.groups.Rejoin(
+      *caller.client, request.group_id(), kind, timeout, caller.hung_up,
+      Recorded(caller, shrinks ? "shrink" : "recover", label, std::move(reply)));
 }
 
 }  // namespace
 
 void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
                Reply<v1::JoinGroupResponse> reply) {
+  auto respond = [reply = std::move(reply)](const Seated& seated) mutable {
+    if (!seated.ok()) return reply(seated.status());
+    v1::JoinGroupResponse response;
+    response.set_group_id(seated->seat_id);
+    reply(std::move(response));
+  };
+  const std::string group = DescribeGroup(caller.client->options().name_space, request.name());
   caller.node.groups.Join(caller.client, request, caller.hung_up,
-                          [reply = std::move(reply)](const Seated& seated) mutable {
-                            if (!seated.ok()) return reply(seated.status());
-                            v1::JoinGroupResponse response;
-                            response.set_group_id(seated->seat_id);
-                            reply(std::move(response));
-                          });
+                          Recorded(caller, "join", {group, request.rank()}, std::move(respond)));
 }
 
 void RecoverGroup(const Caller& caller, const v1::RecoverGroupRequest& request,

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "core/limits.h"
 #include "core/wire.h"
 #include "server/ops/operands.h"
@@ -34,11 +36,41 @@ absl::StatusOr<TaskId> Enqueue(Client& client, const v1::TaskOptions& options, O
   return client.tasks().Enqueue(op, on_end);
 }
 
+int64_t BytesOf(const std::vector<Tensor>& tensors) {
+  int64_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+void Record(const Caller& caller, absl::string_view name, Op& op) {
+  OpLog& log = caller.node.op_log;
+  const auto record = log.Open(name, caller.client->id(), std::exchange(op.label, {}),
+                               std::max(BytesOf(op.reads), BytesOf(op.writes)));
+  op.start = [&log, record, start = std::move(op.start)](const Launcher& launch,
+                                                         Done done) mutable {
+    log.Start(record);
+    start(launch, std::move(done));
+  };
+  op.finish = [&log, record, finish = std::move(op.finish)](const absl::Status& outcome) mutable {
+    if (finish) finish(outcome);
+    log.Close(record, outcome);
+  };
+}
+
 }  // namespace
 
-void SubmitOp(const Caller& caller, const v1::TaskOptions& options,
-              absl::FunctionRef<absl::StatusOr<Op>()> prepare, std::shared_ptr<void> keep,
-              Reply<TaskId> reply) {
+std::string OpNameOf(const google::protobuf::Descriptor& request) {
+  std::string name;
+  for (const char c : absl::StripSuffix(request.name(), "Request")) {
+    if (absl::ascii_isupper(c) && !name.empty()) name += '_';
+    name += absl::ascii_tolower(c);
+  }
+  return name;
+}
+
+void SubmitOp(const Caller& caller, absl::string_view name, absl::string_view model,
+              const v1::TaskOptions& options, absl::FunctionRef<absl::StatusOr<Op>()> prepare,
+              std::shared_ptr<void> keep, Reply<TaskId> reply) {
   Client& client = *caller.client;
   const auto waiter = std::make_shared<Waiter>();
   waiter->reply = std::move(reply);
@@ -51,10 +83,17 @@ void SubmitOp(const Caller& caller, const v1::TaskOptions& options,
 
   const absl::StatusOr<TaskId> task = [&]() -> absl::StatusOr<TaskId> {
     const std::lock_guard lock(client.submit_mutex());
-    FERRY_ASSIGN_OR_RETURN(Op op, prepare());
-    op.held.push_back(std::move(keep));
-    absl::StatusOr<TaskId> enqueued = Enqueue(client, options, op, on_end);
-    if (!enqueued.ok() && op.finish) op.finish(enqueued.status());
+    absl::StatusOr<Op> op = prepare();
+    if (!op.ok()) {
+      OpLog& log = caller.node.op_log;
+      log.Close(log.Open(name, client.id(), {model}, 0), op.status());
+      return op.status();
+    }
+    op->held.push_back(std::move(keep));
+    if (!model.empty()) op->label.subject = model;
+    Record(caller, name, *op);
+    absl::StatusOr<TaskId> enqueued = Enqueue(client, options, *op, on_end);
+    if (!enqueued.ok()) op->finish(enqueued.status());
     return enqueued;
   }();
 

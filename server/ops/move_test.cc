@@ -86,7 +86,8 @@ class MoveTest : public testing::Test {
   GpuSet gpus_{{}, threads_};
   CclBackends ccl_{{}, gpus_, blocking_};
   Weights weights_{{cluster_, *loop_, threads_, blocking_, memory_}, kMaxParcelBytes};
-  Node node_ = {threads_, memory_, clients_, cluster_, groups_, blocking_, gpus_, ccl_, weights_};
+  Node node_ = {threads_,  memory_, clients_, cluster_, groups_,
+                blocking_, gpus_,   ccl_,     weights_, *loop_};
   std::shared_ptr<Client> client_;
   uint64_t id_ = 0;
 };

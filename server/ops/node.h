@@ -1,7 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <optional>
 #include <stop_token>
+#include <string>
 
 #include "proto/node.pb.h"
 #include "server/cluster/cluster.h"
@@ -10,10 +13,25 @@
 #include "server/exec/client_registry.h"
 #include "server/memory/memory_manager.h"
 #include "server/runtime/thread_pool.h"
+#include "server/telemetry/op_log.h"
 
 namespace ferry::server {
 
 class Weights;
+
+// How the daemon can be reached, for its status and its diagnosis.
+struct NodeSetup {
+  std::string socket;
+  std::optional<gid_t> socket_group;
+  std::string state_dir;
+  std::string metrics_address;
+  // These are for TCP. The address is numeric, and empty if the advertised name has none here.
+  std::string listen;
+  std::string advertised_ip;
+  bool only_this_host = false;
+  bool has_token = false;
+  bool has_tls = false;
+};
 
 // The parts of the daemon that calls work on. The Server owns them.
 struct Node {
@@ -26,6 +44,11 @@ struct Node {
   GpuSet& gpus;
   CclBackends& ccl;
   Weights& weights;
+  EventLoop& loop;
+
+  NodeSetup setup;
+  OpLog op_log;
+  std::atomic<bool> is_draining = false;
 };
 
 // A call's node, and the client on whose behalf it is made.
@@ -35,9 +58,9 @@ struct Caller {
   std::stop_token hung_up;  // Requested if a reply can no longer be delivered.
 };
 
-void DescribeNode(Node& node, Reply<v1::NodeStatus> reply);
-
-// Serves another daemon's request.
-void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply);
+inline absl::Status DrainingError() {
+  return absl::UnavailableError(
+      "the daemon is shutting down, and takes no new work; connect again once it has restarted");
+}
 
 }  // namespace ferry::server

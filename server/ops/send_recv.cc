@@ -93,6 +93,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
                [ticket](const absl::Status& outcome) {
                  if (!ticket->used) ticket->Start(outcome, nullptr);
                }};
+  op.label = {seat.group->name(), seat.rank(), seat.group->epoch().id()};
   (is_send ? op.reads : op.writes).push_back(load->tensor);
   if (load->stand_ins) std::move(*load->stand_ins).Surround(op);
   return op;

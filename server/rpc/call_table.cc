@@ -1,5 +1,8 @@
 #include "server/rpc/call_table.h"
 
+#include <algorithm>
+#include <array>
+
 #include "core/wire.h"
 #include "server/ops/invoke.h"
 #include "server/ops/ops.h"
@@ -23,9 +26,23 @@ Reply<Response> ReplyInto(Response* (v1::Result::*field)(), uint64_t id, OnResul
   };
 }
 
+// A draining daemon serves the rest, so that accepted work can end and its results be read.
+// Collectives decide for themselves, since other ranks may be waiting in them.
+bool IsNewWork(v1::Call::RequestCase request) {
+  using enum v1::Call::RequestCase;
+  constexpr std::array kNewWork = {kMove,         kMoveToDevice, kSliceIntervals, kSetIntervals,
+                                   kConvertFp8,   kQuantizeFp8,  kDequantizeFp8,  kJoinGroup,
+                                   kRecoverGroup, kShrinkGroup,  kSend,           kReserveShard,
+                                   kFindVersion,  kFetch};
+  return std::ranges::count(kNewWork, request) > 0;
+}
+
 }  // namespace
 
 void Dispatch(const Caller& caller, v1::Call& call, OnResult on_result) {
+  if (caller.node.is_draining && IsNewWork(call.request_case())) {
+    return ReplyInto(&v1::Result::mutable_error, call.id(), std::move(on_result))(DrainingError());
+  }
   switch (call.request_case()) {
 // `method` is the RPC, and the function in ops.h. `field` is the member of Call and of Result.
 #define FERRY_CALL(method, field)                               \

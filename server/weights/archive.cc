@@ -111,7 +111,9 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
       entry->second.erased = {};
       if (failures_.erase(name) > 0) LogInfo("%s is being saved again", name.ToString());
     } else {
-      if (!failures_.contains(name)) LogWarning("%s", outcome.message());
+      if (!failures_.contains(name)) {
+        Log(Severity::kError, outcome.message(), {{"event", "save_failed"}, {"model", name.model}});
+      }
       failures_[name] = std::string(outcome.message());
     }
   }
@@ -128,6 +130,11 @@ bool Archive::HasWritten(uint64_t version_id) {
 bool Archive::HasOrIsWriting(uint64_t version_id) {
   const std::lock_guard lock(mutex_);
   return entries_.contains(version_id);
+}
+
+bool Archive::IsWriting() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second.folder; });
 }
 
 std::shared_ptr<HeldShard> Archive::Load(uint64_t shard_id) {
@@ -176,7 +183,9 @@ absl::Status Archive::NoteDamage(const std::string& path, const absl::Status& fi
           : absl::StrFormat("the version in %s is damaged, and is not served (%s); remove it",
                             Quote(path), finding.message());
   const std::lock_guard lock(mutex_);
-  if (std::ranges::count(damage_, text) == 0) LogWarning("%s", damage_.emplace_back(text));
+  if (std::ranges::count(damage_, text) == 0) {
+    Log(Severity::kError, damage_.emplace_back(text), {{"event", "file_damaged"}});
+  }
   return absl::UnavailableError(text);
 }
 

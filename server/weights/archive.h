@@ -34,6 +34,7 @@ class Archive {
   void Save(v1::StoredVersion stored, VersionFolder::Shards shards);
   bool HasWritten(uint64_t version_id);
   bool HasOrIsWriting(uint64_t version_id);
+  bool IsWriting();
 
   // Null if it has no such shard. Otherwise the result is ready, or will be.
   std::shared_ptr<HeldShard> Load(uint64_t shard_id);

@@ -245,6 +245,24 @@ void Catalog::Forget(const v1::Member& member, const std::string& cause) {
   }
 }
 
+void Catalog::Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, model] : models_) {
+    const std::vector<v1::VersionInfo> versions = model.ledger.List();
+    if (versions.empty()) continue;
+    const v1::VersionInfo newest = std::ranges::max(versions, {}, &v1::VersionInfo::serial);
+    v1::ModelStatus& status = *models.Add();
+    status.set_namespace_(name.name_space);
+    status.set_name(name.model);
+    status.set_version(newest.version());
+    status.set_serial(newest.serial());
+    status.set_size_bytes(newest.size_bytes());
+    status.set_unavailable_reason(newest.unavailable_reason());
+    status.set_on_disk(newest.on_disk());
+    status.set_version_count(static_cast<int>(versions.size()));
+  }
+}
+
 int64_t Catalog::size() {
   const std::lock_guard lock(mutex_);
   return std::ssize(models_);

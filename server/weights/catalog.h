@@ -20,6 +20,8 @@ class Catalog {
   // Does not block.
   void Serve(const v1::CatalogRequest& request, WeightsReply reply);
 
+  void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models);
+
   // The models that it keeps anything for.
   int64_t size();
 

@@ -98,8 +98,15 @@ bool CopyCache::EvictOne() {
 void CopyCache::Describe(v1::NodeStatus::Weights& status) {
   const std::lock_guard lock(mutex_);
   status.set_copy_count(std::ssize(copies_));
-  for (const Pointer& copy : copies_)
+  std::map<ModelName, v1::NodeStatus::Weights::Fetched> newest;
+  for (const Pointer& copy : copies_) {
     status.set_copy_bytes(status.copy_bytes() + copy->storage->size);
+    auto& fetched = copy->name.WriteTo(newest[copy->name]);
+    if (copy->manifest.info().serial() < fetched.serial()) continue;
+    fetched.set_serial(copy->manifest.info().serial());
+    fetched.set_version(copy->manifest.info().version());
+  }
+  for (auto& [name, fetched] : newest) *status.add_fetched() = std::move(fetched);
 }
 
 std::list<CopyCache::Pointer> CopyCache::Extract(

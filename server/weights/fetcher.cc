@@ -71,6 +71,7 @@ absl::StatusOr<Fetcher::Fetched> Fetcher::Fetch(const ModelName& name, v1::Versi
                                                 const v1::Want& want, absl::Duration timeout,
                                                 const std::stop_token& stop) {
   FERRY_ASSIGN_OR_RETURN(v1::Manifest manifest, Find(name, selector, stop));
+  const std::shared_ptr<void> busy = activity_;
   selector.clear_wait();
   selector.set_whole(true);
   while (true) {

@@ -32,6 +32,9 @@ class Fetcher {
                                 const v1::Want& want, absl::Duration timeout,
                                 const std::stop_token& stop);
 
+  // Not while it only waits for a version.
+  bool is_busy() const { return activity_.use_count() > 1; }
+
  private:
   struct Job {
     const ModelName& name;
@@ -52,6 +55,7 @@ class Fetcher {
   LayoutStore& layouts_;
   CopyCache& copies_;
   const int64_t parcel_bytes_;
+  const std::shared_ptr<void> activity_ = std::make_shared<char>();
   Memo<CopyPlan> plans_{16};
   Memo<std::vector<Leg>> routes_{32};
 };

@@ -33,7 +33,9 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::Serve(const v1::SessionRequest&
 absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& request) {
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, FromProto(request.timeout()));
   const auto close = [this, id] { CloseSoon(id); };
-  const std::shared_ptr<Session> session(new Session{PinnedShards(close), request.reader().id()});
+  auto& sent = cluster_.traffic().Counter(request.reader().name(), TrafficMeter::Purpose::kWeights);
+  const std::shared_ptr<Session> session(
+      new Session{PinnedShards(close), request.reader().id(), sent});
   {
     const std::lock_guard lock(mutex_);
     if (stopped_) return absl::UnavailableError("it is shutting down");
@@ -120,10 +122,16 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
       FERRY_RETURN_IF_ERROR(link->Transfer(
           kParcelTag, {{kReaderEnd, message.data(), std::ssize(message)}}, {}, kNoTimeout));
       sent_bytes_ += std::ssize(message);
+      session.sent_to_reader += std::ssize(message);
     }
     return absl::OkStatus();
   };
   return RunTogether(blocking_, lane_count, session.closed.get_token(), send);
+}
+
+bool ShardServer::IsBusy() {
+  const std::lock_guard lock(mutex_);
+  return !sessions_.empty();
 }
 
 void ShardServer::Stop() {

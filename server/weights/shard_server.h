@@ -28,6 +28,7 @@ class ShardServer {
   absl::StatusOr<v1::WeightsResponse> Serve(const v1::SessionRequest& request);
 
   int64_t sent_bytes() const { return sent_bytes_; }
+  bool IsBusy();
 
   // Ends all sessions, and admits no more.
   void Stop();
@@ -39,6 +40,7 @@ class ShardServer {
   struct Session {
     PinnedShards pins;
     uint64_t reader_id = 0;
+    std::atomic<int64_t>& sent_to_reader;
     EventLoop::Timer deadline;
     std::stop_source closed;
     std::array<Outcome<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;

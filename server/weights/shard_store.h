@@ -58,6 +58,7 @@ class ShardStore {
 
   std::vector<v1::Manifest> ManifestsOf(const ModelName& name);
   void Describe(v1::NodeStatus::Weights& status);
+  bool IsSaving() { return archive_.IsWriting(); }
   void Stop();
 
  private:

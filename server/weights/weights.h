@@ -29,7 +29,10 @@ class Weights {
   void Serve(const v1::WeightsRequest& request, WeightsReply reply);
 
   v1::NodeStatus::Weights Describe();
-  int64_t catalog_size() { return catalog_.size(); }
+  Catalog& catalog() { return catalog_; }
+
+  // Whether it is fetching a version, sending one, or writing one to the disk.
+  bool IsBusy() { return fetcher_.is_busy() || server_.IsBusy() || shards_.IsSaving(); }
 
   // Ends whatever waits. Stop the threads next.
   void Stop();

@@ -1,5 +1,6 @@
 """Hosts in network namespaces of their own, joined by a relay that can delay and drop packets."""
 
+import contextlib
 import ctypes
 import fcntl
 import heapq
@@ -22,7 +23,7 @@ class Host:
     """A thread that lives in a new namespace, so that what it starts does too."""
 
     def __init__(self, index):
-        self.address = f"10.0.0.{index + 1}"
+        self.address, self.ipv6_address = f"10.0.0.{index + 1}", f"fd00::{index + 1:x}"
         self._thread = ThreadPoolExecutor(1)
         self.cable = self._thread.submit(self._move_in).result()
 
@@ -47,6 +48,10 @@ class Host:
             fcntl.ioctl(control, SIOCSIFMTU, struct.pack("16si20x", b"wire", MTU))
             for device in b"lo", b"wire":
                 fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", device, IFF_UP))
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET6) as control:
+            address = socket.inet_pton(socket.AF_INET6, self.ipv6_address)
+            packed = struct.pack("16sIi", address, 64, socket.if_nametoindex("wire"))
+            fcntl.ioctl(control, SIOCSIFADDR, packed)
         return cable
 
 
@@ -55,6 +60,7 @@ class Network:
         self.hosts = [Host(index) for index in range(host_count)]
         self.cuts = []  # Of (from, to).
         self.delays = {}  # In seconds, by (from, to).
+        self.only_port = None  # As a firewall would.
         self._closed = False
         self._relay = threading.Thread(target=self._run, daemon=True)
         self._relay.start()
@@ -74,12 +80,11 @@ class Network:
             pause = max(0, in_flight[0][0] - time.monotonic()) if in_flight else 0.05
             for cable in select.select(cables, [], [], min(pause, 0.05))[0]:
                 packet = os.read(cable, MTU)
-                route = cables.index(cable), packet[19] - 1
-                if (
-                    packet[0] >> 4 == 4
-                    and route[1] in range(len(cables))
-                    and route not in self.cuts
-                ):
+                header_size = 20 if packet[0] >> 4 == 4 else 40
+                route = cables.index(cable), packet[header_size - 1] - 1
+                ports = struct.unpack_from("!HH", packet, header_size)
+                is_open = route not in self.cuts and self.only_port in (None, *ports)
+                if is_open and route[1] in range(len(cables)):
                     arrival = time.monotonic() + self.delays.get(route, 0)
                     heapq.heappush(in_flight, (arrival, next(order), cables[route[1]], packet))
             while in_flight and in_flight[0][0] <= time.monotonic():

@@ -130,9 +130,9 @@ TEST(DaemonDeathTest, AGroupThatClosedWhileTheCoordinatorWasFrozenFreesItsName) 
 TEST(DaemonDeathTest, SigtermAnswersEveryWaitingCallAndExitsCleanly) {
   const auto cluster = StartCluster(1);
   const ScratchFolder folder;
-  const RunningDaemon daemon = StartDaemon({"--socket", folder.Path("s"), "--listen=127.0.0.1:0",
-                                            "--join", cluster->tcp_addresses()[0], "--token_file",
-                                            folder.Write("token", cluster->token())});
+  const RunningDaemon daemon = StartDaemon(
+      {"--socket", folder.Path("s"), "--listen=127.0.0.1:0", "--grace_period=100ms", "--join",
+       cluster->tcp_addresses()[0], "--token_file", folder.Write("token", cluster->token())});
   const ConnectOptions there = {.address = "unix:" + folder.Path("s")};
   Trainer waiting(there), joining(there), elsewhere(OptionsFor(*cluster, 0, Access::kLocal));
   joining.HoldMemory(1);

@@ -7,6 +7,7 @@
 #include "core/unix_socket.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "server/in_process_cluster.h"
+#include "server/ops/peers.h"
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/parsed_size.h"
 #include "tests/fuzz/targets.h"

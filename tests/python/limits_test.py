@@ -217,6 +217,23 @@ def test_clients_that_flood_do_not_get_their_daemon_taken_for_dead():
                 job.assert_usable()
 
 
+@pytest.mark.parametrize("after_the_request", [False, True])
+def test_a_refusal_is_heard_though_the_daemon_has_hung_up(cluster, folder, after_the_request):
+    def refuse():
+        with listener.accept()[0] as connection:
+            if after_the_request:
+                connection.recv(1, socket.MSG_PEEK)
+            error = {"code": 8, "message": "no room"}
+            connection.send(message("DescriptorResponse", error=error).SerializeToString())
+
+    (folder / "s").symlink_to(cluster.addresses[0].removeprefix("unix:"))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"{folder}/s.fd"), listener.listen(), listener.settimeout(PATIENCE)
+        threading.Thread(target=refuse).start()
+        with pytest.raises(ferry.OutOfMemory, match="no room"):
+            ferry.connect(f"unix:{folder}/s")
+
+
 def test_running_out_of_descriptors_is_an_error_and_passes():
     with Fleet(2) as fleet, Job(fleet, [0, 1]) as job:
         daemon, clients = fleet[1], []

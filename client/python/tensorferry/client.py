@@ -77,7 +77,7 @@ class Client(WeightSync):
         return self._client.is_local
 
     def status(self) -> dict[str, Any]:
-        """The daemon's clients, memory, groups and cluster, as in `ferry status --json`."""
+        """The daemon's clients, memory, groups and cluster. proto/node.proto has the fields."""
         return dict(json.loads(self._client.status_as_json()))
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, device: str = "cpu") -> Tensor:

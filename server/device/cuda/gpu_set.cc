@@ -68,7 +68,7 @@ absl::StatusOr<CudaDevice*> GpuSet::Open(const std::string& name) {
   LogInfo("opened %s, %s, %s", id.ToString(), Quote(gpu->info().model), gpu->info().uuid);
   Report(id, absl::OkStatus());
   gpu->OnFailure([this, id](const absl::Status& failure) {
-    LogWarning("%s", failure.message());
+    Log(Severity::kError, failure.message(), {{"event", "gpu_failed"}});
     Report(id, failure);
   });
   const std::lock_guard lock(mutex_);

@@ -1,0 +1,13 @@
+# What every form needs: the coordinator, the token, the daemons' flags and their network policy.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tensorferry
+resources: [namespace.yaml, coordinator.yaml, network-policy.yaml]
+secretGenerator:
+  - name: ferry-token
+    files: [token]
+configMapGenerator:
+  - name: ferry-flags
+    literals:
+      - FERRY_TOKEN_FILE=/run/secrets/ferry/token
+      - FERRY_LOG_FORMAT=json

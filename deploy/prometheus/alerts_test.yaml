@@ -1,0 +1,30 @@
+# For promtool test rules. Node "bad" has every trouble, and "good" comes close to some.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="tensorferry", instance="bad"}', values: 0x40}
+      - {series: 'up{job="tensorferry", instance="good"}', values: 1x39 0}
+      - {series: 'ferry_coordinator_up{instance="bad"}', values: 0x40}
+      - {series: 'ferry_coordinator_up{instance="good"}', values: 1x39 0}
+      - {series: 'ferry_gpu_failed{instance="bad"}', values: 1x40}
+      - {series: 'ferry_gpu_failed{instance="good"}', values: 0x40}
+      - {series: 'ferry_errors_total{instance="bad", error="DataLoss"}', values: 0x35 1x4}
+      - {series: 'ferry_errors_total{instance="bad", error="PeerLost"}', values: 0+1x40}
+      - {series: 'ferry_errors_total{instance="good", error="PeerLost"}', values: 0x37 64x2}
+      - {series: 'ferry_group_wait_seconds{instance="bad", group="bad"}', values: 0+60x40}
+      - {series: 'ferry_group_wait_seconds{instance="good", group="good"}', values: 100x40}
+      - {series: 'ferry_memory_used_bytes{instance="bad"}', values: 95x40}
+      - {series: 'ferry_memory_used_bytes{instance="good"}', values: 85x40}
+      - {series: 'ferry_memory_limit_bytes{instance="bad"}', values: 100x40}
+      - {series: 'ferry_memory_limit_bytes{instance="good"}', values: 100x40}
+      - {series: 'ferry_storage_problems{instance="bad"}', values: 1x40}
+      - {series: 'ferry_storage_problems{instance="good"}', values: 0x40}
+      - {series: 'ferry_weights_version_lag{instance="bad"}', values: 0+1x40}
+      - {series: 'ferry_weights_version_lag{instance="good"}', values: 1+1x9 1+1x9 1+1x9 1+1x10}
+    promql_expr_test:
+      - expr: count by (instance, group) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{instance="bad"}', value: 8}
+          - {labels: '{group="bad"}', value: 1}

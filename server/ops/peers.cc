@@ -1,0 +1,93 @@
+#include "server/ops/peers.h"
+
+#include "core/text.h"
+#include "core/version.h"
+#include "server/cluster/test_port.h"
+#include "server/ops/status.h"
+#include "server/weights/weights.h"
+
+namespace ferry::server {
+namespace {
+
+void ServeWeights(Node& node, const v1::WeightsRequest& request, PeerReply reply) {
+  node.weights.Serve(
+      request, [reply = std::move(reply)](absl::StatusOr<v1::WeightsResponse> answer) mutable {
+        if (!answer.ok()) return reply(answer.status());
+        v1::PeerResponse response;
+        *response.mutable_weights() = *std::move(answer);
+        reply(std::move(response));
+      });
+}
+
+void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
+  const std::shared_ptr<Group> group = node.groups.FindEpoch(offer.epoch_id());
+  if (group == nullptr) return reply(absl::AbortedError("it has closed the group"));
+  group->mailroom().HearOffer(
+      offer, [reply = std::move(reply)](const absl::StatusOr<uint64_t>& link_tag) mutable {
+        if (!link_tag.ok()) return reply(link_tag.status());
+        v1::PeerResponse response;
+        response.set_link_tag(*link_tag);
+        reply(std::move(response));
+      });
+}
+
+absl::StatusOr<v1::PeerResponse> Inspect(Node& node, const v1::PeerRequest::Inspect& request) {
+  if (request.member_id() != node.cluster.self().id()) {
+    return absl::UnavailableError("another daemon has its address");
+  }
+  v1::PeerResponse response;
+  if (request.part() == v1::PeerRequest::Inspect::PART_TRACE) {
+    *response.mutable_trace() = node.op_log.Trace();
+  } else if (request.part() == v1::PeerRequest::Inspect::PART_TEST_PORT) {
+    FERRY_ASSIGN_OR_RETURN(*response.mutable_test_port(),
+                           OpenTestPort(node.setup.advertised_ip, node.loop));
+  } else {
+    *response.mutable_status() = DescribeNode(node);
+  }
+  return response;
+}
+
+PeerReply WithModels(Node& node, PeerReply reply) {
+  return [&node, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
+    if (response.ok()) node.weights.catalog().Describe(*response->mutable_models());
+    reply(std::move(response));
+  };
+}
+
+}  // namespace
+
+void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
+  if (request.protocol_version() != kPeerProtocolVersion) {
+    return reply(InvalidArgument(
+        "node %s runs ferryd %s, which speaks protocol %d and not %d; run one release on all nodes",
+        Quote(node.cluster.self().name()), kVersion, kPeerProtocolVersion,
+        request.protocol_version()));
+  }
+  const uint64_t first = request.first_coordinator_id();
+  if (first != 0 && first != node.cluster.self().id()) node.cluster.NoteRestart();
+  v1::PeerResponse response;
+  if (request.has_end_epoch()) {
+    if (const auto group = node.groups.FindEpoch(request.end_epoch().epoch_id())) {
+      group->HearEnd(Ending::FromProto(request.end_epoch()));
+    }
+  } else if (request.has_find_late_ranks()) {
+    if (const auto group = node.groups.FindEpoch(request.find_late_ranks().epoch_id())) {
+      for (const int rank : group->LateRanks(request.find_late_ranks().sequence())) {
+        response.add_late_ranks(rank);
+      }
+    }
+  } else if (request.has_offer()) {
+    return ServeOffer(node, request.offer(), std::move(reply));
+  } else if (request.has_weights()) {
+    return ServeWeights(node, request.weights(), std::move(reply));
+  } else if (request.has_inspect()) {
+    return reply(Inspect(node, request.inspect()));
+  } else if (request.has_list_members()) {
+    return node.cluster.Serve(request, WithModels(node, std::move(reply)));
+  } else {
+    return node.cluster.Serve(request, std::move(reply));
+  }
+  reply(std::move(response));
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "proto/node.pb.h"
+#include "server/telemetry/op_label.h"
+
+namespace ferry::server {
+
+// The name that the Python client gives such an error, as in "PeerLost".
+absl::string_view ErrorName(absl::StatusCode code);
+
+// The ops that have not ended, and a ring of the last ones that have. Any thread may use it.
+class OpLog {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr int kRingSize = 8192;
+
+  struct Record {
+    absl::string_view name;  // It lives for ever.
+    uint64_t client_id = 0;
+    std::array<char, 64> subject = {};
+    OpLabel label;  // With no subject.
+    int64_t bytes = 0;
+    std::optional<Clock::time_point> accepted, started, ended;
+    absl::StatusCode outcome = absl::StatusCode::kOk;
+  };
+  using Handle = std::list<Record>::iterator;
+
+  // Before any op. `observer` hears of each that ends, on any thread.
+  void Observe(std::function<void(const Record&)> observer) { observer_ = std::move(observer); }
+
+  // Each handle must be closed once.
+  Handle Open(absl::string_view name, uint64_t client_id, const OpLabel& label, int64_t bytes);
+  void Start(Handle handle);
+  void Close(Handle handle, const absl::Status& outcome);
+
+  // Sets the numbers of running and of queued ops.
+  void Describe(v1::NodeStatus& status);
+  v1::Trace Trace();
+
+  // When an op last ended. Or now, if one is open whose name is not among `ignored`.
+  Clock::time_point LastBusy(std::initializer_list<absl::string_view> ignored);
+
+ private:
+  std::function<void(const Record&)> observer_;
+
+  std::mutex mutex_;
+  std::list<Record> open_;
+  std::vector<Record> ring_{kRingSize};
+  uint64_t ended_count_ = 0;
+  Clock::time_point last_end_;
+};
+
+}  // namespace ferry::server

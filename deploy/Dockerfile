@@ -7,9 +7,7 @@ WORKDIR /src
 # Java's installer needs the manual's folder, which slim images lack.
 RUN mkdir -p /usr/share/man/man1
 COPY . .
-# Behind a proxy that pip does not trust, give its certificates as the secret "ca".
-RUN --mount=type=cache,target=/root/.cache/tensorferry --mount=type=secret,id=ca \
-    deploy/build_in_image.sh /out
+RUN deploy/build_in_image.sh /out
 
 FROM ${BASE} AS trainer
 COPY --from=build /out/wheels /wheels

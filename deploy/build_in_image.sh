@@ -2,7 +2,9 @@
 # The Dockerfile's first stage: leaves the programs, the wheel and NCCL under `$1`.
 set -euo pipefail
 
-[[ ! -s /run/secrets/ca ]] || export PIP_CERT=/run/secrets/ca
+cache=~/.cache/tensorferry
+# For a proxy that pip would not trust. images.sh puts it there.
+[[ ! -s $cache/ca.pem ]] || export PIP_CERT=$cache/ca.pem
 ./dev cuda
 ./dev build
 ./dev package
@@ -12,6 +14,6 @@ install -D -m 644 -t "$1/wheels" .dev/dist/*.whl
 # Bazel's outputs would otherwise stay in the layer.
 bazel clean --expunge
 
-packages=$(echo ~/.cache/tensorferry/cuda-"$(sha256sum <bazel/cuda-requirements.txt | cut -c1-12)"/lib/python3*/site-packages)
+packages=$(echo "$cache"/cuda-"$(sha256sum <bazel/cuda-requirements.txt | cut -c1-12)"/lib/python3*/site-packages)
 install -D -m 644 -t "$1/nccl" "$packages/nvidia/nccl/lib/libnccl.so.2"
 find "$packages"/nvidia_nccl_*.dist-info -iname 'license*.txt' -exec install -m 644 -t "$1/nccl" {} +

@@ -6,11 +6,10 @@ run_buildah() { as_root buildah --root "$cache/containers" --storage-driver vfs 
 
 # build_images BUILD_COMMAND...
 build_images() {
-  local target secret=()
-  [[ -z ${PIP_CERT:-} ]] || secret=(--secret "id=ca,src=$PIP_CERT")
+  local target name
   for target in daemon nccl trainer; do
-    "$@" "${secret[@]}" --target "$target" --tag "$(sed 's/-daemon$//' <<<"tensorferry-$target")" \
-      --file "$root/deploy/Dockerfile" "$root"
+    name=tensorferry-$target
+    "$@" --target "$target" --tag "${name%-daemon}" --file "$root/deploy/Dockerfile" "$root"
   done
 }
 
@@ -25,8 +24,13 @@ build_with_buildah() {
     as_root chroot "$folder" apt-get clean
     run_buildah commit --quiet --rm "$container" "$base"
   fi
+  # A volume, since Buildah 1.28 can empty the image while it cleans up after RUN --mount.
+  local kept=$cache/containers/build-cache
+  as_root mkdir -p "$kept"
+  [[ -z ${PIP_CERT:-} ]] || as_root cp "$PIP_CERT" "$kept/ca.pem"
   # The OCI format has no health checks.
-  build_images run_buildah build --layers --isolation chroot --format docker --build-arg "BASE=$base"
+  build_images run_buildah build --layers --isolation chroot --format docker \
+    --volume "$kept:/root/.cache/tensorferry" --build-arg "BASE=$base"
   run_buildah rmi --prune >/dev/null
 }
 

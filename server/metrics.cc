@@ -106,7 +106,8 @@ class Snapshot {
     Set("build_info", "The daemon's name and release.", 1,
         {{"node", Text(status_.name())}, {"version", status_.version()}});
     Set("draining", "1 once it has been told to stop.", status_.is_draining());
-    Set("coordinator_up", "1 if the coordinator answers.", !status_.members().empty());
+    Set("coordinator_up", "1 if the coordinator answers, and has admitted this daemon.",
+        !status_.members().empty());
     Set("cluster_members", "As the coordinator counts them.", status_.members_size());
     Set("clients", "Those that are connected.", status_.client_count());
     Set("running_ops", "Those that have started, and not ended.", status_.running_op_count());
@@ -145,7 +146,8 @@ class Snapshot {
     Set("weights_bytes", help, weights.copy_bytes(), {{"kind", "copies"}});
     Set("storage_problems", "Failing saves and damaged files.", weights.storage_problems_size());
     for (const v1::NodeStatus::Weights::Fetched& fetched : weights.fetched()) {
-      if (status_.members().empty()) break;  // Only the coordinator knows the newest.
+      // Only the coordinator knows the newest.
+      if (status_.members().empty() || !fetched.has_reader()) continue;
       Set("weights_version_lag", "The newest version's number, less that of the newest copy here.",
           fetched.lag(),
           {{"job_namespace", Text(fetched.namespace_())}, {"model", Text(fetched.model())}});

@@ -140,7 +140,6 @@ absl::Duration Server::RetireIfIdleFor(absl::Duration limit) {
 
 void Server::StartDraining() {
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
-  parts_->node().clients.AdmitNoMore();
   parts_->node().is_draining = true;
 }
 

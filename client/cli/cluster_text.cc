@@ -125,6 +125,12 @@ void PrintCluster(const v1::NodeStatus& status) {
   for (const Node& node : cluster.nodes()) {
     if (node.member().id() != status.member_id()) PrintProblems(node, status.version());
   }
+  for (const v1::LostMember& lost : status.lost_members()) {
+    const absl::Duration ago = FromProto(lost.ago()).value_or(absl::ZeroDuration());
+    absl::PrintF("LOST     %s, %s ago: %s\n", Quote(lost.member().name()),
+                 absl::FormatDuration(absl::Trunc(ago, absl::Seconds(1)) + absl::Seconds(1)),
+                 Printable(lost.cause(), 2000));
+  }
   if (!cluster.groups().empty() || !status.models().empty()) absl::PrintF("\n");
   for (const v1::ClusterStatus::Group& group : cluster.groups()) PrintGroup(group);
   for (const v1::ModelStatus& model : status.models()) PrintModel(model, cluster);

@@ -4,6 +4,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/demo_trainer.h"
 #include "core/secret.h"
@@ -38,28 +39,53 @@ etp is its tp, and its dp the least that has room for its experts.
 
 using Actions = std::map<const CLI::App*, std::function<absl::Status()>>;
 
+ConnectOptions OnlyLooking(ConnectOptions connect) {
+  connect.even_if_draining = true;
+  return connect;
+}
+
+// CLI11 says only that a subcommand is required.
+absl::Status ExplainParseError(const CLI::App& app, const CLI::Error& error) {
+  const CLI::App* last = &app;
+  while (!last->get_subcommands().empty()) last = last->get_subcommands().back();
+  std::vector<std::string> names;
+  for (const CLI::App* command : last->get_subcommands({})) names.push_back(command->get_name());
+  if (names.empty() || dynamic_cast<const CLI::RequiredError*>(&error) == nullptr) {
+    return InvalidArgument("%s; see ferry --help", Printable(error.what(), 512));
+  }
+  const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+  return InvalidArgument(
+      "%s; write one of %s, or see ferry --help",
+      unknown.empty() ? "a subcommand is missing" : Quote(unknown[0]) + " is no subcommand",
+      absl::StrJoin(names, ", "));
+}
+
 void AddOperatorCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
                          Actions& actions) {
   const auto local = std::make_shared<bool>();
   CLI::App* status = app.add_subcommand("status", "Show the cluster, and who waits for whom");
   status->add_flag("--local", *local, "Ask no other daemon but the coordinator");
   status->add_flag("--json", json, "Print JSON");
-  actions[status] = [&, local] { return RunStatus(connect, !*local, json); };
+  actions[status] = [&, local] { return RunStatus(OnlyLooking(connect), !*local, json); };
 
   const auto path = std::make_shared<std::string>("ferry-trace.json");
   CLI::App* trace =
       app.add_subcommand("trace", "Merge all daemons' recent ops into a Perfetto timeline");
   trace->add_option("-o,--output", *path, "A file, or - for standard output")
       ->capture_default_str();
-  actions[trace] = [&, path] { return RunTrace(connect, *path); };
+  actions[trace] = [&, path] { return RunTrace(OnlyLooking(connect), *path); };
 
   CLI::App* doctor =
       app.add_subcommand("doctor", "Examine GPUs, sockets, limits and the way to each peer");
   doctor->add_flag("--json", json, "Print JSON");
-  actions[doctor] = [&] { return RunDoctor(connect, json); };
+  actions[doctor] = [&] { return RunDoctor(OnlyLooking(connect), json); };
 
-  actions[app.add_subcommand("health", "Exit with 0 if the daemon takes new clients")] = [&] {
-    return Client::Connect(connect).status();
+  const auto alive = std::make_shared<bool>();
+  CLI::App* health = app.add_subcommand("health", "Exit with 0 if the daemon takes new clients");
+  health->add_flag("--alive", *alive, "Or if it answers that it is full, or draining");
+  actions[health] = [&, alive] {
+    const absl::Status outcome = Client::Connect(*alive ? OnlyLooking(connect) : connect).status();
+    return *alive && absl::IsResourceExhausted(outcome) ? absl::OkStatus() : outcome;
   };
 }
 
@@ -218,7 +244,7 @@ absl::Status Run(int argc, const char* const* argv) {
     app.exit(shown);
     return absl::OkStatus();
   } catch (const CLI::Error& error) {
-    return InvalidArgument("%s; see ferry --help", Printable(error.what(), 512));
+    return ExplainParseError(app, error);
   }
   // bench goes on from a local daemon to the others.
   const bool may_use_tcp = !connect.address.starts_with("unix:") || app.got_subcommand("bench");

@@ -43,6 +43,7 @@ absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const Connec
   request.set_namespace_(options.name_space);
   *request.mutable_idle_limit() = ToProto(options.idle_limit);
   request.set_end_with_stream(true);
+  request.set_even_if_draining(options.even_if_draining);
   absl::StatusOr<ConnectionPtr> connection =
       internal::Connection::Open(std::move(channel), request, options.current_stream);
   if (!socket.empty() && absl::IsUnavailable(connection.status())) {

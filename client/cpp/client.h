@@ -49,6 +49,8 @@ struct ConnectOptions {
   std::string name_space;
   // A remote client ends if its process is frozen or cut off for this long.
   absl::Duration idle_limit = absl::Seconds(60);
+  // To look at a daemon that has been told to stop. It still refuses new work.
+  bool even_if_draining = false;
 
   // Whether to start this user's daemon if there is no address and it is not running. It serves all
   // the user's processes, and exits a minute after the last has gone, unless it holds weights.

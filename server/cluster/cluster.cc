@@ -72,7 +72,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
     for (const std::function<void()>& callback : on_admitted_) after.Add(callback);
   }
   if (response.ok() && is_coordinator_) return;
-  if (std::exchange(joined_, response.status().code()) != response.status().code()) {
+  if (std::exchange(joined_, response.status()).code() != response.status().code()) {
     LogJoin(options_.join, response.status());
   }
   const auto join_again = [this] { Join([](const absl::Status&) {}); };
@@ -131,7 +131,7 @@ void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   if (is_coordinator_) return Coordinate(request, std::move(reply));
 
   std::unique_lock lock(mutex_);
-  const bool joined = joined_ == absl::StatusCode::kOk;
+  const bool joined = joined_.ok();
   lock.unlock();
   if (!joined) return reply(absl::UnavailableError("that daemon is in no cluster yet"));
   reply(InvalidArgument("node %s is not the coordinator; join %s", Quote(self_.name()),
@@ -147,11 +147,8 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
                      if (!admitted.ok()) return reply(admitted);
                      reply(AdmissionOf(member));
                    });
-    case v1::PeerRequest::kListMembers: {
-      v1::PeerResponse response;
-      for (v1::Member& member : Members()) *response.add_members() = std::move(member);
-      return reply(std::move(response));
-    }
+    case v1::PeerRequest::kListMembers:
+      return reply(ListMembers());
     case v1::PeerRequest::kClaimSeat:
       if (EventLoop::Clock::now() < settled_at()) {
         return reply(absl::UnavailableError("it has just restarted"));
@@ -224,6 +221,29 @@ void Cluster::Remove(const v1::Member& member, const std::string& cause) {
   directory_.Forget(member.id(), cause);
   const std::lock_guard lock(mutex_);
   members_.erase(member.id());
+  constexpr size_t kMostLost = 16;
+  std::erase_if(lost_, [&](const Lost& lost) { return lost.member.name() == member.name(); });
+  lost_.push_back({member, cause, EventLoop::Clock::now()});
+  if (lost_.size() > kMostLost) lost_.pop_front();
+}
+
+v1::PeerResponse Cluster::ListMembers() {
+  v1::PeerResponse response;
+  for (v1::Member& member : Members()) *response.add_members() = std::move(member);
+  const std::lock_guard lock(mutex_);
+  for (const auto& [member, cause, time] : lost_) {
+    if (std::ranges::count(response.members(), member.name(), &v1::Member::name) > 0) continue;
+    v1::LostMember& lost = *response.add_lost_members();
+    *lost.mutable_member() = member;
+    lost.set_cause(Printable(cause, 2000));
+    *lost.mutable_ago() = ToProto(absl::FromChrono(EventLoop::Clock::now() - time));
+  }
+  return response;
+}
+
+absl::Status Cluster::join_outcome() {
+  const std::lock_guard lock(mutex_);
+  return joined_;
 }
 
 v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {

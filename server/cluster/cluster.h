@@ -47,6 +47,8 @@ class Cluster {
 
   // On the coordinator: itself, and then the others by name.
   std::vector<v1::Member> Members();
+  // On a member: how its last try to join went.
+  absl::Status join_outcome();
   // A coordinator that is known to have had a predecessor gives the members a moment to tell it
   // what they have. It forms and commits nothing before this time.
   EventLoop::Clock::time_point settled_at() const;
@@ -77,6 +79,12 @@ class Cluster {
     Origin origin;
     uint64_t admission_id = 0;
   };
+  struct Lost {
+    v1::Member member;
+    std::string cause;
+    EventLoop::Clock::time_point time;
+  };
+  v1::PeerResponse ListMembers();
   void OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response);
   void SendNews();
   void Coordinate(const v1::PeerRequest& request, PeerReply reply);
@@ -100,10 +108,11 @@ class Cluster {
   std::vector<std::function<void()>> on_admitted_;
 
   std::mutex mutex_;
-  std::map<uint64_t, Admitted> members_;    // The others, if we coordinate.
-  std::deque<v1::PeerRequest> news_;        // The first is on its way.
-  std::optional<uint64_t> admission_id_;    // Our own.
-  std::optional<absl::StatusCode> joined_;  // Unknown before the first try.
+  std::map<uint64_t, Admitted> members_;  // The others, if we coordinate.
+  std::deque<v1::PeerRequest> news_;      // The first is on its way.
+  std::optional<uint64_t> admission_id_;  // Our own.
+  std::deque<Lost> lost_;                 // The last few.
+  absl::Status joined_ = absl::UnknownError("it has not asked yet");
   bool stopped_ = false;
 };
 

@@ -20,6 +20,17 @@ absl::Duration Client::IdleTime() const {
   return absl::FromChrono(EventLoop::Clock::now() - last_active_.load());
 }
 
+void Client::NoteFetch(const std::string& model) {
+  constexpr size_t kMostModels = 64;
+  const std::lock_guard lock(mutex_);
+  if (fetched_models_.size() < kMostModels) fetched_models_.insert(model);
+}
+
+bool Client::HasFetched(const std::string& model) {
+  const std::lock_guard lock(mutex_);
+  return fetched_models_.contains(model);
+}
+
 uint64_t Client::AddEndHook(EndHook hook) {
   std::unique_lock lock(mutex_);
   if (!end_cause_) return end_hooks_.emplace(++hook_count_, std::move(hook)).first->first;

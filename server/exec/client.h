@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "core/limits.h"
@@ -50,6 +51,10 @@ class Client {
   // order in which they saw the tensors and took their sequence numbers.
   std::mutex& submit_mutex() { return submit_mutex_; }
 
+  // So that a copy which no one reads any more does not count as lagging. It keeps the first few.
+  void NoteFetch(const std::string& model);
+  bool HasFetched(const std::string& model);
+
   // Restarts the idle time.
   void Touch() { last_active_ = EventLoop::Clock::now(); }
   // The client is not idle while anyone holds the result.
@@ -84,6 +89,7 @@ class Client {
   std::mutex mutex_;
   std::map<uint64_t, EndHook> end_hooks_;
   uint64_t hook_count_ = 0;
+  std::set<std::string> fetched_models_;
   std::optional<std::string> end_cause_;
 };
 

@@ -63,13 +63,11 @@ absl::Duration ClientRegistry::CloseIfUnusedFor(absl::Duration limit) {
   return absl::ZeroDuration();
 }
 
-void ClientRegistry::AdmitNoMore() {
-  const std::lock_guard lock(mutex_);
-  closed_ = true;
-}
-
 void ClientRegistry::Close() {
-  AdmitNoMore();
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
   for (const auto& client : All()) End(*client, "its daemon shut down");
 }
 

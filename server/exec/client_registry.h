@@ -28,8 +28,6 @@ class ClientRegistry {
   // how long it takes at least until that is so.
   absl::Duration CloseIfUnusedFor(absl::Duration limit);
 
-  void AdmitNoMore();
-
   // Ends all clients, and admits no more.
   void Close();
 

@@ -58,6 +58,7 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
         FERRY_ASSIGN_OR_RETURN(
             const Fetcher::Fetched fetched,
             caller.node.weights.fetcher().Fetch(name, own.selector(), own.want(), timeout, stop));
+        caller.client->NoteFetch(name.model);
         const Copy& copy = *fetched.copy;
         *response.mutable_version() = copy.manifest.info();
         response.set_received_bytes(fetched.received_bytes);

@@ -57,8 +57,6 @@ void ExamineNetwork(Node& node, const v1::NodeStatus& status, Findings& findings
   ExamineTcp(node.setup, self.address(), findings);
   if (status.members().empty()) {
     findings.Problem("cluster", status.coordinator_error() + "; check that daemon, and --join");
-  } else if (std::ranges::count(status.members(), self.id(), &v1::Member::id) == 0) {
-    findings.Problem("cluster", "the coordinator has not admitted this daemon; its log says why");
   } else {
     findings.Ok("cluster", absl::StrCat(status.members_size(), " nodes, coordinated by ",
                                         Quote(status.members(0).name())));

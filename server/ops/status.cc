@@ -33,6 +33,22 @@ void DescribeGpu(const cuda::Gpu& gpu, v1::NodeStatus::Gpu& status) {
   status.set_failure(ToProto(gpu.failure()).message());
 }
 
+void AddCluster(Node& node, const absl::StatusOr<v1::PeerResponse>& listed,
+                v1::NodeStatus& status) {
+  if (!listed.ok()) return status.set_coordinator_error(ToProto(listed.status()).message());
+  if (std::ranges::count(listed->members(), status.member_id(), &v1::Member::id) == 0) {
+    const absl::Status outcome = node.cluster.join_outcome();
+    return status.set_coordinator_error(
+        "this daemon has not been admitted" +
+        (outcome.ok() ? " again" : ": " + ToProto(outcome).message()));
+  }
+  *status.mutable_members() = listed->members();
+  *status.mutable_lost_members() = listed->lost_members();
+  *status.mutable_models() = listed->models();
+  node.weights.catalog().Describe(*status.mutable_models());  // If it is the coordinator.
+  MeasureLag(status.models(), *status.mutable_weights());
+}
+
 }  // namespace
 
 v1::NodeStatus DescribeNode(Node& node) {
@@ -41,7 +57,12 @@ v1::NodeStatus DescribeNode(Node& node) {
   status.set_member_id(node.cluster.self().id());
   status.set_version(kVersion);
   status.set_thread_count(node.threads.thread_count());
+  *status.mutable_weights() = node.weights.Describe();
   for (const std::shared_ptr<Client>& client : node.clients.All()) {
+    for (auto& fetched : *status.mutable_weights()->mutable_fetched()) {
+      const bool is_its_own = fetched.namespace_() == client->options().name_space;
+      if (is_its_own && client->HasFetched(fetched.model())) fetched.set_has_reader(true);
+    }
     status.set_client_count(status.client_count() + 1);
     status.set_tensor_count(status.tensor_count() + client->tensors().size());
     status.set_open_task_count(status.open_task_count() + client->tasks().open_task_count());
@@ -57,7 +78,6 @@ v1::NodeStatus DescribeNode(Node& node) {
   node.op_log.Describe(status);
   for (const CudaDevice* device : node.gpus.opened())
     DescribeGpu(device->gpu(), *status.add_gpus());
-  *status.mutable_weights() = node.weights.Describe();
   status.set_directory_entry_count(node.cluster.directory_size() + node.weights.catalog().size());
   DescribeProcess(status);
   status.set_is_draining(node.is_draining);
@@ -68,19 +88,12 @@ v1::NodeStatus DescribeNode(Node& node) {
 void GetStatus(Node& node, Reply<v1::NodeStatus> reply) {
   v1::PeerRequest request;
   request.mutable_list_members();
-  node.cluster.AskCoordinator(
-      std::move(request), kStatusPatience,
-      [&node, status = DescribeNode(node),
-       reply = std::move(reply)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
-        status.set_coordinator_error(ToProto(response.status()).message());
-        if (response.ok()) {
-          *status.mutable_members() = response->members();
-          *status.mutable_models() = response->models();
-          node.weights.catalog().Describe(*status.mutable_models());  // If it is the coordinator.
-          MeasureLag(status.models(), *status.mutable_weights());
-        }
-        reply(std::move(status));
-      });
+  node.cluster.AskCoordinator(std::move(request), kStatusPatience,
+                              [&node, status = DescribeNode(node), reply = std::move(reply)](
+                                  const absl::StatusOr<v1::PeerResponse>& response) mutable {
+                                AddCluster(node, response, status);
+                                reply(std::move(status));
+                              });
 }
 
 v1::NodeStatus AwaitStatus(Node& node) {

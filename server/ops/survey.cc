@@ -68,7 +68,10 @@ v1::NodeStatus SurveyCluster(Node& node) {
 
 absl::StatusOr<v1::Trace> GetTrace(Node& node, uint64_t member_id) {
   if (member_id == 0 || member_id == node.cluster.self().id()) return node.op_log.Trace();
-  const std::vector<v1::Member> members = KnownMembers(node, AwaitStatus(node));
+  std::vector<v1::Member> members = KnownMembers(node, {});  // The coordinator may be stuck.
+  if (std::ranges::count(members, member_id, &v1::Member::id) == 0) {
+    members = KnownMembers(node, AwaitStatus(node));
+  }
   const auto member = std::ranges::find(members, member_id, &v1::Member::id);
   if (member == members.end()) {
     return absl::NotFoundError(absl::StrFormat(

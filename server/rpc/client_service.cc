@@ -17,6 +17,7 @@ absl::StatusOr<std::shared_ptr<Client>> FindClient(Node& node, const IncomingCal
 }
 
 absl::StatusOr<v1::ConnectResponse> Connect(Node& node, const v1::ConnectRequest& request) {
+  if (node.is_draining && !request.even_if_draining()) return DrainingError();
   ClientOptions options = {.name_space = request.namespace_(),
                            .end_with_stream = request.end_with_stream()};
   if (request.has_idle_limit()) {

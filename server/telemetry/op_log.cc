@@ -33,7 +33,10 @@ absl::string_view ErrorName(absl::StatusCode code) {
 OpLog::Handle OpLog::Open(absl::string_view name, uint64_t client_id, const OpLabel& label,
                           int64_t bytes) {
   Record record = {.name = name, .client_id = client_id, .label = label, .bytes = bytes};
-  std::exchange(record.label.subject, {}).copy(record.subject.data(), record.subject.size() - 1);
+  const absl::string_view subject = std::exchange(record.label.subject, {});
+  if (subject.copy(record.subject.data(), record.subject.size() - 1) < subject.size()) {
+    std::fill_n(record.subject.end() - 4, 3, '.');
+  }
   record.accepted = Clock::now();
   const std::lock_guard lock(mutex_);
   return open_.insert(open_.end(), record);
@@ -48,7 +51,8 @@ void OpLog::Close(Handle handle, const absl::Status& outcome) {
   std::unique_lock lock(mutex_);
   Record record = *handle;
   open_.erase(handle);
-  record.ended = last_end_ = Clock::now();
+  record.ended = Clock::now();
+  if (record.started) last_end_ = *record.ended;
   record.outcome = outcome.code();
   ring_[ended_count_++ % kRingSize] = record;
   lock.unlock();

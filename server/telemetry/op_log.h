@@ -47,7 +47,8 @@ class OpLog {
   void Describe(v1::NodeStatus& status);
   v1::Trace Trace();
 
-  // When an op last ended. Or now, if one is open whose name is not among `ignored`.
+  // When an op that had started last ended. Or now, if one is open whose name is not among
+  // `ignored`.
   Clock::time_point LastBusy(std::initializer_list<absl::string_view> ignored);
 
  private:

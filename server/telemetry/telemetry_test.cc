@@ -14,15 +14,15 @@ TEST(ClockShiftTest, CorrectsOnlyAClockThatMustBeWrong) {
 
 TEST(OpLogTest, KeepsTheLastOpsAndAnOldOneThatIsStillOpen) {
   OpLog log;
-  const std::string kept(62, 'x');
-  const std::string cut_within_a_character = absl::StrCat(kept, "é");
+  const std::string kept(59, 'x');
+  const std::string cut_within_a_character = absl::StrCat(kept, "é and more");
   log.Start(log.Open("barrier", 1, {cut_within_a_character, 3}, 0));
   for (int i = 0; i < OpLog::kRingSize + 5; ++i) {
     log.Close(log.Open("move", 1, {}, i), absl::AbortedError(""));
   }
   const v1::Trace trace = log.Trace();
   ASSERT_EQ(trace.ops_size(), 1 + OpLog::kRingSize);
-  EXPECT_EQ(trace.ops(0).subject(), absl::StrCat(kept, "\\xc3"));
+  EXPECT_EQ(trace.ops(0).subject(), absl::StrCat(kept, "\\xc3..."));
   EXPECT_EQ(trace.ops(0).rank(), 3);
   EXPECT_EQ(trace.ops(0).ended_ns(), 0);
   EXPECT_EQ(trace.ops(1).size_bytes(), 5);

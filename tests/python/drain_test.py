@@ -26,7 +26,9 @@ def start_draining(fleet, job):
 def test_accepted_work_ends_well_and_new_work_is_refused():
     with Fleet(2, "--grace_period=10m") as fleet, Job(fleet, [0, 1, 1]) as job:
         task, values = start_draining(fleet, job)
-        assert "draining" in command(fleet[0], "status")
+        for daemon in fleet:
+            assert "draining" in command(daemon, "status")
+        command(fleet[1], "health", "--alive")
         command(fleet[1], "health", exit_code=1)
         for new_work in [
             fleet[1].connect,
@@ -77,6 +79,12 @@ def test_a_committed_version_reaches_the_disk_first():
         fleet[0].restart()
         with fleet[0].connect() as client, client.fetch("m") as got:
             assert got.version == 5 and (np.asarray(got.tensors["w"]) == weights).all()
+
+
+def test_refused_calls_do_not_hold_it_up():
+    with Fleet(1, "--grace_period=10m") as fleet, Job(fleet, [0]) as job:
+        fleet[0].process.terminate()
+        eventually(lambda: job.errors(ferry.Group.barrier) and fleet[0].process.poll() == 0)
 
 
 def test_a_reader_that_waits_for_a_version_does_not_hold_it_up():

@@ -75,6 +75,32 @@ def test_metrics_and_status_show_a_reader_that_lags(fleet):
             assert "'node1' last fetched version 10" in shown
         reader.fetch("m").close()
         assert metrics(fleet[1])[lag] == 0
+        reader.close()
+        eventually(lambda: lag not in metrics(fleet[1]))
+
+
+def test_status_remembers_a_lost_node_until_it_returns(fleet):
+    fleet[1].kill()
+    eventually(lambda: re.search("LOST +'node1', .*s ago: the conn", command(fleet[0], "status")))
+    fleet[1].start()
+    assert "LOST" not in command(fleet[0], "status")
+
+
+def test_a_daemon_that_is_full_is_alive_but_not_ready(fleet, stack):
+    fleet[0].limit(resource.RLIMIT_NOFILE, 64)
+    with pytest.raises(ferry.OutOfMemory):
+        for _ in range(64):
+            stack.enter_context(fleet[0].connect())
+    fleet[0].limit(resource.RLIMIT_NOFILE, 63)
+    command(fleet[0], "health", exit_code=1)
+    command(fleet[0], "health", "--alive")
+    fleet[0].kill()
+    command(fleet[0], "health", "--alive", exit_code=1)
+
+
+def test_an_unknown_subcommand_is_refused_with_the_valid_ones():
+    assert "'stats' is no subcommand; write one of status," in command("", "stats", exit_code=2)
+    assert "missing; write one of reshape, transfer," in command("", "plan", exit_code=2)
 
 
 def test_promtool_accepts_the_metrics_and_the_alerts(fleet):

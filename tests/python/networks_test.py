@@ -1,6 +1,7 @@
 """Daemons on hosts of their own, which reach each other by interface, name or IPv6."""
 
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from daemons import Daemon, Fleet
 from harness import DAEMON, MIB, PATIENCE, Job, eventually
 from network import Network
-from operator_tools import findings, metrics
+from operator_tools import command, findings, metrics
 from wire import Stub
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make namespaces")
@@ -27,12 +28,12 @@ def start(network, folder, stack):
     (folder / "hosts").write_text("10.0.0.1 alpha\n10.0.0.2 beta\n")
     with_names = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"']
 
-    def start_daemon(host, listen, *flags):
+    def start_daemon(host, listen, *flags, port=7070):
         def launch(words, **options):
             return network.hosts[host].launch([*with_names, folder / "hosts", *words], **options)
 
         daemon = Daemon(folder, f"node{host}", ["--insecure", *flags], launch=launch)
-        daemon.tcp_address = f"{listen}:7070"  # No one else is in its namespace.
+        daemon.tcp_address = f"{listen}:{port}"  # No one else is in its namespace.
         stack.callback(daemon.kill)
         daemon.start()
         return daemon
@@ -83,6 +84,18 @@ def test_a_loopback_address_is_refused_to_another_host(start, offender, loopback
     with pytest.raises(AssertionError, match=f"'node{offender}' advertises.*loopback.*--advertise"):
         start(1, "0.0.0.0", flags[1], "--join=10.0.0.1:7070")
     assert len(coordinator.status()["members"]) == 1
+
+
+@needs_root
+def test_a_daemon_that_the_coordinator_cannot_reach_says_so(network, start):
+    start(0, "10.0.0.1", "--peer_timeout=1s")
+    network.only_port = 7070
+    member = start(1, "10.0.0.2", "--join=10.0.0.1:7070", port=7072)
+    shown = command(member, "status")
+    assert re.search(
+        "PROBLEM: .*not been admitted: .*cannot reach node 'node1'.*--advertise", shown
+    )
+    assert re.search("node1 +10.0.0.2:7072 +serving", shown)
 
 
 @needs_root

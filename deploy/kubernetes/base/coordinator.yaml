@@ -16,6 +16,8 @@ metadata:
 spec:
   serviceName: coordinator
   replicas: 1
+  # With a new token or release before the others, it would refuse them all.
+  updateStrategy: {type: OnDelete}
   selector:
     matchLabels: &labels
       app.kubernetes.io/name: tensorferry
@@ -48,7 +50,8 @@ spec:
             - {name: grpc, containerPort: 7070}
             - {name: metrics, containerPort: 7071}
           readinessProbe: {exec: {command: [ferry, health]}, periodSeconds: 2, timeoutSeconds: 5}
-          livenessProbe: {exec: {command: [ferry, health]}, failureThreshold: 6, timeoutSeconds: 10}
+          livenessProbe:
+            {exec: {command: [ferry, health, --alive]}, failureThreshold: 6, timeoutSeconds: 10}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 4Gi}

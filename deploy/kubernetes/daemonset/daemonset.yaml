@@ -52,7 +52,8 @@ spec:
             - {name: grpc, containerPort: 7070}
             - {name: metrics, containerPort: 7071}
           readinessProbe: {exec: {command: [ferry, health]}, timeoutSeconds: 5}
-          livenessProbe: {exec: {command: [ferry, health]}, failureThreshold: 6, timeoutSeconds: 10}
+          livenessProbe:
+            {exec: {command: [ferry, health, --alive]}, failureThreshold: 6, timeoutSeconds: 10}
           # The node's tensors count against this, and may take half of it.
           resources:
             requests: {cpu: "2", memory: 16Gi}

@@ -10,6 +10,7 @@ spec:
         app.kubernetes.io/name: tensorferry
         app.kubernetes.io/component: sidecar
     spec:
+      affinity: null
       initContainers:
         - name: ferryd
           image: tensorferry
@@ -30,7 +31,8 @@ spec:
           # The trainer starts once this has passed.
           startupProbe:
             {exec: {command: [ferry, health]}, periodSeconds: 1, failureThreshold: 60, timeoutSeconds: 5}
-          livenessProbe: {exec: {command: [ferry, health]}, failureThreshold: 6, timeoutSeconds: 10}
+          livenessProbe:
+            {exec: {command: [ferry, health, --alive]}, failureThreshold: 6, timeoutSeconds: 10}
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits: {memory: 4Gi}

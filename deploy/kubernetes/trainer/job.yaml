@@ -17,6 +17,14 @@ spec:
         # The daemon's --socket_group.
         supplementalGroups: [10001]
         seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              namespaces: [tensorferry]
+              labelSelector: {matchLabels: {app.kubernetes.io/component: node}}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

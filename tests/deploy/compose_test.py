@@ -6,7 +6,7 @@ import re
 import shutil
 import signal
 
-from containers import output
+from containers import CROSSING, output
 
 
 def test_the_compose_files_cluster_works_and_stops_cleanly(deploy, network, folder, run, images):
@@ -36,7 +36,7 @@ def test_the_compose_files_cluster_works_and_stops_cleanly(deploy, network, fold
     start("node1", images("tensorferry").config["Healthcheck"]["Test"][1:]).result()
 
     for rank, trainer in enumerate([start("trainer0"), start("trainer1")]):
-        assert trainer.result().startswith(f"rank {rank} of 2: all is right; 2097152 bytes")
+        assert trainer.result().startswith(f"rank {rank} of 2: all is right; {CROSSING} bytes")
     assert re.search("node1 +node1:7070 +serving", start("node0", ["ferry", "status"]).result())
     assert re.search("ok +peer", start("node1", ["ferry", "doctor"]).result())
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 PATIENCE = 60
+CROSSING = 2 * ((1 << 20) + 16)  # In the cluster check: two parcels, with their headers.
 
 
 def output(*command, **options):
@@ -41,6 +42,7 @@ class Container:
     ):
         words = ["bwrap", "--bind", image.root, "/", "--proc", "/proc", "--dev", "/dev"]
         for inside, outside in mounts.items():
+            os.makedirs(image.root + os.path.dirname(inside), exist_ok=True)  # Or it is private.
             path, _, read_only = str(outside).partition(":")
             words += ["--ro-bind" if read_only else "--bind", path, inside]
         words += ["--remount-ro", "/", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--clearenv"]

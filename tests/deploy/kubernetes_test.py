@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from containers import CROSSING
+
 
 @pytest.fixture
 def apply(kubectl, deploy):
@@ -109,7 +111,7 @@ def test_the_pods_form_a_cluster_and_run_the_job(apply, overlays, network, folde
         run_on(nodes, "DaemonSet")  # Before their coordinator.
     run_on([coordinator], "StatefulSet")
     for rank, trainer in enumerate(run_on(nodes, "Job")):
-        assert trainer.result().startswith(f"rank {rank} of 2: all is right; 2097152 bytes")
+        assert trainer.result().startswith(f"rank {rank} of 2: all is right; {CROSSING} bytes")
 
     guarded = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"].items()
     for workload in (one for one in objects.values() if "template" in one.get("spec", {})):

@@ -8,9 +8,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/float_lanes-inl.h"
-#if HWY_TARGET == HWY_AVX2
-#include "kernels/fp8/fp8_avx2-inl.h"
-#endif
+#include "kernels/fp8/fp8_blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferry::HWY_NAMESPACE {
@@ -77,7 +75,7 @@ void WithCodecs(const Fp8Conversion& conversion, Use use) {
 template <typename Wide, Minifloat kFormat>
 void Encode(Wide wide, const std::byte* in, ScaledCodec<kFormat> fp8, std::byte* out, int64_t count,
             StoreHint hint) {
-#if HWY_TARGET == HWY_AVX2
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   ConvertInBlocks(wide, in, fp8, out, count, hint,
                   BlockEncoder<Wide, kFormat>(fp8.scale, fp8.unscaled.ceiling_code));
 #else
@@ -91,7 +89,7 @@ void Decode(Fp8 fp8, const std::byte* in, Wide wide, std::byte* out, int64_t cou
   Convert(fp8, in, wide, out, count, hint);
 }
 
-#if HWY_TARGET == HWY_AVX2
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 void Decode(ScaledCodec<kE4M3FNFormat> fp8, const std::byte* in, BFloat16Codec wide, std::byte* out,
             int64_t count, StoreHint hint) {
   constexpr int64_t kWorthATable = 4096;

@@ -5,33 +5,39 @@
 #include <bit>
 #include <cstring>
 
-namespace ferry {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/delta/delta.cc"
+#include "hwy/foreach_target.h"
+
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferry::HWY_NAMESPACE {
 namespace {
 
+namespace hn = hwy::HWY_NAMESPACE;
+
 constexpr int64_t kWordBytes = 2;
-constexpr int64_t kGroupWords = 32;
+constexpr int64_t kGroupWords = 64;
 constexpr int64_t kMostDigits = 9;
 constexpr uint8_t kMoreDigits = 0x80;
 
-// Bit i is set if word i differs. The compiler vectorizes the first loop.
-uint32_t ChangedWords(const std::byte* before, const std::byte* after) {
-  std::array<uint16_t, kGroupWords> old_words;
-  std::array<uint16_t, kGroupWords> new_words;
-  std::memcpy(old_words.data(), before, sizeof(old_words));
-  std::memcpy(new_words.data(), after, sizeof(new_words));
-  std::array<uint8_t, kGroupWords> differs;
-  for (int i = 0; i < kGroupWords; ++i) differs[i] = old_words[i] != new_words[i] ? 1 : 0;
-
-  uint32_t mask = 0;
-  for (int shift = 0; const uint64_t flags : std::bit_cast<std::array<uint64_t, 4>>(differs)) {
-    // The product gathers the low bit of each byte in the top byte.
-    mask |= static_cast<uint32_t>(flags * 0x0102040810204080 >> 56) << shift;
-    shift += 8;
+// Bit i is set if word i differs.
+HWY_INLINE uint64_t ChangedWords(const std::byte* before, const std::byte* after) {
+  const hn::CappedTag<uint16_t, kGroupWords> d;
+  const auto load = [d](const std::byte* from)
+                        HWY_ATTR { return hn::LoadU(d, reinterpret_cast<const uint16_t*>(from)); };
+  uint64_t changed = 0;
+  for (size_t i = 0; i < kGroupWords; i += hn::Lanes(d)) {
+    uint64_t bits = 0;
+    hn::StoreMaskBits(d, hn::Ne(load(before + i * kWordBytes), load(after + i * kWordBytes)),
+                      reinterpret_cast<uint8_t*>(&bits));
+    changed |= bits << i;
   }
-  return mask;
+  return changed;
 }
 
-uint32_t ChangedWordsOfTail(const std::byte* before, const std::byte* after, int64_t size) {
+uint64_t ChangedWordsOfTail(const std::byte* before, const std::byte* after, int64_t size) {
   std::array<std::byte, kGroupWords * kWordBytes> old_bytes = {};
   auto new_bytes = old_bytes;
   std::copy_n(before, size, old_bytes.begin());
@@ -39,15 +45,13 @@ uint32_t ChangedWordsOfTail(const std::byte* before, const std::byte* after, int
   return ChangedWords(old_bytes.data(), new_bytes.data());
 }
 
-}  // namespace
-
-std::optional<int64_t> EncodeDelta(const std::byte* before, const std::byte* after, int64_t size,
-                                   absl::Span<std::byte> delta) {
+std::optional<int64_t> EncodeDeltaImpl(const std::byte* before, const std::byte* after,
+                                       int64_t size, absl::Span<std::byte> delta) {
   std::byte* out = delta.begin();
   const int64_t word_count = size / kWordBytes;
   for (int64_t first = 0, next = 0; first < word_count; first += kGroupWords) {
     const int64_t at = first * kWordBytes;
-    uint32_t changed = first + kGroupWords <= word_count
+    uint64_t changed = first + kGroupWords <= word_count
                            ? ChangedWords(before + at, after + at)
                            : ChangedWordsOfTail(before + at, after + at, size - at);
     for (; changed != 0; changed &= changed - 1) {
@@ -63,7 +67,7 @@ std::optional<int64_t> EncodeDelta(const std::byte* before, const std::byte* aft
   return out - delta.begin();
 }
 
-bool ApplyDelta(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes) {
+bool ApplyDeltaImpl(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes) {
   const int64_t word_count = std::ssize(bytes) / kWordBytes;
   int64_t next = 0;
   for (const std::byte* in = delta.begin(); in != delta.end(); in += kWordBytes) {
@@ -80,4 +84,24 @@ bool ApplyDelta(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes) 
   return true;
 }
 
+}  // namespace
+}  // namespace ferry::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferry {
+
+HWY_EXPORT(EncodeDeltaImpl);
+HWY_EXPORT(ApplyDeltaImpl);
+
+std::optional<int64_t> EncodeDelta(const std::byte* before, const std::byte* after, int64_t size,
+                                   absl::Span<std::byte> delta) {
+  return HWY_DYNAMIC_DISPATCH(EncodeDeltaImpl)(before, after, size, delta);
+}
+
+bool ApplyDelta(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes) {
+  return HWY_DYNAMIC_DISPATCH(ApplyDeltaImpl)(delta, bytes);
+}
+
 }  // namespace ferry
+#endif

@@ -3,12 +3,14 @@
 #include <random>
 #include <vector>
 
-#include "gtest/gtest.h"
+#include "tests/harness/simd_test_base.h"
 
 namespace ferry {
 namespace {
 
 using Bytes = std::vector<std::byte>;
+using DeltaTest = SimdTest;
+FERRY_SIMD_SUITE(DeltaTest);
 
 Bytes RandomBytes(size_t size, std::mt19937& random) {
   Bytes bytes(size);
@@ -16,7 +18,7 @@ Bytes RandomBytes(size_t size, std::mt19937& random) {
   return bytes;
 }
 
-TEST(DeltaTest, TheFormatIsAGapAndAWord) {
+TEST_P(DeltaTest, TheFormatIsAGapAndAWord) {
   const Bytes before(1000);
   Bytes after = before;
   after[3] = std::byte{7};
@@ -27,7 +29,7 @@ TEST(DeltaTest, TheFormatIsAGapAndAWord) {
   EXPECT_TRUE(std::ranges::equal(delta, expected, {}, std::to_integer<int>));
 }
 
-TEST(DeltaTest, RestoresAnyLengthAtAnyDensity) {
+TEST_P(DeltaTest, RestoresAnyLengthAtAnyDensity) {
   std::mt19937 random(1);
   for (int round = 0; round < 600; ++round) {
     const int size = round < 300 ? 2 * (round / 3) : 2 * static_cast<int>(random() % 40'000);
@@ -44,7 +46,7 @@ TEST(DeltaTest, RestoresAnyLengthAtAnyDensity) {
   }
 }
 
-TEST(DeltaTest, GivesUpWithinItsRoom) {
+TEST_P(DeltaTest, GivesUpWithinItsRoom) {
   std::mt19937 random(2);
   const Bytes before = RandomBytes(4096, random);
   const Bytes after = RandomBytes(4096, random);
@@ -53,7 +55,7 @@ TEST(DeltaTest, GivesUpWithinItsRoom) {
   EXPECT_EQ(Bytes(delta.begin() + 2048, delta.end()), Bytes(2048));
 }
 
-TEST(DeltaTest, GarbageWritesNothingOutside) {
+TEST_P(DeltaTest, GarbageWritesNothingOutside) {
   std::mt19937 random(3);
   int refused = 0;
   for (int round = 0; round < 20'000; ++round) {

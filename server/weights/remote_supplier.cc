@@ -122,8 +122,7 @@ class RemoteSupplier : public Supplier {
   absl::Status Pull(const Leg& leg, const Delivery& delivery, std::atomic<int64_t>& received,
                     const std::stop_token& stop) {
     const std::vector<Order::Parcel>& parcels = leg.order.parcels;
-    const int lane_count = static_cast<int>(
-        std::min<int64_t>(std::clamp(services_.thread_count, 2, kMaxLanes), std::ssize(parcels)));
+    const int lane_count = static_cast<int>(std::min<int64_t>(kMaxLanes, std::ssize(parcels)));
     v1::SessionRequest request;
     v1::SessionRequest::Pull& pull = *request.mutable_pull();
     pull.set_order(leg.serialized_order);

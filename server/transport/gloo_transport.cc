@@ -2,16 +2,21 @@
 // aborted safely, and its rendezvous cannot be interrupted.
 #include "server/transport/gloo_transport.h"
 
+#include <netdb.h>
 #include <pthread.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <future>
 #include <mutex>
 #include <set>
+#include <stdexcept>
+#include <system_error>
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
+#include "core/unique_fd.h"
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
 #include "gloo/transport/tcp/context.h"
@@ -184,8 +189,26 @@ class GlooTransport : public Transport {
   bool aborted_ = false;
 };
 
+// Gloo would throw too, but leak its list of addresses, at every retry of a node that lost its own.
+void ThrowUnlessBindable(const std::string& host) {
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &first); error != 0) {
+    throw std::runtime_error(gai_strerror(error));
+  }
+  const std::shared_ptr<addrinfo> owner(first, freeaddrinfo);
+  int error = 0;
+  for (const addrinfo* next = first; next != nullptr; next = next->ai_next) {
+    const UniqueFd probe(socket(next->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (probe.valid() && bind(probe.get(), next->ai_addr, next->ai_addrlen) == 0) return;
+    error = errno;
+  }
+  throw std::system_error(error, std::generic_category());
+}
+
 // Its thread inherits the scheduling policy of the one that makes it.
 std::shared_ptr<gloo::transport::Device> NewDevice(const std::string& host, Traffic traffic) {
+  ThrowUnlessBindable(host);
   const auto make = [&] {
     const sched_param none = {};
     if (traffic == Traffic::kBulk) pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);

@@ -114,7 +114,7 @@ TEST(GlooTransportTest, AResetBeforeTheAcceptBreaksOnlyTheLink) {
 }
 
 TEST(GlooTransportTest, NamesTheFlagWhenItCannotListen) {
-  // An address that is reserved for documentation. Gloo only tries to bind it.
+  // An address that is reserved for documentation. Nothing is sent to it.
   EXPECT_THAT(GlooTransportFactory("192.0.2.1")(0, 2),
               Fails(absl::StatusCode::kUnavailable, "--advertise"));
 }

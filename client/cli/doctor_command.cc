@@ -87,6 +87,7 @@ absl::StatusOr<v1::Diagnosis> Examine(const ConnectOptions& connect) {
   v1::Diagnosis diagnosis;
   if (none_runs) {
     FERRY_ASSIGN_OR_RETURN(diagnosis, ExamineWithNewDaemon(connect));
+    cause += ". No daemon runs, so the other findings are of one started for this check";
   }
   AddFinding(diagnosis, is_local ? "socket" : "tcp",
              none_runs ? v1::Diagnosis::LEVEL_ABSENT : v1::Diagnosis::LEVEL_PROBLEM, cause);

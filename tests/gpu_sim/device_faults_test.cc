@@ -143,6 +143,7 @@ TEST(DoctorTest, ReportsAHealthyNode) {
                     "ok +cuda:1 +Simulated GPU, sm_80, 16 GiB, compute mode DEFAULT, GPU-01.*\n"
                     "ok +nccl +NCCL 2[0-9.]+\n"
                     "absent +flagcx +.*--flagcx_library"));
+  EXPECT_THAT(outcome.output, ContainsRegex("absent +socket +.*No daemon runs"));
 }
 
 TEST(DoctorTest, GivesARemedyForEachProblem) {

@@ -12,11 +12,13 @@ run_instrumented() (
 )
 
 sanitize() {
-  local status=0 reports=$root/.dev/sanitizer-reports venv options
+  local status=0 reports=$root/.dev/sanitizer-reports venv promtool reporting options
   rm -rf "$reports"
   mkdir -p "$reports"
   # Reports go to files, or those of a daemon that a test has killed or ignored would be missed.
-  options=(--test_env={A,UB,T}SAN_OPTIONS="log_path=$reports/report:print_stacktrace=1:external_symbolizer_path=/usr/bin/llvm-symbolizer-19"
+  reporting=log_path=$reports/report:print_stacktrace=1:external_symbolizer_path=/usr/bin/llvm-symbolizer-19
+  options=(--test_env={A,UB}SAN_OPTIONS="$reporting"
+    --test_env=TSAN_OPTIONS="$reporting:suppressions=$root/tests/tsan_suppressions.txt"
     --test_env=FERRY_TEST_SANITIZED=1 --keep_going --nocache_test_results)
 
   run_instrumented test --config=asan "${options[@]}" --build_tests_only --test_tag_filters=-python \
@@ -26,9 +28,10 @@ sanitize() {
   use_system_python
   require_cuda
   venv=$(environment test)
+  promtool=$(promtool)
   run_bazel test "${options[@]}" --test_env=FERRY_TEST_PYTHON="$venv/bin/python" \
-    --test_env=FERRY_TEST_DAEMON="$root/.dev/sanitized/ferryd" \
-    //tests/python:{package,reliability,weights}_test || status=1
+    --test_env=FERRY_TEST_PROMTOOL="$promtool" --test_env=FERRY_TEST_DAEMON="$root/.dev/sanitized/ferryd" \
+    //tests/python:{operating,package,reliability,weights}_test || status=1
   # Debian's gRPC and Gloo are not instrumented, so TSan would miss their locks.
   run_instrumented test --config=tsan "${options[@]}" --build_tests_only --test_tag_filters=tsan \
     --test_arg=--gtest_filter=-*Gloo*:LinksTest.* //server/... || status=1

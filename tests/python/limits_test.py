@@ -13,7 +13,7 @@ import pytest
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import MIB, PATIENCE, Job, eventually
+from harness import MIB, PATIENCE, SANITIZED, Job, eventually
 from wire import UINT8, Stub, message, refusal
 
 ASYNC = {"sync_op": False}
@@ -245,7 +245,15 @@ def test_running_out_of_descriptors_is_an_error_and_passes():
         job.assert_usable()
         for client in clients:
             client.close()
+        daemon.limit(resource.RLIMIT_NOFILE, 1024)
+        daemon.connect().close()
 
+
+@pytest.mark.skipif(SANITIZED, reason="UBSan calls a vptr invalid if it cannot open a pipe")
+def test_having_no_descriptor_at_all_is_an_error_and_passes():
+    with Fleet(2) as fleet, Job(fleet, [0, 1]) as job:
+        daemon = fleet[1]
+        job.assert_usable()
         daemon.limit(resource.RLIMIT_NOFILE, 3)
         with pytest.raises(ferry.OutOfMemory, match="ulimit -n"):
             job.clients[1].empty(8 * MIB, "uint8")

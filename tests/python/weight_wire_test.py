@@ -1,6 +1,7 @@
 """What crosses the network: each byte once, FP8, deltas, and checksums."""
 
 import ctypes
+import os
 import re
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def test_case_13_the_bytes_are_the_same_at_every_parcel_size(parcel):
             assert_same(as_torch(reader.fetch("m")), state)
 
 
-def test_case_13_a_large_tensor_takes_no_more_staging_than_a_small_one():
+def test_case_13_a_large_tensor_takes_no_more_staging_than_a_small_one(monkeypatch):
     def private_peak(pid):
         status = Path(f"/proc/{pid}/status").read_text()
         peak, shared = (
@@ -58,6 +59,9 @@ def test_case_13_a_large_tensor_takes_no_more_staging_than_a_small_one():
         )
         return (peak - shared) << 10
 
+    # ASan would hold on to freed memory and to stacks, which is no staging.
+    lean = "quarantine_size_mb=0:malloc_context_size=0:detect_stack_use_after_return=0"
+    monkeypatch.setenv("ASAN_OPTIONS", f"{os.environ.get('ASAN_OPTIONS', '')}:{lean}")
     state = {"q.weight": torch.randn(4096, 8192)}
     with ferry.LocalCluster(2, ["--threads=2"]) as cluster:
         trainer, reader = connect(cluster, 0), connect(cluster, 1)

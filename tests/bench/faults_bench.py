@@ -12,6 +12,7 @@ import numpy as np
 import tensorferry as ferry
 from daemons import Fleet
 from harness import MIB, eventually, frozen
+from network import Network
 
 PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -102,12 +103,31 @@ def one_round(fleet, trial):
     yield "the group shrinks", time.monotonic() - start
 
 
+@contextlib.contextmanager
+def partitioned(network):
+    network.cuts += [(0, 1), (1, 0)]
+    yield
+
+
+def time_a_partition():
+    with Network(2) as network:
+        with Fleet(2, hosts=[(host.address, host.launch) for host in network.hosts]) as fleet:
+            trial = Trial(fleet)
+            seconds = trial.time_to_fail(partitioned(network), mid_payload=True)
+            trial.peer.kill()
+            return seconds
+
+
 def main():
     times = {}
     for _ in range(5):
         with Fleet(2) as fleet:
             for name, seconds in one_round(fleet, Trial(fleet)):
                 times.setdefault(name, []).append(seconds * 1000)
+    if os.geteuid() == 0:
+        times["the network is cut"] = [time_a_partition() * 1000 for _ in range(5)]
+    else:
+        print("# left out: the partition, which needs root")
     print(f"# {'until the error, or until it works':50} {'median (ms)':>11} {'worst (ms)':>11}")
     for name, samples in times.items():
         print(f"  {name:50} {statistics.median(samples):11.0f} {max(samples):11.0f}")

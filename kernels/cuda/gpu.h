@@ -140,7 +140,7 @@ struct Driver {
 };
 
 // Opens libcuda.so.1 on first use, which can take seconds. Errors give the remedy: NotFound if
-// there is no driver, and Unavailable if it is of no use, or if this build has no CUDA.
+// there is no driver, and Unavailable if it is of no use, as it is to a build without CUDA.
 absl::StatusOr<const Driver*> LoadDriver();
 
 }  // namespace ferry::cuda

@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "core/text.h"
+#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {
@@ -50,13 +51,11 @@ std::vector<Advertised> OwnAddresses() {
 
 std::vector<std::string> LookUp(const std::string& host) {
   std::vector<std::string> ips;
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, &hints, &first) != 0) return ips;
-  for (const addrinfo* next = first; next != nullptr; next = next->ai_next) {
+  const absl::StatusOr<AddressList> list = ResolveHost(host);
+  if (!list.ok()) return ips;
+  for (const addrinfo* next = list->get(); next != nullptr; next = next->ai_next) {
     ips.push_back(TextOf(next->ai_addr));
   }
-  freeaddrinfo(first);
   return ips;
 }
 

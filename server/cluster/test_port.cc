@@ -13,6 +13,7 @@
 #include "core/text.h"
 #include "core/unique_fd.h"
 #include "server/runtime/descriptor_limit.h"
+#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {
@@ -20,13 +21,11 @@ namespace {
 // Makes a socket, and calls bind or connect with it.
 absl::StatusOr<UniqueFd> OpenSocket(const HostPort& address, decltype(&connect) use) {
   FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(1));
-  const addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(address.port);
-  if (getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found) != 0) {
+  const absl::StatusOr<AddressList> list = ResolveHost(address.host, address.port, AI_NUMERICHOST);
+  if (!list.ok()) {
     return absl::UnavailableError(Quote(address.host) + " is no address of that node");
   }
-  const std::shared_ptr<addrinfo> owner(found, freeaddrinfo);
+  const addrinfo* const found = list->get();
   UniqueFd fd(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (use(fd.get(), found->ai_addr, found->ai_addrlen) != 0 && errno != EINPROGRESS) {
     return ErrnoError(address.ToString());

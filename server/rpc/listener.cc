@@ -15,6 +15,7 @@
 #include "core/unix_socket.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/log.h"
+#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {
@@ -138,18 +139,16 @@ absl::StatusOr<Listener> Listener::OnUnix(const std::string& path, int type,
 }
 
 absl::StatusOr<Listener> Listener::OnTcp(const HostPort& address) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (const int error = getaddrinfo(address.host.c_str(), nullptr, &hints, &first); error != 0) {
+  const absl::StatusOr<AddressList> list = ResolveHost(address.host);
+  if (!list.ok()) {
     return absl::UnavailableError(
-        absl::StrFormat("%s; give a name or an address of this node", gai_strerror(error)));
+        absl::StrFormat("%s; give a name or an address of this node", list.status().message()));
   }
-  const std::shared_ptr<addrinfo> owner(first, freeaddrinfo);
   const auto state = std::make_shared<State>();
   std::set<std::string> seen;  // /etc/hosts may list one twice.
   absl::Status failure;
   int port = address.port;
-  for (const addrinfo* next = first; next != nullptr; next = next->ai_next) {
+  for (const addrinfo* next = list->get(); next != nullptr; next = next->ai_next) {
     if (!seen.emplace(reinterpret_cast<const char*>(next->ai_addr), next->ai_addrlen).second)
       continue;
     absl::StatusOr<UniqueFd> socket = ListenAt(*next, port);

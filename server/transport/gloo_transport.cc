@@ -2,7 +2,6 @@
 // aborted safely, and its rendezvous cannot be interrupted.
 #include "server/transport/gloo_transport.h"
 
-#include <netdb.h>
 #include <pthread.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -23,6 +22,7 @@
 #include "gloo/transport/tcp/device.h"
 #include "gloo/transport/tcp/pair.h"
 #include "server/runtime/descriptor_limit.h"
+#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {
@@ -191,14 +191,10 @@ class GlooTransport : public Transport {
 
 // Gloo would throw too, but leak its list of addresses, at every retry of a node that lost its own.
 void ThrowUnlessBindable(const std::string& host) {
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &first); error != 0) {
-    throw std::runtime_error(gai_strerror(error));
-  }
-  const std::shared_ptr<addrinfo> owner(first, freeaddrinfo);
+  const absl::StatusOr<AddressList> list = ResolveHost(host);
+  if (!list.ok()) throw std::runtime_error(std::string(list.status().message()));
   int error = 0;
-  for (const addrinfo* next = first; next != nullptr; next = next->ai_next) {
+  for (const addrinfo* next = list->get(); next != nullptr; next = next->ai_next) {
     const UniqueFd probe(socket(next->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     if (probe.valid() && bind(probe.get(), next->ai_addr, next->ai_addrlen) == 0) return;
     error = errno;

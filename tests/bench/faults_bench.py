@@ -110,12 +110,11 @@ def partitioned(network):
 
 
 def time_a_partition():
-    with Network(2) as network:
-        with Fleet(2, hosts=[(host.address, host.launch) for host in network.hosts]) as fleet:
-            trial = Trial(fleet)
-            seconds = trial.time_to_fail(partitioned(network), mid_payload=True)
-            trial.peer.kill()
-            return seconds
+    with Network(2) as network, Fleet(2, hosts=network.fleet_hosts) as fleet:
+        trial = Trial(fleet)
+        seconds = trial.time_to_fail(partitioned(network), mid_payload=True)
+        trial.peer.kill()
+        return seconds
 
 
 def main():

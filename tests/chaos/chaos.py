@@ -163,9 +163,8 @@ def main():
 
     start = time.monotonic()
     with Network(3) as network:
-        hosts = [(host.address, host.launch) for host in network.hosts]
         flags = f"--peer_timeout={PEER_TIMEOUT}s", "--memory_limit=256M", "--parcel_size=64K"
-        with Fleet(3, *flags, saves=True, hosts=hosts) as fleet:
+        with Fleet(3, *flags, saves=True, hosts=network.fleet_hosts) as fleet:
             with contextlib.closing(Chaos(fleet, network, options.seed)) as chaos:
                 chaos.run(options.faults)
                 assert not any(d.status()["weights"]["storage_problems"] for d in fleet)

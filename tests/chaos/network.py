@@ -74,6 +74,11 @@ class Network:
         for host in self.hosts:
             host.close()
 
+    @property
+    def fleet_hosts(self):
+        """As Fleet takes them."""
+        return [(host.address, host.launch) for host in self.hosts]
+
     def _run(self):
         cables, in_flight, order = [host.cable for host in self.hosts], [], itertools.count()
         while not self._closed:

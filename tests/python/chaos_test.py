@@ -21,8 +21,7 @@ def test_a_short_run_of_chaos():
 
 def test_a_partition_is_named_on_both_sides_and_only_one_goes_on():
     with Network(3) as network:
-        hosts = [(host.address, host.launch) for host in network.hosts]
-        with Fleet(3, "--peer_timeout=1s", hosts=hosts) as fleet:
+        with Fleet(3, "--peer_timeout=1s", hosts=network.fleet_hosts) as fleet:
             with Job(fleet, [1, 2]) as job, Job(fleet, [0, 1]) as bystanders:
                 network.cuts += [(1, 2), (2, 1)]
                 for other, error in zip([1, 0], job.errors(ferry.Group.barrier), strict=True):

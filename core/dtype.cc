@@ -31,6 +31,8 @@ constexpr auto kTraits = std::to_array<Traits>({
     {"float8_e5m2", 1},
     {"float8_e4m3fnuz", 1},
     {"float8_e5m2fnuz", 1},
+    {"float8_e8m0fnu", 1},
+    {"float4_e2m1fn_x2", 1},
 });
 
 constexpr auto kAll = [] {

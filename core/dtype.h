@@ -28,6 +28,8 @@ enum class DType {
   kFloat8E5M2,
   kFloat8E4M3FNUZ,
   kFloat8E5M2FNUZ,
+  kFloat8E8M0FNU,
+  kFloat4E2M1FNX2,  // An element is a byte with two values, as in PyTorch.
 };
 
 absl::Span<const DType> AllDTypes();
@@ -40,6 +42,11 @@ int64_t SizeOf(DType dtype);
 
 constexpr bool IsFloat8(DType dtype) {
   return dtype >= DType::kFloat8E4M3FN && dtype <= DType::kFloat8E5M2FNUZ;
+}
+
+// The microscaling formats' types, which are moved as they are and never converted.
+constexpr bool IsOpaque(DType dtype) {
+  return dtype == DType::kFloat8E8M0FNU || dtype == DType::kFloat4E2M1FNX2;
 }
 
 // The integers, and bool.

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "client/cpp/client.h"
+#include "client/cpp/packing.h"
 #include "client/cpp/stager.h"
 #include "client/cpp/state_dict.h"
 #include "client/cpp/wish.h"
@@ -47,18 +48,6 @@ class WeightSync {
   absl::StatusOr<Fetched> Fetch(const Client& client, const std::string& model,
                                 const FetchOptions& options);
   absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options);
-
-  // A state dict as a shard.
-  struct Packing {
-    struct Slot {
-      int entry;
-      int64_t offset;
-      DType dtype;
-    };
-    std::string packed_layout;
-    std::vector<Slot> slots;  // Tied entries have one.
-    int64_t size_bytes = 0;
-  };
 
  private:
   class Fetching;

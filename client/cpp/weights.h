@@ -33,6 +33,12 @@ struct Weight {
 };
 using StateDict = std::vector<Weight>;
 
+// The job that a process belongs to.
+struct LaunchId {
+  std::string name;        // The same on all its ranks. Empty if it is not known.
+  bool is_reused = false;  // The launcher keeps the name when it restarts the job.
+};
+
 struct PublishOptions {
   int64_t version = 0;  // A label. Versions are ordered by their commits.
   int rank = 0;
@@ -50,6 +56,11 @@ struct PublishOptions {
   std::string metadata;  // Python reads it as JSON.
   // For the other ranks.
   absl::Duration timeout = absl::Seconds(600);
+  // Stands in for `run`. Default: from the variables of torchrun, Slurm or MPI.
+  std::optional<LaunchId> launch;
+  // A one-off publish, which fences no run and fails while the model's trainer is connected. A
+  // `keep` of 0 then means the model's.
+  bool guest = false;
 };
 
 // The numbers are those of ferry.v1.Quantization.

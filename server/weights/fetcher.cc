@@ -8,18 +8,6 @@
 #include "server/weights/pages.h"
 
 namespace ferry::server {
-namespace {
-
-uint64_t KeyOf(const v1::Want& want, uint64_t layout_id, int node) {
-  uint64_t key = ChecksumOfValues<int>(
-      {node, want.dtype(), want.quantization(), want.use_layout_dtypes() ? 1 : 0}, layout_id);
-  for (const std::string& name : want.names()) key = ChecksumOfText(name, key);
-  for (const auto& [name, other] : want.tied_names())
-    key += ChecksumOfText(other, ChecksumOfText(name));
-  return ChecksumOfText(want.layout(), ~key);
-}
-
-}  // namespace
 
 absl::StatusOr<v1::Manifest> Fetcher::Find(const ModelName& name,
                                            const v1::VersionSelector& selector,
@@ -93,9 +81,12 @@ absl::StatusOr<Fetcher::Fetched> Fetcher::FetchVersion(Job job, const v1::Want& 
   const auto node = static_cast<int>(
       std::ranges::find(holders, services_.peers.cluster().self().id(), &v1::Member::id) -
       holders.begin());
-  job.plan_key = KeyOf(want, version->id, node);
-  FERRY_ASSIGN_OR_RETURN(
-      job.plan, plans_.Get(job.plan_key, [&] { return CopyPlan::Make(version, want, node); }));
+  const std::string& metadata = job.manifest.info().metadata();
+  job.plan_key = ChecksumOfValues<uint64_t>({version->id, static_cast<uint64_t>(node)},
+                                            Target::KeyOf(want, metadata));
+  FERRY_ASSIGN_OR_RETURN(job.plan, plans_.Get(job.plan_key, [&] {
+    return CopyPlan::Make(version, want, metadata, node);
+  }));
   const uint64_t target_id = job.plan->target.id;
   if (auto copy = copies_.Find(job.name, job.manifest.info().id(), target_id)) return Fetched{copy};
 

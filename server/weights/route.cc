@@ -195,9 +195,10 @@ class Router {
 }  // namespace
 
 absl::StatusOr<CopyPlan> CopyPlan::Make(std::shared_ptr<const VersionLayout> version,
-                                        const v1::Want& want, int node) {
+                                        const v1::Want& want, absl::string_view metadata,
+                                        int node) {
   CopyPlan plan = {std::move(version), node};
-  FERRY_ASSIGN_OR_RETURN(plan.target, Target::Resolve(want, *plan.version));
+  FERRY_ASSIGN_OR_RETURN(plan.target, Target::Resolve(want, *plan.version, metadata));
   plan.target.layout.ranks[0].node = node;
   FERRY_ASSIGN_OR_RETURN(TransferPlan planned,
                          PlanTransfer(plan.version->layout, plan.target.layout));

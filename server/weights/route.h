@@ -25,7 +25,7 @@ struct Leg {
 struct CopyPlan {
   // `node` is the reader's, as `version` numbers them.
   static absl::StatusOr<CopyPlan> Make(std::shared_ptr<const VersionLayout> version,
-                                       const v1::Want& want, int node);
+                                       const v1::Want& want, absl::string_view metadata, int node);
 
   std::shared_ptr<const VersionLayout> version;
   int node = 0;

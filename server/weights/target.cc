@@ -224,7 +224,17 @@ class Resolver {
 
 }  // namespace
 
-absl::StatusOr<Target> Target::Resolve(const v1::Want& want, const VersionLayout& version) {
+uint64_t Target::KeyOf(const v1::Want& want, absl::string_view /*metadata*/) {
+  uint64_t key =
+      ChecksumOfValues<int>({want.dtype(), want.quantization(), want.use_layout_dtypes() ? 1 : 0});
+  for (const std::string& name : want.names()) key = ChecksumOfText(name, key);
+  for (const auto& [name, other] : want.tied_names())
+    key += ChecksumOfText(other, ChecksumOfText(name));
+  return ChecksumOfText(want.layout(), ~key);
+}
+
+absl::StatusOr<Target> Target::Resolve(const v1::Want& want, const VersionLayout& version,
+                                       absl::string_view /*metadata*/) {
   if (!v1::Quantization_IsValid(want.quantization())) {
     return InvalidArgument("%d is no quantization; upgrade ferryd", want.quantization());
   }

@@ -12,7 +12,10 @@ namespace ferry::server {
 
 struct Target {
   // NotFound if the version lacks a tensor, and InvalidArgument for any other misfit.
-  static absl::StatusOr<Target> Resolve(const v1::Want& want, const VersionLayout& version);
+  static absl::StatusOr<Target> Resolve(const v1::Want& want, const VersionLayout& version,
+                                        absl::string_view metadata);
+  // Requests with the same key resolve alike against one layout. `metadata` is the version's.
+  static uint64_t KeyOf(const v1::Want& want, absl::string_view metadata);
 
   struct Buffer {
     int64_t offset = 0;

@@ -182,6 +182,10 @@ class Client {
   // Has the daemon make that copy meanwhile. It writes nothing to `into`, and needs no other rank.
   absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options = {}) const;
 
+  // Lists the tensors of the newest version, or of the newest with this label, and fetches none.
+  absl::StatusOr<VersionContents> Describe(const std::string& model,
+                                           std::optional<int64_t> version = std::nullopt) const;
+
   // Oldest first. With no name, those of all models in the namespace.
   absl::StatusOr<std::vector<v1::VersionInfo>> Versions(const std::string& model = "") const;
 

@@ -1,6 +1,7 @@
 #include "client/cpp/client.h"
 #include "client/cpp/weight_sync.h"
 #include "core/text.h"
+#include "plan/transfer_wire.h"
 
 namespace ferry {
 
@@ -15,6 +16,21 @@ absl::StatusOr<Fetched> Client::Fetch(const std::string& model, const FetchOptio
 
 absl::StatusOr<Task> Client::Prefetch(const std::string& model, const FetchOptions& options) const {
   return weights_->Prefetch(model, options);
+}
+
+absl::StatusOr<VersionContents> Client::Describe(const std::string& model,
+                                                 std::optional<int64_t> version) const {
+  FERRY_RETURN_IF_ERROR(CheckName("model name", model));
+  v1::Call call;
+  v1::FindVersionRequest& request = *call.mutable_find_version();
+  request.set_model(model);
+  request.set_describe(true);
+  if (version) request.mutable_selector()->set_version(*version);
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  const v1::FindVersionResponse& found = result.find_version();
+  FERRY_ASSIGN_OR_RETURN(Layout layout, FromProto(found.layout()));
+  return VersionContents{
+      found.version(), std::move(layout.tensors), {found.tied_to().begin(), found.tied_to().end()}};
 }
 
 absl::StatusOr<std::vector<v1::VersionInfo>> Client::Versions(const std::string& model) const {

@@ -95,6 +95,14 @@ struct FetchOptions {
   std::string refusal;
 };
 
+// What a version holds.
+struct VersionContents {
+  v1::VersionInfo info;
+  std::vector<TensorSpec> tensors;
+  // For each tensor: its own index, or that of an earlier one which it is tied to.
+  std::vector<int> tied_to;
+};
+
 // What Client::Fetch() has got. Its tensors never change, and it leases them from the daemon for as
 // long as it or any of them lives.
 class Fetched {

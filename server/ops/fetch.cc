@@ -1,4 +1,5 @@
 #include "core/wire.h"
+#include "plan/transfer_wire.h"
 #include "server/ops/blocking_op.h"
 #include "server/ops/ops.h"
 
@@ -34,10 +35,15 @@ absl::StatusOr<Op> FindVersion(const Caller& caller, v1::FindVersionRequest& req
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutOf(request));
   absl::StatusOr<Op> op = BlockingOp(
       caller,
-      [&fetcher = caller.node.weights.fetcher(), name, selector = request.selector(),
+      [&weights = caller.node.weights, name, request,
        &response](const std::stop_token& stop) -> absl::Status {
-        FERRY_ASSIGN_OR_RETURN(const v1::Manifest manifest, fetcher.Find(name, selector, stop));
+        FERRY_ASSIGN_OR_RETURN(const v1::Manifest manifest,
+                               weights.fetcher().Find(name, request.selector(), stop));
         *response.mutable_version() = manifest.info();
+        if (!request.describe()) return absl::OkStatus();
+        FERRY_ASSIGN_OR_RETURN(const auto version, weights.layouts().Of(manifest, stop));
+        *response.mutable_layout() = ToProto(Layout{version->layout.tensors});
+        response.mutable_tied_to()->Add(version->tied_to.begin(), version->tied_to.end());
         return absl::OkStatus();
       });
   if (op.ok()) op->timeout = timeout;

@@ -141,6 +141,7 @@ absl::Duration Server::RetireIfIdleFor(absl::Duration limit) {
 void Server::StartDraining() {
   for (const auto& endpoint : endpoints_) endpoint->ReportStopping();
   parts_->node().is_draining = true;
+  parts_->node().weights.shards().Drain();
 }
 
 bool Server::HasDrained() {
@@ -150,7 +151,8 @@ bool Server::HasDrained() {
   if (node.weights.IsBusy()) weights_last_busy_ = now;
   // Those may wait for a version for ever. A fetch that has found one keeps the weights busy.
   const auto ops_last_busy = node.op_log.LastBusy({"find_version", "fetch"});
-  return std::max(weights_last_busy_, ops_last_busy) + kQuiet < now;
+  return std::max(weights_last_busy_, ops_last_busy) + kQuiet < now &&
+         !node.weights.catalog().IsBusy();
 }
 
 absl::Status Server::BindUnix(const ServerOptions& options) {

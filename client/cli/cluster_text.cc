@@ -62,6 +62,7 @@ void PrintProblems(const Node& node, const std::string& own_version) {
   };
   if (!node.has_status()) return print(node.error());
   for (const std::string& problem : node.status().weights().storage_problems()) print(problem);
+  for (const std::string& failure : node.status().weights().publish_failures()) print(failure);
   for (const v1::NodeStatus::Gpu& gpu : node.status().gpus()) {
     if (!gpu.failure().empty()) print(gpu.failure());
   }

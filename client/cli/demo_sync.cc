@@ -63,11 +63,12 @@ void DemoSync::TakeStep() {
 
 absl::Status DemoSync::Publish() {
   if (!is_trainer_) return absl::OkStatus();
-  FERRY_ASSIGN_OR_RETURN(
-      const Task commit,
-      client_.Publish(
-          kModel, OwnPart(),
-          {.version = version_, .rank = rank_, .size = size_, .timeout = absl::Minutes(2)}));
+  FERRY_ASSIGN_OR_RETURN(const Task commit, client_.Publish(kModel, OwnPart(),
+                                                            {.version = version_,
+                                                             .rank = rank_,
+                                                             .size = size_,
+                                                             .run = "demo",
+                                                             .timeout = absl::Minutes(2)}));
   return commit.Wait();
 }
 

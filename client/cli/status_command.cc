@@ -34,6 +34,9 @@ void PrintNode(const v1::NodeStatus& status) {
   for (const std::string& problem : status.weights().storage_problems()) {
     absl::PrintF("disk     PROBLEM: %s\n", Printable(problem, 2000));
   }
+  for (const std::string& failure : status.weights().publish_failures()) {
+    absl::PrintF("publish  PROBLEM: %s\n", Printable(failure, 2000));
+  }
   for (const v1::NodeStatus::Gpu& gpu : status.gpus()) {
     absl::PrintF("gpu      %s: %s, %s%s\n", gpu.device(), gpu.model(), gpu.uuid(),
                  gpu.failure().empty() ? "" : ", FAILED: " + gpu.failure());

@@ -37,9 +37,14 @@ absl::StatusOr<std::vector<v1::VersionInfo>> Client::Versions(const std::string&
   FERRY_RETURN_IF_ERROR(CheckName("model name", model));
   v1::Call call;
   call.mutable_list_versions()->set_model(model);
-  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  return std::vector(result.list_versions().versions().begin(),
-                     result.list_versions().versions().end());
+  std::vector<v1::VersionInfo> versions;
+  do {
+    FERRY_ASSIGN_OR_RETURN(v1::Result result, connection_->Call(call));
+    v1::ListVersionsResponse& page = *result.mutable_list_versions();
+    std::ranges::move(*page.mutable_versions(), std::back_inserter(versions));
+    call.mutable_list_versions()->set_page_token(page.next_page_token());
+  } while (!call.list_versions().page_token().empty());
+  return versions;
 }
 
 absl::StatusOr<std::vector<v1::VersionInfo>> Client::Drop(const std::string& model,
@@ -48,9 +53,16 @@ absl::StatusOr<std::vector<v1::VersionInfo>> Client::Drop(const std::string& mod
   v1::Call call;
   call.mutable_drop_versions()->set_model(model);
   if (version) call.mutable_drop_versions()->set_version(*version);
+  // The answer has no room for the metadata of many large versions.
+  std::vector<v1::VersionInfo> listed = Versions(model).value_or(std::vector<v1::VersionInfo>());
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
-  return std::vector(result.drop_versions().versions().begin(),
-                     result.drop_versions().versions().end());
+  std::vector dropped(result.drop_versions().versions().begin(),
+                      result.drop_versions().versions().end());
+  for (v1::VersionInfo& info : dropped) {
+    const auto own = std::ranges::find(listed, info.id(), &v1::VersionInfo::id);
+    if (own != listed.end()) info.set_metadata(std::move(*own->mutable_metadata()));
+  }
+  return dropped;
 }
 
 }  // namespace ferry

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
@@ -19,41 +20,56 @@ constexpr absl::Duration kTransferTimeout = absl::Seconds(600);
 // Between two agreements of a group that waits for a version, in which it would miss a lost rank.
 constexpr absl::Duration kWaitingSpell = absl::Milliseconds(500);
 
+// For a rank that comes late, beyond the fetch's timeout. Past that the group ends, and a short
+// timeout is meant for the version.
+constexpr absl::Duration kArrivalGrace = absl::Seconds(5);
+
 // How a step has gone on one rank of a group.
 struct Report {
   int64_t code = 0;
   uint64_t serial = 0;
   uint64_t id = 0;
-  std::array<char, 488> message = {};
+  bool has_lost_bytes = false;
+  std::array<char, 487> message = {};
 };
 
-// Returns the id of the newest of the ranks' versions, or 0 if one has none yet. If one has an
-// error, all get that.
-absl::StatusOr<uint64_t> Agree(const Group& group, const absl::StatusOr<v1::VersionInfo>& outcome,
-                               std::optional<absl::Duration> timeout = std::nullopt) {
+// How it has gone on all. Only the text of `status` differs between the ranks.
+struct Agreement {
+  absl::Status status;
+  bool is_unavailable = false;  // Wherever it failed.
+  Report newest;                // With an id of 0 if some rank has no version yet.
+};
+
+Agreement Agree(const Group& group, const absl::StatusOr<v1::VersionInfo>& outcome,
+                std::optional<absl::Duration> timeout) {
   Report own = {outcome.status().raw_code()};
-  if (outcome.ok()) own = {0, outcome->serial(), outcome->id()};
+  if (outcome.ok())
+    own = {0, outcome->serial(), outcome->id(), !outcome->unavailable_reason().empty()};
   outcome.status().message().copy(own.message.data(), own.message.size() - 1);
   std::vector<Report> all(group.size());
   const auto as_array = [](Report* reports, int64_t count) {
     return Array{.data = reports, .shape = {count * int64_t{sizeof(Report)}}};
   };
-  FERRY_RETURN_IF_ERROR(
+  const absl::Status gathered =
       group.AllGather(as_array(all.data(), group.size()), as_array(&own, 1), {.timeout = timeout})
-          .status());
-  FERRY_RETURN_IF_ERROR(outcome.status());
+          .status();
+  if (!gathered.ok()) return {gathered};
   const auto failed = std::ranges::find_if(all, &Report::code);
   if (failed == all.end()) {
-    return std::ranges::count(all, 0, &Report::id) > 0
-               ? 0
-               : std::ranges::max(all, {}, &Report::serial).id;
+    if (std::ranges::count(all, 0, &Report::id) > 0) return {};
+    return {.newest = std::ranges::max(all, {}, &Report::serial)};
   }
+  const bool is_unavailable = std::ranges::all_of(all, [](const Report& report) {
+    return report.code == 0 || report.code == static_cast<int>(absl::StatusCode::kUnavailable);
+  });
+  if (!outcome.ok()) return {outcome.status(), is_unavailable};
   const auto rank = static_cast<int>(failed - all.begin());
   failed->message.back() = '\0';
-  return WithRanksAtFault(
-      {static_cast<absl::StatusCode>(failed->code),
-       absl::StrCat("rank ", rank, ": ", Printable(failed->message.data(), sizeof(Report)))},
-      {rank});
+  return {WithRanksAtFault({static_cast<absl::StatusCode>(failed->code),
+                            absl::StrCat("rank ", rank, ": ",
+                                         Printable(failed->message.data(), sizeof(Report)))},
+                           {rank}),
+          is_unavailable};
 }
 
 }  // namespace
@@ -87,25 +103,25 @@ class WeightSync::Fetching {
     return call;
   }
 
-  absl::StatusOr<v1::VersionInfo> Find(absl::Duration wait, bool whole = false) const {
-    v1::Call call;
-    v1::FindVersionRequest& request = *call.mutable_find_version();
-    request.set_model(model_);
-    *request.mutable_selector() = request_.selector();
-    *request.mutable_selector()->mutable_wait() = ToProto(wait);
-    request.mutable_selector()->set_whole(whole);
-    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
-    return result.find_version().version();
-  }
-
-  // The version is empty if there is none yet, and still time.
-  absl::StatusOr<v1::VersionInfo> FindForASpell(absl::Time deadline) const {
-    const absl::Duration left = std::max(deadline - absl::Now(), absl::ZeroDuration());
-    if (!options_.newer_than || left <= kWaitingSpell) return Find(left);
-    absl::StatusOr<v1::VersionInfo> found = Find(kWaitingSpell);
-    const bool may_come =
-        absl::IsDeadlineExceeded(found.status()) || absl::IsUnavailable(found.status());
-    return may_come ? v1::VersionInfo() : found;
+  // All the group's ranks bring the same version, or all fail.
+  absl::Status BringTogether(const Client& client, const absl::Status& prepared) {
+    const Group& group = *options_.group;
+    std::optional<absl::Duration> arrival;
+    if (options_.timeout > absl::ZeroDuration()) arrival = options_.timeout + kArrivalGrace;
+    FERRY_RETURN_IF_ERROR(
+        Agree(group, prepared.ok() ? absl::StatusOr<v1::VersionInfo>(v1::VersionInfo()) : prepared,
+              arrival)
+            .status);
+    for (bool whole = false;; whole = true) {
+      Agreement chosen;
+      while (chosen.status.ok() && chosen.newest.id == 0) chosen = AgreeOn(FindForASpell(whole));
+      FERRY_RETURN_IF_ERROR(chosen.status);
+      const Agreement brought = BringItOrAnother(client, chosen.newest);
+      // A group that waits for a version goes on waiting if the one that is there has lost bytes.
+      if (!brought.is_unavailable || !chosen.newest.has_lost_bytes || !options_.newer_than) {
+        return brought.status;
+      }
+    }
   }
 
   // With an id of 0, the daemon chooses.
@@ -113,6 +129,7 @@ class WeightSync::Fetching {
     v1::Call call = Call();
     call.mutable_fetch()->mutable_selector()->set_id(id);
     if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
+    *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
     conveyor_.reset();
     fetched_.bytes_.reset();
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
@@ -139,6 +156,57 @@ class WeightSync::Fetching {
   }
 
  private:
+  absl::Duration Left() const { return std::max(deadline_ - absl::Now(), absl::ZeroDuration()); }
+
+  // A rank waits for the others for as long as their own calls may take.
+  Agreement AgreeOn(const absl::StatusOr<v1::VersionInfo>& outcome) const {
+    return Agree(*options_.group, outcome, Left() + kTransferTimeout + kArrivalGrace);
+  }
+
+  absl::StatusOr<v1::VersionInfo> Find(absl::Duration wait, bool whole = false,
+                                       uint64_t older_than = 0) const {
+    v1::Call call;
+    v1::FindVersionRequest& request = *call.mutable_find_version();
+    request.set_model(model_);
+    *request.mutable_selector() = request_.selector();
+    *request.mutable_selector()->mutable_wait() = ToProto(wait);
+    request.mutable_selector()->set_whole(whole);
+    request.mutable_selector()->set_older_than(older_than);
+    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
+    return result.find_version().version();
+  }
+
+  // The version is empty if there is none yet, and still time.
+  absl::StatusOr<v1::VersionInfo> FindForASpell(bool whole) const {
+    const absl::Duration left = Left();
+    if (!options_.newer_than || left <= kWaitingSpell) return Find(left, whole);
+    absl::StatusOr<v1::VersionInfo> found = Find(kWaitingSpell, whole);
+    const bool may_come =
+        absl::IsDeadlineExceeded(found.status()) || absl::IsUnavailable(found.status());
+    return may_come ? v1::VersionInfo() : found;
+  }
+
+  // If some rank cannot have a version, all go on to the one that has replaced it, or else to the
+  // one before it.
+  Agreement BringItOrAnother(const Client& client, Report version) {
+    const Agreement first = AgreeOn(Bring(client, version.id));
+    std::set<uint64_t> tried;
+    uint64_t oldest = version.serial;
+    for (Agreement brought = first; !brought.status.ok();
+         brought = AgreeOn(Bring(client, version.id))) {
+      if (!brought.is_unavailable) return version.serial > oldest ? brought : first;
+      tried.insert(version.id);
+      oldest = std::min(oldest, version.serial);
+      Agreement next = AgreeOn(Find(absl::ZeroDuration()));
+      if (!next.status.ok() || tried.contains(next.newest.id)) {
+        next = AgreeOn(Find(absl::ZeroDuration(), /*whole=*/false, oldest));
+      }
+      if (!next.status.ok()) return first;
+      version = next.newest;
+    }
+    return {};
+  }
+
   absl::Status MoveToDevice(const Client& client) {
     if (options_.device == "cpu") return absl::OkStatus();
     FERRY_ASSIGN_OR_RETURN(const Tensor moved, client.Empty(fetched_.bytes_->shape(), DType::kUInt8,
@@ -200,6 +268,7 @@ class WeightSync::Fetching {
   Connection& connection_;
   const std::string& model_;
   const FetchOptions& options_;
+  const absl::Time deadline_ = absl::Now() + options_.timeout;
   v1::FetchRequest request_;
   std::shared_ptr<const Wish> wish_;
   Fetched fetched_;
@@ -210,27 +279,13 @@ absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::strin
                                           const FetchOptions& options) {
   Fetching fetching(*this, model, options);
   const absl::Status prepared = fetching.Prepare();
-  if (!options.group) {
+  if (options.group) {
+    FERRY_RETURN_IF_ERROR(fetching.BringTogether(client, prepared));
+  } else {
     FERRY_RETURN_IF_ERROR(prepared);
     FERRY_RETURN_IF_ERROR(fetching.Bring(client, 0).status());
-    return std::move(fetching).Finish();
   }
-
-  const Group& group = *options.group;
-  uint64_t id = 0;
-  for (const absl::Time deadline = absl::Now() + options.timeout; id == 0;) {
-    FERRY_ASSIGN_OR_RETURN(
-        id, Agree(group, prepared.ok() ? fetching.FindForASpell(deadline) : prepared));
-  }
-  while (true) {
-    const absl::Status brought =
-        Agree(group, fetching.Bring(client, id), kTransferTimeout).status();
-    if (brought.ok()) return std::move(fetching).Finish();
-    // The version may have been retired, or lost, since it was chosen. Every rank comes this way,
-    // since one cannot tell whether another's error is of that kind.
-    const auto other = Agree(group, fetching.Find(absl::ZeroDuration(), /*whole=*/true));
-    if (!other.ok() || std::exchange(id, *other) == *other) return brought;
-  }
+  return std::move(fetching).Finish();
 }
 
 absl::StatusOr<Task> WeightSync::Prefetch(const std::string& model, const FetchOptions& options) {

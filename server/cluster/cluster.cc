@@ -12,7 +12,6 @@ namespace ferry::server {
 namespace {
 
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
-constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);  // Five retries.
 
 v1::Member NewMember(const std::string& name) {
   v1::Member member;

@@ -15,6 +15,9 @@
 
 namespace ferry::server {
 
+// For members to find a coordinator that has restarted: five of their retries.
+inline constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);
+
 struct ClusterOptions {
   std::string node_name;
   // The coordinator. If empty, or if it turns out to be our own address, that is us.
@@ -50,7 +53,7 @@ class Cluster {
   // On a member: how its last try to join went.
   absl::Status join_outcome();
   // A coordinator that is known to have had a predecessor gives the members a moment to tell it
-  // what they have. It forms and commits nothing before this time.
+  // what they have. It forms no group before this time.
   EventLoop::Clock::time_point settled_at() const;
   void NoteRestart() { has_restarted_ = true; }
   int64_t directory_size() { return directory_.size(); }

@@ -11,11 +11,16 @@ absl::Status StoppedError() { return absl::UnavailableError("it shut down"); }
 }  // namespace
 
 void Liveness::Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost) {
+  WatchClosely(member, watcher,
+               [on_lost = std::move(on_lost)](const Loss& loss) mutable { on_lost(loss.cause); });
+}
+
+void Liveness::WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss on_loss) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   if (stopped_) return;
   if (!watched_.contains(member.id())) after.Add([&] { Poll(member); });
-  watched_[member.id()][watcher] = std::move(on_lost);
+  watched_[member.id()][watcher] = std::move(on_loss);
 }
 
 void Liveness::Unwatch(uint64_t member_id, uint64_t watcher) {
@@ -36,18 +41,17 @@ void Liveness::Ask(const v1::Member& member, absl::Duration hold, Done done) {
 }
 
 void Liveness::Poll(const v1::Member& member) {
-  const auto too_late = EventLoop::Clock::now() + absl::ToChronoNanoseconds(peer_timeout_ * 1.25);
-  Linger(member, [this, member, too_late](const absl::Status& status) {
+  Linger(member, [this, member, start = EventLoop::Clock::now()](const absl::Status& status) {
+    const absl::Duration took = absl::FromChrono(EventLoop::Clock::now() - start);
     // A call that has long outlasted its deadline shows only that we were frozen ourselves.
-    const bool may_live = status.ok() || EventLoop::Clock::now() > too_late;
+    const bool may_live = status.ok() || took > peer_timeout_ * 1.25;
     Deferred after;
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
     auto& watchers = watched_.at(member.id());
     if (may_live && !watchers.empty()) return after.Add([this, member] { Poll(member); });
-    for (auto& [watcher, on_lost] : watchers) {
-      after.Reply(std::move(on_lost), std::string(status.message()));
-    }
+    const Loss loss = {std::string(status.message()), took > peer_timeout_ * 0.75};
+    for (auto& [watcher, on_loss] : watchers) after.Reply(std::move(on_loss), loss);
     watched_.erase(member.id());
   });
 }

@@ -23,6 +23,13 @@ class Liveness {
   // Calls `on_lost` at most once, perhaps before it returns, and perhaps just after Unwatch().
   // `watcher` is any number that is the caller's alone.
   void Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost);
+  // The same, for one that must know whether the member can come back with what it had in memory.
+  struct Loss {
+    std::string cause;
+    bool fell_silent = false;  // It is frozen or cut off, for all that can be told.
+  };
+  using OnLoss = absl::AnyInvocable<void(const Loss&)>;
+  void WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss on_loss);
   void Unwatch(uint64_t member_id, uint64_t watcher);
 
   // Whether `member` answers at its address right now.
@@ -52,7 +59,7 @@ class Liveness {
 
   std::mutex mutex_;
   // By member, then by watcher. A member is here for as long as a call to it is open.
-  std::map<uint64_t, std::map<uint64_t, OnLost>> watched_;
+  std::map<uint64_t, std::map<uint64_t, OnLoss>> watched_;
   std::map<uint64_t, PeerReply> held_;
   uint64_t held_count_ = 0;
   bool stopped_ = false;

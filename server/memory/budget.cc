@@ -10,7 +10,8 @@ absl::StatusOr<Budget::Charge> Budget::Reserve(int64_t bytes, Evict evict) {
     do {
       reclaim_();
       if (TryReserve(bytes)) return Charge(this, bytes);
-    } while (evict == Evict::kIfNeeded && evict_ && evict_());
+    } while (evict == Evict::kIfNeeded && evictor_.evict_one &&
+             bytes <= limit_ - reserved_ + evictor_.evictable_bytes() && evictor_.evict_one());
   }
   return absl::ResourceExhaustedError(
       absl::StrFormat("no room for %s in %s, where %s of %s is taken; %s", FormatSize(bytes), name_,

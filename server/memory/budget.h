@@ -44,10 +44,15 @@ class Budget {
         remedy_(std::move(remedy)),
         reclaim_(std::move(reclaim)) {}
 
-  // Before any use. `evict` gives up one thing that would be costly to get back, or returns false.
-  void EvictWith(std::function<bool()> evict) { evict_ = std::move(evict); }
+  // Things that can go, but would be costly to get back.
+  struct Evictor {
+    std::function<int64_t()> evictable_bytes;
+    std::function<bool()> evict_one;  // False if there is none.
+  };
+  // Before any use.
+  void EvictWith(Evictor evictor) { evictor_ = std::move(evictor); }
 
-  // ResourceExhausted if the bytes do not fit, even after reclaiming.
+  // ResourceExhausted if the bytes do not fit, even after reclaiming. Nothing is evicted then.
   enum class Evict { kIfNeeded, kNever };
   absl::StatusOr<Charge> Reserve(int64_t bytes, Evict evict = Evict::kIfNeeded);
 
@@ -72,7 +77,7 @@ class Budget {
   const std::string name_;
   const std::string remedy_;
   const std::function<void()> reclaim_;
-  std::function<bool()> evict_;
+  Evictor evictor_;
   std::atomic<int64_t> reserved_ = 0;
 };
 

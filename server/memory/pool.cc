@@ -36,12 +36,13 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   // Unlocked, because the budget may reclaim from this very pool. Shared arenas grow with their
   // total, unless the budget has room only for the block itself.
   const int64_t roomy = std::clamp(shared_bytes_ / 2, kSmallestSharedArena, kLargestSharedArena);
-  absl::StatusOr<Entry> entry = NewEntry(shared ? std::max(roomy, block_size) : block_size, shared);
+  absl::StatusOr<Entry> entry =
+      NewEntry(shared ? std::max(roomy, block_size) : block_size, shared, Budget::Evict::kNever);
   if (!entry.ok()) {
     // Empty arenas, of any client, also hold descriptors and a GPU's memory.
     Trim();
     budget_.Reclaim();
-    entry = NewEntry(block_size, shared);
+    entry = NewEntry(block_size, shared, Budget::Evict::kIfNeeded);
   }
   FERRY_RETURN_IF_ERROR(entry.status());
 
@@ -53,9 +54,9 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   return HandOut({id, 0}, block_size, bytes);
 }
 
-absl::StatusOr<Pool::Entry> Pool::NewEntry(int64_t size, bool shared) {
+absl::StatusOr<Pool::Entry> Pool::NewEntry(int64_t size, bool shared, Budget::Evict evict) {
   Entry entry = {.size = RoundUp(size, device_.granularity()), .shared = shared};
-  FERRY_ASSIGN_OR_RETURN(entry.charge, budget_.Reserve(entry.size));
+  FERRY_ASSIGN_OR_RETURN(entry.charge, budget_.Reserve(entry.size, evict));
   FERRY_ASSIGN_OR_RETURN(entry.arena, device_.Allocate(entry.size, protection_));
   return entry;
 }

@@ -74,7 +74,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
   using Entries = std::map<uint64_t, Entry>;
 
-  absl::StatusOr<Entry> NewEntry(int64_t size, bool shared);
+  absl::StatusOr<Entry> NewEntry(int64_t size, bool shared, Budget::Evict evict);
   FreeList& FreeListOf(bool shared) { return shared ? shared_ranges_ : whole_arenas_; }
   std::shared_ptr<Storage> HandOut(FreeList::Place place, int64_t block_size, int64_t bytes);
   void Release(FreeList::Place place, int64_t block_size, int64_t bytes);

@@ -10,21 +10,29 @@
 
 namespace ferry::server {
 
-// An op that runs on a thread of its own, which may block. An interruption requests its stop.
-inline absl::StatusOr<Op> BlockingOp(
-    const Caller& caller, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
+// An op whose `start` must not block. An interruption requests its stop.
+inline absl::StatusOr<Op> StoppableOp(
+    const Caller& caller, absl::AnyInvocable<void(const std::stop_token&, Done)> start) {
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> quota, caller.client->weights_calls().Take());
   const std::stop_source stop;
-  return Op{
-      .stream = StreamId::kNone,
-      .held = {std::move(quota)},
-      .start =
-          [&node = caller.node, stop, work = std::move(work)](const Launcher&, Done done) mutable {
-            node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
-              done(std::exchange(work, nullptr)(stop.get_token()));
-            });
-          },
-      .interrupt = [stop](const absl::Status&) { stop.request_stop(); }};
+  return Op{.stream = StreamId::kNone,
+            .held = {std::move(quota)},
+            .start =
+                [stop, start = std::move(start)](const Launcher&, Done done) mutable {
+                  std::exchange(start, nullptr)(stop.get_token(), std::move(done));
+                },
+            .interrupt = [stop](const absl::Status&) { stop.request_stop(); }};
+}
+
+// The same for `work` that runs on a thread of its own, and may block.
+inline absl::StatusOr<Op> BlockingOp(
+    const Caller& caller, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
+  return StoppableOp(caller, [&node = caller.node, work = std::move(work)](
+                                 const std::stop_token& stop, Done done) mutable {
+    node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
+      done(std::exchange(work, nullptr)(stop));
+    });
+  });
 }
 
 inline absl::StatusOr<ModelName> NameModel(const Caller& caller, const std::string& model) {

@@ -8,8 +8,8 @@ namespace {
 
 template <typename Request>
 absl::StatusOr<absl::Duration> TimeoutOf(const Request& request) {
-  if (request.task().has_timeout()) return FromProto(request.task().timeout());
   FERRY_ASSIGN_OR_RETURN(const absl::Duration wait, FromProto(request.selector().wait()));
+  if (request.task().has_timeout()) return FromProto(request.task().timeout());
   return wait + kDefaultTimeout;
 }
 
@@ -18,13 +18,43 @@ void AskCatalog(const Caller& caller, const ModelName& name, v1::CatalogRequest 
                 Reply<Response> reply) {
   // The coordinator may itself wait that long for a silent daemon.
   caller.node.weights.peers().CallCoordinator(
-      name.WriteTo(request), 3 * caller.node.cluster.peer_timeout(),
+      ForCatalog(name.WriteTo(request)), 3 * caller.node.cluster.peer_timeout(),
       [reply = std::move(reply)](absl::StatusOr<v1::WeightsResponse> answer) mutable {
         if (!answer.ok()) return reply(answer.status());
         Response response;
         *response.mutable_versions() = std::move(*answer->mutable_versions());
+        if constexpr (std::is_same_v<Response, v1::ListVersionsResponse>) {
+          response.set_next_page_token(answer->next_page_token());
+        }
         reply(std::move(response));
       });
+}
+
+absl::Status Describe(const Caller& caller, const v1::Found& found, const std::stop_token& stop,
+                      v1::FindVersionResponse& response) {
+  FERRY_ASSIGN_OR_RETURN(const auto version, caller.node.weights.layouts().Of(found, stop));
+  *response.mutable_layout() = ToProto(Layout{version->layout.tensors});
+  response.mutable_tied_to()->Add(version->tied_to.begin(), version->tied_to.end());
+  return absl::OkStatus();
+}
+
+absl::Status HandOver(const Caller& caller, absl::StatusOr<Fetcher::Fetched> fetched,
+                      bool is_prefetch, v1::FetchResponse& response) {
+  FERRY_RETURN_IF_ERROR(fetched.status());
+  const CopyCache::Pointer copy = std::move(fetched->copy);
+  caller.client->NoteFetch(copy->name.model);
+  *response.mutable_version() = fetched->info;
+  response.set_received_bytes(fetched->received_bytes);
+  if (is_prefetch) return absl::OkStatus();
+  if (std::ssize(copy->target->contents) > kMaxMessageBytes - kMiB) {
+    return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
+                           FormatSize(kMaxMessageBytes - kMiB));
+  }
+  response.set_packed_layout(copy->target->contents);
+  const Tensor bytes = {
+      .shape = {copy->storage->size}, .storage = copy->storage, .read_only = true};
+  FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, bytes));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -32,19 +62,18 @@ void AskCatalog(const Caller& caller, const ModelName& name, v1::CatalogRequest 
 absl::StatusOr<Op> FindVersion(const Caller& caller, v1::FindVersionRequest& request,
                                v1::FindVersionResponse& response) {
   FERRY_ASSIGN_OR_RETURN(const ModelName name, CheckWeightsCall(caller, request));
+  FERRY_RETURN_IF_ERROR(VersionSearch::Check(request.selector()));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutOf(request));
-  absl::StatusOr<Op> op = BlockingOp(
-      caller,
-      [&weights = caller.node.weights, name, request,
-       &response](const std::stop_token& stop) -> absl::Status {
-        FERRY_ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                               weights.fetcher().Find(name, request.selector(), stop));
-        *response.mutable_version() = manifest.info();
-        if (!request.describe()) return absl::OkStatus();
-        FERRY_ASSIGN_OR_RETURN(const auto version, weights.layouts().Of(manifest, stop));
-        *response.mutable_layout() = ToProto(Layout{version->layout.tensors});
-        response.mutable_tied_to()->Add(version->tied_to.begin(), version->tied_to.end());
-        return absl::OkStatus();
+  absl::StatusOr<Op> op = StoppableOp(
+      caller, [caller, name, request, &response](const std::stop_token& stop, Done done) {
+        caller.node.weights.fetcher().Find(
+            name, request.selector(), stop,
+            [caller, stop, describe = request.describe(), &response,
+             done = std::move(done)](const absl::StatusOr<v1::Found>& found) mutable {
+              if (!found.ok()) return done(found.status());
+              *response.mutable_version() = found->manifest().info();
+              done(describe ? Describe(caller, *found, stop, response) : absl::OkStatus());
+            });
       });
   if (op.ok()) op->timeout = timeout;
   return op;
@@ -53,31 +82,20 @@ absl::StatusOr<Op> FindVersion(const Caller& caller, v1::FindVersionRequest& req
 absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
                          v1::FetchResponse& response) {
   FERRY_ASSIGN_OR_RETURN(const ModelName name, CheckWeightsCall(caller, request));
+  FERRY_RETURN_IF_ERROR(VersionSearch::Check(request.selector()));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutOf(request));
   v1::FetchRequest own;
   own.mutable_want()->Swap(request.mutable_want());
   own.MergeFrom(request);
-  absl::StatusOr<Op> op = BlockingOp(
-      caller,
-      [caller, name, timeout, own = std::move(own),
-       &response](const std::stop_token& stop) -> absl::Status {
-        FERRY_ASSIGN_OR_RETURN(
-            const Fetcher::Fetched fetched,
-            caller.node.weights.fetcher().Fetch(name, own.selector(), own.want(), timeout, stop));
-        caller.client->NoteFetch(name.model);
-        const Copy& copy = *fetched.copy;
-        *response.mutable_version() = copy.manifest.info();
-        response.set_received_bytes(fetched.received_bytes);
-        if (own.prefetch()) return absl::OkStatus();
-        if (std::ssize(copy.target().contents) > kMaxMessageBytes - kMiB) {
-          return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
-                                 FormatSize(kMaxMessageBytes - kMiB));
-        }
-        response.set_packed_layout(copy.target().contents);
-        const Tensor bytes = {
-            .shape = {copy.storage->size}, .storage = copy.storage, .read_only = true};
-        FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, bytes));
-        return absl::OkStatus();
+  absl::StatusOr<Op> op =
+      StoppableOp(caller, [caller, name, timeout, own = std::move(own), &response](
+                              const std::stop_token& stop, Done done) mutable {
+        caller.node.weights.fetcher().Fetch(
+            name, own.selector(), std::move(*own.mutable_want()), timeout, stop,
+            [caller, is_prefetch = own.prefetch(), &response,
+             done = std::move(done)](absl::StatusOr<Fetcher::Fetched> fetched) mutable {
+              done(HandOver(caller, std::move(fetched), is_prefetch, response));
+            });
       });
   if (op.ok()) op->timeout = timeout;
   return op;
@@ -88,7 +106,7 @@ void ListVersions(const Caller& caller, const v1::ListVersionsRequest& request,
   if (absl::Status named = CheckName("model name", request.model()); !named.ok())
     return reply(named);
   v1::CatalogRequest asked;
-  asked.mutable_list();
+  *asked.mutable_list() = request;
   AskCatalog(caller, {caller.client->options().name_space, request.model()}, asked,
              std::move(reply));
 }

@@ -7,7 +7,7 @@ namespace ferry::server::ops {
 namespace {
 
 absl::StatusOr<int> CheckKeep(int keep) {
-  if (keep >= 0 && keep <= kMaxKeptVersions) return keep == 0 ? 2 : keep;
+  if (keep >= 0 && keep <= kMaxKeptVersions) return keep == 0 ? kDefaultKeep : keep;
   return InvalidArgument("keep is %d; give 1 to %d", keep, kMaxKeptVersions);
 }
 
@@ -19,10 +19,17 @@ absl::Status CheckRank(int rank, int rank_count) {
   return InvalidArgument("the rank is %d; give 0 to %d", rank, rank_count - 1);
 }
 
-absl::StatusOr<v1::ShardOffer> OfferOf(const v1::PublishRequest& request) {
+absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRequest& request) {
   FERRY_RETURN_IF_ERROR(CheckRank(request.rank(), request.rank_count()));
   FERRY_RETURN_IF_ERROR(CheckName("run", request.run()));
   FERRY_RETURN_IF_ERROR(CheckName("launch", request.launch()));
+  if (request.rank_count() > 1 && request.run().empty() &&
+      (request.launch().empty() || request.guest())) {
+    return InvalidArgument(
+        "nothing tells these %d ranks from another job's; give run= a name that is new for each "
+        "launch, and the same on all ranks",
+        request.rank_count());
+  }
   FERRY_ASSIGN_OR_RETURN(const int keep, CheckKeep(request.keep()));
   if (std::ssize(request.metadata()) > kMaxMetadataBytes) {
     return InvalidArgument("the metadata has %d bytes, and the limit is %s; publish it as a tensor",
@@ -38,7 +45,10 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const v1::PublishRequest& request) {
   offer.set_rank_count(request.rank_count());
   offer.set_run(request.run());
   offer.set_launch(request.launch());
-  offer.set_keep(keep);
+  offer.set_keep(request.guest() ? request.keep() : keep);
+  offer.set_guest(request.guest());
+  offer.set_publisher_id(client.id());
+  if (request.has_process_age()) *offer.mutable_process_age() = request.process_age();
   offer.set_metadata(request.metadata());
   *offer.mutable_timeout() = ToProto(timeout);
   return offer;
@@ -122,7 +132,7 @@ absl::StatusOr<Op> ReserveShard(const Caller& caller, v1::ReserveShardRequest& r
 absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
                            v1::PublishResponse& response) {
   FERRY_RETURN_IF_ERROR(CheckWeightsCall(caller, request).status());
-  FERRY_ASSIGN_OR_RETURN(const v1::ShardOffer offer, OfferOf(request));
+  FERRY_ASSIGN_OR_RETURN(const v1::ShardOffer offer, OfferOf(*caller.client, request));
   FERRY_ASSIGN_OR_RETURN(const Tensor tensor, caller.client->tensors().Find(request.tensor_id()));
   if (tensor.read_only) return ReadOnlyError();
 

@@ -42,6 +42,8 @@ absl::Status CheckRoomForConnection(int fd) {
                       limit));
 }
 
+int MostIdleArenas() { return std::min(DescriptorLimit(), kMostMappings) / 8; }
+
 int MostTcpConnections() { return std::min(DescriptorLimit(), kMostMappings) / 4; }
 
 }  // namespace ferry::server

@@ -12,6 +12,9 @@ absl::Status CheckDescriptorsToSpare(int count);
 // are here already need those, and so do calls to other daemons.
 absl::Status CheckRoomForConnection(int fd);
 
+// For the arenas of cached copies that no one is using.
+int MostIdleArenas();
+
 // Anyone may open these, token or not.
 int MostTcpConnections();
 

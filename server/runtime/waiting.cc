@@ -30,15 +30,4 @@ absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token
   return all.Await({});
 }
 
-absl::StatusOr<std::shared_ptr<void>> Gate::Enter(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  if (!freed_.wait(lock, stop, [this] { return free_ > 0; })) return StoppedWaitingError();
-  --free_;
-  return std::shared_ptr<void>(this, [](Gate* gate) {
-    const std::lock_guard relock(gate->mutex_);
-    ++gate->free_;
-    gate->freed_.notify_all();
-  });
-}
-
 }  // namespace ferry::server

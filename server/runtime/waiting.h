@@ -64,18 +64,4 @@ absl::Status Pause(absl::Duration time, const std::stop_token& stop);
 absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token& stop,
                          absl::FunctionRef<absl::Status(int, const std::stop_token&)> work);
 
-// Lets a number of threads in at a time.
-class Gate {
- public:
-  explicit Gate(int places) : free_(places) {}
-
-  // The place is taken for as long as the result lives, which this must outlast.
-  absl::StatusOr<std::shared_ptr<void>> Enter(const std::stop_token& stop);
-
- private:
-  std::mutex mutex_;
-  std::condition_variable_any freed_;
-  int free_;
-};
-
 }  // namespace ferry::server

@@ -10,7 +10,7 @@
 
 namespace ferry::server {
 
-absl::StatusOr<std::vector<v1::StoredVersion>> Archive::Open(const std::string& state_dir) {
+absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
   std::error_code error;
   std::filesystem::create_directories(state_dir, error);
   UniqueFd lock(open(state_dir.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -28,14 +28,22 @@ absl::StatusOr<std::vector<v1::StoredVersion>> Archive::Open(const std::string& 
   pool_->Close();  // No one would reuse its arenas.
 
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListVersionFolders(state_dir));
-  std::vector<v1::StoredVersion> found;
+  Contents found;
+  if (absl::StatusOr<v1::StoredDrops> drops = ReadDrops(state_dir); drops.ok()) {
+    found.drops = *std::move(drops);
+  } else {
+    unreadable_drops_ = drops.status();
+    NoteProblem(absl::StrFormat("%s; until it is restored or removed, drops are not recorded here",
+                                drops.status().message()),
+                "file_damaged");
+  }
   for (const std::string& path : paths) {
     absl::StatusOr<VersionFolder> folder = VersionFolder::Open(path, layouts_);
     if (!folder.ok()) {
       NoteDamage(path, folder.status()).IgnoreError();
       continue;
     }
-    const v1::StoredVersion& stored = found.emplace_back(folder->stored);
+    const v1::StoredVersion& stored = found.versions.emplace_back(folder->stored);
     const std::lock_guard guard(mutex_);
     Index(stored);
     entries_[stored.id()].folder = std::make_shared<VersionFolder>(*std::move(folder));
@@ -46,6 +54,7 @@ absl::StatusOr<std::vector<v1::StoredVersion>> Archive::Open(const std::string& 
       for (const auto& [rank, layout] : folder->layouts) {
         if (!Read(*folder, rank, nullptr, stop).ok()) return;
       }
+      hooks_.on_verified(folder->stored.id(), absl::OkStatus());
     });
   }
   return found;
@@ -69,12 +78,6 @@ std::optional<Archive::Entry> Archive::Forget(uint64_t version_id) {
 
 void Archive::Save(v1::StoredVersion stored, VersionFolder::Shards shards) {
   const std::lock_guard lock(mutex_);
-  if (const auto known = entries_.find(stored.id()); known != entries_.end()) {
-    if (known->second.folder == nullptr) return;  // That write will report.
-    return blocking_.Run([this, name = known->second.name, id = stored.id()] {
-      report_(name, id, absl::OkStatus());
-    });
-  }
   Index(stored);
   Entry& entry = entries_[stored.id()];
   entry.in_memory = shards;
@@ -89,6 +92,12 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
     for (const auto& [rank, shard] : shards) pins.Add(rank, shard, nullptr);
     return VersionFolder::Write(state_dir_, stored, std::exchange(shards, {}), stop.get_token());
   }();
+  if (const absl::Status read =
+          folder.ok() ? folder->ReadBack(layouts_, stop.get_token()) : absl::OkStatus();
+      !read.ok()) {
+    folder->Remove().IgnoreError();
+    folder = read;
+  }
   if (absl::IsCancelled(folder.status())) {
     folder = absl::ResourceExhaustedError(
         "a later publish needed its memory first; raise --memory_limit, or use a faster disk");
@@ -118,18 +127,7 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
     }
   }
   if (!outcome.ok()) Forget(stored.id());
-  report_(name, stored.id(), outcome);
-}
-
-bool Archive::HasWritten(uint64_t version_id) {
-  const std::lock_guard lock(mutex_);
-  const auto entry = entries_.find(version_id);
-  return entry != entries_.end() && entry->second.folder != nullptr;
-}
-
-bool Archive::HasOrIsWriting(uint64_t version_id) {
-  const std::lock_guard lock(mutex_);
-  return entries_.contains(version_id);
+  hooks_.on_saved(stored.id(), outcome);
 }
 
 bool Archive::IsWriting() {
@@ -171,7 +169,7 @@ absl::Status Archive::Read(const VersionFolder& folder, int rank, std::byte* sha
   if (read.ok() || stop.stop_requested() || absl::IsResourceExhausted(read)) return read;
   const absl::Status damage = NoteDamage(folder.path, read);
   Forget(folder.stored.id());
-  report_(ModelName::Of(folder.stored), folder.stored.id(), damage);
+  hooks_.on_verified(folder.stored.id(), damage);
   return damage;
 }
 
@@ -182,11 +180,14 @@ absl::Status Archive::NoteDamage(const std::string& path, const absl::Status& fi
           ? std::string(finding.message())
           : absl::StrFormat("the version in %s is damaged, and is not served (%s); remove it",
                             Quote(path), finding.message());
-  const std::lock_guard lock(mutex_);
-  if (std::ranges::count(damage_, text) == 0) {
-    Log(Severity::kError, damage_.emplace_back(text), {{"event", "file_damaged"}});
-  }
+  NoteProblem(text, "file_damaged");
   return absl::UnavailableError(text);
+}
+
+void Archive::NoteProblem(const std::string& text, absl::string_view event) {
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::count(problems_, text) > 0) return;
+  Log(Severity::kError, problems_.emplace_back(text), {{"event", event}});
 }
 
 VersionFolder::Shards Archive::Unload(uint64_t version_id) {
@@ -200,13 +201,33 @@ void Archive::Erase(uint64_t version_id, Done done) {
   std::optional<Entry> entry = Forget(version_id);
   if (!entry) return done(absl::OkStatus());
   entry->erased.request_stop();
-  auto remove = [folder = entry->folder, done = std::move(done)]() mutable {
+  auto remove = [this, folder = entry->folder, done = std::move(done)]() mutable {
     const absl::Status removed = folder ? folder->Remove() : absl::OkStatus();
-    if (!removed.ok()) LogWarning("%s", removed.message());
+    if (!removed.ok()) NoteProblem(std::string(removed.message()), "erase_failed");
     done(removed);
   };
   // One that is being written is removed by its writer, which may have yet to stop.
   entry->folder ? blocking_.Run(std::move(remove)) : disk_.Run(std::move(remove));
+}
+
+void Archive::SetAside(uint64_t version_id) {
+  const std::optional<Entry> entry = Forget(version_id);
+  if (!entry) return;
+  entry->erased.request_stop();
+  if (entry->folder == nullptr) return;
+  NoteProblem(
+      absl::StrFormat("%s is not served, since it is older than a drop that did not know of "
+                      "it; remove %s",
+                      entry->name.ToString(entry->folder->stored.version()),
+                      Quote(entry->folder->path)),
+      "version_set_aside");
+}
+
+absl::Status Archive::RecordDrops(v1::StoredDrops drops) {
+  FERRY_RETURN_IF_ERROR(unreadable_drops_);
+  const absl::Status written = WriteDrops(state_dir_, std::move(drops));
+  if (!written.ok()) LogWarning("drops are not recorded: %s", written.message());
+  return written;
 }
 
 void Archive::Describe(v1::NodeStatus::Weights& status) {
@@ -214,7 +235,7 @@ void Archive::Describe(v1::NodeStatus::Weights& status) {
   for (const auto& [id, entry] : entries_) {
     if (entry.folder != nullptr) status.set_stored_count(status.stored_count() + 1);
   }
-  for (const std::string& text : damage_) status.add_storage_problems(Printable(text, 2000));
+  for (const std::string& text : problems_) status.add_storage_problems(Printable(text, 2000));
   for (const auto& [name, text] : failures_) status.add_storage_problems(Printable(text, 2000));
 }
 

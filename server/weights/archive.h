@@ -13,27 +13,33 @@
 namespace ferry::server {
 
 // The versions in --state_dir. It writes them one at a time in the background, and reads a shard
-// back when a fetch wants it. Any thread may use it, and only Open() blocks.
+// back when a fetch wants it. Any thread may use it, and it blocks only where it says so.
 class Archive {
  public:
-  // Told how a save has ended, or that a version has turned out to be damaged. It may block.
-  using Report = std::function<void(const ModelName&, uint64_t version_id, const absl::Status&)>;
+  // Each is told once how a version's save, or the check of one that was there, has ended.
+  // `on_verified` is also told of damage that is found later.
+  struct Hooks {
+    std::function<void(uint64_t version_id, const absl::Status&)> on_saved;
+    std::function<void(uint64_t version_id, const absl::Status&)> on_verified;
+  };
 
-  Archive(LayoutStore& layouts, MemoryManager& memory, BlockingPool& blocking, Report report)
+  Archive(LayoutStore& layouts, MemoryManager& memory, BlockingPool& blocking, Hooks hooks)
       : layouts_(layouts),
         memory_(memory),
         blocking_(blocking),
-        report_(std::move(report)),
+        hooks_(std::move(hooks)),
         disk_(blocking) {}
 
-  // Before any other use. Gives the versions that are there, and goes on to check their bytes.
-  absl::StatusOr<std::vector<v1::StoredVersion>> Open(const std::string& state_dir);
+  // Before any other use. Gives what is there, and goes on to check the versions' bytes.
+  struct Contents {
+    std::vector<v1::StoredVersion> versions;
+    v1::StoredDrops drops;
+  };
+  absl::StatusOr<Contents> Open(const std::string& state_dir);
   bool is_open() const { return lock_.valid(); }
 
-  // Repeating it is harmless. A shard that is evicted meanwhile ends it.
+  // Writes it and reads it back. A shard that is evicted before it is written ends that.
   void Save(v1::StoredVersion stored, VersionFolder::Shards shards);
-  bool HasWritten(uint64_t version_id);
-  bool HasOrIsWriting(uint64_t version_id);
   bool IsWriting();
 
   // Null if it has no such shard. Otherwise the result is ready, or will be.
@@ -43,6 +49,10 @@ class Archive {
 
   // `done` runs once it is off the disk.
   void Erase(uint64_t version_id, Done done);
+  // Stops serving a version that may have been dropped, and says that its folder is still there.
+  void SetAside(uint64_t version_id);
+  // Blocks. For one thread at a time.
+  absl::Status RecordDrops(v1::StoredDrops drops);
 
   void Describe(v1::NodeStatus::Weights& status);
   void Stop();
@@ -65,11 +75,12 @@ class Archive {
   absl::Status Read(const VersionFolder& folder, int rank, std::byte* shard,
                     const std::stop_token& stop);
   absl::Status NoteDamage(const std::string& path, const absl::Status& finding);
+  void NoteProblem(const std::string& text, absl::string_view event);
 
   LayoutStore& layouts_;
   MemoryManager& memory_;
   BlockingPool& blocking_;
-  const Report report_;
+  const Hooks hooks_;
   const Strand disk_;
   std::string state_dir_;
   UniqueFd lock_;
@@ -78,7 +89,8 @@ class Archive {
   std::mutex mutex_;
   std::map<uint64_t, Entry> entries_;                    // By version.
   std::map<uint64_t, std::pair<uint64_t, int>> places_;  // The version and the rank, by shard.
-  std::vector<std::string> damage_;
+  std::vector<std::string> problems_;
+  absl::Status unreadable_drops_;
   std::map<ModelName, std::string> failures_;  // Of each one's last save.
 };
 

@@ -1,182 +1,188 @@
 #include "server/weights/fetcher.h"
 
-#include <algorithm>
-
-#include "absl/time/clock.h"
-#include "core/wire.h"
 #include "kernels/checksum/checksum.h"
-#include "server/weights/pages.h"
+#include "server/weights/version_search.h"
 
 namespace ferry::server {
+namespace {
 
-absl::StatusOr<v1::Manifest> Fetcher::Find(const ModelName& name,
-                                           const v1::VersionSelector& selector,
-                                           const std::stop_token& stop) {
-  FERRY_ASSIGN_OR_RETURN(const absl::Duration wait, FromProto(selector.wait()));
-  const absl::Duration peer_timeout = services_.peers.cluster().peer_timeout();
-  const absl::Time start = absl::Now();
-  v1::CatalogRequest request;
-  v1::CatalogRequest::Find& find = *name.WriteTo(request).mutable_find();
-  *find.mutable_selector() = selector;
-  *find.mutable_hold() = ToProto(peer_timeout / 4);
-  for (const auto& copy : copies_.CopiesOf(name)) {
-    if (!selector.whole()) find.add_copied_ids(copy->version_id());
+constexpr int kMostPlansAtOnce = 8;
+constexpr int kMostFillsAtOnce = 8;
+
+}  // namespace
+
+// Drives a VersionSearch. All its steps run on `lookups_`, and so do its replies.
+class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
+ public:
+  Lookup(Fetcher& fetcher, const ModelName& name, const v1::VersionSelector& selector,
+         std::stop_token stop)
+      : fetcher_(fetcher),
+        peers_(fetcher.context_.services.peers),
+        name_(name),
+        stop_(std::move(stop)),
+        search_(name, selector, absl::ToChronoNanoseconds(peers_.cluster().peer_timeout()),
+                EventLoop::Clock::now()) {}
+
+  // `failure` is that of `tried`, the version that it gave last.
+  void Next(Reply<v1::Found> reply, v1::Found tried = {}, absl::Status failure = {}) {
+    fetcher_.lookups_.Run([this, self = shared_from_this(), reply = std::move(reply),
+                           tried = std::move(tried), failure = std::move(failure)]() mutable {
+      reply_ = std::move(reply);
+      self_ = self;
+      if (!failure.ok()) failure = search_.OnFailed(tried, failure, EventLoop::Clock::now());
+      if (!failure.ok()) return Finish(failure);
+      on_stop_.emplace(stop_, Later([this] { Finish(StoppedWaitingError()); }));
+      Ask();
+    });
   }
-  while (true) {
-    const absl::Duration left = std::max(start + wait - absl::Now(), absl::ZeroDuration());
-    *find.mutable_selector()->mutable_wait() = ToProto(left);
-    absl::StatusOr<v1::WeightsResponse> answer = services_.peers.AskCoordinator(request, stop);
-    if (answer.ok() && !answer->has_manifest()) continue;
-    if (answer.ok()) {
-      const v1::VersionInfo& info = answer->manifest().info();
-      if (info.unavailable_reason().empty() ||
-          std::ranges::count(find.copied_ids(), info.id()) > 0) {
-        return std::move(*answer->mutable_manifest());
-      }
-      return absl::UnavailableError(absl::StrFormat("%s lacks a shard, since %s; publish again",
-                                                    name.ToString(info.version()),
-                                                    info.unavailable_reason()));
+
+ private:
+  // A callback for any thread, which runs `step` unless the wait has ended by then.
+  std::function<void()> Later(std::function<void()> step) {
+    return [&strand = fetcher_.lookups_, weak = weak_from_this(), step = std::move(step)] {
+      strand.Run([weak, step] {
+        if (const std::shared_ptr<Lookup> self = weak.lock(); self && self->reply_) step();
+      });
+    };
+  }
+
+  VersionSearch::Local Local() const {
+    VersionSearch::Local local = {fetcher_.context_.copies.ManifestsOf(name_)};
+    fetcher_.context_.services.store.AddTo(name_, local);
+    return local;
+  }
+
+  void Ask() {
+    const auto answer = std::make_shared<absl::StatusOr<v1::WeightsResponse>>();
+    peers_.CallCoordinator(ForCatalog(search_.NextRequest(Local(), EventLoop::Clock::now())),
+                           peers_.cluster().peer_timeout(),
+                           [answer, go_on = Later([this, answer] {
+                                      OnAnswer(std::move(*answer));
+                                    })](absl::StatusOr<v1::WeightsResponse> given) {
+                             *answer = std::move(given);
+                             go_on();
+                           });
+  }
+
+  void OnAnswer(absl::StatusOr<v1::WeightsResponse> answer) {
+    const bool was_answered = answer.ok();
+    absl::StatusOr<std::optional<v1::Found>> found =
+        search_.OnAnswer(std::move(answer), Local(), EventLoop::Clock::now());
+    if (!found.ok()) return Finish(found.status());
+    if (found->has_value()) return Finish(**std::move(found));
+    if (was_answered) return Ask();
+    fetcher_.loop_.After(kRetryPause, Later([this] { Ask(); }));
+  }
+
+  void Finish(absl::StatusOr<v1::Found> found) {
+    on_stop_.reset();
+    const std::shared_ptr<Lookup> self = std::move(self_);
+    std::exchange(reply_, nullptr)(std::move(found));
+  }
+
+  Fetcher& fetcher_;
+  const Peers& peers_;
+  const ModelName name_;
+  const std::stop_token stop_;
+  VersionSearch search_;
+  // While it waits.
+  Reply<v1::Found> reply_;
+  std::shared_ptr<Lookup> self_;
+  std::optional<std::stop_callback<std::function<void()>>> on_stop_;
+};
+
+// One call of Fetch(). Each step hands it to the next, so one thread has it at a time.
+class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
+ public:
+  Fetching(Fetcher& fetcher, const ModelName& name, const v1::VersionSelector& selector,
+           v1::Want want, absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply)
+      : fetcher_(fetcher),
+        name_(name),
+        want_(std::move(want)),
+        timeout_(timeout),
+        stop_(stop),
+        reply_(std::move(reply)),
+        lookup_(std::make_shared<Lookup>(fetcher, name, selector, stop)) {}
+
+  void Search(const absl::Status& failure = {}) {
+    v1::Found tried = job_ ? job_->found() : v1::Found();
+    job_.reset();
+    activity_ = nullptr;
+    lookup_->Next(
+        [self = shared_from_this()](absl::StatusOr<v1::Found> found) {
+          if (!found.ok()) return self->reply_(found.status());
+          self->activity_ = self->fetcher_.activity_;
+          self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found), self->want_,
+                             self->timeout_, self->stop_);
+          self->Prepare();
+        },
+        std::move(tried), failure);
+  }
+
+ private:
+  void Prepare() {
+    fetcher_.planning_.Run(0, stop_, [this, self = shared_from_this()] {
+      absl::StatusOr<CopyCache::Pointer> copy = job_->Prepare();
+      if (!copy.ok() || *copy != nullptr) return Conclude(std::move(copy));
+      // Fills of one model take turns, so that each can use what those before it have received.
+      const uint64_t model = ChecksumOfText(name_.model, ChecksumOfText(name_.name_space)) | 1;
+      fetcher_.filling_.Run(model, job_->interruption(), [this, self] { Conclude(job_->Fill()); });
+    });
+  }
+
+  void Conclude(absl::StatusOr<CopyCache::Pointer> copy) {
+    if (!copy.ok()) {
+      const absl::Status error = job_->Recover(copy.status());
+      return error.ok() ? Prepare() : Search(error);
     }
-    if (!absl::IsUnavailable(answer.status())) return answer.status();
-    if (std::optional<v1::Manifest> known = FindHere(name, selector)) return *std::move(known);
-    if (absl::Now() - start >= (selector.has_newer_than() ? wait : std::min(wait, peer_timeout))) {
-      return answer.status();
+    Fetched fetched = {job_->found().manifest().info(), *std::move(copy), job_->received_bytes()};
+    // The copy is in the cache by now, so a drop either finds it there or is known here.
+    if (!fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
+      v1::Drop drop;
+      drop.set_version(fetched.info.version());
+      drop.add_version_ids(fetched.info.id());
+      fetched.copy = nullptr;
+      fetcher_.context_.copies.Drop(drop);
+      return Search(absl::UnavailableError("it has been dropped"));
     }
-    FERRY_RETURN_IF_ERROR(Pause(kRetryPause, stop));
+    job_.reset();
+    reply_(std::move(fetched));
   }
+
+  Fetcher& fetcher_;
+  const ModelName name_;
+  const v1::Want want_;
+  const absl::Duration timeout_;
+  const std::stop_token stop_;
+  Reply<Fetched> reply_;
+  const std::shared_ptr<Lookup> lookup_;
+  std::shared_ptr<void> activity_;
+  std::optional<CopyJob> job_;
+};
+
+Fetcher::Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts,
+                 CopyCache& copies, int64_t parcel_bytes)
+    : context_(std::move(services), layouts, copies, parcel_bytes),
+      loop_(loop),
+      lookups_(context_.services.blocking),
+      planning_(context_.services.blocking, kMostPlansAtOnce),
+      filling_(context_.services.blocking, kMostFillsAtOnce) {}
+
+void Fetcher::Find(const ModelName& name, const v1::VersionSelector& selector,
+                   const std::stop_token& stop, Reply<v1::Found> reply) {
+  std::make_shared<Lookup>(*this, name, selector, stop)
+      ->Next([this, stop, reply = std::move(reply)](absl::StatusOr<v1::Found> found) mutable {
+        planning_.Run(0, stop, [reply = std::move(reply), found = std::move(found)]() mutable {
+          reply(std::move(found));
+        });
+      });
 }
 
-std::optional<v1::Manifest> Fetcher::FindHere(const ModelName& name,
-                                              const v1::VersionSelector& selector) {
-  std::vector<v1::Manifest> known = services_.store.ManifestsOf(name);
-  for (const auto& copy : copies_.CopiesOf(name)) known.push_back(copy->manifest);
-  std::erase_if(known, [&](const v1::Manifest& one) { return !Matches(one.info(), selector); });
-  if (known.empty()) return std::nullopt;
-  return std::ranges::max(known, {}, [](const v1::Manifest& one) { return one.info().serial(); });
-}
-
-absl::StatusOr<Fetcher::Fetched> Fetcher::Fetch(const ModelName& name, v1::VersionSelector selector,
-                                                const v1::Want& want, absl::Duration timeout,
-                                                const std::stop_token& stop) {
-  FERRY_ASSIGN_OR_RETURN(v1::Manifest manifest, Find(name, selector, stop));
-  const std::shared_ptr<void> busy = activity_;
-  selector.clear_wait();
-  selector.set_whole(true);
-  while (true) {
-    absl::StatusOr<Fetched> fetched = FetchVersion({name, manifest, timeout}, want, stop);
-    if (fetched.ok()) return fetched;
-    const absl::Status error =
-        Annotate(fetched.status(), "cannot fetch " + name.ToString(manifest.info().version()));
-    if (!absl::IsUnavailable(error)) return error;
-    absl::StatusOr<v1::Manifest> other = Find(name, selector, stop);
-    if (!other.ok() || other->info().id() == manifest.info().id()) return error;
-    manifest = *std::move(other);
-  }
-}
-
-absl::StatusOr<Fetcher::Fetched> Fetcher::FetchVersion(Job job, const v1::Want& want,
-                                                       const std::stop_token& stop) {
-  FERRY_ASSIGN_OR_RETURN(const auto version, layouts_.Of(job.manifest, stop));
-  const auto& holders = job.manifest.holders();
-  const auto node = static_cast<int>(
-      std::ranges::find(holders, services_.peers.cluster().self().id(), &v1::Member::id) -
-      holders.begin());
-  const std::string& metadata = job.manifest.info().metadata();
-  job.plan_key = ChecksumOfValues<uint64_t>({version->id, static_cast<uint64_t>(node)},
-                                            Target::KeyOf(want, metadata));
-  FERRY_ASSIGN_OR_RETURN(job.plan, plans_.Get(job.plan_key, [&] {
-    return CopyPlan::Make(version, want, metadata, node);
-  }));
-  const uint64_t target_id = job.plan->target.id;
-  if (auto copy = copies_.Find(job.name, job.manifest.info().id(), target_id)) return Fetched{copy};
-
-  for (CopyCache::Pointer& copy : copies_.CopiesOf(job.name)) {
-    if (copy->target().id != target_id) continue;
-    if (job.base && job.base->manifest.info().serial() > copy->manifest.info().serial()) continue;
-    job.base = std::move(copy);
-  }
-  absl::StatusOr<Fetched> fetched = Fill(job, stop);
-  // The base may be what is damaged, or what the trainer wanted back.
-  const bool may_be_base = absl::IsDataLoss(fetched.status()) || IsShardGone(fetched.status());
-  return may_be_base && std::exchange(job.base, nullptr) != nullptr ? Fill(job, stop) : fetched;
-}
-
-absl::StatusOr<Fetcher::Fetched> Fetcher::Fill(Job& job, const std::stop_token& stop) {
-  std::stop_source ended;
-  const std::stop_callback pass_on(stop, [&] { ended.request_stop(); });
-  // Before its turn, in which the version might be retired.
-  Suppliers suppliers = PinSources(job, [ended] { ended.request_stop(); });
-  const auto fill = [&]() -> absl::StatusOr<Fetched> {
-    const Target& target = job.plan->target;
-    const uint64_t version_id = job.manifest.info().id();
-    FERRY_ASSIGN_OR_RETURN(const auto turn, copies_.TakeTurn(job.name, ended.get_token()));
-    if (auto copy = copies_.Find(job.name, version_id, target.id)) return Fetched{copy};
-    FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate(job, ended.get_token()));
-
-    std::vector<CopyCache::Pointer> siblings = copies_.CopiesOf(job.name);
-    std::erase_if(siblings, [&](const auto& copy) { return copy->version_id() != version_id; });
-    std::ranges::sort(siblings, {}, [](const auto& copy) { return copy->target().id; });
-    std::vector<const Target*> their_targets;
-    Sources their_bytes;
-    uint64_t key = job.plan_key;
-    for (const CopyCache::Pointer& copy : siblings) {
-      their_bytes[static_cast<int>(their_targets.size())].bytes = {
-          copy->storage->data, static_cast<size_t>(copy->storage->size)};
-      their_targets.push_back(&copy->target());
-      key = ChecksumOfValues<uint64_t>({copy->target().id}, key);
-    }
-    suppliers[Leg::kSiblings] = NewSiblingSupplier(services_, std::move(their_bytes));
-    FERRY_ASSIGN_OR_RETURN(const auto legs, routes_.Get(key, [&] {
-      return Route(*job.plan, their_targets, parcel_bytes_);
-    }));
-
-    FERRY_ASSIGN_OR_RETURN(const int64_t received,
-                           Assemble(target, *legs, suppliers, storage->data,
-                                    job.base ? job.base->storage->data : nullptr,
-                                    services_.blocking, ended.get_token()));
-    const auto copy =
-        std::make_shared<const Copy>(job.name, job.manifest, job.plan, std::move(storage));
-    copies_.Add(copy);
-    return Fetched{copy, received};
-  };
-  absl::StatusOr<Fetched> fetched = fill();
-  if (fetched.ok() || stop.stop_requested() || !ended.stop_requested()) return fetched;
-  return Annotate(ShardGoneError(), "this node");
-}
-
-Suppliers Fetcher::PinSources(const Job& job, const std::function<void()>& on_evicted) {
-  std::map<int, v1::SessionRequest::Pin> pins;
-  for (const int node : job.plan->source_nodes) {
-    *pins[node].mutable_reader() = services_.peers.cluster().self();
-    *pins[node].mutable_timeout() = ToProto(job.timeout);
-  }
-  for (int rank = 0; rank < job.manifest.shards_size(); ++rank) {
-    const v1::Manifest::Shard& shard = job.manifest.shards(rank);
-    if (!pins.contains(shard.holder())) continue;
-    v1::SessionRequest::Pin::Shard& wanted = *pins[shard.holder()].add_shards();
-    wanted.set_rank(rank);
-    wanted.set_id(shard.id());
-    if (job.base && shard.holder() != job.plan->node && rank < job.base->manifest.shards_size()) {
-      wanted.set_base_id(job.base->manifest.shards(rank).id());
-    }
-  }
-  Suppliers suppliers;
-  for (const auto& [node, pin] : pins) {
-    suppliers[node] = node == job.plan->node
-                          ? NewLocalSupplier(services_, pin, on_evicted)
-                          : NewRemoteSupplier(services_, job.manifest.holders(node), pin);
-  }
-  return suppliers;
-}
-
-absl::StatusOr<std::shared_ptr<Storage>> Fetcher::Allocate(Job& job, const std::stop_token& stop) {
-  absl::StatusOr<std::shared_ptr<Storage>> storage = copies_.Allocate(job.name, job.plan->target);
-  if (!storage.ok() && std::exchange(job.base, nullptr) != nullptr) {
-    storage = copies_.Allocate(job.name, job.plan->target);
-  }
-  if (!storage.ok() || !(*storage)->fresh) return storage;
-  FERRY_RETURN_IF_ERROR(FaultInAndWait(**storage, stop));
-  return storage;
+void Fetcher::Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
+                    absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply) {
+  std::make_shared<Fetching>(*this, name, selector, std::move(want), timeout, stop,
+                             std::move(reply))
+      ->Search();
 }
 
 }  // namespace ferry::server

@@ -1,63 +1,49 @@
+// The reader's side of weight sync. One fetch, from end to end: a VersionSearch asks the
+// coordinator, which holds the call until there is a version. A CopyJob then plans the copy and
+// pins its sources, waits for the model's turn, and fills it. If the version cannot be had, the
+// search goes on to the next. A fetch has a thread only while it plans or fills.
 #pragma once
 
 #include <memory>
 #include <stop_token>
 
-#include "server/weights/assembly.h"
-#include "server/weights/copy_cache.h"
-#include "server/weights/layout_store.h"
+#include "server/runtime/work_queue.h"
+#include "server/weights/copy_job.h"
 
 namespace ferry::server {
 
-// The reader's side of weight sync. Its methods block, and any thread may call them.
+// Any thread may use it, and no method blocks. A stop request ends a call with Cancelled.
 class Fetcher {
  public:
-  Fetcher(SupplierServices services, LayoutStore& layouts, CopyCache& copies, int64_t parcel_bytes)
-      : services_(std::move(services)),
-        layouts_(layouts),
-        copies_(copies),
-        parcel_bytes_(parcel_bytes) {}
+  Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
+          int64_t parcel_bytes);
 
-  // While the coordinator is down, it goes by the versions that this node knows of.
-  absl::StatusOr<v1::Manifest> Find(const ModelName& name, const v1::VersionSelector& selector,
-                                    const std::stop_token& stop);
+  // The version that a fetch would try first. `reply` may block.
+  void Find(const ModelName& name, const v1::VersionSelector& selector, const std::stop_token& stop,
+            Reply<v1::Found> reply);
 
   struct Fetched {
+    v1::VersionInfo info;
     CopyCache::Pointer copy;
     int64_t received_bytes = 0;
   };
-  // If the version is retired or lost meanwhile, it takes the next that the selector allows. Pins
-  // on other nodes last no longer than `timeout`.
-  absl::StatusOr<Fetched> Fetch(const ModelName& name, v1::VersionSelector selector,
-                                const v1::Want& want, absl::Duration timeout,
-                                const std::stop_token& stop);
+  // Pins on other nodes last no longer than `timeout`.
+  void Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
+             absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply);
 
   // Not while it only waits for a version.
   bool is_busy() const { return activity_.use_count() > 1; }
 
  private:
-  struct Job {
-    const ModelName& name;
-    const v1::Manifest& manifest;
-    absl::Duration timeout;
-    uint64_t plan_key = 0;
-    std::shared_ptr<const CopyPlan> plan;
-    CopyCache::Pointer base;
-  };
+  class Lookup;
+  class Fetching;
 
-  std::optional<v1::Manifest> FindHere(const ModelName& name, const v1::VersionSelector& selector);
-  absl::StatusOr<Fetched> FetchVersion(Job job, const v1::Want& want, const std::stop_token& stop);
-  absl::StatusOr<Fetched> Fill(Job& job, const std::stop_token& stop);
-  Suppliers PinSources(const Job& job, const std::function<void()>& on_evicted);
-  absl::StatusOr<std::shared_ptr<Storage>> Allocate(Job& job, const std::stop_token& stop);
-
-  const SupplierServices services_;
-  LayoutStore& layouts_;
-  CopyCache& copies_;
-  const int64_t parcel_bytes_;
+  CopyJob::Context context_;
+  EventLoop& loop_;
+  const Strand lookups_;
+  WorkQueue planning_;
+  WorkQueue filling_;
   const std::shared_ptr<void> activity_ = std::make_shared<char>();
-  Memo<CopyPlan> plans_{16};
-  Memo<std::vector<Leg>> routes_{32};
 };
 
 }  // namespace ferry::server

@@ -5,7 +5,8 @@ namespace ferry::server {
 
 void PinnedShards::Add(int rank, std::shared_ptr<HeldShard> shard,
                        std::shared_ptr<HeldShard> base) {
-  if (base != nullptr && base->layout->id != shard->layout->id) base = nullptr;
+  if (base != nullptr && (shard->layout == nullptr || base->layout->id != shard->layout->id))
+    base = nullptr;
   watches_.emplace_back(shard->evicted.get_token(), on_evicted_);
   if (base != nullptr) watches_.emplace_back(base->evicted.get_token(), on_evicted_);
   entries_.push_back({rank, std::move(shard), std::move(base)});

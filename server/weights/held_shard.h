@@ -18,7 +18,7 @@ struct HeldShard {
     return {storage->data, static_cast<size_t>(storage->size)};
   }
 
-  std::shared_ptr<const ShardLayout> layout;
+  std::shared_ptr<const ShardLayout> layout;  // Null for a cached copy that stands in for a shard.
   std::shared_ptr<Storage> storage;
   std::vector<uint64_t> checksums;
   Outcome<absl::Status> ready;  // The bytes and the checksums are in place.

@@ -1,86 +1,112 @@
+// The committed versions of one model: their order, which to save, and which to let go.
+//
+// Order. What this coordinator has committed is newer than all that it has only been told of, and
+// within either kind the serial decides. Serials of two coordinators that never heard of each other
+// may be the wrong way round, so nothing is let go for its serial alone.
+//
+// Saving. All holders save the same version, and then the newest one that is not yet saved. On
+// their own, holders whose disks are slower than the trainer would each skip different versions.
+//
+// Letting go. A version leaves memory once `keep` whole versions are known to be newer. If the
+// disks may have it, it is only *shelved*: its files stay until `keep` versions that *follow* it
+// (that committed while it was listed) have been written and read back.
 #pragma once
 
+#include <compare>
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <vector>
 
-#include <algorithm>
-#include "proto/peer_weights.pb.h"
-#include "server/runtime/event_loop.h"
-#include "server/weights/model_name.h"
+#include "server/weights/committed_version.h"
+#include "server/weights/drop_log.h"
 
 namespace ferry::server {
 
-// The committed versions in a ledger: which are whole, which to save, and which to let go.
-//
-// All holders save the same version, and only then the newest one again. On their own, holders
-// whose disks are slower than the trainer would each skip different ones, and none would be whole.
-// A version that is past `keep` but may be the newest on all disks is *shelved*: it leaves memory,
-// and stays on the disks.
+// It has no thread, clock or lock of its own. What the holders must hear of goes to `tell`.
 class History {
  public:
-  using Clock = EventLoop::Clock;
-  using Tell = std::function<void(const v1::Member& holder, const v1::Verdict&)>;
+  using Tell = std::function<void(uint64_t member_id, v1::CatalogUpdate)>;
+
+  struct Position {
+    auto operator<=>(const Position&) const = default;
+
+    bool is_of_this_coordinator = false;
+    uint64_t serial = 0;
+    uint64_t id = 0;
+  };
+  using Versions = std::map<Position, CommittedVersion>;
 
   History(ModelName name, uint64_t coordinator_id, Tell tell)
       : name_(std::move(name)), coordinator_id_(coordinator_id), tell_(std::move(tell)) {}
 
-  bool empty() const { return versions_.empty() && dropped_.empty(); }
+  // Oldest first.
+  const Versions& versions() const { return versions_; }
+  // Null if there is none.
+  const CommittedVersion* newest() const;
+  bool Has(uint64_t version_id) const { return positions_.contains(version_id); }
 
-  void Add(const v1::Manifest& committed);
-  // A holder that has missed the verdict offers its shard again.
-  bool ConfirmIfCommitted(const v1::ShardOffer& offer);
-  // `holder` is an index into the manifest's.
-  void Restore(const v1::Manifest& manifest, int holder, bool on_disk);
-  void OnDiskReport(const v1::CatalogRequest::DiskReport& report);
-  void OnHolderLost(const v1::Member& holder, const std::string& loss);
+  // Fills in which versions the new one follows.
+  void Commit(v1::Manifest manifest, std::shared_ptr<const void> layout, Instant now);
+  // A holder that has missed the commit offers its shard again.
+  bool ConfirmIfCommitted(const v1::ShardOffer& offer, const v1::Member& holder, Instant now);
+  // InvalidArgument if it is malformed, or is of another version than the one that has its id.
+  absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
+                        Instant now);
+  void OnCached(uint64_t version_id, const v1::Member& member);
+  void OnRunAdvanced(absl::string_view run_key, int64_t label);
+
+  struct Loss {
+    uint64_t member_id = 0;
+    std::string reason;
+    bool has_state_dir = false;
+    bool may_be_alive = false;
+  };
+  void OnMemberLost(const Loss& loss, Instant now);
 
   // Repeats a save that has failed, if that is due, and returns when it next will be.
-  Clock::time_point Retry(Clock::time_point now);
+  Instant Tick(Instant now);
 
-  // Returns what it has dropped. Telling the daemons is left to the caller.
-  std::vector<v1::VersionInfo> Drop(std::optional<int64_t> label);
-  std::vector<v1::VersionInfo> List() const;
+  // Telling the daemons is left to the caller.
+  std::vector<CommittedVersion> Remove(absl::FunctionRef<bool(const v1::Manifest&)> is_meant,
+                                       Instant now);
 
-  // The newest match that can be fetched, or failing that, the newest that cannot.
-  struct Match {
-    std::optional<v1::Manifest> manifest;
-    bool is_usable = false;
-    bool newer_may_return = false;  // One lacks only holders that have yet to be heard from.
+  struct Query {
+    const v1::CatalogRequest::Find& request;
+    const DropLog& drops;
+    // Set if versions that an earlier run left behind do not count.
+    std::optional<absl::string_view> current_run;
   };
-  Match Find(const v1::CatalogRequest::Find& request) const;
-  const v1::VersionInfo* newest() const;
+  struct Match {
+    std::optional<v1::Found> found;  // The newest that is worth a try.
+    absl::Status unavailable;        // Of the newest that was passed over for its lost bytes.
+    bool newer_may_return = false;   // With a daemon that has yet to be heard from.
+  };
+  Match Find(const Query& query) const;
 
  private:
-  enum class Disk { kLacksIt, kUnknown, kWriting, kHasIt };
-  struct Version {
-    bool Any(Disk disk) const { return std::ranges::count(disks, disk) > 0; }
-    bool is_on_disk() const { return std::ranges::count(disks, Disk::kHasIt) == std::ssize(disks); }
-    std::optional<int> IndexOf(uint64_t member_id) const;
-    v1::VersionInfo Describe() const;
+  using Updates = std::map<uint64_t, v1::CatalogUpdate>;  // By member.
 
-    v1::Manifest manifest;
-    std::vector<Disk> disks;              // By holder.
-    std::map<int, std::string> absences;  // Why, by holder.
-    std::set<int> unheard;                // Those of them that this coordinator has never had.
-  };
-  using News = std::map<uint64_t, std::pair<v1::Member, v1::Verdict>>;  // By member.
+  Position PositionOf(uint64_t coordinator_id, uint64_t serial, uint64_t id) const {
+    return {coordinator_id == coordinator_id_, serial, id};
+  }
+  CommittedVersion& Insert(v1::Manifest manifest);
+  Versions::iterator Erase(Versions::iterator version);
+  std::optional<Position> NewestOnlyCached(const Query& query) const;
 
-  v1::Verdict& NewsFor(const v1::Member& holder, News& news) const;
-  void Review(News news);
-  void StartSaving(News& news);
-  void RetireOld(News& news);
+  void Review(Updates updates, Instant now);
+  void StartSaving(Updates& updates, Instant now);
+  void LetGo(Updates& updates);
+  int keep() const { return std::max(newest()->manifest().keep(), 1); }
 
   const ModelName name_;
   const uint64_t coordinator_id_;
   const Tell tell_;
 
-  std::map<uint64_t, Version> versions_;  // By serial.
-  std::set<uint64_t> dropped_;            // The ids of those that an absent holder may bring back.
-  uint64_t failed_serial_ = 0;            // Of the last save, if it has failed.
-  Clock::time_point next_try_ = Clock::time_point::max();
+  Versions versions_;
+  std::map<uint64_t, Position> positions_;  // By id.
+  bool is_saving_failing_ = false;
+  Instant next_save_ = kNever;
 };
 
 }  // namespace ferry::server

@@ -10,21 +10,29 @@ namespace ferry::server {
 // sent and merged only once. Any thread may use it.
 class LayoutStore {
  public:
-  explicit LayoutStore(const Peers& peers) : peers_(peers) {}
+  LayoutStore(const Peers& peers, int64_t memo_bytes)
+      : peers_(peers), memo_bytes_(memo_bytes), shards_(16, memo_bytes), versions_(8, memo_bytes) {}
+
+  // What each cache of layouts or plans may keep of those that are not in use.
+  int64_t memo_bytes() const { return memo_bytes_; }
 
   absl::StatusOr<std::shared_ptr<const ShardLayout>> Add(std::string serialized);
 
-  // Blocks, to ask the holders for those that are not here.
-  absl::StatusOr<std::shared_ptr<const VersionLayout>> Of(const v1::Manifest& manifest,
+  // Blocks, to ask other daemons for those that are not here.
+  absl::StatusOr<std::shared_ptr<const VersionLayout>> Of(const v1::Found& found,
                                                           const std::stop_token& stop);
 
   // The other side of that.
   absl::StatusOr<v1::WeightsResponse> Serve(uint64_t id);
 
  private:
+  absl::StatusOr<std::shared_ptr<const ShardLayout>> Obtain(uint64_t id, const v1::Found& found,
+                                                            const std::stop_token& stop);
+
   const Peers& peers_;
-  Memo<ShardLayout> shards_{16};
-  Memo<VersionLayout> versions_{8};
+  const int64_t memo_bytes_;
+  Memo<ShardLayout> shards_;
+  Memo<VersionLayout> versions_;
 };
 
 }  // namespace ferry::server

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "core/secret.h"
-#include "core/wire.h"
+#include "kernels/checksum/checksum.h"
 #include "server/runtime/log.h"
 
 namespace ferry::server {
+
 std::vector<int> Ledger::Pending::MissingRanks() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < rank_count; ++rank) {
@@ -15,41 +15,87 @@ std::vector<int> Ledger::Pending::MissingRanks() const {
   return ranks;
 }
 
-std::optional<v1::Manifest> Ledger::Offer(Arrival arrival, Clock::time_point deadline) {
+Ledger::Admission Ledger::Offer(Arrival arrival, uint64_t unused_id, Instant now) {
   const v1::ShardOffer offer = arrival.offer;
-  last_serial_ = std::max(last_serial_, offer.last_serial());
-  if (IsPending(offer) || history_.ConfirmIfCommitted(offer)) return std::nullopt;
+  if (history_.ConfirmIfCommitted(offer, arrival.holder, now)) return {};
+  if (arrival.was_dropped) {
+    Fail(arrival, absl::AbortedError("it was dropped"));
+    return {};
+  }
   if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
-    Fail(offer, out->second);
-    return std::nullopt;
+    Fail(arrival, out->second);
+    return {};
   }
-  const absl::StatusOr<Runs::IsStale> is_stale = runs_.Admit(arrival);
-  if (!is_stale.ok()) {
-    Fail(offer, is_stale.status(), /*is_fenced=*/true);
-    return std::nullopt;
+  const absl::StatusOr<std::string> run_key = AdmitRun(arrival, unused_id, now);
+  if (!run_key.ok()) {
+    Fail(arrival, run_key.status(), /*is_fenced=*/!offer.guest());
+    return {};
   }
-  FailWhere([&](const Pending& pending, const Arrival& other) {
-    if (pending.is_complete() || !(*is_stale)(other)) return absl::OkStatus();
-    return MismatchError(
-        absl::StrFormat("rank %d has restarted since rank %d published; if they are of one run, "
-                        "give them its name",
-                        offer.rank(), other.offer.rank()),
-        {other.offer.rank()});
-  });
 
+  const Instant deadline = now + PeriodOf(offer.timeout());
   auto pending = std::ranges::find_if(pending_, [&](const Pending& other) {
-    return other.version == offer.version() && !other.is_complete();
+    return other.run_key == *run_key && other.version == offer.version() && !other.is_complete();
   });
   if (pending == pending_.end()) {
-    pending = pending_.insert(pending, {RandomId(), offer.version(), offer.rank_count(), deadline});
+    pending = pending_.insert(
+        pending, {*run_key, offer.version(), offer.rank_count(), deadline, offer.guest()});
   } else if (const absl::Status status = CheckFits(offer, *pending); !status.ok()) {
-    Fail(offer, status);
-    return std::nullopt;
+    Fail(arrival, status);
+    return {*run_key};
   }
   pending->deadline = std::min(pending->deadline, deadline);
   pending->shards[offer.rank()] = std::move(arrival);
-  return pending->is_complete() ? std::optional(ManifestOf(*pending)) : std::nullopt;
+  if (std::ssize(pending->shards) < pending->rank_count) return {*run_key};
+
+  // Shards that are offered again, after a commit that their holders never heard of, make the same
+  // id again. So a drop of that commit covers this one.
+  std::vector<uint64_t> shard_ids;
+  for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
+  pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids));
+  return {*run_key, pending->manifest};
+}
+
+absl::StatusOr<std::string> Ledger::AdmitRun(const Arrival& arrival, uint64_t unused_id,
+                                             Instant now) {
+  const v1::ShardOffer& offer = arrival.offer;
+  if (offer.guest()) {
+    if (!runs_.has_live_publisher()) return "guest:" + offer.run();
+    return MismatchError(
+        "a trainer that publishes this model is connected; stop it, use another name, or give "
+        "--take_over to fence it",
+        {});
+  }
+  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank,
+                         runs_.Admit(offer, arrival.holder.id(), unused_id, now));
+  history_.OnRunAdvanced(runs_.current(), offer.version());
+  FailFenced();
+  if (replaces_a_rank) FailStale(offer);
+  return runs_.current();
+}
+
+void Ledger::FailFenced() {
+  FailWhere([&](const Pending& pending, const Arrival& arrival) {
+    if (pending.is_complete() || !runs_.HasEnded(pending.run_key)) return absl::OkStatus();
+    return MismatchError(
+        "a newer run has taken over; stop this process, or if the ranks are of "
+        "one job, give them the same run",
+        {arrival.offer.rank()});
+  });
+}
+
+// Within a run, a new process may replace a rank. Its predecessor's shards must go, and so must
+// those of other dead processes, in case the whole job has been started again under the same name.
+void Ledger::FailStale(const v1::ShardOffer& newcomer) {
+  FailWhere([&](const Pending& pending, const Arrival& other) {
+    const bool is_replaced =
+        other.offer.publisher_id() != newcomer.publisher_id() &&
+        (other.offer.rank() == newcomer.rank() || other.offer.publisher_died());
+    if (pending.is_complete() || pending.is_guest || !is_replaced) return absl::OkStatus();
+    return MismatchError(absl::StrFormat("rank %d has restarted since rank %d published",
+                                         newcomer.rank(), other.offer.rank()),
+                         {other.offer.rank()});
+  });
 }
 
 // If not, the version fails too: there is no telling which shard is the right one.
@@ -69,85 +115,84 @@ absl::Status Ledger::CheckFits(const v1::ShardOffer& offer, const Pending& pendi
         {offer.rank()});
     out_of_step_[{offer.publisher_id(), offer.rank(), offer.version()}] = error;
   }
-  FailWhere([&, id = pending.id](const Pending& other, const Arrival&) {
-    return other.id == id ? error : absl::OkStatus();
+  FailWhere([&](const Pending& other, const Arrival&) {
+    return &other == &pending ? error : absl::OkStatus();
   });
   return error;
 }
 
-bool Ledger::IsPending(const v1::ShardOffer& offer) const {
-  return std::ranges::any_of(pending_, [&](const Pending& pending) {
-    const auto shard = pending.shards.find(offer.rank());
-    return shard != pending.shards.end() && shard->second.offer.shard_id() == offer.shard_id();
-  });
-}
-
-v1::Manifest Ledger::ManifestOf(const Pending& pending) const {
+v1::Manifest Ledger::ManifestOf(const Pending& pending, uint64_t id) const {
   const v1::ShardOffer& first = pending.shards.begin()->second.offer;
   v1::Manifest manifest;
-  manifest.set_keep(first.keep());
+  const CommittedVersion* const newest = history_.newest();
+  manifest.set_keep(first.keep() > 0    ? first.keep()
+                    : newest != nullptr ? newest->manifest().keep()
+                                        : kDefaultKeep);
   manifest.set_coordinator_id(coordinator_id_);
   for (const std::string& run : runs_.Recent()) manifest.add_runs(run);
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);
   info.set_version(pending.version);
-  info.set_id(pending.id);
+  info.set_id(id);
   info.set_run(first.run().empty() ? first.launch() : first.run());
   info.set_rank_count(pending.rank_count);
   std::map<uint64_t, int> holders;
   for (const auto& [rank, arrival] : pending.shards) {
-    const v1::ShardOffer& offer = arrival.offer;
-    if (info.metadata().empty()) info.set_metadata(offer.metadata());
-    if (offer.has_state_dir()) manifest.set_wants_saving(true);
-    const auto [holder, is_new] = holders.try_emplace(offer.holder().id(), holders.size());
-    if (is_new) *manifest.add_holders() = offer.holder();
+    if (info.metadata().empty()) info.set_metadata(arrival.offer.metadata());
+    if (arrival.has_state_dir) manifest.set_wants_saving(true);
+    const auto [holder, is_new] = holders.try_emplace(arrival.holder.id(), holders.size());
+    if (is_new) *manifest.add_holders() = arrival.holder;
     v1::Manifest::Shard& shard = *manifest.add_shards();
-    shard.set_id(offer.shard_id());
-    shard.set_layout_id(offer.layout_id());
+    shard.set_id(arrival.offer.shard_id());
+    shard.set_layout_id(arrival.offer.layout_id());
     shard.set_holder(holder->second);
   }
   return manifest;
 }
 
-void Ledger::Conclude(v1::Manifest manifest, const absl::StatusOr<const VersionLayout*>& layout) {
-  v1::VersionInfo& info = *manifest.mutable_info();
-  const auto pending = std::ranges::find(pending_, info.id(), &Pending::id);
+void Ledger::Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents,
+                      uint64_t serial, Instant now) {
+  const auto pending = std::ranges::find_if(pending_, [&](const Pending& one) {
+    return one.is_complete() && one.manifest->info().id() == version_id;
+  });
   if (pending == pending_.end()) return;
-  if (!layout.ok()) {
+  if (!contents.ok()) {
     return FailWhere([&](const Pending& other, const Arrival&) {
-      return other.id == info.id() ? layout.status() : absl::OkStatus();
+      return &other == &*pending ? contents.status() : absl::OkStatus();
     });
   }
-  std::set<uint64_t> overtaken;
+  v1::Manifest manifest = *std::move(pending->manifest);
+  std::set<const Pending*> overtaken;
   for (auto earlier = pending_.begin(); earlier != pending; ++earlier) {
-    if (!earlier->is_complete()) overtaken.insert(earlier->id);
+    if (!earlier->is_complete() && earlier->run_key == pending->run_key)
+      overtaken.insert(&*earlier);
   }
   pending_.erase(pending);
+  v1::VersionInfo& info = *manifest.mutable_info();
   FailWhere([&](const Pending& other, const Arrival&) {
-    if (!overtaken.contains(other.id)) return absl::OkStatus();
+    if (!overtaken.contains(&other)) return absl::OkStatus();
     const std::vector<int> missing = other.MissingRanks();
     return PeerLostError(absl::StrFormat("%s went on to version %d without publishing it",
                                          FormatRanks(missing), info.version()),
                          missing);
   });
 
-  info.set_serial(++last_serial_);
-  info.set_tensor_count(std::ssize((*layout)->layout.tensors));
-  info.set_size_bytes((*layout)->size_bytes);
-  runs_.OnCommit(info.version());
+  info.set_serial(serial);
+  info.set_tensor_count(contents->tensor_count);
+  info.set_size_bytes(contents->size_bytes);
   last_failure_.clear();
   out_of_step_.clear();
-  history_.Add(manifest);
+  history_.Commit(std::move(manifest), contents->layout, now);
 }
 
-Ledger::Clock::time_point Ledger::Expire(Clock::time_point now) {
+Instant Ledger::Tick(Instant now) {
   FailWhere([&](const Pending& pending, const Arrival&) {
     if (pending.is_complete() || pending.deadline > now) return absl::OkStatus();
     const std::vector<int> missing = pending.MissingRanks();
     return TimeoutError(FormatRanks(missing) + " did not publish it in time; check their logs",
                         missing);
   });
-  Clock::time_point next = history_.Retry(now);
+  Instant next = history_.Tick(now);
   for (const Pending& pending : pending_) {
     if (!pending.is_complete()) next = std::min(next, pending.deadline);
   }
@@ -157,22 +202,28 @@ Ledger::Clock::time_point Ledger::Expire(Clock::time_point now) {
 void Ledger::Withdraw(uint64_t shard_id) {
   FailWhere([&](const Pending& pending, const Arrival& arrival) {
     if (arrival.offer.shard_id() != shard_id || pending.is_complete()) return absl::OkStatus();
-    return absl::AbortedError("its room was needed for a later publish");
+    const std::vector<int> missing = pending.MissingRanks();
+    return PeerLostError(
+        absl::StrFormat(
+            "it was superseded by later publishes before %s published it; check their logs",
+            FormatRanks(missing)),
+        missing);
   });
 }
 
-void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended,
-                              Clock::time_point now) {
-  const std::vector<int> ranks = runs_.OnPublisherEnded(ended.publisher_id());
-  if (ended.cause_of_death().empty()) return;
+void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
+  const bool has_died = !ended.cause_of_death().empty();
+  const std::vector<int> ranks = runs_.OnPublisherEnded(ended.publisher_id(), has_died, now);
+  if (!has_died) return;
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {
-      if (arrival.offer.publisher_id() == ended.publisher_id()) arrival.died = now;
+      v1::ShardOffer& offer = arrival.offer;
+      if (offer.publisher_id() == ended.publisher_id()) offer.set_publisher_died(true);
     }
   }
   FailWhere([&](const Pending& pending, const Arrival&) {
     for (const int rank : ranks) {
-      if (rank >= pending.rank_count || pending.shards.contains(rank)) continue;
+      if (pending.is_guest || rank >= pending.rank_count || pending.shards.contains(rank)) continue;
       return PeerLostError(absl::StrFormat("rank %d ended before it published: %s", rank,
                                            Printable(ended.cause_of_death(), 256)),
                            {rank});
@@ -181,76 +232,106 @@ void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended,
   });
 }
 
-void Ledger::OnHolderLost(const v1::Member& holder, const std::string& cause) {
-  const std::string loss = absl::StrFormat("node %s was lost: %s", Quote(holder.name()), cause);
-  history_.OnHolderLost(holder, loss);
-  std::map<uint64_t, std::vector<int>> lost_ranks;  // By pending version.
+void Ledger::OnMemberLost(const History::Loss& loss, Instant now) {
+  history_.OnMemberLost(loss, now);
+  runs_.OnHolderLost(loss.member_id, now);
+  std::map<const Pending*, std::vector<int>> lost_ranks;
   for (const Pending& pending : pending_) {
     for (const auto& [rank, arrival] : pending.shards) {
-      if (arrival.offer.holder().id() == holder.id()) lost_ranks[pending.id].push_back(rank);
+      if (arrival.holder.id() == loss.member_id) lost_ranks[&pending].push_back(rank);
     }
   }
   FailWhere([&](const Pending& pending, const Arrival&) {
-    const auto lost = lost_ranks.find(pending.id);
-    return lost == lost_ranks.end() ? absl::OkStatus() : PeerLostError(loss, lost->second);
+    const auto lost = lost_ranks.find(&pending);
+    return lost == lost_ranks.end() ? absl::OkStatus() : PeerLostError(loss.reason, lost->second);
   });
 }
 
-void Ledger::Restore(const v1::Manifest& manifest, int holder, bool on_disk) {
-  last_serial_ = std::max(last_serial_, manifest.info().serial());
-  const v1::VersionInfo* const newest = history_.newest();
-  const bool is_newest = newest == nullptr || newest->serial() < manifest.info().serial();
-  history_.Restore(manifest, holder, on_disk);
-  if (is_newest && history_.newest() != nullptr &&
-      history_.newest()->id() == manifest.info().id()) {
-    runs_.Restore(manifest);
-  }
+absl::Status Ledger::OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
+                              Instant now) {
+  const bool was_known = history_.Has(report.version_id());
+  FERRY_RETURN_IF_ERROR(history_.OnReport(report, holder, now));
+  if (was_known || !history_.Has(report.version_id())) return absl::OkStatus();
+  // Another holder may have missed the commit, and have offered its shard again.
   for (Pending& pending : pending_) {
     std::erase_if(pending.shards, [&](const auto& entry) {
-      return history_.ConfirmIfCommitted(entry.second.offer);
+      return history_.ConfirmIfCommitted(entry.second.offer, entry.second.holder, now);
     });
+    if (std::ssize(pending.shards) < pending.rank_count) pending.manifest.reset();
   }
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
+  const CommittedVersion* const newest = history_.newest();
+  if (newest != nullptr && newest->info().id() == report.version_id()) {
+    runs_.Restore(newest->manifest());
+    FailFenced();
+  }
+  return absl::OkStatus();
 }
 
-std::vector<v1::VersionInfo> Ledger::Drop(std::optional<int64_t> version) {
-  const auto is_meant = [&](int64_t label) { return version.value_or(label) == label; };
+std::vector<CommittedVersion> Ledger::Drop(std::optional<int64_t> label, Instant now) {
+  const auto is_meant = [&](int64_t other) { return label.value_or(other) == other; };
   FailWhere([&](const Pending& pending, const Arrival&) {
     return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
   });
-  if (!version) runs_ = {};
-  if (!version) out_of_step_.clear();
-  return history_.Drop(version);
+  if (!label) {
+    runs_ = {};
+    out_of_step_.clear();
+  }
+  return history_.Remove(
+      [&](const v1::Manifest& manifest) { return is_meant(manifest.info().version()); }, now);
 }
 
-Ledger::Finding Ledger::Find(const v1::CatalogRequest::Find& request) const {
-  const v1::VersionSelector& selector = request.selector();
-  Finding finding = {history_.Find(request)};
+void Ledger::Apply(const v1::Drop& drop, Instant now) {
+  history_.Remove(
+      [&](const v1::Manifest& manifest) {
+        return std::ranges::count(drop.version_ids(), manifest.info().id()) > 0 ||
+               (manifest.coordinator_id() != coordinator_id_ &&
+                Covers(drop, name_, manifest.info().version(), manifest.info().serial()));
+      },
+      now);
+}
 
+Ledger::Finding Ledger::Find(const v1::CatalogRequest::Find& request, const DropLog& drops) const {
+  const v1::VersionSelector& selector = request.selector();
   std::string message = name_.ToString() + " has no version";
   if (selector.has_version()) absl::StrAppend(&message, " ", selector.version());
   if (selector.newer_than() > 0) absl::StrAppend(&message, " after serial ", selector.newer_than());
   if (selector.id() != 0) absl::StrAppend(&message, " with that id any more");
-  if (const v1::VersionInfo* const newest = history_.newest()) {
-    absl::StrAppend(&message, "; its newest is ", newest->version(), ", with serial ",
-                    newest->serial());
+  if (WaitsForLabel(selector)) absl::StrAppend(&message, " of its current run");
+  if (const CommittedVersion* const newest = history_.newest()) {
+    absl::StrAppend(&message, "; its newest is ", newest->info().version(), ", with serial ",
+                    newest->info().serial());
   }
   if (!last_failure_.empty()) absl::StrAppend(&message, "; ", last_failure_);
-  bool is_awaited = selector.has_newer_than();
+
+  bool is_imminent = false;
+  bool is_label_pending = false;
   std::vector<int> missing;
   for (const Pending& pending : pending_) {
-    if (selector.id() != 0 || (selector.has_version() && selector.version() != pending.version)) {
+    if (selector.id() != 0 || selector.older_than() != 0 ||
+        (selector.has_version() && selector.version() != pending.version)) {
       continue;
     }
-    finding.is_imminent |= pending.is_complete();
-    is_awaited |= selector.has_version();
+    is_imminent |= pending.is_complete();
+    is_label_pending |= selector.has_version();
     if (!missing.empty() || pending.is_complete()) continue;
     missing = pending.MissingRanks();
     absl::StrAppend(&message, "; version ", pending.version, " waits for ", FormatRanks(missing));
   }
-  finding.otherwise = is_awaited
-                          ? TimeoutError(message + "; wait again, or check the trainer", missing)
-                          : absl::NotFoundError(message + "; to wait for one, give newer_than");
+
+  History::Query query = {request, drops};
+  if (WaitsForLabel(selector) || is_label_pending) query.current_run = runs_.current();
+  Finding finding = {history_.Find(query), is_imminent,
+                     selector.has_newer_than() || is_label_pending};
+  if (!finding.unavailable.ok()) {
+    finding.otherwise = finding.unavailable;
+  } else if (selector.id() != 0) {
+    finding.otherwise = absl::UnavailableError(message);
+  } else if (finding.is_worth_waiting) {
+    finding.otherwise = TimeoutError(message + "; wait again, or check the trainer", missing);
+  } else {
+    finding.otherwise = absl::NotFoundError(message + "; to wait for one, give newer_than");
+  }
   return finding;
 }
 
@@ -260,7 +341,7 @@ void Ledger::FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arri
     for (const auto& [rank, arrival] : pending.shards) {
       const absl::Status error = judge(pending, arrival);
       if (error.ok()) continue;
-      Fail(arrival.offer, error);
+      Fail(arrival, error);
       failed.push_back(rank);
     }
     for (const int rank : failed) pending.shards.erase(rank);
@@ -268,15 +349,15 @@ void Ledger::FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arri
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
 }
 
-void Ledger::Fail(const v1::ShardOffer& offer, const absl::Status& error, bool is_fenced) {
-  const absl::Status named = Annotate(error, name_.ToString(offer.version()) + " did not commit");
+void Ledger::Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced) {
+  const absl::Status named = DidNotCommitError(name_, arrival.offer.version(), error);
   if (last_failure_ != named.message()) LogWarning("%s", named.message());
   last_failure_ = std::string(named.message());
-  v1::Verdict verdict;
-  name_.WriteTo(verdict).add_failed_shard_ids(offer.shard_id());
-  verdict.set_fenced(is_fenced);
-  *verdict.mutable_error() = ToProto(named);
-  tell_(offer.holder(), verdict);
+  v1::CatalogUpdate update;
+  name_.WriteTo(update).add_failed_shard_ids(arrival.offer.shard_id());
+  update.set_fenced(is_fenced);
+  *update.mutable_error() = ToProto(named);
+  tell_(arrival.holder.id(), std::move(update));
 }
 
 }  // namespace ferry::server

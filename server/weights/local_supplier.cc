@@ -11,6 +11,8 @@ class MemorySupplier : public Supplier {
   MemorySupplier(const SupplierServices& services, Sources sources)
       : services_(services), sources_(std::move(sources)) {}
 
+  absl::Status AwaitPinned(const std::stop_token&) override { return absl::OkStatus(); }
+
   absl::StatusOr<std::vector<float>> Measure(const Leg& leg, const std::stop_token& stop) override {
     FERRY_RETURN_IF_ERROR(CheckWithin(leg.order, sources_));
     return MeasureBlocks(leg.order, sources_, services_.blocking, ThreadsFor(leg), stop);
@@ -54,6 +56,8 @@ class LocalSupplier : public Supplier {
       : services_(services),
         pins_(std::move(on_evicted)),
         pinned_(services.store.Pin(pin, pins_)) {}
+
+  absl::Status AwaitPinned(const std::stop_token&) override { return pinned_; }
 
   absl::StatusOr<std::vector<float>> Measure(const Leg& leg, const std::stop_token& stop) override {
     FERRY_ASSIGN_OR_RETURN(MemorySupplier ready, AwaitReady(stop));

@@ -13,13 +13,14 @@
 namespace ferry::server {
 
 // Remembers values by a hash of what they were made from: those that are in use, and the last few
-// that were asked for. Any thread may use it.
+// that were asked for. Any thread may use it. A T says how many bytes it takes with footprint().
 template <typename T>
 class Memo {
  public:
   using Pointer = std::shared_ptr<const T>;
 
-  explicit Memo(size_t recent_count) : recent_count_(recent_count) {}
+  // The very last value stays even if it is larger than `most_bytes`.
+  Memo(size_t most_count, int64_t most_bytes) : most_count_(most_count), most_bytes_(most_bytes) {}
 
   Pointer Find(uint64_t key) { return Keep(key, nullptr); }
 
@@ -32,28 +33,31 @@ class Memo {
 
  private:
   Pointer Keep(uint64_t key, Pointer value) {
-    Pointer destroyed_unlocked;
+    std::vector<Pointer> destroyed_unlocked;
     const std::lock_guard lock(mutex_);
     if (Pointer known = values_.contains(key) ? values_[key].lock() : nullptr) {
-      std::erase(recent_, value = std::move(known));
+      value = std::move(known);
+      if (std::erase(recent_, value) > 0) bytes_ -= value->footprint();
     } else if (value != nullptr) {
       std::erase_if(values_, [](const auto& entry) { return entry.second.expired(); });
       values_[key] = value;
     } else {
       return nullptr;
     }
-    recent_.push_back(value);
-    if (recent_.size() > recent_count_) {
-      destroyed_unlocked = std::move(recent_.front());
+    bytes_ += recent_.emplace_back(value)->footprint();
+    while (recent_.size() > most_count_ || (recent_.size() > 1 && bytes_ > most_bytes_)) {
+      bytes_ -= destroyed_unlocked.emplace_back(std::move(recent_.front()))->footprint();
       recent_.pop_front();
     }
     return value;
   }
 
-  const size_t recent_count_;
+  const size_t most_count_;
+  const int64_t most_bytes_;
   std::mutex mutex_;
   std::map<uint64_t, std::weak_ptr<const T>> values_;
   std::deque<Pointer> recent_;
+  int64_t bytes_ = 0;  // Of those.
 };
 
 }  // namespace ferry::server

@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/text.h"
-#include "proto/weights.pb.h"
 
 namespace ferry::server {
 
@@ -36,11 +35,5 @@ struct ModelName {
   std::string name_space;
   std::string model;
 };
-
-inline bool Matches(const v1::VersionInfo& info, const v1::VersionSelector& selector) {
-  return (!selector.has_version() || info.version() == selector.version()) &&
-         (selector.id() == 0 || info.id() == selector.id()) &&
-         info.serial() > selector.newer_than();
-}
 
 }  // namespace ferry::server

@@ -27,12 +27,10 @@ void Peers::Call(const v1::Member& member, v1::WeightsRequest request, absl::Dur
                         Unwrapping(std::move(reply)));
 }
 
-void Peers::CallCoordinator(v1::CatalogRequest request, absl::Duration timeout,
+void Peers::CallCoordinator(v1::WeightsRequest request, absl::Duration timeout,
                             WeightsReply reply) const {
-  v1::WeightsRequest whole;
-  *whole.mutable_catalog() = std::move(request);
-  if (cluster_.is_coordinator()) return own_(whole, std::move(reply));
-  cluster_.AskCoordinator(Wrap(std::move(whole)), timeout, Unwrapping(std::move(reply)));
+  if (cluster_.is_coordinator()) return own_(request, std::move(reply));
+  cluster_.AskCoordinator(Wrap(std::move(request)), timeout, Unwrapping(std::move(reply)));
 }
 
 absl::StatusOr<v1::WeightsResponse> Peers::Ask(const v1::Member& member, v1::WeightsRequest request,
@@ -42,7 +40,7 @@ absl::StatusOr<v1::WeightsResponse> Peers::Ask(const v1::Member& member, v1::Wei
   return answer.Await(stop);
 }
 
-absl::StatusOr<v1::WeightsResponse> Peers::AskCoordinator(v1::CatalogRequest request,
+absl::StatusOr<v1::WeightsResponse> Peers::AskCoordinator(v1::WeightsRequest request,
                                                           const std::stop_token& stop) const {
   const Answer answer;
   CallCoordinator(std::move(request), cluster_.peer_timeout(), answer.Setter());

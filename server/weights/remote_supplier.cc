@@ -4,6 +4,7 @@
 #include "core/secret.h"
 #include "core/wire.h"
 #include "kernels/checksum/checksum.h"
+#include "server/runtime/join.h"
 #include "server/weights/link.h"
 #include "server/weights/supplier.h"
 
@@ -22,25 +23,36 @@ class RemoteSupplier : public Supplier {
   RemoteSupplier(const SupplierServices& services, const v1::Member& holder,
                  const v1::SessionRequest::Pin& pin)
       : services_(services), holder_(holder), timeout_(*FromProto(pin.timeout())) {
-    v1::SessionRequest request;
-    *request.mutable_pin() = pin;
-    pinned_ = Start(std::move(request), cluster().peer_timeout());
+    v1::WeightsRequest request;
+    request.mutable_session()->set_session_id(id_);
+    request.mutable_session()->mutable_close();
+    // The session is closed once the pin has been answered, and this supplier has gone.
+    const Join closing([&peers = services.peers, holder, request](const absl::Status&) {
+      peers.Call(holder, request, peers.cluster().peer_timeout(), [](const auto&) {});
+    });
+    close_ = closing.Part();
+    *request.mutable_session()->mutable_pin() = pin;
+    services.peers.Call(holder, std::move(request), cluster().peer_timeout(),
+                        [pinned = pinned_, part = closing.Part()](
+                            absl::StatusOr<v1::WeightsResponse> answer) mutable {
+                          pinned.Set(std::move(answer));
+                          part(absl::OkStatus());
+                        });
     cluster().liveness().Watch(holder, id_, [lost = lost_](const std::string& cause) {
       lost.Set(absl::UnavailableError("it was lost: " + cause));
     });
   }
 
-  // In the background, so that the reader need not wait.
   ~RemoteSupplier() override {
     cluster().liveness().Unwatch(holder_.id(), id_);
-    v1::WeightsRequest request;
-    request.mutable_session()->set_session_id(id_);
-    request.mutable_session()->mutable_close();
-    services_.blocking.Run([&peers = services_.peers, holder = holder_, request, pinned = pinned_,
-                            links = std::move(links_)] {
-      pinned.Await({}).IgnoreError();
-      peers.Ask(holder, request, {}).IgnoreError();
-    });
+    close_(absl::OkStatus());
+    if (std::ranges::count(links_, nullptr) == kMaxLanes) return;
+    // In the background, since closing a link takes some milliseconds.
+    services_.blocking.Run([links = std::move(links_)] {});
+  }
+
+  absl::Status AwaitPinned(const std::stop_token& stop) override {
+    return WhileAlive(stop, [](const std::stop_token&) { return absl::OkStatus(); });
   }
 
   absl::StatusOr<std::vector<float>> Measure(const Leg& leg, const std::stop_token& stop) override {
@@ -106,8 +118,8 @@ class RemoteSupplier : public Supplier {
       v1::SessionRequest request;
       request.mutable_link()->set_lane(lane);
       request.mutable_link()->set_address(link->Addresses()[kHolderEnd]);
-      FERRY_ASSIGN_OR_RETURN(const auto response,
-                             Start(request, cluster().peer_timeout()).Await(stop));
+      // The holder answers once this reader's turn has come.
+      FERRY_ASSIGN_OR_RETURN(const auto response, Start(request, timeout_).Await(stop));
       linked =
           ConnectLink(*link, kReaderEnd, response.address(), id_, cluster().peer_timeout(), stop);
       if (linked.ok()) links_[lane] = link;
@@ -159,7 +171,8 @@ class RemoteSupplier : public Supplier {
   const absl::Duration timeout_;
   const uint64_t id_ = RandomId();
   const Outcome<absl::Status> lost_;
-  Answer pinned_;
+  const Answer pinned_;
+  Done close_;
   std::array<std::shared_ptr<Transport>, kMaxLanes> links_;
 };
 

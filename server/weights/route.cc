@@ -194,14 +194,16 @@ class Router {
 
 }  // namespace
 
-absl::StatusOr<CopyPlan> CopyPlan::Make(std::shared_ptr<const VersionLayout> version,
-                                        const v1::Want& want, absl::string_view metadata,
+int64_t CopyPlan::footprint() const {
+  return 2 * std::ssize(transfers) * int64_t{sizeof(Transfer)};
+}
+
+absl::StatusOr<CopyPlan> CopyPlan::Make(std::shared_ptr<const VersionLayout> version, Target target,
                                         int node) {
-  CopyPlan plan = {std::move(version), node};
-  FERRY_ASSIGN_OR_RETURN(plan.target, Target::Resolve(want, *plan.version, metadata));
-  plan.target.layout.ranks[0].node = node;
-  FERRY_ASSIGN_OR_RETURN(TransferPlan planned,
-                         PlanTransfer(plan.version->layout, plan.target.layout));
+  CopyPlan plan = {std::move(version), node, std::move(target)};
+  Layout wanted = {plan.version->layout.tensors, plan.target.layout.ranks};
+  wanted.ranks[0].node = node;
+  FERRY_ASSIGN_OR_RETURN(TransferPlan planned, PlanTransfer(plan.version->layout, wanted));
   plan.transfers = std::move(planned[0].transfers);
   std::set<int> nodes;
   for (const Transfer& transfer : plan.transfers) {

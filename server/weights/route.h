@@ -23,13 +23,17 @@ struct Leg {
 
 // What a target takes from the version's ranks, if this node has no other copy.
 struct CopyPlan {
-  // `node` is the reader's, as `version` numbers them.
-  static absl::StatusOr<CopyPlan> Make(std::shared_ptr<const VersionLayout> version,
-                                       const v1::Want& want, absl::string_view metadata, int node);
+  // `node` is the reader's, as `version` numbers them. InvalidArgument if the ranks lack some of
+  // it.
+  static absl::StatusOr<CopyPlan> Make(std::shared_ptr<const VersionLayout> version, Target target,
+                                       int node);
+
+  // About how many bytes it takes itself.
+  int64_t footprint() const;
 
   std::shared_ptr<const VersionLayout> version;
   int node = 0;
-  Target target;
+  Target target;  // With no list of tensors: they are the version's.
   std::vector<Transfer> transfers;
   std::vector<int> source_nodes;  // Those that they read, ascending.
 };

@@ -2,128 +2,153 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+
 namespace ferry::server {
+namespace {
 
-absl::StatusOr<Runs::IsStale> Runs::Admit(const Arrival& arrival) {
-  const v1::ShardOffer& offer = arrival.offer;
-  if (IsFenced(arrival)) {
-    return MismatchError(
-        absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
-                        "publish under a run that has not been used",
-                        offer.rank()),
-        {offer.rank()});
-  }
-  is_only_restored_ = false;
-  const bool is_named = !offer.run().empty();
-  const Name name(offer.run(), is_named ? "" : offer.launch());
-  const bool begins_run = name != current_ || (!is_named && RollsBack(offer));
-  if (begins_run) Begin(name, arrival.published);
-  if (std::exchange(rank_count_, offer.rank_count()) != offer.rank_count()) seats_.clear();
+constexpr size_t kMostEnded = 4096;
+constexpr size_t kMostEndedInManifest = 16;
 
-  Seat& seat = seats_[offer.rank()];
-  const bool is_new = seat.publisher_id != offer.publisher_id();
-  const bool replaces_veteran = is_new && seat.has_committed;
-  if (is_new && !is_named) Fence(offer.rank(), seat);
-  if (is_new) seat = {offer.publisher_id()};
-
-  return [this, &arrival, begins_run, is_named, replaces_veteran](const Arrival& other) {
-    if (begins_run || IsFenced(other)) return true;
-    if (other.offer.rank() == arrival.offer.rank() &&
-        other.offer.publisher_id() != arrival.offer.publisher_id()) {
-      return true;
-    }
-    if (is_named) return false;
-    if (other.died && *other.died < arrival.connected) return true;
-    // It was computed together with the rank that has now been replaced.
-    const auto its_seat = seats_.find(other.offer.rank());
-    return replaces_veteran && its_seat != seats_.end() && its_seat->second.has_committed &&
-           other.published < arrival.connected;
-  };
+absl::Status FencedError(const v1::ShardOffer& offer) {
+  return MismatchError(
+      absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
+                      "publish under a run that has not been used",
+                      offer.rank()),
+      {offer.rank()});
 }
 
-void Runs::OnCommit(int64_t version) {
-  last_version_ = version;
-  for (auto& [rank, seat] : seats_) seat.has_committed = true;
+bool NeedsAttempt(const v1::ShardOffer& offer) {
+  return offer.run().empty() && !offer.launch().empty() && offer.has_process_age();
+}
+
+std::string KeyOf(const v1::ShardOffer& offer) {
+  if (!offer.run().empty()) return "run:" + offer.run();
+  if (!offer.launch().empty()) return "launch:" + offer.launch();
+  return absl::StrCat("client:", offer.publisher_id());
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id,
+                                 uint64_t unused_id, Instant now) {
+  std::string key = NeedsAttempt(offer) ? offer.run_key() : KeyOf(offer);
+  const bool is_newcomer = key.empty();
+  if (is_newcomer) {
+    FERRY_ASSIGN_OR_RETURN(key, AttemptOf(offer, unused_id, now));
+  }
+  if (HasEnded(key)) return FencedError(offer);
+  has_had_offer_ = true;
+  if (key != current_.key) {
+    Begin(std::move(key), now);
+    // Of an attempt that began before this coordinator did, the ranks are not known.
+    current_.admits_newcomers = is_newcomer;
+  }
+  if (NeedsAttempt(offer)) current_.launch = offer.launch();
+  current_.last_start = std::max(current_.last_start, now - PeriodOf(offer.process_age()));
+  if (std::exchange(current_.rank_count, offer.rank_count()) != offer.rank_count()) {
+    current_.ranks.clear();
+  }
+  RankSlot& slot = current_.ranks[offer.rank()];
+  const uint64_t predecessor = slot.publisher_id;
+  slot = {offer.publisher_id(), holder_id, /*has_ended=*/false, std::min(slot.first_taken, now)};
+  if (offer.has_ended_ago()) {
+    OnPublisherEnded(offer.publisher_id(), offer.publisher_died(),
+                     now - PeriodOf(offer.ended_ago()));
+  }
+  return predecessor != 0 && predecessor != offer.publisher_id();
+}
+
+// The processes of one attempt live side by side, and have a rank each. So a publisher is of a
+// later attempt if one of them has died, or had exited before it started, or if its rank is taken.
+// A process that was running when its rank was first taken may only have connected again.
+absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
+                                            Instant now) const {
+  const auto is_in = [&](const Run& run) {
+    const auto slot = run.ranks.find(offer.rank());
+    return run.launch == offer.launch() && slot != run.ranks.end() &&
+           slot->second.publisher_id == offer.publisher_id();
+  };
+  if (is_in(current_)) return current_.key;
+  if (is_in(previous_)) return previous_.key;
+
+  const Instant started = now - PeriodOf(offer.process_age());
+  const bool is_current = current_.launch == offer.launch();
+  const bool was_displaced =
+      !is_current && previous_.launch == offer.launch() && started < previous_ended_;
+  const bool was_outlived =
+      offer.has_ended_ago() && offer.rank_count() > 1 &&
+      (offer.publisher_died() ||
+       (is_current && now - PeriodOf(offer.ended_ago()) < current_.last_start));
+  if (was_displaced || was_outlived) return FencedError(offer);
+
+  const auto slot = current_.ranks.find(offer.rank());
+  const bool is_free = slot == current_.ranks.end() ||
+                       (slot->second.has_ended && started < slot->second.first_taken);
+  if (is_current && current_.admits_newcomers && is_free && started < current_.first_exit) {
+    return current_.key;
+  }
+  return absl::StrFormat("%s#%016x", KeyOf(offer), unused_id);
+}
+
+bool Runs::has_live_publisher() const {
+  return std::ranges::any_of(current_.ranks,
+                             [](const auto& entry) { return !entry.second.has_ended; });
 }
 
 std::vector<std::string> Runs::Recent() const {
-  constexpr size_t kMostEnded = 16;
-  std::multimap<EventLoop::Clock::time_point, Name> by_time;
-  for (const auto& [name, time] : ended_runs_) by_time.emplace(time, name);
-  while (by_time.size() > kMostEnded) by_time.erase(by_time.begin());
-  if (current_) by_time.emplace(EventLoop::Clock::time_point::max(), *current_);
-  std::vector<std::string> recent;
-  for (const auto& [time, name] : by_time) {
-    recent.push_back(name.first.empty() ? "launch:" + name.second : "run:" + name.first);
-  }
+  const auto count = static_cast<int>(std::min(ended_in_order_.size(), kMostEndedInManifest));
+  std::vector<std::string> recent(ended_in_order_.end() - count, ended_in_order_.end());
+  if (!current_.key.empty()) recent.push_back(current_.key);
   return recent;
 }
 
-void Runs::Restore(const v1::Manifest& newest_so_far) {
-  std::vector<Name> names;
-  for (const std::string& run : newest_so_far.runs()) {
-    const std::string name = run.substr(run.find(':') + 1);
-    names.push_back(run.starts_with("run:") ? Name(name, "") : Name("", name));
+void Runs::Restore(const v1::Manifest& newest) {
+  const std::string own(RunKeyOf(newest));
+  if (own.empty()) return;
+  for (const std::string& key : newest.runs()) {
+    if (key != own) End(key);
   }
-  if (names.empty()) return;
-  const Name own = names.back();
-  const auto now = EventLoop::Clock::now();
-  for (const Name& name : names) {
-    // A launch's name may be used again, so the current one may be a later one.
-    if (name != own && (is_only_restored_ || name != current_ || !name.first.empty())) {
-      ended_runs_.try_emplace(name, now);
-    }
-  }
-  if (is_only_restored_ ||
-      (current_ != own && !current_->first.empty() && ended_runs_.contains(*current_))) {
-    Begin(own, now);
-    ended_runs_.erase(own);
-  } else if (current_ != own && !own.first.empty()) {
-    ended_runs_.try_emplace(own, now);
-  }
+  if (own == current_.key) return;
+  // A run that publishes now, and that the version knows nothing of, began after it.
+  if (has_had_offer_ && !HasEnded(current_.key)) return End(own);
+  Begin(own, Instant::min());
+  ended_.erase(own);
+  std::erase(ended_in_order_, own);
 }
 
-std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id) {
-  std::erase_if(fenced_, [&](const auto& entry) { return entry.first == publisher_id; });
+std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant now) {
   std::vector<int> ranks;
-  for (auto& [rank, seat] : seats_) {
-    if (seat.publisher_id != publisher_id) continue;
-    seat.has_ended = true;
+  for (auto& [rank, slot] : current_.ranks) {
+    if (slot.publisher_id != publisher_id) continue;
+    slot.has_ended = true;
+    current_.first_exit = std::min(current_.first_exit, now);
+    if (has_died) current_.admits_newcomers = false;
     ranks.push_back(rank);
   }
   return ranks;
 }
 
-void Runs::Begin(Name name, EventLoop::Clock::time_point now) {
-  if (current_ && current_ != name) ended_runs_[*current_] = now;
-  if (current_ && current_->first.empty()) {
-    for (const auto& [rank, seat] : seats_) Fence(rank, seat);
+void Runs::OnHolderLost(uint64_t holder_id, Instant now) {
+  for (auto& [rank, slot] : current_.ranks) {
+    if (slot.holder_id != holder_id) continue;
+    slot.has_ended = true;
+    current_.first_exit = std::min(current_.first_exit, now);
   }
-  current_ = std::move(name);
-  seats_.clear();
-  last_version_.reset();
 }
 
-void Runs::Fence(int rank, const Seat& seat) {
-  if (seat.publisher_id != 0 && !seat.has_ended) fenced_.emplace(seat.publisher_id, rank);
+void Runs::Begin(std::string key, Instant now) {
+  if (!current_.key.empty()) End(current_.key);
+  previous_ = std::exchange(current_, {std::move(key)});
+  previous_ended_ = now;
 }
 
-bool Runs::IsFenced(const Arrival& arrival) const {
-  const v1::ShardOffer& offer = arrival.offer;
-  if (!offer.run().empty()) return ended_runs_.contains({offer.run(), ""});
-  // A later launch may have the same name.
-  const auto ended = ended_runs_.find({"", offer.launch()});
-  return fenced_.contains({offer.publisher_id(), offer.rank()}) ||
-         (ended != ended_runs_.end() && arrival.connected < ended->second);
-}
-
-// A newcomer that goes back to an earlier step has restarted from a checkpoint, and so have its
-// peers. One that goes on may have survivors beside it.
-bool Runs::RollsBack(const v1::ShardOffer& offer) const {
-  return last_version_ && offer.version() <= *last_version_ &&
-         std::ranges::none_of(seats_, [&](const auto& entry) {
-           return entry.second.publisher_id == offer.publisher_id();
-         });
+void Runs::End(const std::string& key) {
+  if (!ended_.insert(key).second) return;
+  ended_in_order_.push_back(key);
+  if (ended_in_order_.size() <= kMostEnded) return;
+  ended_.erase(ended_in_order_.front());
+  ended_in_order_.pop_front();
 }
 
 }  // namespace ferry::server

@@ -1,64 +1,77 @@
+// Fencing. Only shards of one *run* combine, and a new run ends the one before for good. A run is
+// known by a key, which its publishers give:
+//
+//   run:NAME              from `run=`
+//   launch:NAME           from the launcher, or from torch.distributed
+//   launch:NAME#ATTEMPT   the same, where the launcher keeps the name when it restarts the job
+//   client:ID             a publisher of size 1 with neither
+//
+// The coordinator makes up ATTEMPT for the first rank that comes, and all later offers repeat it.
 #pragma once
 
-#include <functional>
+#include <deque>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
-#include "proto/peer_weights.pb.h"
-#include "server/runtime/event_loop.h"
+#include "server/weights/instant.h"
+#include "server/weights/versions.h"
 
 namespace ferry::server {
 
-// An offer, as the coordinator has it.
-struct Arrival {
-  v1::ShardOffer offer;
-  EventLoop::Clock::time_point connected;  // Its publisher.
-  EventLoop::Clock::time_point published;
-  std::optional<EventLoop::Clock::time_point> died;
-};
-
-// Says which shards of one model may combine. docs/weights.md gives the rules.
+// The runs of one model.
 class Runs {
  public:
-  // Whether a shard that is still pending must now go.
-  using IsStale = std::function<bool(const Arrival&)>;
+  // Makes the offer's run the current one, and says whether its rank had another publisher there.
+  // Mismatch if the run has been fenced. `unused_id` names the attempt, should the offer begin one.
+  absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, uint64_t holder_id, uint64_t unused_id,
+                             Instant now);
 
-  // Mismatch if a newer run has fenced the shard's own. The result refers to this and to `arrival`.
-  absl::StatusOr<IsStale> Admit(const Arrival& arrival);
-
-  bool has_begun() const { return current_.has_value(); }
-  void OnCommit(int64_t version);
+  // Empty before the first.
+  const std::string& current() const { return current_.key; }
+  bool HasEnded(const std::string& key) const { return ended_.contains(key); }
+  bool has_live_publisher() const;
 
   // As Manifest.runs has them.
   std::vector<std::string> Recent() const;
-  void Restore(const v1::Manifest& newest_so_far);
+  // Takes the newest version that a restarted coordinator has heard of so far.
+  void Restore(const v1::Manifest& newest);
 
   // Returns the ranks that it was the last to publish for.
-  std::vector<int> OnPublisherEnded(uint64_t publisher_id);
+  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant now);
+  void OnHolderLost(uint64_t holder_id, Instant now);
 
  private:
-  using Name = std::pair<std::string, std::string>;  // The run, or else the launch.
-
-  struct Seat {
+  struct RankSlot {
     uint64_t publisher_id = 0;
+    uint64_t holder_id = 0;
     bool has_ended = false;
-    bool has_committed = false;
+    Instant first_taken = kNever;
+  };
+  struct Run {
+    std::string key;
+    int rank_count = 0;
+    std::map<int, RankSlot> ranks;
+
+    // For an attempt: what tells its own late ranks from those of a relaunch.
+    std::string launch;
+    bool admits_newcomers = false;
+    Instant last_start = Instant::min();  // Of its processes.
+    Instant first_exit = kNever;
   };
 
-  void Begin(Name name, EventLoop::Clock::time_point now);
-  void Fence(int rank, const Seat& seat);
-  bool IsFenced(const Arrival& arrival) const;
-  bool RollsBack(const v1::ShardOffer& offer) const;
+  absl::StatusOr<std::string> AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
+                                        Instant now) const;
+  void Begin(std::string key, Instant now);
+  void End(const std::string& key);
 
-  std::optional<Name> current_;
-  bool is_only_restored_ = true;  // No shard has come since the coordinator started.
-  int rank_count_ = 0;
-  std::map<int, Seat> seats_;  // By rank.
-  std::optional<int64_t> last_version_;
-  std::map<Name, EventLoop::Clock::time_point> ended_runs_;
-  std::set<std::pair<uint64_t, int>> fenced_;  // Publishers that live on, with their ranks.
+  Run current_;
+  bool has_had_offer_ = false;
+  Run previous_;
+  Instant previous_ended_;
+  std::set<std::string> ended_;
+  std::deque<std::string> ended_in_order_;
 };
 
 }  // namespace ferry::server

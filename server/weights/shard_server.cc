@@ -6,28 +6,48 @@
 
 namespace ferry::server {
 
-absl::StatusOr<v1::WeightsResponse> ShardServer::Serve(const v1::SessionRequest& request) {
+void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
   const uint64_t id = request.session_id();
-  if (request.has_pin()) FERRY_RETURN_IF_ERROR(Open(id, request.pin()));
-  if (request.has_close()) Close(id);
-  if (request.has_pin() || request.has_close()) return v1::WeightsResponse();
-
-  std::unique_lock lock(mutex_);
-  const auto found = sessions_.find(id);
-  if (found == sessions_.end()) return ShardGoneError();
-  const std::shared_ptr<Session> session = found->second;
-  lock.unlock();
-
-  absl::StatusOr<v1::WeightsResponse> response = v1::WeightsResponse();
-  if (request.has_link()) {
-    response = Link(id, *session, request.link());
-  } else if (request.has_measure()) {
-    response = Measure(*session, request.measure().order());
-  } else if (const absl::Status sent = Pull(*session, request.pull()); !sent.ok()) {
-    response = sent;
+  if (request.has_pin() || request.has_close()) {
+    if (request.has_close()) CloseSoon(id);
+    const absl::Status opened = request.has_pin() ? Open(id, request.pin()) : absl::OkStatus();
+    return opened.ok() ? reply(v1::WeightsResponse()) : reply(opened);
   }
-  if (!response.ok() && session->closed.stop_requested()) return ShardGoneError();
-  return response;
+
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return after.Reply(std::move(reply), ShardGoneError());
+  const std::shared_ptr<Session> session = found->second;
+  if (!request.has_link()) {
+    turns_.Run(0, session->closed.get_token(),
+               [this, session, request, reply = std::move(reply)]() mutable {
+                 absl::StatusOr<v1::WeightsResponse> response = TakeTurn(*session, request);
+                 const bool is_gone = !response.ok() && session->closed.stop_requested();
+                 reply(is_gone ? ShardGoneError() : std::move(response));
+               });
+  } else if (session->has_had_turn) {
+    blocking_.Run([this, id, session, link = request.link(), reply = std::move(reply)]() mutable {
+      reply(Link(id, *session, link));
+    });
+  } else if (session->early_links.size() < kMaxLanes) {
+    session->early_links.emplace_back(request.link(), std::move(reply));
+  } else {
+    after.Reply(std::move(reply), InvalidArgument("there is no such lane"));
+  }
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
+                                                          const v1::SessionRequest& request) {
+  if (session.closed.stop_requested()) return ShardGoneError();
+  if (request.has_measure()) return Measure(session, request.measure().order());
+  std::unique_lock lock(mutex_);
+  session.has_had_turn = true;
+  auto links = std::exchange(session.early_links, {});
+  lock.unlock();
+  for (auto& [link, reply] : links) reply(Link(request.session_id(), session, link));
+  FERRY_RETURN_IF_ERROR(Pull(session, request.pull()));
+  return v1::WeightsResponse();
 }
 
 absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& request) {
@@ -50,15 +70,17 @@ absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& reque
 
 // Closing a link takes some milliseconds, and freeing a shard may take more.
 void ShardServer::CloseSoon(uint64_t id) {
-  blocking_.Run([this, id] { Close(id); });
+  closing_.Run([this, id] { Close(id); });
 }
 
 void ShardServer::Close(uint64_t id) {
   std::unique_lock lock(mutex_);
   const auto entry = sessions_.extract(id);
-  lock.unlock();
   if (!entry) return;
   Session& session = *entry.mapped();
+  auto links = std::exchange(session.early_links, {});
+  lock.unlock();
+  for (auto& [link, reply] : links) reply(ShardGoneError());
   loop_.Cancel(session.deadline);
   cluster_.liveness().Unwatch(session.reader_id, id);
   session.closed.request_stop();
@@ -82,11 +104,13 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::Link(uint64_t id, const Session
 absl::StatusOr<ShardServer::Work> ShardServer::Prepare(const Session& session,
                                                        const std::string& order) {
   Work work;
-  FERRY_ASSIGN_OR_RETURN(work.order,
-                         orders_.Get(ChecksumOfText(order), [&] { return Order::Parse(order); }));
+  const auto parse = [&]() -> absl::StatusOr<ParsedOrder> {
+    FERRY_ASSIGN_OR_RETURN(Order parsed, Order::Parse(order));
+    return ParsedOrder{std::move(parsed)};
+  };
+  FERRY_ASSIGN_OR_RETURN(work.order, orders_.Get(ChecksumOfText(order), parse));
   FERRY_ASSIGN_OR_RETURN(work.sources, session.pins.AwaitSources(session.closed.get_token()));
   FERRY_RETURN_IF_ERROR(CheckWithin(*work.order, work.sources));
-  FERRY_ASSIGN_OR_RETURN(work.turn, turns_.Enter(session.closed.get_token()));
   return work;
 }
 

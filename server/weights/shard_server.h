@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "server/runtime/work_queue.h"
 #include "server/weights/link.h"
 #include "server/weights/memo.h"
 #include "server/weights/shard_store.h"
@@ -17,15 +18,18 @@ namespace ferry::server {
 class ShardServer {
  public:
   ShardServer(Cluster& cluster, ShardStore& store, EventLoop& loop, BlockingPool& blocking,
-              TransportFactory new_transport)
+              TransportFactory new_transport, int64_t memo_bytes)
       : cluster_(cluster),
         store_(store),
         loop_(loop),
         blocking_(blocking),
-        new_transport_(std::move(new_transport)) {}
+        new_transport_(std::move(new_transport)),
+        orders_(64, memo_bytes),
+        turns_(blocking, kMostOrdersAtOnce),
+        closing_(blocking) {}
 
-  // Blocks.
-  absl::StatusOr<v1::WeightsResponse> Serve(const v1::SessionRequest& request);
+  // Does not block.
+  void Serve(const v1::SessionRequest& request, WeightsReply reply);
 
   int64_t sent_bytes() const { return sent_bytes_; }
   bool IsBusy();
@@ -34,7 +38,8 @@ class ShardServer {
   void Stop();
 
  private:
-  // Readers beyond these wait their turn, which bounds the staging memory and the threads.
+  // Readers beyond these wait their turn, with no thread and no link, which bounds the staging
+  // memory and the threads.
   static constexpr int kMostOrdersAtOnce = 8;
 
   struct Session {
@@ -44,16 +49,22 @@ class ShardServer {
     EventLoop::Timer deadline;
     std::stop_source closed;
     std::array<Outcome<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
+    // The lock guards these: requests for links that have come before the first pull's turn.
+    bool has_had_turn = false;
+    std::vector<std::pair<v1::SessionRequest::Link, WeightsReply>> early_links;
+  };
+  struct ParsedOrder : Order {
+    int64_t footprint() const { return std::ssize(tiles) * int64_t{sizeof(Tile)}; }
   };
   struct Work {
     std::shared_ptr<const Order> order;
     Sources sources;
-    std::shared_ptr<void> turn;
   };
 
   absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);
   void CloseSoon(uint64_t id);
   void Close(uint64_t id);
+  absl::StatusOr<v1::WeightsResponse> TakeTurn(Session& session, const v1::SessionRequest& request);
   absl::StatusOr<v1::WeightsResponse> Link(uint64_t id, const Session& session,
                                            const v1::SessionRequest::Link& request);
   absl::StatusOr<Work> Prepare(const Session& session, const std::string& order);
@@ -65,8 +76,9 @@ class ShardServer {
   EventLoop& loop_;
   BlockingPool& blocking_;
   const TransportFactory new_transport_;
-  Memo<Order> orders_{64};
-  Gate turns_{kMostOrdersAtOnce};
+  Memo<ParsedOrder> orders_;
+  WorkQueue turns_;
+  const Strand closing_;
   std::atomic<int64_t> sent_bytes_ = 0;
 
   std::mutex mutex_;

@@ -1,26 +1,28 @@
 #include "server/weights/shard_store.h"
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "core/rounding.h"
 #include "core/secret.h"
-#include "core/wire.h"
-#include "server/runtime/join.h"
 #include "server/runtime/log.h"
 #include "server/weights/pages.h"
+#include "server/weights/replicas.h"
 #include "server/weights/stored_manifest.h"
 
 namespace ferry::server {
 namespace {
 
+using Actions = Inventory::Actions;
+using Clock = EventLoop::Clock;
+
 // For others to let go of memory, once they have been asked to.
 constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
+constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
 
-// Which of the manifest's holders this daemon is.
-int IndexOf(const v1::Member& self, const v1::Manifest& manifest) {
-  const auto& holders = manifest.holders();
-  return static_cast<int>(std::ranges::find(holders, self.id(), &v1::Member::id) - holders.begin());
-}
+// A rank's pending shards: at most, and while the node's take over a quarter of its memory.
+constexpr int kMostPending = 4;
+constexpr int kMostPendingWhenLarge = 2;
+// How old one must be before it is given up, in case the trainer is merely quick.
+constexpr std::chrono::seconds kPatienceForCommit(1);
 
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
   constexpr int64_t kPerChunk = kMiB / kCheckedBytes;
@@ -41,25 +43,39 @@ void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, D
 
 }  // namespace
 
-ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, MemoryManager& memory,
-                       ThreadPool& threads, BlockingPool& blocking)
+ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copies,
+                       MemoryManager& memory, ThreadPool& threads, BlockingPool& blocking)
     : peers_(peers),
+      copies_(copies),
       memory_(memory),
       threads_(threads),
       blocking_(blocking),
       outbox_(blocking),
-      archive_(layouts, memory, blocking, std::bind_front(&ShardStore::OnDiskNews, this)) {}
+      archive_(layouts, memory, blocking,
+               {[this](uint64_t id, const absl::Status& outcome) {
+                  Note([&](Inventory& own) { own.OnSaved(id, outcome); });
+                },
+                [this](uint64_t id, const absl::Status& outcome) {
+                  Update([&](Inventory& own) { return own.OnVerified(id, outcome); });
+                }}) {}
+
+Inventory& ShardStore::inventory() {
+  if (!inventory_) inventory_.emplace(peers_.cluster().self(), archive_.is_open());
+  return *inventory_;
+}
 
 absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
-  FERRY_ASSIGN_OR_RETURN(const std::vector<v1::StoredVersion> found, archive_.Open(state_dir));
-  for (const v1::StoredVersion& stored : found) {
-    Model& model = models_[ModelName::Of(stored)];
-    v1::Manifest& manifest = model.manifests[stored.id()] = FromStored(stored);
-    *manifest.mutable_holders(stored.holder()) = peers_.cluster().self();
-    model.last_serial = std::max(model.last_serial, stored.serial());
+  FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
+  for (const v1::Drop& drop : found.drops.drops()) inventory().Load(drop);
+  for (const v1::StoredVersion& stored : found.versions) {
+    const auto manifest = std::make_shared<v1::Manifest>(FromStored(stored));
+    *manifest->mutable_holders(stored.holder()) = peers_.cluster().self();
+    inventory().Load({ModelName::Of(stored), manifest, stored.holder()});
   }
-  if (!found.empty()) LogInfo("found %d versions in %s", found.size(), Quote(state_dir));
+  if (!found.versions.empty()) {
+    LogInfo("found %d versions in %s", found.versions.size(), Quote(state_dir));
+  }
   return absl::OkStatus();
 }
 
@@ -94,10 +110,7 @@ void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death
   auto ended = publishers_.extract(id);
   const Strand intake = ended.mapped().intake;
   intake.Run([this, ended = std::move(ended), cause_of_death] {
-    v1::CatalogRequest request;
-    request.mutable_publisher_ended()->set_publisher_id(ended.key());
-    request.mutable_publisher_ended()->set_cause_of_death(cause_of_death);
-    for (const ModelName& name : ended.mapped().models) Send(name, request);
+    Note([&](Inventory& own) { own.OnPublisherEnded(ended.key(), cause_of_death, Clock::now()); });
   });
 }
 
@@ -106,12 +119,13 @@ absl::StatusOr<Berth::Taken> ShardStore::Reserve(Client& client, const std::stri
                                                  const std::stop_token& stop) {
   const ModelName name = {client.options().name_space, model};
   const std::shared_ptr<Berth> berth = BerthOf(client, name, rank);
+  const bool may_fit = bytes <= memory_.host_budget().limit();
+  if (may_fit) FERRY_RETURN_IF_ERROR(BoundBacklog(name, rank, bytes, stop));
   absl::StatusOr<Berth::Taken> taken = berth->Take(client.tensors(), bytes, keep);
-  if (absl::IsResourceExhausted(taken.status()) && bytes <= memory_.host_budget().limit() &&
-      MakeRoom(name, rank)) {
+  if (absl::IsResourceExhausted(taken.status()) && may_fit && MakeRoom(name, rank)) {
     const absl::Time deadline = absl::Now() + kPatienceForRoom;
     while (absl::IsResourceExhausted(taken.status()) && absl::Now() < deadline) {
-      FERRY_RETURN_IF_ERROR(Pause(absl::Milliseconds(5), stop));
+      FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
       taken = berth->Take(client.tensors(), bytes, keep);
     }
   }
@@ -119,44 +133,62 @@ absl::StatusOr<Berth::Taken> ShardStore::Reserve(Client& client, const std::stri
   return taken;
 }
 
+absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t bytes,
+                                      const std::stop_token& stop) {
+  for (bool must_wait = false;; must_wait = false) {
+    Update([&](Inventory& own) {
+      const Inventory::Backlog backlog = own.BacklogOf(name, rank);
+      if (backlog.count < kMostPendingWhenLarge) return Actions();
+      int64_t pending_bytes = bytes;
+      for (const auto& [id, entry] : entries_) {
+        if (entry.on_outcome) pending_bytes += entry.shard->storage->size;
+      }
+      const bool is_large = pending_bytes > memory_.host_budget().limit() / 4;
+      const int most = is_large ? kMostPendingWhenLarge : kMostPending;
+      must_wait = backlog.count >= most && !backlog.is_stuck &&
+                  Clock::now() < backlog.oldest + kPatienceForCommit;
+      return must_wait ? Actions() : own.TrimBacklog(name, rank, most - 1);
+    });
+    if (!must_wait) return absl::OkStatus();
+    FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
+  }
+}
+
 // Returns whether some may come free.
 bool ShardStore::MakeRoom(const ModelName& name, int rank) {
-  Deferred after;
-  const std::lock_guard lock(mutex_);
   bool may_come = false;
-  Model& model = models_[name];
-  for (const auto& [id, manifest] : model.manifests) {
-    for (auto& [own, shard] : archive_.Unload(id)) {  // It can be read again.
-      after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+  Deferred after;
+  Update([&](Inventory& own) {
+    for (const uint64_t id : own.VersionIdsOf(name)) {
+      for (auto& [its_rank, shard] : archive_.Unload(id)) {  // It can be read again.
+        after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+        may_come = true;
+      }
+    }
+    for (const auto& [its_name, retired] : retired_) {
+      std::shared_ptr<HeldShard> shard = its_name == name ? retired.lock() : nullptr;
+      if (shard == nullptr) continue;
+      after.Add([shard = std::move(shard)]() mutable {
+        std::exchange(shard, nullptr)->evicted.request_stop();
+      });
       may_come = true;
     }
-  }
-  for (const std::weak_ptr<HeldShard>& retired : model.retired) {
-    if (std::shared_ptr<HeldShard> shard = retired.lock()) {
-      after.Add([shard = std::move(shard)] { shard->evicted.request_stop(); });
-      may_come = true;
+    bool has_live_publisher = false;
+    for (const auto& [id, entry] : entries_) {
+      if (entry.name != name || !entry.on_outcome) continue;
+      may_come = true;  // Its commit would retire another.
+      has_live_publisher |= entry.rank == rank && publishers_.contains(entry.publisher_id);
     }
-  }
-  for (const auto& [id, entry] : entries_) {
-    if (entry.name != name || !entry.on_verdict) continue;
-    may_come = true;  // Its commit would retire another.
-    if (entry.offer.rank() != rank || publishers_.contains(entry.offer.publisher_id())) continue;
-    v1::CatalogRequest request;
-    request.mutable_withdraw()->set_shard_id(id);
-    Send(name, request);
-  }
+    const bool may_commit = has_live_publisher && !own.BacklogOf(name, rank).is_stuck;
+    return may_commit ? Actions() : own.TrimBacklog(name, rank, 0);
+  });
   return may_come;
 }
 
 absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication& publication) {
   const std::lock_guard lock(mutex_);
-  const auto publisher = publishers_.find(client.id());
-  if (publisher == publishers_.end()) return absl::OkStatus();
-  const auto fenced =
-      publisher->second.fenced.find({{client.options().name_space, publication.model},
-                                     publication.offer.rank(),
-                                     publication.offer.run()});
-  return fenced == publisher->second.fenced.end() ? absl::OkStatus() : fenced->second;
+  return inventory().CheckNotFenced({client.options().name_space, publication.model},
+                                    publication.offer);
 }
 
 void ShardStore::Publish(Client& client, Publication publication, Done done) {
@@ -165,28 +197,18 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   const uint64_t id = RandomId();
   offer.set_shard_id(id);
   offer.set_layout_id(publication.layout->id);
-  offer.set_publisher_id(client.id());
-  offer.set_has_state_dir(archive_.is_open());
-  *offer.mutable_holder() = peers_.cluster().self();
   auto shard = std::make_shared<HeldShard>(
       HeldShard{publication.layout,
                 BerthOf(client, name, offer.rank())->Lend(std::move(publication.storage))});
-  const Clock::time_point deadline =
-      Clock::now() + absl::ToChronoNanoseconds(*FromProto(offer.timeout()));
 
   const Join both(std::move(done));
   const std::lock_guard lock(mutex_);
   const auto publisher = publishers_.find(client.id());
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("it did so as it published"));
-  publisher->second.models.insert(name);
-  entries_[id] = {shard,
-                  name,
-                  std::move(offer),
-                  client.connected(),
-                  deadline,
-                  both.Part(),
-                  std::move(publication.charge)};
+  entries_[id] = {shard,       name,        offer.rank(),
+                  client.id(), both.Part(), std::move(publication.charge)};
+  inventory().Add(name, std::move(offer), Clock::now());
   publisher->second.intake.Run([this, id, shard = std::move(shard),
                                 on_gpu = std::move(publication.on_gpu),
                                 part = both.Part()]() mutable {
@@ -203,215 +225,171 @@ void ShardStore::TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard,
   }
   on_gpu = nullptr;
   if (!copied.ok()) {
-    Fail(id, copied);
+    Update([&](Inventory& own) { return own.Fail(id, copied); });
     return done(copied);
   }
   // The version need not wait for the checksums. Its readers do.
-  SendOffer(id);
+  Note([&](Inventory& own) { own.Ready(id); });
   ChecksumInParallel(threads_, std::move(shard), std::move(done));
 }
 
-void ShardStore::Fail(uint64_t id, const absl::Status& error) {
-  v1::Verdict verdict;
-  verdict.add_failed_shard_ids(id);
-  *verdict.mutable_error() = ToProto(error);
-  Hear(verdict);
-}
-
-void ShardStore::SendOffer(uint64_t id) {
-  outbox_.Run([this, id] {
-    absl::Status sent;
-    do {
-      v1::CatalogRequest request;
-      {
-        const std::lock_guard lock(mutex_);
-        const auto found = entries_.find(id);
-        if (found == entries_.end() || !found->second.on_verdict) return;
-        Entry& entry = found->second;
-        entry.is_offered = true;
-        v1::ShardOffer& offer = *entry.name.WriteTo(request).mutable_offer() = entry.offer;
-        const Clock::time_point now = Clock::now();
-        *offer.mutable_publisher_age() = ToProto(absl::FromChrono(now - entry.connected));
-        *offer.mutable_timeout() = ToProto(absl::FromChrono(std::max(entry.deadline, now) - now));
-        offer.set_last_serial(models_[entry.name].last_serial);
-      }
-      sent = peers_.AskCoordinator(std::move(request), stopping_.get_token()).status();
-    } while (absl::IsUnavailable(sent) && Pause(kRetryPause, stopping_.get_token()).ok());
-    if (!sent.ok()) Fail(id, sent);
-  });
-}
-
-void ShardStore::Send(const ModelName& name, v1::CatalogRequest request) {
-  outbox_.Run([this, request = name.WriteTo(request), stop = stopping_.get_token()] {
-    while (absl::IsUnavailable(peers_.AskCoordinator(request, stop).status())) {
-      if (!Pause(kRetryPause, stop).ok()) return;
-    }
-  });
-}
-
-void ShardStore::Hear(const v1::Verdict& verdict) {
-  const ModelName name = ModelName::Of(verdict);
+void ShardStore::Update(absl::FunctionRef<Actions(Inventory&)> change) {
   const Outcome<absl::Status> erased;
-  const absl::Cleanup await_disk = [&] {
-    if (verdict.dropped()) erased.Await(stopping_.get_token()).IgnoreError();
-  };
-  const Join erasing(erased.Setter());
-  Deferred after;  // Frees the memory, and only then tells the trainer.
-  const std::lock_guard lock(mutex_);
-  for (auto& [other, model] : models_) {
-    std::erase_if(model.retired, [](const auto& shard) { return shard.expired(); });
-  }
-  std::erase_if(models_, [](const auto& entry) {
-    return entry.second.manifests.empty() && entry.second.retired.empty();
-  });
-  Model& model = models_[name];
-  std::vector<uint64_t> retired(verdict.retired_version_ids().begin(),
-                                verdict.retired_version_ids().end());
-  if (verdict.dropped_model()) {  // With any that the coordinator has yet to hear of again.
-    for (const auto& [id, manifest] : model.manifests) retired.push_back(id);
-  }
-  for (const uint64_t id : retired) {
-    const auto manifest = model.manifests.extract(id);
-    if (!manifest) continue;
-    FreeMemory(model, manifest.mapped(), after);
-    after.Add([this, id, part = erasing.Part()]() mutable { archive_.Erase(id, std::move(part)); });
-  }
-  if (verdict.save_version_id() != 0 && !verdict.has_committed()) {
-    Save(name, verdict.save_version_id());
-  }
-  for (const uint64_t id : verdict.shelved_version_ids()) {
-    if (!model.manifests.contains(id)) continue;
-    FreeMemory(model, model.manifests[id], after);
-    if (archive_.HasOrIsWriting(id)) continue;
-    ReportDisk(name, id, absl::UnavailableError("it could not be saved"));
-  }
-  if (verdict.dropped_model()) {
-    for (auto& [id, publisher] : publishers_) {
-      std::erase_if(publisher.fenced,
-                    [&](const auto& entry) { return std::get<0>(entry.first) == name; });
-      std::erase_if(publisher.berths, [&](auto& berth) {
-        if (berth.first.first == name) after.Add([freed = berth.second]() mutable { freed = {}; });
-        return berth.first.first == name;
-      });
-    }
-  }
-  for (const uint64_t id : verdict.failed_shard_ids()) {
-    const auto entry = entries_.find(id);
-    if (entry == entries_.end() || !entry->second.on_verdict) continue;
-    const v1::ShardOffer& offer = entry->second.offer;
-    if (const auto its = publishers_.find(offer.publisher_id());
-        verdict.fenced() && its != publishers_.end()) {
-      its->second.fenced[{name, offer.rank(), offer.run()}] = FromProto(verdict.error());
-    }
-    Done on_verdict = std::move(entry->second.on_verdict);
-    Retire(model, id, after);
-    after.Reply(std::move(on_verdict), FromProto(verdict.error()));
-  }
-  const v1::VersionInfo& info = verdict.committed().info();
-  model.last_serial = std::max(model.last_serial, info.serial());
-  for (const v1::Manifest::Shard& shard : verdict.committed().shards()) {
-    const auto entry = entries_.find(shard.id());
-    if (entry == entries_.end() || !entry->second.on_verdict) continue;
-    model.manifests.try_emplace(info.id(), verdict.committed());
-    after.Reply(std::exchange(entry->second.on_verdict, nullptr), absl::OkStatus());
-  }
-  if (verdict.save_version_id() != 0 && verdict.has_committed()) {
-    Save(name, verdict.save_version_id());
-  }
-}
-
-void ShardStore::FreeMemory(Model& model, const v1::Manifest& manifest, Deferred& after) {
-  for (const v1::Manifest::Shard& shard : manifest.shards()) Retire(model, shard.id(), after);
-  for (auto& [rank, shard] : archive_.Unload(manifest.info().id())) {
-    model.retired.push_back(shard);
-    after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
-  }
-}
-
-VersionFolder::Shards ShardStore::InMemory(const v1::Manifest& manifest) {
-  const int self = IndexOf(peers_.cluster().self(), manifest);
-  VersionFolder::Shards shards;
-  for (int rank = 0; rank < manifest.shards_size(); ++rank) {
-    if (manifest.shards(rank).holder() != self) continue;
-    const auto entry = entries_.find(manifest.shards(rank).id());
-    if (entry == entries_.end()) return {};
-    shards[rank] = entry->second.shard;
-  }
-  return shards;
-}
-
-void ShardStore::Save(const ModelName& name, uint64_t version_id) {
-  const auto manifest = models_[name].manifests.find(version_id);
-  VersionFolder::Shards shards;
-  if (manifest != models_[name].manifests.end()) shards = InMemory(manifest->second);
-  if (!archive_.is_open()) {
-    ReportDisk(name, version_id, absl::FailedPreconditionError("it has no --state_dir"));
-  } else if (manifest == models_[name].manifests.end() ||
-             (shards.empty() && !archive_.HasOrIsWriting(version_id))) {
-    ReportDisk(name, version_id, ShardGoneError());
-  } else {
-    const int self = IndexOf(peers_.cluster().self(), manifest->second);
-    archive_.Save(ToStored(name, manifest->second, self), std::move(shards));
-  }
-}
-
-void ShardStore::OnDiskNews(const ModelName& name, uint64_t version_id,
-                            const absl::Status& outcome) {
+  Actions actions;
   {
+    const Join erasing(erased.Setter());
+    Deferred after;  // Frees the memory, and only then tells the trainer.
     const std::lock_guard lock(mutex_);
-    ReportDisk(name, version_id, outcome);
+    actions = change(inventory());
+    for (const Actions::Release& release : actions.releases) Release(release, erasing, after);
+    for (const v1::Drop& drop : actions.drops) Uncache(drop, after);
+    for (const Inventory::Part& part : actions.saves) Save(part);
+    for (const auto& [id, outcome] : actions.outcomes) Settle(id, outcome, after);
+    if (inventory().has_news() && !std::exchange(is_sending_, true)) {
+      outbox_.Run([this] { SendNews(); });
+    }
   }
-  if (!outcome.ok()) AwaitSent(absl::Seconds(2));
+  if (actions.must_record_drops) RecordDrops();
+  if (std::ranges::any_of(actions.releases, &Actions::Release::is_dropped)) {
+    has_dropped_files_ |= !erased.Await(stopping_.get_token()).ok();
+  }
 }
 
-void ShardStore::ReportDisk(const ModelName& name, uint64_t version_id,
-                            const absl::Status& outcome) {
-  v1::CatalogRequest request;
-  v1::CatalogRequest::DiskReport& report = *request.mutable_disk_report();
-  report.set_version_id(version_id);
-  report.set_holder_id(peers_.cluster().self().id());
-  if (!outcome.ok()) {
-    *report.mutable_error() = ToProto(outcome);
-    auto& manifests = models_[name].manifests;
-    report.set_is_lost(!manifests.contains(version_id) || InMemory(manifests[version_id]).empty());
-    if (report.is_lost()) manifests.erase(version_id);
+void ShardStore::Note(absl::FunctionRef<void(Inventory&)> change) {
+  Update([&](Inventory& own) {
+    change(own);
+    return Actions();
+  });
+}
+
+void ShardStore::RecordDrops() {
+  v1::StoredDrops stored;
+  std::unique_lock lock(mutex_);
+  inventory().drops().CopyTo(*stored.mutable_drops());
+  lock.unlock();
+  has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
+}
+
+void ShardStore::SendNews() {
+  const std::stop_token stop = stopping_.get_token();
+  while (!stop.stop_requested()) {
+    std::unique_lock lock(mutex_);
+    std::optional<v1::CatalogRequest> request = inventory().NextRequest(Clock::now());
+    is_sending_ = request.has_value();
+    lock.unlock();
+    if (!request) return;
+    const bool may_bring_drops = request->has_hello() || request->has_report();
+    const auto answer = peers_.AskCoordinator(ForCatalog(*std::move(request)), stop);
+    if (stop.stop_requested()) return;
+    {
+      std::unique_lock dropping(drop_mutex_, std::defer_lock);
+      if (may_bring_drops) dropping.lock();
+      Update([&](Inventory& own) { return own.OnAnswer(answer); });
+    }
+    if (!answer.ok()) Pause(kRetryPause, stop).IgnoreError();
   }
-  Send(name, std::move(request));
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& update) {
+  std::unique_lock dropping(drop_mutex_, std::defer_lock);
+  if (!update.drops().empty()) dropping.lock();
+  absl::Status heard;
+  Update([&](Inventory& own) {
+    absl::StatusOr<Actions> actions = own.Hear(update);
+    heard = actions.status();
+    return std::move(actions).value_or(Actions());
+  });
+  FERRY_RETURN_IF_ERROR(heard);
+  v1::WeightsResponse response;
+  response.set_has_recorded_drops(dropping && has_recorded_drops_);
+  response.set_has_dropped_files(dropping && has_dropped_files_);
+  return response;
+}
+
+void ShardStore::Release(const Actions::Release& release, const Join& erasing, Deferred& after) {
+  const uint64_t version_id = release.part.manifest->info().id();
+  std::vector<std::shared_ptr<HeldShard>> shards;
+  for (const uint64_t id : release.part.ShardIds()) {
+    auto entry = entries_.extract(id);
+    if (entry) shards.push_back(std::move(entry.mapped().shard));
+  }
+  for (auto& [rank, shard] : archive_.Unload(version_id)) shards.push_back(std::move(shard));
+  for (std::shared_ptr<HeldShard>& shard : shards) {
+    if (release.is_dropped) after.Add([evicted = shard->evicted] { evicted.request_stop(); });
+    Retire(release.part.name, std::move(shard), after);
+  }
+  if (release.files == Actions::Files::kSetAside) archive_.SetAside(version_id);
+  if (release.files != Actions::Files::kErase) return;
+  after.Add([this, version_id, part = erasing.Part()]() mutable {
+    archive_.Erase(version_id, std::move(part));
+  });
+}
+
+void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after) {
+  std::erase_if(retired_, [](const auto& entry) { return entry.second.expired(); });
+  retired_.emplace_back(name, shard);
+  after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+}
+
+void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
+  after.Add([this, drop] { copies_.Drop(drop); });
+  if (drop.has_version()) return;
+  const ModelName name = ModelName::Of(drop);
+  for (auto& [id, publisher] : publishers_) {
+    std::erase_if(publisher.berths, [&](auto& berth) {
+      if (berth.first.first == name) after.Add([freed = berth.second]() mutable { freed = {}; });
+      return berth.first.first == name;
+    });
+  }
+}
+
+void ShardStore::Save(const Inventory::Part& part) {
+  VersionFolder::Shards shards;
+  for (int rank = 0; rank < part.manifest->shards_size(); ++rank) {
+    const v1::Manifest::Shard& shard = part.manifest->shards(rank);
+    if (shard.holder() != part.holder) continue;
+    if (const auto entry = entries_.find(shard.id()); entry != entries_.end()) {
+      shards[rank] = entry->second.shard;
+      continue;
+    }
+    return blocking_.Run([this, id = part.manifest->info().id()] {
+      Note([&](Inventory& own) { own.OnSaved(id, ShardGoneError()); });
+    });
+  }
+  archive_.Save(ToStored(part.name, *part.manifest, part.holder), std::move(shards));
+}
+
+void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after) {
+  const auto entry = entries_.find(shard_id);
+  if (entry == entries_.end() || !entry->second.on_outcome) return;
+  Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
+  if (!outcome.ok()) {
+    Retire(entry->second.name, std::move(entry->second.shard), after);
+    entries_.erase(entry);
+  }
+  after.Reply(std::move(on_outcome), outcome);
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& request) {
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.find(request.shard_id());
+  if (entry == entries_.end()) return ShardGoneError();
+  const std::shared_ptr<HeldShard> shard = entry->second.shard;
+  lock.unlock();
+  FERRY_ASSIGN_OR_RETURN(const auto digests, TakeDigests(request, *shard->layout, shard->bytes()));
+  v1::WeightsResponse response;
+  response.mutable_digests()->Add(digests.begin(), digests.end());
+  return response;
+}
+
+void ShardStore::Rejoin() {
+  Note([](Inventory& own) { own.Rejoin(); });
 }
 
 void ShardStore::AwaitSent(absl::Duration patience) {
   const Outcome<absl::Status> sent;
   outbox_.Run([sent] { sent.Set(absl::OkStatus()); });
   sent.AwaitFor(patience).IgnoreError();
-}
-
-void ShardStore::Retire(Model& model, uint64_t shard_id, Deferred& after) {
-  auto entry = entries_.extract(shard_id);
-  if (!entry) return;
-  model.retired.push_back(entry.mapped().shard);
-  after.Add([entry = std::move(entry)]() mutable { entry = {}; });
-}
-
-void ShardStore::Reannounce() {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [name, model] : models_) {
-    // The newest first, or a reader could be given an older one in between.
-    std::map<uint64_t, const v1::Manifest*, std::greater<>> by_serial;
-    for (const auto& [id, manifest] : model.manifests)
-      by_serial[manifest.info().serial()] = &manifest;
-    for (const auto& [serial, manifest] : by_serial) {
-      v1::CatalogRequest request;
-      *request.mutable_restore()->mutable_manifest() = *manifest;
-      request.mutable_restore()->set_holder_id(peers_.cluster().self().id());
-      request.mutable_restore()->set_on_disk(archive_.HasWritten(manifest->info().id()));
-      Send(name, request);
-    }
-  }
-  std::multimap<Clock::time_point, uint64_t> pending;
-  for (const auto& [id, entry] : entries_) {
-    if (entry.on_verdict && entry.is_offered) pending.emplace(entry.deadline, id);
-  }
-  for (const auto& [deadline, id] : pending) SendOffer(id);
 }
 
 absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins) {
@@ -423,19 +401,29 @@ absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShard
   for (const v1::SessionRequest::Pin::Shard& wanted : request.shards()) {
     std::shared_ptr<HeldShard> shard = find(wanted.id());
     if (shard == nullptr) shard = archive_.Load(wanted.id());
+    if (shard == nullptr) shard = copies_.AsShard(wanted.id());
     if (shard == nullptr) return ShardGoneError();
     pins.Add(wanted.rank(), std::move(shard), find(wanted.base_id()));
   }
   return absl::OkStatus();
 }
 
-std::vector<v1::Manifest> ShardStore::ManifestsOf(const ModelName& name) {
-  std::vector<v1::Manifest> manifests;
+void ShardStore::AddTo(const ModelName& name, VersionSearch::Local& local) {
   const std::lock_guard lock(mutex_);
-  if (const auto model = models_.find(name); model != models_.end()) {
-    for (const auto& [id, manifest] : model->second.manifests) manifests.push_back(manifest);
-  }
-  return manifests;
+  inventory().AddTo(name, local);
+}
+
+bool ShardStore::NoteCached(const ModelName& name, const v1::VersionInfo& info) {
+  bool is_dropped = false;
+  Note([&](Inventory& own) {
+    is_dropped = own.drops().Lists(info.id());
+    if (!is_dropped) own.OnCached(name, info);
+  });
+  return !is_dropped;
+}
+
+void ShardStore::Drain() {
+  Update([](Inventory& own) { return own.Drain(); });
 }
 
 void ShardStore::Stop() {
@@ -449,6 +437,9 @@ void ShardStore::Describe(v1::NodeStatus::Weights& status) {
   status.set_shard_count(std::ssize(entries_));
   for (const auto& [id, entry] : entries_) {
     status.set_shard_bytes(status.shard_bytes() + entry.shard->storage->size);
+  }
+  for (const auto& [name, text] : inventory().failures()) {
+    status.add_publish_failures(Printable(text, 2000));
   }
 }
 

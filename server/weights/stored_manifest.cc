@@ -13,7 +13,37 @@ namespace {
 
 uint64_t ChecksumOf(v1::StoredVersion stored) {
   stored.clear_checksum();
+  stored.clear_follows();
   return ChecksumOfText(stored.SerializeAsString());
+}
+
+uint64_t ChecksumOf(v1::StoredDrops stored) {
+  stored.clear_checksum();
+  return ChecksumOfText(stored.SerializeAsString());
+}
+
+template <typename Stored>
+absl::StatusOr<std::string> Print(Stored stored) {
+  stored.set_checksum(ChecksumOf(stored));
+  FERRY_ASSIGN_OR_RETURN(const std::string text, ToJson(stored));
+  return text + "\n";
+}
+
+template <typename Stored>
+absl::StatusOr<Stored> Parse(absl::string_view text, absl::string_view what) {
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  Stored stored;
+  const bool is_json = google::protobuf::util::JsonStringToMessage(
+                           std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")), &stored, options)
+                           .ok();
+  if (is_json && stored.format() > kStoredFormat) {
+    return absl::UnimplementedError(
+        absl::StrFormat("it is of format %d, and this release reads up to %d; upgrade ferryd",
+                        stored.format(), kStoredFormat));
+  }
+  if (is_json && stored.checksum() == ChecksumOf(stored)) return stored;
+  return absl::DataLossError(absl::StrFormat("it is not the %s that was written", what));
 }
 
 bool IsConsistent(const v1::StoredVersion& stored) {
@@ -44,6 +74,7 @@ v1::StoredVersion ToStored(const ModelName& name, const v1::Manifest& manifest, 
   stored.set_coordinator_id(manifest.coordinator_id());
   stored.set_holder(holder);
   *stored.mutable_runs() = manifest.runs();
+  *stored.mutable_follows() = manifest.follows();
   for (const v1::Member& member : manifest.holders()) {
     v1::StoredVersion::Holder& added = *stored.add_holders();
     added.set_id(member.id());
@@ -75,6 +106,7 @@ v1::Manifest FromStored(const v1::StoredVersion& stored) {
   manifest.set_coordinator_id(stored.coordinator_id());
   manifest.set_wants_saving(true);
   *manifest.mutable_runs() = stored.runs();
+  *manifest.mutable_follows() = stored.follows();
   for (const v1::StoredVersion::Holder& holder : stored.holders()) {
     v1::Member& added = *manifest.add_holders();
     added.set_id(holder.id());
@@ -91,27 +123,22 @@ v1::Manifest FromStored(const v1::StoredVersion& stored) {
 }
 
 absl::StatusOr<std::string> PrintManifest(v1::StoredVersion stored) {
-  stored.set_checksum(ChecksumOf(stored));
-  FERRY_ASSIGN_OR_RETURN(const std::string text, ToJson(stored));
-  return text + "\n";
+  return Print(std::move(stored));
 }
 
 absl::StatusOr<v1::StoredVersion> ParseManifest(absl::string_view text) {
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
-  v1::StoredVersion stored;
-  const bool is_json = google::protobuf::util::JsonStringToMessage(
-                           std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")), &stored, options)
-                           .ok();
-  if (is_json && stored.format() > kStoredFormat) {
-    return absl::UnimplementedError(
-        absl::StrFormat("it is of format %d, and this release reads up to %d; upgrade ferryd",
-                        stored.format(), kStoredFormat));
-  }
-  if (!is_json || stored.checksum() != ChecksumOf(stored) || !IsConsistent(stored)) {
-    return absl::DataLossError("it is not the manifest that was written");
-  }
-  return stored;
+  FERRY_ASSIGN_OR_RETURN(v1::StoredVersion stored, Parse<v1::StoredVersion>(text, "manifest"));
+  if (IsConsistent(stored)) return stored;
+  return absl::DataLossError("its ranks and holders do not fit together");
+}
+
+absl::StatusOr<std::string> PrintDrops(v1::StoredDrops stored) {
+  stored.set_format(kStoredFormat);
+  return Print(std::move(stored));
+}
+
+absl::StatusOr<v1::StoredDrops> ParseDrops(absl::string_view text) {
+  return Parse<v1::StoredDrops>(text, "list of drops");
 }
 
 }  // namespace ferry::server

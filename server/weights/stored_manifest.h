@@ -7,7 +7,7 @@
 #include "proto/stored.pb.h"
 #include "server/weights/model_name.h"
 
-// The manifest.json in a version's folder; see stored.proto.
+// The JSON in --state_dir: each version's manifest, and the list of drops; see stored.proto.
 namespace ferry::server {
 
 inline constexpr int kStoredFormat = 1;
@@ -21,5 +21,9 @@ absl::StatusOr<std::string> PrintManifest(v1::StoredVersion stored);
 
 // Unimplemented if it is of a later format, and DataLoss if it is damaged.
 absl::StatusOr<v1::StoredVersion> ParseManifest(absl::string_view text);
+
+// The same two for the drops.
+absl::StatusOr<std::string> PrintDrops(v1::StoredDrops stored);
+absl::StatusOr<v1::StoredDrops> ParseDrops(absl::string_view text);
 
 }  // namespace ferry::server

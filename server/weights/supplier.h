@@ -20,10 +20,13 @@ struct Delivery {
   Scales scales;
 };
 
-// For one thread at a time. Both methods block, and have stopped writing when they return.
+// For one thread at a time. Its methods block, and have stopped writing when they return.
 class Supplier {
  public:
   virtual ~Supplier() = default;
+
+  // Passes if its bytes are still to be had.
+  virtual absl::Status AwaitPinned(const std::stop_token& stop) = 0;
 
   // See MeasureBlocks().
   virtual absl::StatusOr<std::vector<float>> Measure(const Leg& leg,

@@ -1,5 +1,8 @@
 #include "server/weights/version_folder.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <filesystem>
 
 #include "core/file.h"
@@ -23,6 +26,13 @@ std::string LayoutName(int rank) { return absl::StrCat("rank-", rank, ".layout")
 absl::Status WriteText(const std::string& path, const std::string& text) {
   FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kCreate));
   return file.Write(0, text.data(), std::ssize(text));
+}
+
+std::string DropsPath(const std::string& state_dir) { return state_dir + "/.drops.json"; }
+
+// So that a rename outlives a power cut. Not every file system can sync a folder.
+void SyncFolder(const std::string& path) {
+  fsync(UniqueFd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
 }
 
 // Writing until the disk is full would harm its other users, at every try.
@@ -63,6 +73,21 @@ absl::StatusOr<VersionFolder> VersionFolder::Write(const std::string& state_dir,
   return folder;
 }
 
+absl::Status VersionFolder::ReadBack(LayoutStore& store, const std::stop_token& stop) const {
+  std::error_code ignored;
+  for (fs::directory_iterator file(path, ignored); file != fs::directory_iterator();
+       file.increment(ignored)) {
+    // Or the bytes would come from the page cache, whatever the disk has.
+    const UniqueFd fd(open(file->path().c_str(), O_RDONLY | O_CLOEXEC));
+    posix_fadvise(fd.get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+  FERRY_ASSIGN_OR_RETURN(const VersionFolder reopened, Open(path, store));
+  for (const auto& [rank, layout] : reopened.layouts) {
+    FERRY_RETURN_IF_ERROR(reopened.Read(rank, nullptr, stop));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<VersionFolder> VersionFolder::Open(const std::string& path, LayoutStore& layouts) {
   const std::string manifest_path = path + "/" + kManifest;
   FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(manifest_path));
@@ -95,8 +120,31 @@ absl::Status VersionFolder::Remove() const {
   if (rename(path.c_str(), hidden.c_str()) != 0 && errno != ENOENT) {
     return ErrnoError("cannot remove " + Quote(path));
   }
+  SyncFolder(hidden.parent_path());
   std::error_code ignored;
   fs::remove_all(hidden, ignored);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::StoredDrops> ReadDrops(const std::string& state_dir) {
+  const std::string path = DropsPath(state_dir);
+  if (std::error_code ignored; !fs::exists(path, ignored)) return v1::StoredDrops();
+  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path));
+  absl::StatusOr<v1::StoredDrops> stored = ParseDrops(text);
+  FERRY_RETURN_IF_ERROR(Annotate(stored.status(), Quote(path)));
+  return stored;
+}
+
+absl::Status WriteDrops(const std::string& state_dir, v1::StoredDrops drops) {
+  const std::string path = DropsPath(state_dir);
+  const std::string staged = path + ".partial";
+  FERRY_ASSIGN_OR_RETURN(const std::string text, PrintDrops(std::move(drops)));
+  unlink(staged.c_str());
+  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(staged, File::Mode::kCreate));
+  FERRY_RETURN_IF_ERROR(file.Write(0, text.data(), std::ssize(text)));
+  FERRY_RETURN_IF_ERROR(file.Sync());
+  if (rename(staged.c_str(), path.c_str()) != 0) return ErrnoError("cannot write " + Quote(path));
+  SyncFolder(state_dir);
   return absl::OkStatus();
 }
 

@@ -25,6 +25,9 @@ struct VersionFolder {
   // Checks all but the tensors' bytes.
   static absl::StatusOr<VersionFolder> Open(const std::string& path, LayoutStore& layouts);
 
+  // Checks all that Write() has left on the disk.
+  absl::Status ReadBack(LayoutStore& store, const std::stop_token& stop) const;
+
   // As ReadShardFile() does. Requires a rank in `layouts`.
   absl::Status Read(int rank, std::byte* shard, const std::stop_token& stop) const;
 
@@ -38,5 +41,9 @@ struct VersionFolder {
 
 // The versions' folders. It removes what a killed daemon has left half written or half removed.
 absl::StatusOr<std::vector<std::string>> ListVersionFolders(const std::string& state_dir);
+
+// The drops that the daemon has recorded beside them. The file is replaced whole or not at all.
+absl::StatusOr<v1::StoredDrops> ReadDrops(const std::string& state_dir);
+absl::Status WriteDrops(const std::string& state_dir, v1::StoredDrops drops);
 
 }  // namespace ferry::server

@@ -34,6 +34,7 @@ absl::Status AddRank(VersionLayout& version, std::vector<int>& first_ranks, int 
   }
   RankLayout& added = version.layout.ranks.emplace_back(shard.rank());
   added.node = node;
+  for (const int tensor : shard.per_rank_tensors) version.per_rank_tensors.insert(merged[tensor]);
   for (Piece& piece : added.pieces) piece.tensor = merged[piece.tensor];
   return absl::OkStatus();
 }
@@ -110,7 +111,19 @@ absl::StatusOr<ShardLayout> ShardLayout::Parse(std::string serialized) {
     }
     shard.size_bytes = std::max(shard.size_bytes, offset + buffer.bytes());
   }
+  for (const int tensor : proto.per_rank_tensors()) {
+    if (tensor < 0 || tensor >= std::ssize(shard.layout.tensors)) {
+      return InvalidArgument("per_rank_tensors has %d, which is no tensor of the layout", tensor);
+    }
+    shard.per_rank_tensors.insert(tensor);
+  }
   return shard;
+}
+
+int64_t VersionLayout::footprint() const {
+  int64_t bytes = 0;
+  for (const auto& shard : shards) bytes += 2 * shard->footprint();
+  return bytes;
 }
 
 absl::StatusOr<VersionLayout> VersionLayout::Merge(

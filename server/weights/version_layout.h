@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "core/layout.h"
 
 namespace ferry::server {
@@ -15,12 +16,15 @@ struct ShardLayout {
   static absl::StatusOr<ShardLayout> Parse(std::string serialized);
 
   const RankLayout& rank() const { return layout.ranks[0]; }
+  // About how many bytes it takes itself.
+  int64_t footprint() const { return 8 * std::ssize(serialized); }
 
   uint64_t id = 0;  // The checksum of `serialized`.
   std::string serialized;
   Layout layout;
   std::vector<int64_t> offsets;
   int64_t size_bytes = 0;  // Up to the end of the last buffer.
+  absl::flat_hash_set<int> per_rank_tensors;
 };
 
 struct VersionLayout {
@@ -29,6 +33,9 @@ struct VersionLayout {
                                              std::vector<std::shared_ptr<const ShardLayout>> shards,
                                              const std::vector<int>& nodes);
 
+  // About how many bytes it takes itself, with its shards' layouts.
+  int64_t footprint() const;
+
   uint64_t id = 0;
   std::vector<std::shared_ptr<const ShardLayout>> shards;  // By rank.
   Layout layout;
@@ -36,6 +43,8 @@ struct VersionLayout {
   // For each tensor: itself, or an earlier one that has the same bytes on every rank.
   std::vector<int> tied_to;
   int64_t size_bytes = 0;
+  // Those whose replicas may differ.
+  absl::flat_hash_set<int> per_rank_tensors;
 };
 
 }  // namespace ferry::server

@@ -1,37 +1,52 @@
 #include "server/weights/weights.h"
 
 namespace ferry::server {
+namespace {
+
+// For each cache of layouts or plans, and four times as much for the records of idle copies.
+int64_t MemoBytes(MemoryManager& memory) {
+  return std::max(memory.host_budget().limit() / 64, 4 * kMiB);
+}
+
+}  // namespace
 
 Weights::Weights(const Services& services, int64_t parcel_bytes)
     : blocking_(services.blocking),
       peers_(services.cluster, std::bind_front(&Weights::Serve, this)),
-      layouts_(peers_),
+      layouts_(peers_, MemoBytes(services.memory)),
       catalog_(peers_, layouts_, services.loop, blocking_),
-      shards_(peers_, layouts_, services.memory, services.threads, blocking_),
-      server_(services.cluster, shards_, services.loop, blocking_, services.new_transport),
-      copies_(services.memory),
+      copies_(services.memory, 4 * layouts_.memo_bytes()),
+      shards_(peers_, layouts_, copies_, services.memory, services.threads, blocking_),
+      server_(services.cluster, shards_, services.loop, blocking_, services.new_transport,
+              layouts_.memo_bytes()),
       fetcher_(
           {peers_, shards_, blocking_, services.new_transport, services.threads.thread_count()},
-          layouts_, copies_, parcel_bytes) {
-  services.memory.host_budget().EvictWith([this] { return copies_.EvictOne(); });
-  services.cluster.OnAdmitted([this] { shards_.Reannounce(); });
+          services.loop, layouts_, copies_, parcel_bytes),
+      lookups_(blocking_) {
+  services.memory.host_budget().EvictWith(
+      {[this] { return copies_.EvictableBytes(); }, [this] { return copies_.EvictOne(); }});
+  services.cluster.OnAdmitted([this] { shards_.Rejoin(); });
 }
 
 void Weights::Serve(const v1::WeightsRequest& request, WeightsReply reply) {
-  if (!request.has_catalog()) {
-    return blocking_.Run(
-        [this, request, reply = std::move(reply)]() mutable { reply(ServeAsHolder(request)); });
+  if (request.has_session()) return server_.Serve(request.session(), std::move(reply));
+  if (request.has_catalog()) {
+    if (peers_.cluster().is_coordinator())
+      return catalog_.Serve(request.catalog(), std::move(reply));
+    return reply(absl::UnavailableError("that daemon is not the coordinator"));
   }
-  if (peers_.cluster().is_coordinator()) return catalog_.Serve(request.catalog(), std::move(reply));
-  reply(absl::UnavailableError("that daemon is not the coordinator"));
+  auto serve = [this, request, reply = std::move(reply)]() mutable {
+    reply(ServeAsHolder(request));
+  };
+  const bool may_block = request.has_update() || request.has_digest();
+  may_block ? blocking_.Run(std::move(serve)) : lookups_.Run(std::move(serve));
 }
 
 absl::StatusOr<v1::WeightsResponse> Weights::ServeAsHolder(const v1::WeightsRequest& request) {
-  if (request.has_session()) return server_.Serve(request.session());
-  if (!request.has_verdict()) return layouts_.Serve(request.layout_id());
-  copies_.Hear(request.verdict());
-  shards_.Hear(request.verdict());
-  return v1::WeightsResponse();
+  if (request.has_update()) return shards_.Hear(request.update());
+  if (request.has_digest()) return shards_.Digest(request.digest());
+  if (request.has_list_copies()) return copies_.Offer(request.list_copies());
+  return layouts_.Serve(request.layout_id());
 }
 
 v1::NodeStatus::Weights Weights::Describe() {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/weights/catalog.h"
+#include "server/weights/catalog_service.h"
 #include "server/weights/fetcher.h"
 #include "server/weights/shard_server.h"
 
@@ -29,7 +29,7 @@ class Weights {
   void Serve(const v1::WeightsRequest& request, WeightsReply reply);
 
   v1::NodeStatus::Weights Describe();
-  Catalog& catalog() { return catalog_; }
+  CatalogService& catalog() { return catalog_; }
 
   // Whether it is fetching a version, sending one, or writing one to the disk.
   bool IsBusy() { return fetcher_.is_busy() || server_.IsBusy() || shards_.IsSaving(); }
@@ -43,11 +43,12 @@ class Weights {
   BlockingPool& blocking_;
   const Peers peers_;
   LayoutStore layouts_;
-  Catalog catalog_;
+  CatalogService catalog_;
+  CopyCache copies_;
   ShardStore shards_;
   ShardServer server_;
-  CopyCache copies_;
   Fetcher fetcher_;
+  const Strand lookups_;  // Many readers ask at once.
 };
 
 }  // namespace ferry::server

@@ -39,7 +39,8 @@ def measure(member_count):
 
         def commit():
             step, state = next(steps), {"w": np.zeros(4)}
-            for task in [own.publish("m", state, step, r, size) for r, own in enumerate(clients)]:
+            tasks = [c.publish("m", state, step, r, size, run="job") for r, c in enumerate(clients)]
+            for task in tasks:
                 task.wait()
 
         costs = {

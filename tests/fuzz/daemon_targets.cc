@@ -150,16 +150,19 @@ std::vector<std::string> RequestSeeds() {
   return seeds;
 }
 
-// PeerRequests, in which member 1 stands for the daemon itself, which it has no need to call back.
+// PeerRequests, in which member 1 stands for the daemon itself, which it has no need to call back,
+// and session 0xEE for its own with its catalog.
 bool Peers(const std::string& input) {
   std::atomic<int> open = 0, refused = 0;
   {
     InProcessCluster cluster(1, Options());
     server::Node& node = cluster[0].node();
     const uint64_t self = node.cluster.self().id();
-    const std::string own(reinterpret_cast<const char*>(&self), sizeof(self));
-    const std::string messages =
-        absl::StrReplaceAll(input, {{std::string("\1\0\0\0\0\0\0\0", 8), own}});
+    const auto fixed64 = [](uint64_t value) {
+      return std::string(reinterpret_cast<const char*>(&value), sizeof(value));
+    };
+    const std::string messages = absl::StrReplaceAll(
+        input, {{fixed64(1), fixed64(self)}, {fixed64(0xEE), fixed64(self / 2 + 1)}});
     for (const absl::string_view bytes : absl::StrSplit(messages, kSeparator)) {
       v1::PeerRequest request;
       if (!request.ParseFromString(std::string(bytes))) return false;
@@ -179,6 +182,7 @@ std::vector<std::string> PeerSeeds() {
   const std::string manifest =
       R"(manifest {info {model: 'm' serial: 5 id: 9} keep: 1 wants_saving: true
       holders {id: 1} holders {id: 2} shards {id: 3} shards {id: 4 holder: 1}})";
+  const std::string news = "weights {catalog {model: 'm' session_id: 0xEE ";
   const std::vector<std::vector<std::string>> scripts = {
       {"claim_seat {claim_id: 5 seat_id: 6 member {id: 1} group: 'g' size: 2 timeout {seconds: 9}}",
        "claim_seat {claim_id: 7 seat_id: 8 member {id: 1} group: 'g' rank: 1 size: 2}",
@@ -191,19 +195,22 @@ std::vector<std::string> PeerSeeds() {
        "retire_epoch {epoch_id: 3 member_id: 1 silent_ranks: 1}",
        "claim_seat {claim_id: 9 seat_id: 6 member {id: 1} group: 'g' size: 2 kind: KIND_SHRINK}",
        "end_epoch {epoch_id: 3}", "offer {epoch_id: 3}", "watch {member_id: 1 hold {seconds: 5}}"},
-      {"weights {catalog {model: 'm' restore {holder_id: 1 " + manifest + "}}}",
-       "weights {catalog {model: 'm' restore {holder_id: 2 on_disk: true " + manifest + "}}}",
-       "weights {catalog {model: 'm' offer {shard_id: 3 holder {id: 1} rank_count: 2}}}",
-       "weights {catalog {model: 'm' disk_report {version_id: 9 holder_id: 2 error {code: 8} "
-       "is_lost: true}}}",
+      {"weights {catalog {hello {member {id: 1} drops {model: 'm' serial: 2 version_ids: 8}}}}",
+       news + "sequence: 10 report {version_id: 9 " + manifest + "}}}",
+       news + "sequence: 11 report {version_id: 9 holder: 1 disk: DISK_STATE_VERIFIED " + manifest +
+           "}}}",
+       news + "sequence: 12 offer {shard_id: 3 rank_count: 2 launch: 'a' process_age {}}}}",
+       news + "sequence: 13 report {version_id: 9 error {code: 8} is_gone: true}}}",
+       news + "sequence: 14 cached {version_id: 9}}}", "weights {catalog {model: 'm' list {}}}",
        "weights {catalog {model: 'm' find {hold {seconds: 2} selector {newer_than: 6 wait "
        "{seconds: 3}}}}}",
        "weights {catalog {model: 'm' drop {}}}"},
-      {"weights {catalog {model: 'm' offer {shard_id: 7 holder {id: 1} rank_count: 1 publisher_id: "
-       "5}}}",
-       "weights {catalog {model: 'm' publisher_ended {publisher_id: 5 cause_of_death: 'x'}}}",
-       "weights {verdict {model: 'm' save_version_id: 9 shelved_version_ids: 9 committed {holders "
-       "{id: 1} shards {id: 7}}}}",
+      {news + "sequence: 10 offer {shard_id: 7 rank_count: 1 publisher_id: 5}}}",
+       news + "sequence: 11 publisher_ended {publisher_id: 5 cause_of_death: 'x'}}}",
+       "weights {update {model: 'm' session_id: 0xEE sequence: 10 save_version_id: 9 "
+       "shelved_version_ids: 9 committed {holders {id: 1} shards {id: 7}} drops {serial: 3}}}",
+       "weights {digest {shard_id: 7 regions {strides: 1 shape: 2} whole: true}}",
+       "weights {list_copies: 9}",
        "weights {session {session_id: 4 pin {reader {id: 1} timeout {seconds: 5}}}}",
        "weights {session {session_id: 4 link {address: '1'}}}", "weights {layout_id: 3}"}};
   std::vector<std::string> seeds;

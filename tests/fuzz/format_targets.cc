@@ -109,12 +109,18 @@ bool Manifests(const std::string& input) {
   if (v1::StoredVersion given; input.starts_with('B') && given.ParseFromString(input.substr(1))) {
     text = server::PrintManifest(given).value_or("");
   }
+  server::ParseDrops(text).IgnoreError();
   const absl::StatusOr<v1::StoredVersion> stored = server::ParseManifest(text);
   if (!stored.ok()) return false;
   server::History history(server::ModelName::Of(*stored), ~stored->coordinator_id(),
                           [](const auto&, const auto&) {});
-  history.Restore(server::FromStored(*stored), stored->holder(), /*on_disk=*/true);
-  Expect(history.List().at(0).serial() == stored->serial(), "it can be restored");
+  v1::CatalogRequest::Report report;
+  *report.mutable_manifest() = server::FromStored(*stored);
+  report.set_version_id(stored->id());
+  report.set_holder(stored->holder());
+  report.set_disk(v1::DISK_STATE_VERIFIED);
+  Expect(history.OnReport(report, {}, {}).ok(), "it can be restored");
+  Expect(history.newest()->info().serial() == stored->serial(), "it is listed");
   return true;
 }
 

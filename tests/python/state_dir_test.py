@@ -15,54 +15,9 @@ import safetensors.numpy
 import tensorferry as ferry
 from daemons import Fleet
 from harness import DAEMON, MIB, PATIENCE, eventually
+from stored_versions import fetched, flip, folders, on_disk, problems, publish, publish_and_save
 
 FIXTURE = Path("tests/python/testdata/state_format_1")
-
-
-def values(version, count):
-    return np.arange(count) * 1000 + version
-
-
-def publish(clients, version, count=1000, model="m", **options):
-    """Each client has an equal part."""
-    size, whole = len(clients), values(version, count)
-    parts = [
-        ferry.Shard(part, [count], [rank * count // size])
-        for rank, part in enumerate(np.split(whole, size))
-    ]
-    tasks = [
-        c.publish(model, {"w": parts[r]}, version, r, size, **options)
-        for r, c in enumerate(clients)
-    ]
-    for task in tasks:
-        task.wait(PATIENCE)
-
-
-def fetched(daemon, model="m", **options):
-    """The version's number, after its values have been checked."""
-    with daemon.connect() as client, client.fetch(model, timeout=PATIENCE, **options) as got:
-        assert np.array_equal(got.tensors["w"], values(got.version, got.tensors["w"].numel()))
-        return got.version
-
-
-def on_disk(client, model="m"):
-    return [info.version for info in client.versions(model) if info.on_disk]
-
-
-def publish_and_save(clients, *versions, model="m", **options):
-    for version in versions:
-        publish(clients, version, model=model, **options)
-        eventually(lambda: version in on_disk(clients[0], model))  # noqa: B023
-
-
-def folders(daemon):
-    """By version."""
-    manifests = daemon.state_dir.glob("version-*/manifest.json")
-    return {int(json.loads(path.read_text())["version"]): path.parent for path in manifests}
-
-
-def problems(daemon):
-    return "\n".join(daemon.status()["weights"]["storage_problems"])
 
 
 @pytest.mark.parametrize("killed", [[0], [1], [0, 2], [0, 1, 2]], ids=str)
@@ -145,6 +100,8 @@ def test_a_version_stays_on_disk_until_every_holder_has_written_a_newer_one():
         assert clients[0].status()["weights"]["shard_count"] == "1", "version 1 has left memory"
 
         fleet[1].restart()
+        assert fetched(fleet[1], version=1) == 1
+        fleet.restart()  # Or the cached copy of version 7 would serve.
         assert fetched(fleet[1]) == 1
 
 
@@ -159,19 +116,13 @@ def test_a_full_disk_costs_only_durability_and_says_so(folder):
         client, ballast = daemon.connect(), Path(f"/proc/{daemon.pid}/root{folder}/ballast")
         ballast.write_bytes(bytes(MIB // 2))
         for version in 1, 2, 3:
-            publish([client], version, 80_000)
+            publish([client], version, 80_000, keep=1)
         eventually(lambda: "version 3 of model 'm' is only in memory" in problems(daemon))
         assert "too full" in problems(daemon) and "too full" in daemon.log
         assert [fetched(daemon), on_disk(client)] == [3, []]
         ballast.unlink()
         eventually(lambda: on_disk(client) == [3])
         assert problems(daemon) == ""
-
-
-def flip(path, where):
-    data = bytearray(path.read_bytes())
-    data[where] ^= 1
-    path.write_bytes(data)
 
 
 def replace(path, old, new):
@@ -217,20 +168,6 @@ def test_damage_after_the_start_is_found_too():
         flip(folders(fleet[1])[2] / "rank-1.safetensors", -1)
         assert fetched(fleet[0]) == 1
         assert "does not have the bytes that were written" in problems(fleet[1])
-
-
-def test_what_is_dropped_does_not_come_back():
-    with Fleet(2, "--peer_timeout=1s", saves=True) as fleet:
-        for model in "m", "asleep":
-            publish_and_save([fleet[1].connect()], 1, 2, model=model)
-        fleet.restart()
-        fleet[0].connect().drop("m", 2)
-        fleet[1].kill()
-        eventually(lambda: fleet[0].connect().versions("asleep")[0].unavailable_reason)
-        fleet[0].connect().drop("asleep")
-        fleet[1].start()
-        assert [(info.model, info.version) for info in fleet[0].connect().versions()] == [("m", 1)]
-        eventually(lambda: len(os.listdir(fleet[1].state_dir)) == 1)
 
 
 def test_the_files_are_safetensors_and_no_name_is_in_a_path():

@@ -34,10 +34,16 @@ TRAINER = """
 """
 
 
+def torchrun(port=29500):
+    """A job whose agents may restart it, and do not agree on how often they have."""
+    return {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
 class Trainer:
     """One of two ranks, in a process of its own."""
 
     def __init__(self, stack, address, model, rank, count=1000, **environment):
+        environment = environment or torchrun()
         self.process = stack.enter_context(
             started(
                 TRAINER,
@@ -124,23 +130,28 @@ def test_the_first_version_takes_no_shard_of_a_launch_that_died(stack, cluster, 
 
 
 def test_a_survivor_hears_of_the_death_and_goes_on_with_the_new_rank(stack, cluster, reader, model):
-    ranks = [Trainer(stack, cluster.addresses[rank], model, rank) for rank in range(2)]
+    ranks = [Trainer(stack, cluster.addresses[rank], model, rank, RUN="job") for rank in range(2)]
     commit(ranks, 1)
     ranks[0].start(2, "wait")
     await_pending(reader, model, 2)
     ranks[1].kill()
     assert ranks[0].answer() == "PeerLost"
-    ranks[1] = Trainer(stack, cluster.addresses[1], model, 1)
+    ranks[1] = Trainer(stack, cluster.addresses[1], model, 1, RUN="job")
     commit(ranks, 2)
     assert_has(reader, model, 2)
 
 
-def test_ranks_may_connect_for_each_publish_and_not_wait(cluster, reader, model):
+@pytest.mark.parametrize("run", ["job", None])
+def test_ranks_may_connect_for_each_publish_and_not_wait(monkeypatch, cluster, reader, model, run):
+    for name, value in torchrun().items():
+        monkeypatch.setenv(name, value)
     serial = 0
     for version in 1, 2, 3:
         for rank in 0, 1:
             with connect(cluster, 2) as client:
-                client.publish(model, shards_of(filled(version), rank, 2), version, rank, 2)
+                client.publish(
+                    model, shards_of(filled(version), rank, 2), version, rank, 2, run=run
+                )
         serial = assert_has(reader, model, version, newer_than=serial, timeout=PATIENCE).serial
 
 
@@ -148,8 +159,8 @@ def test_ranks_may_connect_for_each_publish_and_not_wait(cluster, reader, model)
     "old_run, new_run",
     [
         ({"RUN": "old"}, {"RUN": "new"}),
-        ({"TORCHELASTIC_RESTART_COUNT": "0"}, {"TORCHELASTIC_RESTART_COUNT": "1"}),
-        ({}, {}),
+        (torchrun(29500), torchrun(29501)),
+        (torchrun(), torchrun()),
     ],
 )
 @pytest.mark.parametrize("stale_goes_first", [False, True])
@@ -157,11 +168,7 @@ def test_case_24_a_restart_from_an_earlier_step_fences_the_old_run(
     stack, cluster, reader, model, old_run, new_run, stale_goes_first
 ):
     def launch(run):
-        launcher = {"TORCHELASTIC_RUN_ID": "none"} if run else {}
-        return [
-            Trainer(stack, cluster.addresses[rank], model, rank, **launcher | run)
-            for rank in (0, 1)
-        ]
+        return [Trainer(stack, cluster.addresses[rank], model, rank, **run) for rank in (0, 1)]
 
     stale, other = launch(old_run)
     commit([stale, other], 120)
@@ -302,10 +309,10 @@ def test_a_holder_that_slept_through_the_commit_is_told_when_it_wakes():
     with ferry.LocalCluster(2, ["--peer_timeout=1s"]) as cluster:
         awake, asleep = connect(cluster, 0), connect(cluster, 1)
         publish([awake, asleep], "m", filled(1), 1)
-        task = asleep.publish("m", shards_of(filled(2), 1, 2), 2, 1, 2)
+        task = asleep.publish("m", shards_of(filled(2), 1, 2), 2, 1, 2, run="job")
         await_pending(awake, "m", 2)
         with frozen(cluster.pids[1]):
-            awake.publish("m", shards_of(filled(2), 0, 2), 2, 0, 2).wait(PATIENCE)
+            awake.publish("m", shards_of(filled(2), 0, 2), 2, 0, 2, run="job").wait(PATIENCE)
             eventually(lambda: awake.versions("m")[1].unavailable_reason)
         task.wait(PATIENCE)
         eventually(lambda: not awake.versions("m")[1].unavailable_reason)
@@ -330,7 +337,7 @@ def test_weights_are_served_while_the_coordinator_is_down_and_listed_when_it_ret
         os.kill(cluster.pids[0], signal.SIGKILL)
         eventually(lambda: reader.status()["coordinator_error"])
         assert_has(reader, "m", 1)
-        pending = trainer.publish("m", filled(2), 2)
+        pending = trainer.publish("m", filled(2), 2, run="job")
         with pytest.raises(ferry.Unavailable, match="coordinator"):
             reader.fetch("m", newer_than=serial, timeout=0.2)
         assert not pending.done()

@@ -20,11 +20,13 @@ def shards_of(state, rank, size, axis=0):
     return {name: part(whole) for name, whole in state.items()}
 
 
-def publish(clients, model, state, version, axis=0, **options):
+def publish(clients, model, state, version, axis=0, run="job", **options):
     """One rank for each client, and waits for the commit."""
     size = len(clients)
     tasks = [
-        client.publish(model, shards_of(state, rank, size, axis), version, rank, size, **options)
+        client.publish(
+            model, shards_of(state, rank, size, axis), version, rank, size, run=run, **options
+        )
         for rank, client in enumerate(clients)
     ]
     for task in tasks:

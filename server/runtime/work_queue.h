@@ -1,0 +1,40 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <stop_token>
+
+#include "server/runtime/strand.h"
+
+namespace ferry::server {
+
+// Runs work that may block on a bounded number of threads, in order. Work that waits for its turn
+// takes none. Any thread may use it; stop the pool before destroying it.
+class WorkQueue {
+ public:
+  WorkQueue(BlockingPool& threads, int width)
+      : threads_(threads), width_(width), stopped_(threads) {}
+
+  // Work with the same `key`, unless that is 0, runs one at a time. After a stop request, the work
+  // runs at once and out of turn, and must then return without blocking.
+  void Run(uint64_t key, const std::stop_token& stop, absl::AnyInvocable<void()> work);
+
+ private:
+  struct Item;
+
+  void RunOutOfTurn(const std::shared_ptr<Item>& item);
+  std::shared_ptr<Item> TakeNext();  // Needs the lock.
+  void Work(std::shared_ptr<Item> item);
+
+  BlockingPool& threads_;
+  const int width_;
+  const Strand stopped_;
+
+  std::mutex mutex_;
+  std::list<std::shared_ptr<Item>> waiting_;
+  std::multiset<uint64_t> running_;  // Their keys.
+};
+
+}  // namespace ferry::server

@@ -26,6 +26,6 @@ flags+=("${gmock_flags[@]}")
 precompile test -O1
 wait $!
 
-ours='^//(client/(cli|cpp)|core|model|plan|proto|server|tests/(conformance|faults|fuzz|gpu|harness|programs))[/:]'
+ours='^//(client/(cli|cpp)|core|model|plan|proto|server|tests/(conformance|faults|fuzz|gpu|harness|programs|simulation))[/:]'
 echo "--per_file_copt=$ours,-_test\\.cc\$@-include,$folder/product.h"
 echo "--per_file_copt=_test\\.cc\$@-include,$folder/test.h"

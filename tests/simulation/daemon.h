@@ -1,0 +1,104 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "server/weights/catalog.h"
+#include "server/weights/inventory.h"
+#include "tests/simulation/oracle.h"
+
+namespace ferry::simulation {
+
+class Daemon;
+
+// All that the daemons of one simulation share.
+struct Cluster {
+  Cluster(uint64_t seed, bool is_verbose)
+      : world(seed, is_verbose), keep(1 + world.Below(3)), oracle(world, disks, keep) {}
+
+  World world;
+  const int keep;
+  std::array<Disk, kNodeCount> disks;
+  Oracle oracle;
+  std::array<std::shared_ptr<Daemon>, kNodeCount> daemons;  // Null while a node is down.
+  Period clock_error = {};                                  // The coordinator's.
+};
+
+inline const server::ModelName kModel = {"", "policy"};
+
+// One life of a node's daemon: the product's Inventory, VersionSearch and perhaps Catalog, in place
+// of what ShardStore, Fetcher and CatalogService put around them. A shard is only its id here.
+class Daemon : public std::enable_shared_from_this<Daemon> {
+ public:
+  Daemon(Cluster& cluster, int node);
+
+  void Start();
+  // Whatever it was doing never happens.
+  void Kill();
+  // It exits once it has nothing more to do.
+  void Drain();
+
+  uint64_t id() const { return self_.id(); }
+  bool Has(uint64_t version_id, int holder) const;
+  // Whether the coordinator has it as a member.
+  bool is_member() const;
+
+  void Publish(v1::ShardOffer offer, Done on_outcome);
+  void EndPublisher(uint64_t publisher_id, bool has_died);
+  using FetchReply = absl::AnyInvocable<void(const absl::StatusOr<v1::VersionInfo>&)>;
+  void Fetch(v1::VersionSelector selector, uint64_t last_id, FetchReply reply);
+  void Drop(std::optional<int64_t> label);
+
+ private:
+  struct Fetching;
+
+  void After(Period delay, absl::AnyInvocable<void()> event);
+  void Heartbeat();
+  void AskCoordinator(v1::CatalogRequest request, server::WeightsReply reply);
+  void SendNews();
+  void Hear(const v1::CatalogUpdate& update, uint64_t coordinator_id, server::WeightsReply reply);
+  void Apply(const server::Inventory::Actions& actions, uint64_t coordinator_id = 0);
+  void UseDisk(absl::AnyInvocable<void()> job);
+  void Verify(uint64_t version_id);
+  uint64_t HighestSerialSeen() const;
+
+  server::VersionSearch::Local Local() const;
+  void Search(const std::shared_ptr<Fetching>& fetching);
+  absl::Status Copy(const v1::Found& found);
+  void Conclude(Fetching& fetching, const absl::StatusOr<v1::VersionInfo>& result);
+
+  void StartCatalog();
+  void UpdateCatalog(absl::FunctionRef<void(server::Catalog::Step)> change);
+  void Send(const v1::Member& member, const v1::CatalogUpdate& update);
+  void Check(const v1::Manifest& manifest);
+  void TellOracle();
+
+  Cluster& cluster_;
+  World& world_;
+  const int node_;
+  Disk& disk_;
+  const v1::Member self_;
+  server::Inventory inventory_;
+  bool is_alive_ = true;
+  bool is_draining_ = false;
+  bool is_sending_ = false;
+  uint64_t admitted_by_ = 0;
+
+  std::map<uint64_t, Done> pending_;           // By shard.
+  std::set<uint64_t> shards_;                  // In memory.
+  std::set<uint64_t> folders_;                 // Those that it serves or is writing.
+  std::deque<server::ManifestPointer> cache_;  // Whole copies.
+  std::map<uint64_t, Instant> cached_since_;
+  int disk_job_count_ = 0;
+  Instant disk_free_at_;
+
+  std::optional<server::Catalog> catalog_;
+  std::map<uint64_t, std::pair<int, Instant>>
+      watched_;  // Each member's node, and when it was heard.
+  Instant next_tick_ = server::kNever;
+  uint64_t last_drop_serial_ = 0;
+  int check_count_ = 0;
+  Instant checks_end_at_;
+};
+
+}  // namespace ferry::simulation

@@ -1,0 +1,69 @@
+"""Shows that the simulation can fail: takes one fix at a time out of a copy of the sources."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# For each fault: a file in server/weights, the code there that prevents it, and what replaces that.
+MUTANTS = {
+    "a stale rank and a relaunch make one version": (
+        "runs.cc",
+        "current_.admits_newcomers && is_free",
+        "(current_.admits_newcomers || is_free)",
+    ),
+    "after a clock jump, a version is erased for its serial": (
+        "history.cc",
+        "!later->IsBeingWritten() && later->Follows(version)",
+        "!later->IsBeingWritten()",
+    ),
+    "an older version is erased before the newer is verified": (
+        "committed_version.cc",
+        "DiskOf(part) == v1::DISK_STATE_VERIFIED",
+        "DiskOf(part) >= v1::DISK_STATE_UNVERIFIED",
+    ),
+    "SIGTERM loses the last commit": (
+        "inventory.cc",
+        "is_draining_ = has_state_dir_;",
+        "",
+    ),
+    "a dropped version comes back": (
+        "inventory.cc",
+        "actions.must_record_drops = has_state_dir_;",
+        "actions.must_record_drops = has_state_dir_ && drop.version_ids().empty();",
+    ),
+    "replicas do not serve": (
+        "committed_version.cc",
+        "return std::ranges::any_of(replicas,",
+        "return std::ranges::all_of(replicas,",
+    ),
+}
+
+
+def main():
+    listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT)
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in listed.decode().splitlines():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+        for fault, (name, fix, instead) in MUTANTS.items():
+            path = copy / "server/weights" / name
+            source = path.read_text()
+            assert source.count(fix) == 1, f"{name} no longer has `{fix}`"
+            path.write_text(source.replace(fix, instead))
+            run = subprocess.run([copy / "dev", "simulate"], capture_output=True, text=True)
+            path.write_text(source)
+            assert run.stdout, run.stderr
+            print(f"{fault}:\n  {run.stdout.splitlines()[0] if run.returncode else 'NOT CAUGHT'}")
+            missed += run.returncode == 0
+        subprocess.run(["/usr/bin/bazel", "clean", "--expunge"], cwd=copy, capture_output=True)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

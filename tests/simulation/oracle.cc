@@ -1,0 +1,153 @@
+#include "tests/simulation/oracle.h"
+
+#include <algorithm>
+
+namespace ferry::simulation {
+
+bool Oracle::Covers(const v1::Manifest& manifest, absl::FunctionRef<bool(int holder)> has) {
+  return std::ranges::all_of(manifest.shards(), [&](const v1::Manifest::Shard& wanted) {
+    return std::ranges::any_of(manifest.shards(), [&](const v1::Manifest::Shard& replica) {
+      return replica.layout_id() == wanted.layout_id() && has(replica.holder());
+    });
+  });
+}
+
+bool Oracle::IsStored(uint64_t version_id) const {
+  return Covers(versions_.at(version_id).manifest, [&](int holder) {
+    return std::ranges::any_of(disks_, [&](const Disk& disk) {
+      const auto folder = disk.folders.find(version_id);
+      return folder != disk.folders.end() && folder->second.holder == holder &&
+             !folder->second.is_damaged;
+    });
+  });
+}
+
+bool Oracle::MayBeDropped(const Version& version) const {
+  const v1::VersionInfo& info = version.manifest.info();
+  return version.was_dropped || std::ranges::any_of(drops_, [&](const v1::Drop& drop) {
+           return info.serial() < drop.serial() &&
+                  (!drop.has_version() || drop.version() == info.version());
+         });
+}
+
+void Oracle::OnPublished(uint64_t shard_id, int launch, int64_t label) {
+  shards_[shard_id] = {launch, label};
+}
+
+void Oracle::OnGreeted(uint64_t coordinator_id, uint64_t serial) {
+  floors_[coordinator_id] = std::max(floors_[coordinator_id], serial);
+}
+
+void Oracle::OnCommitted(const v1::Manifest& manifest) {
+  const v1::VersionInfo& info = manifest.info();
+  const int launch = shards_.at(manifest.shards(0).id()).first;
+  world_.Trace("commit %x: step %d of launch %d, serial %d", info.id(), info.version(), launch,
+               info.serial());
+  for (const v1::Manifest::Shard& shard : manifest.shards()) {
+    const auto [its_launch, label] = shards_.at(shard.id());
+    if (its_launch == launch && label == info.version()) continue;
+    world_.Violate(1, "version %x mixes step %d of launch %d with step %d of launch %d", info.id(),
+                   info.version(), launch, label, its_launch);
+  }
+  uint64_t& floor = floors_[manifest.coordinator_id()];
+  if (info.serial() <= floor) {
+    world_.Violate(2, "version %x has the serial %d, and a daemon has seen %d", info.id(),
+                   info.serial(), floor);
+  }
+  floor = info.serial();
+  if (versions_.contains(info.id()) && versions_.at(info.id()).dropped_for_good) {
+    world_.Violate(4, "version %x commits again after its drop", info.id());
+  }
+  Version& version = versions_[info.id()];
+  version.manifest = manifest;
+  version.order = ++commit_count_;
+  version.launch = launch;
+  version.committed = world_.now();
+}
+
+void Oracle::OnVerified(uint64_t version_id, int holder, uint64_t daemon_id) {
+  versions_.at(version_id).verified_by[holder].insert(daemon_id);
+}
+
+void Oracle::OnFreed(uint64_t version_id) {
+  const Version& version = versions_.at(version_id);
+  if (commit_count_ - version.order >= keep_ || MayBeDropped(version)) return;
+  world_.Violate(2, "version %x has left memory, with only %d later commits", version_id,
+                 commit_count_ - version.order);
+}
+
+void Oracle::OnErasing(uint64_t version_id, uint64_t coordinator_id) {
+  const Version& version = versions_.at(version_id);
+  if (version.was_dropped || !IsStored(version_id)) return;
+  // Damage after a daemon's check cannot be known, until that daemon starts again.
+  const auto could_report = [&](uint64_t daemon_id) {
+    return lives_.at(daemon_id).second >= lives_.at(coordinator_id).first;
+  };
+  const auto later_count = std::ranges::count_if(versions_, [&](const auto& entry) {
+    const Version& other = entry.second;
+    return other.order > version.order && Covers(other.manifest, [&](int holder) {
+             return other.verified_by.contains(holder) &&
+                    std::ranges::any_of(other.verified_by.at(holder), could_report);
+           });
+  });
+  if (later_count >= keep_) return;
+  world_.Violate(3, "version %x is erased with %d later ones verified, and keep is %d", version_id,
+                 later_count, keep_);
+}
+
+void Oracle::OnDropping(const v1::Drop& drop) {
+  if (std::ranges::count(drops_, drop.serial(), &v1::Drop::serial) > 0) return;
+  last_drop_ = world_.now();
+  drops_.push_back(drop);
+  for (const uint64_t id : drop.version_ids()) versions_.at(id).was_dropped = true;
+}
+
+void Oracle::OnDropped(uint64_t version_id, std::set<uint64_t> missed_daemons) {
+  Version& version = versions_.at(version_id);
+  if (version.dropped_for_good) return;
+  version.dropped_for_good = world_.now();
+  version.missed_the_drop = std::move(missed_daemons);
+}
+
+void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id) {
+  const v1::VersionSelector& selector = fetch.selector;
+  if (!version_id.ok()) {
+    for (const uint64_t id : selector.has_newer_than() ? std::set<uint64_t>() : fetch.cached) {
+      const Version& cached = versions_.at(id);
+      if (MayBeDropped(cached) || (selector.id() != 0 && selector.id() != id)) continue;
+      world_.Violate(5, "a fetch fails (%s), and its node has version %x",
+                     version_id.status().message(), id);
+    }
+    return;
+  }
+  const Version& got = versions_.at(*version_id);
+  // A daemon that was out of reach has its own copy until a coordinator tells it of the drop.
+  const bool could_not_know = got.missed_the_drop.contains(fetch.daemon_id) &&
+                              (fetch.coordinator_id == 0 || !disks_[0].exists);
+  if (got.dropped_for_good && *got.dropped_for_good < fetch.started && !could_not_know) {
+    world_.Violate(4, "version %x is served after its drop", *version_id);
+  }
+  if (fetch.coordinator_id != 0 && last_drop_ < got.committed) CheckOrder(fetch, got);
+}
+
+// Against what the coordinator that chose it has committed itself.
+void Oracle::CheckOrder(const Fetch& fetch, const Version& got) {
+  const uint64_t got_id = got.manifest.info().id();
+  for (const auto& [id, later] : versions_) {
+    if (later.order <= got.order || later.manifest.coordinator_id() != fetch.coordinator_id ||
+        later.committed >= fetch.started) {
+      continue;
+    }
+    if (id == fetch.last_id) {
+      world_.Violate(2, "a reader that has version %x is given the older %x", id, got_id);
+    }
+    if (fetch.selector.has_version() && later.launch != got.launch &&
+        later.manifest.info().version() <= fetch.selector.version() &&
+        std::ranges::count(later.manifest.follows(), got_id) > 0) {
+      world_.Violate(1, "a reader that waits for step %d is given %x, which launch %d left behind",
+                     fetch.selector.version(), got_id, later.launch);
+    }
+  }
+}
+
+}  // namespace ferry::simulation

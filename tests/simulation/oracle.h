@@ -1,0 +1,96 @@
+// What has really happened in a simulation, and whether it keeps the rules of docs/reliability.md:
+//
+//   1. A version is made by one launch.
+//   2. Order does not come from a clock.
+//   3. A stored version is erased last.
+//   4. A drop is durable.
+//   5. A version is available while its bytes are.
+//
+// It is told of every event as it happens, and uses none of the product's logic.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "tests/simulation/world.h"
+
+namespace ferry::simulation {
+
+struct Folder {
+  server::ManifestPointer manifest;
+  int holder = 0;
+  bool is_damaged = false;
+};
+
+// What outlives a node's daemon.
+struct Disk {
+  bool exists = false;  // It has a --state_dir.
+  bool is_full = false;
+  std::map<uint64_t, Folder> folders;  // By version.
+  std::vector<v1::Drop> drops;
+};
+
+class Oracle {
+ public:
+  struct Version {
+    v1::Manifest manifest;
+    int order = 0;  // Of its commit, among all.
+    int launch = 0;
+    Instant committed;
+    std::map<int, std::set<uint64_t>> verified_by;  // Daemons, by holder.
+    bool was_dropped = false;                       // By a drop that may have failed.
+    std::optional<Instant> dropped_for_good;
+    std::set<uint64_t> missed_the_drop;  // Daemons that were out of reach.
+  };
+  struct Fetch {
+    v1::VersionSelector selector;
+    uint64_t daemon_id = 0;
+    Instant started;
+    uint64_t last_id = 0;         // The version whose serial is `newer_than`.
+    uint64_t coordinator_id = 0;  // That which chose the result, or 0 if the reader did.
+    std::set<uint64_t> cached;    // All the while.
+  };
+
+  Oracle(World& world, const std::array<Disk, kNodeCount>& disks, int keep)
+      : world_(world), disks_(disks), keep_(keep) {}
+
+  const std::map<uint64_t, Version>& versions() const { return versions_; }
+  // Whether every byte is in the parts for which `has` holds.
+  static bool Covers(const v1::Manifest& manifest, absl::FunctionRef<bool(int holder)> has);
+  bool IsStored(uint64_t version_id) const;
+  // Whether some drop, for all that the daemons can tell, may have been meant for it.
+  bool MayBeDropped(const Version& version) const;
+
+  void OnDaemonStarted(uint64_t id) { lives_[id] = {world_.now(), server::kNever}; }
+  void OnDaemonEnded(uint64_t id) { lives_.at(id).second = world_.now(); }
+  void OnPublished(uint64_t shard_id, int launch, int64_t label);
+  // The coordinator has answered the Hello of a daemon that had seen this serial.
+  void OnGreeted(uint64_t coordinator_id, uint64_t serial);
+  void OnCommitted(const v1::Manifest& manifest);
+  void OnVerified(uint64_t version_id, int holder, uint64_t daemon_id);
+  void OnFreed(uint64_t version_id);
+  // Just before the folder goes, on that coordinator's word.
+  void OnErasing(uint64_t version_id, uint64_t coordinator_id);
+  void OnDropping(const v1::Drop& drop);
+  void OnDropped(uint64_t version_id, std::set<uint64_t> missed_daemons);
+  void OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id);
+
+ private:
+  void CheckOrder(const Fetch& fetch, const Version& got);
+
+  World& world_;
+  const std::array<Disk, kNodeCount>& disks_;
+  const int keep_;
+
+  std::map<uint64_t, std::pair<Instant, Instant>> lives_;  // Of daemons.
+  std::map<uint64_t, std::pair<int, int64_t>> shards_;     // Their launches and labels.
+  std::map<uint64_t, uint64_t> floors_;                    // The serials that coordinators know of.
+  std::map<uint64_t, Version> versions_;
+  int commit_count_ = 0;
+  std::vector<v1::Drop> drops_;
+  Instant last_drop_;
+};
+
+}  // namespace ferry::simulation

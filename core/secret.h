@@ -25,7 +25,7 @@ bool SecretsEqual(absl::string_view offered, absl::string_view expected);
 // A token is one line of printable ASCII. The error never quotes it.
 absl::Status CheckToken(absl::string_view token);
 
-// Ignores white space around the token, and reads UTF-8 or UTF-16 with a byte order mark.
+// Ignores white space around the token, and a UTF-8 byte order mark.
 absl::StatusOr<std::string> ReadTokenFile(const std::string& path);
 
 }  // namespace ferry

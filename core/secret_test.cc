@@ -16,10 +16,20 @@ absl::StatusOr<std::string> ReadSaved(const std::string& bytes) {
 }
 
 TEST(SecretTest, ReadsATokenHoweverItWasSaved) {
-  for (const std::string& saved : {"xy"s, "xy\n"s, " xy\r\n\r\n"s, "\xEF\xBB\xBFxy\r\n"s,
-                                   "\xFF\xFEx\0y\0\r\0\n\0"s, "\xFE\xFF\0x\0y"s}) {
+  for (const std::string& saved : {"xy"s, "xy\n"s, " xy\r\n\r\n"s, "\xEF\xBB\xBFxy\r\n"s}) {
     EXPECT_EQ(Must(ReadSaved(saved)), "xy");
   }
+}
+
+TEST(SecretTest, NamesAnEncodingOtherThanUtf8) {
+  for (const std::string& saved :
+       {"\xFF\xFEx\0y\0\r\0\n\0"s, "\xFE\xFF\0x\0y"s, "x\0y\0"s, "\0x\0y"s}) {
+    EXPECT_THAT(ReadSaved(saved), IsInvalid("token file", "UTF-16", "save it as UTF-8"));
+  }
+  for (const std::string& saved : {"\xFF\xFE\0\0x\0\0\0"s, "\0\0\xFE\xFF\0\0\0x"s}) {
+    EXPECT_THAT(ReadSaved(saved), IsInvalid("UTF-32"));
+  }
+  EXPECT_THAT(ReadSaved("gr\xFCn"), IsInvalid("Latin-1", "save it as UTF-8"));
 }
 
 TEST(SecretTest, RefusesWhatIsNoToken) {

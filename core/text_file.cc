@@ -2,26 +2,26 @@
 
 #include <fstream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "core/status.h"
 #include "core/text.h"
 
 namespace ferry {
-namespace {
 
-// Keeps the low byte of each ASCII character, and spoils any other.
-std::string NarrowUtf16(absl::string_view text, bool little_endian) {
-  std::string narrow;
-  for (size_t i = 0; i + 1 < text.size(); i += 2) {
-    const char low = text[little_endian ? i : i + 1];
-    const char high = text[little_endian ? i + 1 : i];
-    narrow.push_back(high == 0 ? low : '\xFF');
+absl::StatusOr<std::string> DecodeText(absl::string_view bytes) {
+  // Without a mark, UTF-16 and UTF-32 show by the zeros beside an ASCII first character.
+  if (absl::StartsWith(bytes, "\xFF\xFE") || absl::StartsWith(bytes, "\xFE\xFF") ||
+      absl::StartsWith(bytes, absl::string_view("\0\0\xFE\xFF", 4)) ||
+ (bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0'))) {
+    const bool is_utf32 = absl::StrContains(bytes.substr(0, 4), absl::string_view("\0\0", 2));
+    return InvalidArgument("it is in %s; save it as UTF-8", is_utf32 ? "UTF-32" : "UTF-16");
   }
-  return narrow;
+  absl::ConsumePrefix(&bytes, "\xEF\xBB\xBF");
+  if (IsUtf8(bytes)) return std::string(bytes);
+  return InvalidArgument("it is binary, or in an encoding such as Latin-1; save it as UTF-8 text");
 }
-
-}  // namespace
 
 absl::StatusOr<std::string> ReadAsciiFile(const std::string& path, int64_t max_bytes) {
   const std::string name = Quote(path);
@@ -30,12 +30,9 @@ absl::StatusOr<std::string> ReadAsciiFile(const std::string& path, int64_t max_b
   if (!file || file.read(bytes.data(), max_bytes).bad()) return ErrnoError(name);
   bytes.resize(file.gcount());
 
-  absl::string_view text = bytes;
-  const bool little_endian = absl::ConsumePrefix(&text, "\xFF\xFE");
-  const std::string narrow = little_endian || absl::ConsumePrefix(&text, "\xFE\xFF")
-                                 ? NarrowUtf16(text, little_endian)
-                                 : std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
-  return absl::StrReplaceAll(narrow, {{"\r\n", "\n"}, {"\r", "\n"}});
+  const absl::StatusOr<std::string> text = DecodeText(bytes);
+  FERRY_RETURN_IF_ERROR(Annotate(text.status(), name));
+  return absl::StrReplaceAll(*text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 }  // namespace ferry

@@ -1,3 +1,4 @@
+// Text as editors save it.
 #pragma once
 
 #include <string>
@@ -6,8 +7,11 @@
 
 namespace ferry {
 
-// Up to `max_bytes` of a file that should be ASCII, as any editor may have saved it: UTF-8 or
-// UTF-16 with a byte order mark, and with any line ends, which become "\n". It may be a pipe.
+// UTF-8 text without its byte order mark, if it has one. InvalidArgument, with the cause, for any
+// other encoding.
+absl::StatusOr<std::string> DecodeText(absl::string_view bytes);
+
+// Up to `max_bytes` of a file, decoded, and with any line ends turned into "\n". It may be a pipe.
 absl::StatusOr<std::string> ReadAsciiFile(const std::string& path, int64_t max_bytes);
 
 }  // namespace ferry

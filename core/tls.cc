@@ -12,6 +12,10 @@ namespace {
 absl::StatusOr<std::string> ReadPem(const char* role, const std::string& path, bool is_key) {
   if (path.empty()) return "";
   absl::StatusOr<std::string> text = ReadAsciiFile(path, 2 * kMiB);
+  if (absl::IsInvalidArgument(text.status())) {
+    return InvalidArgument("%s: %s, in PEM form, as `openssl %s` writes", role,
+                           text.status().message(), is_key ? "pkey" : "x509");
+  }
   FERRY_RETURN_IF_ERROR(Annotate(text.status(), role));
   if (!absl::StrContains(*text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
     return InvalidArgument(

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
 #include "nlohmann/json.hpp"
@@ -190,7 +191,8 @@ absl::StatusOr<std::string> PlainConfig(absl::string_view bytes) {
         "decoder_sparse_step", "moe_intermediate_size", "num_experts", "num_local_experts"}) {
     if (is_null(key)) plain.erase(key);
   }
-  return plain == given ? AsUtf8Json(bytes) : plain.dump(2) + "\n";
+  if (plain == given) return DecodeText(bytes);
+  return plain.dump(2) + "\n";
 }
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path) {

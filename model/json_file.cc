@@ -1,11 +1,10 @@
 #include "model/json_file.h"
 
-#include <array>
-
 #include "absl/strings/strip.h"
 #include "core/file.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "core/text_file.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry {
@@ -41,28 +40,20 @@ absl::StatusOr<std::string> ReadSmallFile(const std::string& path) {
   return bytes;
 }
 
-std::string AsUtf8Json(absl::string_view bytes) {
-  const bool little_endian = absl::ConsumePrefix(&bytes, "\xFF\xFE");
-  if (!little_endian && !absl::ConsumePrefix(&bytes, "\xFE\xFF")) {
-    return std::string(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
-  }
-  std::string text;
-  for (; bytes.size() >= 2; bytes.remove_prefix(2)) {
-    const int unit = static_cast<uint8_t>(bytes[little_endian ? 1 : 0]) << 8 |
-                     static_cast<uint8_t>(bytes[little_endian ? 0 : 1]);
-    // JSON has more than ASCII only in strings, whose escapes are UTF-16's units.
-    text +=
-        unit < 0x80 ? std::string(1, static_cast<char>(unit)) : absl::StrFormat("\\u%04x", unit);
-  }
+absl::StatusOr<std::string> ReadSmallText(const std::string& path) {
+  FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(path));
+  absl::StatusOr<std::string> text = DecodeText(bytes);
+  FERRY_RETURN_IF_ERROR(Annotate(text.status(), Quote(path)));
   return text;
 }
 
 absl::StatusOr<nlohmann::json> ParseJsonObject(absl::string_view bytes) {
+  FERRY_ASSIGN_OR_RETURN(const std::string text, DecodeText(bytes));
   try {
     // Copying or printing a value takes stack for each level.
     const auto is_shallow = [](int depth, auto&&...) { return depth < 100; };
     nlohmann::json value =
-        nlohmann::json::parse(WithoutNonFiniteNumbers(AsUtf8Json(bytes)), is_shallow);
+        nlohmann::json::parse(WithoutNonFiniteNumbers(text), is_shallow);
     if (value.is_object()) return value;
     return InvalidArgument("it has a JSON %s; give one with an object", value.type_name());
   } catch (const nlohmann::json::exception& error) {

@@ -11,11 +11,11 @@ namespace ferry {
 // A whole file of at most kMaxHeaderBytes. An error names it.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
 
-// JSON text with no byte order mark, in UTF-8 even if it was UTF-16.
-std::string AsUtf8Json(absl::string_view bytes);
+// The same for UTF-8 text, which loses any byte order mark.
+absl::StatusOr<std::string> ReadSmallText(const std::string& path);
 
-// Takes what AsUtf8Json() does. Python's NaN and Infinity become null, and what lies 100 levels
-// deep is left out.
+// Takes UTF-8, with or without a byte order mark. Python's NaN and Infinity become null, and what
+// lies 100 levels deep is left out.
 absl::StatusOr<nlohmann::json> ParseJsonObject(absl::string_view bytes);
 
 }  // namespace ferry

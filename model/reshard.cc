@@ -11,8 +11,9 @@ namespace {
 
 // transformers reads no byte order mark in JSON.
 absl::Status CopyCompanion(const std::string& from, const std::string& to) {
-  FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(from));
-  return WriteNewFile(to, to.ends_with(".json") ? AsUtf8Json(bytes) : bytes);
+  FERRY_ASSIGN_OR_RETURN(const std::string bytes,
+                         from.ends_with(".json") ? ReadSmallText(from) : ReadSmallFile(from));
+  return WriteNewFile(to, bytes);
 }
 
 }  // namespace

@@ -65,8 +65,8 @@ absl::StatusOr<VersionFolder> VersionFolder::Write(const std::string& state_dir,
 
 absl::StatusOr<VersionFolder> VersionFolder::Open(const std::string& path, LayoutStore& layouts) {
   const std::string manifest_path = path + "/" + kManifest;
-  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(manifest_path));
-  absl::StatusOr<v1::StoredVersion> stored = ParseManifest(AsUtf8Json(text));
+  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallText(manifest_path));
+  absl::StatusOr<v1::StoredVersion> stored = ParseManifest(text);
   FERRY_RETURN_IF_ERROR(Annotate(stored.status(), Quote(manifest_path)));
   if (fs::path(path).filename() != NameOf(*stored)) {
     return absl::DataLossError("its name should be " + NameOf(*stored));

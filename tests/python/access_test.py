@@ -254,7 +254,7 @@ def test_a_daemon_needs_a_certificate_for_its_own_address_to_join(pem, name):
 
 
 def test_the_command_line_and_the_environment_give_a_client_its_files(pem, folder):
-    for name, encoding in ("node", "utf-16"), ("node.key", "utf-8-sig"), ("ca", "ascii"):
+    for name, encoding in ("node", "utf-8"), ("node.key", "utf-8-sig"), ("ca", "ascii"):
         (folder / name).write_text((pem / name).read_text(), encoding, newline="\r\n")
     files = own(folder, "node") | {"tls_ca": folder / "ca"}
     with Fleet(1, *flags_of(files), hosts=[("127.0.0.1", subprocess.Popen)]) as fleet:
@@ -268,6 +268,7 @@ def test_bad_files_are_refused_with_a_remedy(pem, folder):
     command = ["openssl", "pkey", "-in", pem / "node.key", "-aes128", "-passout", "pass:sesame"]
     subprocess.run([*command, "-out", folder / "locked"], check=True)
     (folder / "cut").write_text((pem / "node").read_text()[:200])
+    (folder / "wide").write_text((pem / "node").read_text(), "utf-16")
     good = own(pem, "node")
 
     def check(case):
@@ -285,6 +286,7 @@ def test_bad_files_are_refused_with_a_remedy(pem, folder):
             (good | {"tls_key": pem / "node"}, "has no private key"),
             (good | {"tls_key": folder / "locked"}, "has a pass phrase"),
             (good | {"tls_cert": folder / "cut"}, "is damaged"),
+            (good | {"tls_cert": folder / "wide"}, "it is in UTF-16; save it as UTF-8"),
             (good | {"tls_ca": folder / "none"}, "No such file"),
         ],
     )

@@ -219,7 +219,7 @@ def test_a_refusal_gives_the_reason_and_what_works(changes, spec, message):
     assert message in str(refusal.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
     nulls = dict.fromkeys(["head_dim", "attention_bias", "tie_word_embeddings", "torch_dtype"])
     unknown = {"note": 'Größe "NaN" \\', "limit": [0, float("inf")], "text_config": None}
@@ -228,6 +228,16 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
         text = json.dumps(config, indent=2, ensure_ascii=False)
         (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
         assert ferry.layout(tmp_path, "hf").tensors == ferry.layout(LLAMA, "hf").tensors
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("utf-16", "UTF-16"), ("utf-16-be", "UTF-16"), ("latin-1", "Latin-1")]
+)
+def test_a_config_in_another_encoding_is_refused_with_the_cause(tmp_path, encoding, cause):
+    text = json.dumps(LLAMA | {"note": "Größe"}, ensure_ascii=False)
+    (tmp_path / "config.json").write_text(text, encoding)
+    with pytest.raises(ferry.InvalidArgument, match=f"config.json.*{cause}; save it as UTF-8"):
+        ferry.layout(tmp_path, "hf")
 
 
 @pytest.mark.parametrize("family", CONFIGS)

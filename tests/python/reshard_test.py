@@ -244,7 +244,7 @@ def test_transformers_loads_the_output_of_an_untidy_config(saved, tmp_path, nest
     config = json.loads((saved("qwen3_moe") / "config.json").read_text())
     config |= dict.fromkeys(["attention_bias", "tie_word_embeddings", "decoder_sparse_step"])
     untidy = {"model_type": "llava", "text_config": config} if nested else config
-    (tmp_path / "untidy.json").write_text(json.dumps(untidy), "utf-16")
+    (tmp_path / "untidy.json").write_text(json.dumps(untidy), "utf-8-sig")
     reshard(saved("qwen3_moe"), tmp_path / "out", "hf", "--config", tmp_path / "untidy.json")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close(loaded, tiny_model("qwen3_moe").state_dict(), rtol=0, atol=0)

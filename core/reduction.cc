@@ -23,6 +23,7 @@ absl::Status CheckReduction(Reduction reduction, DType dtype) {
   const auto refuse = [&](absl::string_view remedy) {
     return InvalidArgument("there is no %s of %s; %s", NameOf(reduction), NameOf(dtype), remedy);
   };
+  if (IsOpaque(dtype)) return refuse("it is only moved as it is, so convert it first");
   if (reduction == Reduction::kAvg && IsIntegral(dtype)) {
     return refuse("use a floating dtype, or sum and then divide");
   }

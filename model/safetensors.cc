@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/limits.h"
 #include "core/text.h"
 #include "nlohmann/json.hpp"
@@ -38,18 +39,46 @@ constexpr auto kDTypes = std::to_array<DTypeName>({{DType::kUInt64, "U64"},
                                                    {DType::kInt16, "I16"},
                                                    {DType::kFloat8E5M2FNUZ, "F8_E5M2FNUZ"},
                                                    {DType::kFloat8E4M3FNUZ, "F8_E4M3FNUZ"},
-                                                   {DType::kFloat8E4M3FN, "F8_E4M3"},
+                                                   {DType::kFloat8E8M0FNU, "F8_E8M0"},
+{DType::kFloat8E4M3FN, "F8_E4M3"},
                                                    {DType::kFloat8E5M2, "F8_E5M2"},
                                                    {DType::kInt8, "I8"},
                                                    {DType::kUInt8, "U8"},
-                                                   {DType::kBool, "BOOL"}});
+                                                   {DType::kFloat4E2M1FNX2, "F4"},
+{DType::kBool, "BOOL"}});
 
 absl::StatusOr<DType> ParseDType(const json& name) {
   if (!name.is_string()) return InvalidArgument("it has no dtype");
   const auto* found = std::ranges::find(kDTypes, name.get<std::string>(), &DTypeName::name);
   if (found != kDTypes.end()) return found->dtype;
-  return InvalidArgument("its dtype %s is not supported; convert it to one such as BF16",
-                         Quote(name.get<std::string>()));
+  std::vector<std::string> known;
+  for (const DTypeName& entry : kDTypes) known.emplace_back(entry.name);
+  return InvalidArgument("its dtype %s is not supported; store its bytes as U8, or use one of %s",
+                         Quote(name.get<std::string>()), absl::StrJoin(known, ", "));
+}
+
+// A file's shape counts F4's values. A TensorSpec's counts bytes, which have two each.
+absl::StatusOr<Shape> ShapeInMemory(DType dtype, Shape shape) {
+  if (dtype != DType::kFloat4E2M1FNX2) return shape;
+  if (shape.empty() || shape.back() % 2 != 0) {
+    return InvalidArgument(
+        "it is F4 with the shape %s, whose rows are not whole bytes; pad its last axis to an even "
+        "size",
+        FormatShape(shape));
+  }
+  shape.back() /= 2;
+  return shape;
+}
+
+absl::StatusOr<Shape> ShapeInFile(const TensorSpec& tensor) {
+  Shape shape = tensor.shape;
+  if (tensor.dtype != DType::kFloat4E2M1FNX2) return shape;
+  if (shape.empty()) {
+    return InvalidArgument("safetensors cannot hold %s, which is %s with no axis; give it one",
+                           Quote(tensor.name), NameOf(tensor.dtype));
+  }
+  shape.back() *= 2;
+  return shape;
 }
 
 absl::StatusOr<std::vector<int64_t>> ParseCounts(const json& list, absl::string_view field) {
@@ -67,7 +96,8 @@ absl::StatusOr<StoredTensor> ParseTensor(const std::string& name, json& entry, I
   if (!entry.is_object()) return InvalidArgument("its entry is not an object");
   StoredTensor tensor = {{.name = name}};
   FERRY_ASSIGN_OR_RETURN(tensor.dtype, ParseDType(entry["dtype"]));
-  FERRY_ASSIGN_OR_RETURN(tensor.shape, ParseCounts(entry["shape"], "shape"));
+  FERRY_ASSIGN_OR_RETURN(const Shape in_file, ParseCounts(entry["shape"], "shape"));
+  FERRY_ASSIGN_OR_RETURN(tensor.shape, ShapeInMemory(tensor.dtype, in_file));
   FERRY_RETURN_IF_ERROR(CheckShape(tensor.shape));
   FERRY_ASSIGN_OR_RETURN(const std::vector<int64_t> offsets,
                          ParseCounts(entry["data_offsets"], "data_offsets"));
@@ -182,11 +212,12 @@ absl::StatusOr<SafetensorsHeader> MakeSafetensorsHeader(const std::vector<Tensor
       return InvalidArgument("safetensors cannot hold %s, which is %s; cast it", Quote(tensor.name),
                              NameOf(tensor.dtype));
     }
+    FERRY_ASSIGN_OR_RETURN(const Shape shape, ShapeInFile(tensor));
     header.offsets[i] = offset;
     offset += tensor.bytes();
     absl::StrAppendFormat(&text, R"(,%s:{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]})",
                           json(tensor.name).dump(), std::string(entry_of(i)->name),
-                          FormatShape(tensor.shape), header.offsets[i], offset);
+                          FormatShape(shape), header.offsets[i], offset);
   }
   text += '}';
   text.append(-text.size() % kLengthBytes, ' ');

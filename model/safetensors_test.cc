@@ -49,7 +49,8 @@ TEST(SafetensorsTest, NamesTheTensorAtFault) {
   EXPECT_THAT(read(std::string(100'000, '[') + std::string(100'000, ']')),
               IsInvalid("'w'", "not an object"));
   EXPECT_THAT(read("{}"), IsInvalid("'w'", "no dtype"));
-  EXPECT_THAT(read(R"({"dtype": "F4"})"), IsInvalid("'F4' is not supported"));
+  EXPECT_THAT(read(R"({"dtype": "F6_E2M3"})"), IsInvalid("'F6_E2M3' is not supported", "F4"));
+  EXPECT_THAT(read(R"({"dtype": "F4", "shape": [8, 1]})"), IsInvalid("[8,1]", "not whole bytes"));
   EXPECT_THAT(read(R"({"dtype": "U8", "shape": [-1]})"), IsInvalid("shape is not"));
   EXPECT_THAT(read(R"({"dtype": "U8", "shape": [4294967296, 4294967296]})"), IsInvalid("2^58"));
   EXPECT_THAT(read(R"({"dtype": "F32", "shape": [1], "data_offsets": [4, 0]})"),

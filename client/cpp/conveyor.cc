@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "client/cpp/state_dict.h"
+#include "core/cast_check.h"
 #include "core/pages.h"
 #include "kernels/cast/cast.h"
 #include "kernels/cast/cuda_cast.h"
@@ -68,6 +69,7 @@ absl::StatusOr<const Array*> Conveyor::Reach(const Operand& operand) {
 }
 
 absl::Status Conveyor::Add(const Operand& operand, int64_t offset, DType dtype) {
+  FERRY_RETURN_IF_ERROR(CheckCast(DTypeOf(operand), dtype));
   FERRY_ASSIGN_OR_RETURN(const Array* array, Reach(operand));
   const int64_t count = CountOf(operand);
   const int64_t width = SizeOf(dtype);

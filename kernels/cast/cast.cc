@@ -5,6 +5,7 @@
 #include <cmath>
 #include <complex>
 #include <concepts>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 
@@ -49,7 +50,7 @@ To CastValue(From value) {
   }
 }
 
-// Calls `use` with a value of the dtype's C++ type. Requires !IsNarrowFloat(dtype).
+// Calls `use` with a value of the dtype's C++ type. Requires that C++ has one.
 template <typename Use>
 void WithNativeType(DType dtype, Use use) {
   // clang-format off
@@ -66,7 +67,8 @@ void WithNativeType(DType dtype, Use use) {
     case DType::kFloat64: return use(double{});
     case DType::kComplex64: return use(std::complex<float>());
     case DType::kComplex128: return use(std::complex<double>());
-    default: return use(float{});
+    case DType::kFloat32: return use(float{});
+    default: std::abort();  // Any other type would be read at the wrong width.
   }
   // clang-format on
 }

@@ -1,4 +1,5 @@
-// The casting, broadcasting copy, between any two dtypes. Values convert as in PyTorch:
+// The casting, broadcasting copy, between dtypes that pass CheckCast(). Values convert as in
+// PyTorch:
 //
 // - Floats round to nearest even. Anything reaches a float narrower than float32 by way of float32.
 // - Overflow gives infinity, or NaN in the FNUZ formats, except that E4M3FN saturates.

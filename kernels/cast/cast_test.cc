@@ -55,6 +55,7 @@ TEST_P(CastTest, RoundsBetweenAllFloatsToNearestEven) {
 TEST_P(CastTest, CarriesSmallIntegersBetweenEveryPairOfDTypes) {
   for (const DType first : AllDTypes()) {
     for (const DType second : AllDTypes()) {
+      if (IsOpaque(first) || IsOpaque(second)) continue;
       std::vector<int32_t> values(2500), expected(2500);
       for (int i = 0; i < 2500; ++i) {
         values[i] = i % 7;

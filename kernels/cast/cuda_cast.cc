@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/array.h"
+#include "core/cast_check.h"
 #include "kernels/cast/cast_arguments.h"
 #include "kernels/copy/cuda_copy.h"
 #include "kernels/cuda/convert_arguments.h"
@@ -26,6 +27,7 @@ Array Broadcast(const TensorView& from, const Shape& shape) {
 }  // namespace
 
 absl::Status Cast(Stream& stream, const TensorView& from, const TensorView& to) {
+  FERRY_RETURN_IF_ERROR(CheckCast(from.dtype, to.dtype));
   const int64_t count = to.numel();
   const Array source = Broadcast(from, to.shape);
   if (from.dtype == to.dtype) return Pack(stream, source, to.data);

@@ -51,6 +51,11 @@ TEST_P(KernelTest, EveryCastGivesTheCpusBits) {
     const Tensor on_gpu = Upload(gpu_.client, samples, from),
                  on_host = Upload(host_, samples, from);
     for (const DType to : AllDTypes()) {
+      if (from != to && (IsOpaque(from) || IsOpaque(to))) {
+        EXPECT_THAT(gpu_.client.Copy(on_gpu, Must(gpu_.client.Empty(on_gpu.shape(), to))),
+                    IsInvalid("cannot cast"));
+        continue;
+      }
       // Broadcasting takes the general kernel, even where a quicker one serves otherwise.
       for (const Shape& shape : {on_gpu.shape(), Shape{2, on_gpu.numel()}}) {
         if (shape.size() == 2 && !IsNarrowFloat(from) && !IsNarrowFloat(to)) continue;

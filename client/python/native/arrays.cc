@@ -24,6 +24,8 @@ Code CodeOf(DType dtype) {
       {kFloat8E5M2, Code::Float8_E5M2},
       {kFloat8E4M3FNUZ, Code::Float8_E4M3FNUZ},
       {kFloat8E5M2FNUZ, Code::Float8_E5M2FNUZ},
+      {kFloat8E8M0FNU, Code::Float8_E8M0FNU},
+      {kFloat4E2M1FNX2, Code::Float4_E2M1FN},
   };
   if (const auto named = kNamed.find(dtype); named != kNamed.end()) return named->second;
   if (IsIntegral(dtype)) return NameOf(dtype)[0] == 'u' ? Code::UInt : Code::Int;
@@ -31,6 +33,7 @@ Code CodeOf(DType dtype) {
 }
 
 nb::dlpack::dtype ToDLPack(Code code, DType dtype) {
+  if (code == Code::Float4_E2M1FN) return {static_cast<uint8_t>(code), /*bits=*/4, /*lanes=*/2};
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
 }
 
@@ -44,8 +47,8 @@ absl::StatusOr<DType> FromDLPack(nb::dlpack::dtype given) {
     if (described == given) return dtype;
   }
   return InvalidArgument(
-      "its dtype, DLPack's code %d with %d bits, is not supported; view it as an integer type",
-      given.code, given.bits);
+      "its dtype, DLPack's code %d with %d bits%s, is not supported; view it as an integer type",
+      given.code, given.bits, given.lanes == 1 ? "" : absl::StrFormat(" in %d lanes", given.lanes));
 }
 
 absl::StatusOr<std::optional<int>> GpuOf(int device_type, int device_id) {

@@ -48,6 +48,10 @@ class DType(enum.Enum):
 
     float8_e5m2fnuz = 19
 
+    float8_e8m0fnu = 20
+
+    float4_e2m1fn_x2 = 21
+
 class Array:
     @staticmethod
     def of(arg: object, /) -> Array: ...

@@ -156,17 +156,20 @@ def as_torch(array: _native.Array) -> TorchTensor:
 
 
 def as_numpy(array: _native.Array) -> NDArray[Any]:
+    dtype = numpy_dtype(array.dtype)
     if array.dtype.name not in _arguments.ML_DTYPES:
         return np.asarray(array.export())
-    return np.asarray(array.export(as_unsigned=True)).view(numpy_dtype(array.dtype))
+    return np.asarray(array.export(as_unsigned=True)).view(dtype)
 
 
 def numpy_dtype(dtype: _native.DType) -> np.dtype[Any]:
+    if dtype is _native.DType.float4_e2m1fn_x2:
+        raise InvalidArgument(f"NumPy has no {dtype.name}, with two values to a byte; use torch()")
     try:
         if dtype.name in _arguments.ML_DTYPES:
             importlib.import_module("ml_dtypes")  # It registers their names.
     except ImportError:
         raise InvalidArgument(
-            f"NumPy has no {dtype.name}; install ml_dtypes, use torch(), or move it to float32"
+            f"NumPy has no {dtype.name}; install ml_dtypes, or use torch()"
         ) from None
     return np.dtype(dtype.name)

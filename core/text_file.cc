@@ -14,7 +14,7 @@ absl::StatusOr<std::string> DecodeText(absl::string_view bytes) {
   // Without a mark, UTF-16 and UTF-32 show by the zeros beside an ASCII first character.
   if (absl::StartsWith(bytes, "\xFF\xFE") || absl::StartsWith(bytes, "\xFE\xFF") ||
       absl::StartsWith(bytes, absl::string_view("\0\0\xFE\xFF", 4)) ||
- (bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0'))) {
+      (bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0'))) {
     const bool is_utf32 = absl::StrContains(bytes.substr(0, 4), absl::string_view("\0\0", 2));
     return InvalidArgument("it is in %s; save it as UTF-8", is_utf32 ? "UTF-32" : "UTF-16");
   }

@@ -7,8 +7,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "core/text.h"
+#include "model/hub_cache.h"
 #include "model/json_file.h"
+#include "model/names.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry {
@@ -47,16 +50,6 @@ absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder, absl::s
   return names;
 }
 
-// In a hub cache: the snapshot of the main branch, or else the only one.
-fs::path SnapshotIn(const fs::path& folder) {
-  const auto snapshots = NamesIn(folder / "snapshots", "");
-  if (!snapshots.ok() || !IsFolder(folder / "blobs")) return folder;
-  const std::string main(
-      absl::StripAsciiWhitespace(ReadSmallFile(folder / "refs/main").value_or("")));
-  if (std::ranges::count(*snapshots, main) > 0) return folder / "snapshots" / main;
-  return snapshots->size() == 1 ? folder / "snapshots" / snapshots->front() : folder;
-}
-
 absl::StatusOr<Files> InspectAll(const fs::path& folder, const std::vector<std::string>& names) {
   Files files;
   for (const std::string& name : names) {
@@ -65,7 +58,17 @@ absl::StatusOr<Files> InspectAll(const fs::path& folder, const std::vector<std::
   return files;
 }
 
-absl::StatusOr<Files> InspectIndex(const fs::path& path, absl::string_view bytes) {
+absl::Status TwoCheckpoints(const fs::path& folder, const std::string& one,
+                            const std::string& other) {
+  return InvalidArgument(
+      "%s has both %s and %s, which are not of one checkpoint; move one away, or give the path of "
+      "the file or index to read",
+      Quote(folder.string()), Quote(one), Quote(other));
+}
+
+// It must list all of the files that are `beside` it.
+absl::StatusOr<Files> InspectIndex(const fs::path& path, absl::string_view bytes,
+                                   const std::vector<std::string>& beside) {
   FERRY_ASSIGN_OR_RETURN(nlohmann::json index, ParseJsonObject(bytes));
   const nlohmann::json& weight_map = index["weight_map"];
   if (!weight_map.is_object() || weight_map.empty()) {
@@ -77,7 +80,14 @@ absl::StatusOr<Files> InspectIndex(const fs::path& path, absl::string_view bytes
     if (name.empty() || name.is_absolute() || std::count(name.begin(), name.end(), "..") > 0) {
       return InvalidArgument("it gives %s no file within its folder; mend it", Quote(tensor));
     }
-    promised[name].insert(tensor);
+    promised[name.lexically_normal()].insert(tensor);
+  }
+  for (const std::string& name : beside) {
+    if (promised.contains(name)) continue;
+    return InvalidArgument(
+        "it does not list %s, which lies beside it; move one away, or give the path of the one to "
+        "read",
+        Quote(name));
   }
   std::vector<std::string> names;
   for (const auto& [name, tensors] : promised) names.push_back(name);
@@ -93,56 +103,112 @@ absl::StatusOr<Files> InspectIndex(const fs::path& path, absl::string_view bytes
   return files;
 }
 
-absl::StatusOr<Files> InspectFile(const fs::path& path) {
+absl::StatusOr<Files> InspectFile(const fs::path& path,
+                                  const std::vector<std::string>& beside = {}) {
   if (!absl::EndsWithIgnoreCase(path.string(), ".json")) return InspectAll("", {path});
   FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(path));
-  absl::StatusOr<Files> files = InspectIndex(path, bytes);
+  absl::StatusOr<Files> files = InspectIndex(path, bytes, beside);
   FERRY_RETURN_IF_ERROR(Annotate(files.status(), Quote(path.string())));
   return files;
 }
 
-}  // namespace
-
-std::string FolderOf(const std::string& path) {
-  if (IsFolder(path)) return SnapshotIn(path);
-  return fs::path(path).has_parent_path() ? fs::path(path).parent_path() : ".";
+// For "model-00001-of-00003.safetensors", 3. Otherwise 0.
+size_t CountInName(const std::string& name) {
+  const std::string stem = fs::path(name).stem();
+  const size_t at = stem.rfind("-of-");
+  size_t count = 0;
+  return at != std::string::npos && absl::SimpleAtoi(stem.substr(at + 4), &count) ? count : 0;
 }
 
-std::string FindConfigFile(const std::string& path) {
-  const bool is_checkpoint =
-      IsFolder(path) || IsIndex(path) || absl::EndsWithIgnoreCase(path, ".safetensors");
-  return is_checkpoint ? (fs::path(FolderOf(path)) / "config.json").string() : path;
+// With no index, only their names show that files belong together: a series admits no others. Files
+// that say their own ranks may have any names.
+absl::Status CheckOneSeries(const fs::path& folder, const std::vector<std::string>& names,
+                            const Files& files) {
+  const auto series_of = [](const std::string& name) {
+    return std::pair(WithoutNumbers(name), CountInName(name));
+  };
+  std::map<std::pair<std::string, size_t>, int> sizes;
+  for (const std::string& name : names) ++sizes[series_of(name)];
+  const auto member = std::ranges::find_if(names, [&](const std::string& name) {
+    return name == "model.safetensors" || CountInName(name) > 0 || sizes[series_of(name)] > 1;
+  });
+  if (member == names.end()) return absl::OkStatus();
+  const bool say_ranks =
+      std::ranges::all_of(files, [](const auto& file) { return file.metadata.contains(kRankKey); });
+  for (const std::string& name : names) {
+    if (series_of(name) == series_of(*member) || (say_ranks && CountInName(name) == 0)) continue;
+    return TwoCheckpoints(folder, *member, name);
+  }
+  const size_t count = CountInName(*member);
+  if (say_ranks || count == 0 || count == names.size()) return absl::OkStatus();
+  return InvalidArgument("%s has %d .safetensors files, and the name %s calls for %d; check them",
+                         Quote(folder.string()), names.size(), Quote(*member), count);
+}
+
+absl::StatusOr<Files> InspectFolder(const fs::path& folder) {
+  FERRY_ASSIGN_OR_RETURN(auto names, NamesIn(folder, ".safetensors"));
+  FERRY_ASSIGN_OR_RETURN(auto indexes, NamesIn(folder, ".safetensors.index.json"));
+  // Mistral publishes its own format beside that of transformers.
+  const auto is_mistrals = [](const std::string& name) { return name.starts_with("consolidated"); };
+  if (std::ranges::any_of(names, [](const auto& name) { return name.starts_with("model"); })) {
+    std::erase_if(names, is_mistrals);
+    std::erase_if(indexes, is_mistrals);
+  }
+  if (indexes.size() > 1) return TwoCheckpoints(folder, indexes[0], indexes[1]);
+  if (indexes.size() == 1) return InspectFile(folder / indexes[0], names);
+  if (names.empty()) {
+    return absl::NotFoundError(Quote(folder.string()) +
+                               " has no .safetensors file; give a checkpoint in that format");
+  }
+  FERRY_ASSIGN_OR_RETURN(Files files, InspectAll(folder, names));
+  FERRY_RETURN_IF_ERROR(CheckOneSeries(folder, names, files));
+  return files;
+}
+
+bool IsCompanion(const std::string& name) {
+  constexpr std::array kPatterns = {"added_tokens*", "chat_template*",  "generation_config*",
+                                    "merges*",       "special_tokens*", "tekken*",
+                                    "tokeniz*",      "vocab*",          "*processor_config.json",
+                                    "*.jinja",       "*.model",         "*.py",
+                                    "*.tiktoken",    "LICENSE*",        "NOTICE*",
+                                    "README*"};
+  return std::ranges::any_of(kPatterns,
+                             [&](const char* pattern) { return NameMatches(pattern, name); });
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> FolderOf(const std::string& path) {
+  FERRY_ASSIGN_OR_RETURN(const fs::path found, ResolveHubPath(path));
+  if (IsFolder(found)) return found.string();
+  return found.has_parent_path() ? found.parent_path().string() : ".";
+}
+
+absl::StatusOr<std::string> FindConfigFile(const std::string& path) {
+  FERRY_ASSIGN_OR_RETURN(const std::string found, ResolveHubPath(path));
+  if (!IsFolder(found) && !IsIndex(found) && !absl::EndsWithIgnoreCase(found, ".safetensors")) {
+    return found;
+  }
+  FERRY_ASSIGN_OR_RETURN(const fs::path folder, FolderOf(found));
+  return (folder / "config.json").string();
 }
 
 absl::StatusOr<Files> InspectCheckpoint(const std::string& path) {
-  if (!IsFolder(path)) return InspectFile(path);
-  const fs::path folder = FolderOf(path);
-  FERRY_ASSIGN_OR_RETURN(const auto names, NamesIn(folder, ".safetensors"));
-  FERRY_ASSIGN_OR_RETURN(const auto indexes, NamesIn(folder, ".safetensors.index.json"));
-  // As transformers chooses.
-  for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (std::ranges::count(names, usual) + std::ranges::count(indexes, usual) > 0) {
-      return InspectFile(folder / usual);
-    }
-  }
-  if (indexes.size() == 1) return InspectFile(folder / indexes[0]);
-  if (!names.empty()) return InspectAll(folder, names);
-  return absl::NotFoundError(Quote(folder.string()) +
-                             " has no .safetensors file; give a checkpoint in that format");
+  FERRY_ASSIGN_OR_RETURN(const std::string found, ResolveHubPath(path));
+  return IsFolder(found) ? InspectFolder(found) : InspectFile(found);
 }
 
-absl::StatusOr<std::vector<std::string>> CompanionsOf(const std::string& path) {
-  const fs::path folder = FolderOf(path);
-  FERRY_ASSIGN_OR_RETURN(std::vector<std::string> names, NamesIn(folder, ""));
-  std::erase_if(names, [&](const std::string& name) {
-    constexpr std::array kStarts = {"added_tokens", "chat_template",  "generation_config",
-                                    "merges",       "special_tokens", "tekken",
-                                    "tokeniz",      "vocab"};
-    const auto starts = [&](const char* start) { return name.starts_with(start); };
-    return IsFolder(folder / name) ||
-           !(std::ranges::any_of(kStarts, starts) || name.ends_with(".tiktoken"));
-  });
-  return names;
+absl::StatusOr<SideFiles> SideFiles::In(const std::string& folder, const Files& weights) {
+  FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder, ""));
+  std::set<std::string> known = {"config.json", "model.safetensors.index.json"};
+  for (const SafetensorsFileInfo& file : weights) known.insert(fs::path(file.path).filename());
+  SideFiles side;
+  for (const std::string& name : names) {
+    if (known.contains(name)) continue;
+    const bool belongs = IsCompanion(name) && !IsFolder(fs::path(folder) / name);
+    (belongs ? side.companions : side.others).push_back(name);
+  }
+  return side;
 }
 
 }  // namespace ferry

@@ -1,5 +1,5 @@
 // Finds a checkpoint's files as people have them. A *path* is one .safetensors file, an index of
-// several, a folder that has either, or a model's folder in a Hugging Face hub cache.
+// several, a folder that has either, or a model's folder or name in a Hugging Face hub cache.
 #pragma once
 
 #include <string>
@@ -9,17 +9,29 @@
 
 namespace ferry {
 
+// The keys under which a rank's file says what it is.
+inline constexpr char kLayoutKey[] = "ferry.layout";
+inline constexpr char kRankKey[] = "ferry.rank";
+inline constexpr char kExtrasKey[] = "ferry.extras";  // JSON: the whole shape of each, by name.
+
 // The folder that has, or should have, the path's config.json. Links to files are not followed,
 // since a hub cache keeps their targets under other names.
-std::string FolderOf(const std::string& path);
+absl::StatusOr<std::string> FolderOf(const std::string& path);
 
 // Any JSON file but an index is taken for the config itself.
-std::string FindConfigFile(const std::string& path);
+absl::StatusOr<std::string> FindConfigFile(const std::string& path);
 
 // In the order of the numbers in their names. It checks each header, and an index against them.
+// InvalidArgument, naming both, if a folder has more than one checkpoint.
 absl::StatusOr<std::vector<SafetensorsFileInfo>> InspectCheckpoint(const std::string& path);
 
-// The names of the files beside a checkpoint that belong with it, such as its tokenizer's.
-absl::StatusOr<std::vector<std::string>> CompanionsOf(const std::string& path);
+// The names in a checkpoint's folder, but for its weights, their index, its config and hidden ones.
+struct SideFiles {
+  static absl::StatusOr<SideFiles> In(const std::string& folder,
+                                      const std::vector<SafetensorsFileInfo>& weights);
+
+  std::vector<std::string> companions;  // They belong with the model, as its tokenizer does.
+  std::vector<std::string> others;
+};
 
 }  // namespace ferry

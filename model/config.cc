@@ -4,12 +4,16 @@
 #include <cmath>
 #include <optional>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "core/text.h"
 #include "core/text_file.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
+#include "model/names.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry {
@@ -68,6 +72,17 @@ class Settings {
     const auto [key, value] = Find(keys);
     if (value != nullptr && !value->is_string()) Refuse(key, value, "a string");
     return value != nullptr && value->is_string() ? value->get<std::string>() : "";
+  }
+
+  std::vector<std::string> Texts(Keys keys) {
+    const auto [key, value] = Find(keys);
+    if (value == nullptr) return {};
+    if (value->is_array() && std::all_of(value->begin(), value->end(),
+                                         [](const json& item) { return item.is_string(); })) {
+      return value->get<std::vector<std::string>>();
+    }
+    Refuse(key, value, "a list of strings");
+    return {};
   }
 
   void Refuse(const char* key, const json* value, const std::string& wanted) {
@@ -137,7 +152,85 @@ DType ReadDType(Settings& settings) {
   return DType::kFloat32;
 }
 
+absl::StatusOr<std::optional<Fp8Config>> ReadQuantization(const Settings& outer) {
+  const auto [name, given] = outer.Find({"quantization_config", "compression_config"});
+  if (given == nullptr || given->empty()) return std::nullopt;
+  Settings settings({given});
+  if (const std::string method = settings.Text({"quant_method"}); method != "fp8") {
+    return InvalidArgument(
+        "%s has %s, and the layouts know only 'fp8'; give the unquantized model", name,
+        method.empty() ? "no quant_method" : "the quant_method " + Quote(method));
+  }
+  for (const auto& [key, usual] : {std::pair("fmt", "e4m3"), std::pair("expert_dtype", "fp8")}) {
+    const json* value = settings.Find({key}).second;
+    if (value != nullptr && *value != usual) settings.Refuse(key, value, Quote(usual));
+  }
+  Fp8Config fp8;
+  if (const auto [key, block] = settings.Find({"weight_block_size"}); block != nullptr) {
+    const auto is_size = [](const json& size) {
+      return size.is_number_integer() && size >= 1 && size <= kLargestSize;
+    };
+    if (block->is_array() && block->size() == 2 && is_size((*block)[0]) && is_size((*block)[1])) {
+      fp8.block = block->get<BlockSize>();
+    } else {
+      settings.Refuse(key, block, "rows and columns, like [128, 128]");
+    }
+  }
+  if (settings.Text({"scale_fmt"}) == "ue8m0") fp8.scale_dtype = DType::kFloat8E8M0FNU;
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    for (const std::string& module : settings.Texts({key})) {
+      // A multimodal config names the modules from the outside.
+      fp8.skipped_modules.push_back(absl::StrReplaceAll(module, {{"language_model.", ""}}));
+    }
+  }
+  FERRY_RETURN_IF_ERROR(Annotate(settings.status(), name));
+  return fp8;
+}
+
+void ReadHeads(Settings& given, ModelConfig& config) {
+  const std::vector<std::string> classes = given.Texts({"architectures"});
+  if (classes.empty()) return;
+  const std::string& name = classes[0];
+  const auto ends_in = [&](std::initializer_list<absl::string_view> ends) {
+    return std::ranges::any_of(ends, [&](auto end) { return absl::EndsWith(name, end); });
+  };
+  const bool is_trunk = absl::EqualsIgnoreCase(
+      name, absl::StrReplaceAll(config.family->model_type, {{"_", ""}}) + "Model");
+  config.has_head =
+      !is_trunk && !ends_in({"Classification", "ForQuestionAnswering", "RewardModel"});
+  if (ends_in({"ForSequenceClassification"})) {
+    const json* names = given.Find({"id2label"}).second;
+    config.labels = given.Count({"num_labels"}, kLargestSize, names ? names->size() : 2);
+  } else if (!is_trunk && !ends_in({"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"})) {
+    config.unknown_parts.push_back("any head of " + Quote(name));
+  }
+}
+
+void ReadUnknownParts(const Settings& given, ModelConfig& config) {
+  if (config.is_nested) config.unknown_parts.emplace_back("all that is outside text_config");
+  for (const char* key : {"vision_config", "audio_config", "mm_vision_tower"}) {
+    if (given.Find({key}).second == nullptr) continue;
+    config.unknown_parts.push_back(absl::StrCat("the encoder of ", key));
+  }
+  for (const char* key : {"num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"}) {
+    const json* count = given.Find({key}).second;
+    if (count == nullptr || *count == 0) continue;
+    config.unknown_parts.push_back(absl::StrCat("the MTP layers of ", key));
+  }
+  if (const json* cross = given.Find({"add_cross_attention"}).second; cross && *cross == true) {
+    config.unknown_parts.emplace_back("the modules of add_cross_attention");
+  }
+}
+
 }  // namespace
+
+// As in transformers, an entry names a module, one that it lies in, or the end of its name.
+bool Fp8Config::Skips(const std::string& name) const {
+  const std::string module(absl::StripSuffix(name, ".weight"));
+  return std::ranges::any_of(skipped_modules, [&](const std::string& entry) {
+    return NameMatches("*" + entry, module) || NameMatches(entry + ".*", name);
+  });
+}
 
 absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes) {
   FERRY_ASSIGN_OR_RETURN(const json outer, ParseJsonObject(bytes));
@@ -168,6 +261,10 @@ absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes) {
   config.tied = assumed.Flag("tie_word_embeddings");
   config.attention_bias = assumed.Flag("attention_bias");
   config.mlp_bias = assumed.Flag("mlp_bias");
+  config.is_nested = is_nested;
+  ReadUnknownParts(given, config);
+  ReadHeads(given, config);
+  FERRY_ASSIGN_OR_RETURN(config.fp8, ReadQuantization(given));
   FERRY_RETURN_IF_ERROR(given.status());
   FERRY_RETURN_IF_ERROR(assumed.status());
   return config;
@@ -183,6 +280,9 @@ absl::StatusOr<std::string> PlainConfig(absl::string_view bytes) {
                   {"dtype", std::string(NameOf(config.dtype))},
                   {"vocab_size", config.vocabulary},
                   {"tie_word_embeddings", config.tied}});
+    if (config.fp8 && given.contains("quantization_config")) {
+      plain.emplace("quantization_config", given["quantization_config"]);
+    }
   }
   const auto is_null = [&](const char* key) { return plain.contains(key) && plain[key].is_null(); };
   if (is_null("num_key_value_heads")) plain["num_key_value_heads"] = config.kv_heads;
@@ -196,7 +296,7 @@ absl::StatusOr<std::string> PlainConfig(absl::string_view bytes) {
 }
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path) {
-  const std::string file = FindConfigFile(path);
+  FERRY_ASSIGN_OR_RETURN(const std::string file, FindConfigFile(path));
   FERRY_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(file));
   absl::StatusOr<ModelConfig> config = ParseModelConfig(bytes);
   FERRY_RETURN_IF_ERROR(Annotate(config.status(), Quote(file)));

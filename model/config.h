@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +11,18 @@
 #include "model/family.h"
 
 namespace ferry {
+
+using BlockSize = std::array<int64_t, 2>;  // Rows and columns.
+
+// A quantization_config whose quant_method is fp8.
+struct Fp8Config {
+  // Whether it leaves the tensor of this name unquantized.
+  bool Skips(const std::string& name) const;
+
+  std::optional<BlockSize> block;  // Of the weights that share a scale. Default: all of a matrix.
+  DType scale_dtype = DType::kFloat32;
+  std::vector<std::string> skipped_modules;
+};
 
 // What a Hugging Face config.json says of a model's parameters.
 struct ModelConfig {
@@ -32,16 +46,25 @@ struct ModelConfig {
   bool tied = false;  // The head is the embedding.
   bool attention_bias = false;
   bool mlp_bias = false;
+
+  bool has_head = true;  // The one that predicts tokens, which a classifier or a bare trunk lacks.
+  int64_t labels = 0;    // Of a sequence classifier, such as a reward model.
+  std::optional<Fp8Config> fp8;
+
+  bool is_nested = false;  // It is the text_config of a larger model.
+  // What the config has beyond all this, in words, such as "the vision_config".
+  std::vector<std::string> unknown_parts;
 };
 
-// Takes the file's bytes. An error names the key, or the family and those that are known.
+// Takes the file's bytes. An error names the key, or the family or quantization and those that are
+// known.
 absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes);
 
 // The config in a form that transformers loads as a language model: in plain UTF-8, not nested, and
 // with no null where it takes none. One that is so already keeps its bytes.
 absl::StatusOr<std::string> PlainConfig(absl::string_view bytes);
 
-// `path` is the file, or a folder that has it. An error names the file too.
+// `path` is the file, or as in checkpoint_files.h. An error names the file too.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::string& path);
 
 }  // namespace ferry

@@ -52,8 +52,7 @@ absl::StatusOr<nlohmann::json> ParseJsonObject(absl::string_view bytes) {
   try {
     // Copying or printing a value takes stack for each level.
     const auto is_shallow = [](int depth, auto&&...) { return depth < 100; };
-    nlohmann::json value =
-        nlohmann::json::parse(WithoutNonFiniteNumbers(text), is_shallow);
+    nlohmann::json value = nlohmann::json::parse(WithoutNonFiniteNumbers(text), is_shallow);
     if (value.is_object()) return value;
     return InvalidArgument("it has a JSON %s; give one with an object", value.type_name());
   } catch (const nlohmann::json::exception& error) {

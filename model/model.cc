@@ -1,8 +1,11 @@
 #include "model/model.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "core/scale_grid.h"
 #include "core/text.h"
 
 namespace ferry {
@@ -106,6 +109,11 @@ class ModelBuilder {
 
 }  // namespace
 
+bool IsParameter(const TensorSpec& tensor) {
+  return !tensor.shape.empty() &&
+         (tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias"));
+}
+
 std::string Parameter::NameIn(const std::string& pattern, int64_t layer_number,
                               int64_t expert) const {
   return absl::StrReplaceAll(pattern, {{"{layer}", absl::StrCat(layer_number)},
@@ -122,11 +130,36 @@ absl::StatusOr<Model> Model::Of(ModelConfig config) {
     model.config.has_experts[layer] ? builder.Add(kRouter, kExpertDown, layer)
                                     : builder.Add(kGate, kDown, layer);
   }
-  builder.Add(kFinalNorm, kHead);
+  builder.Add(kFinalNorm, model.config.has_head || model.config.tied ? kHead : kFinalNorm);
+  model.first_extra = static_cast<int>(model.tensors.size());
   for (const TensorSpec& tensor : model.tensors) {
     FERRY_RETURN_IF_ERROR(Annotate(CheckShape(tensor.shape), Quote(tensor.name)));
   }
   return model;
+}
+
+absl::StatusOr<Model> Model::AsConfigured(ModelConfig config, std::optional<DType> dtype) {
+  if (dtype) {
+    config.dtype = *dtype;
+    config.fp8.reset();
+  }
+  FERRY_ASSIGN_OR_RETURN(Model model, Of(std::move(config)));
+  const ModelConfig& own = model.config;
+  if (own.labels > 0) model.tensors.push_back({kScoreName, own.dtype, {own.labels, own.hidden}});
+  for (const Parameter& parameter : model.parameters) {
+    TensorSpec& tensor = model.tensors[parameter.tensor];
+    const bool is_linear = parameter.layer >= 0 && parameter.columns > 0;
+    if (own.fp8 && is_linear && parameter.role != kRouter && !own.fp8->Skips(tensor.name)) {
+      tensor.dtype = DType::kFloat8E4M3FN;
+    }
+  }
+  return model;
+}
+
+bool Model::HasFp8() const { return std::ranges::any_of(tensors, IsFloat8, &TensorSpec::dtype); }
+
+BlockSize Model::block() const {
+  return config.fp8 && config.fp8->block ? *config.fp8->block : BlockSize{kFp8Block, kFp8Block};
 }
 
 const std::string& Model::PatternOf(Role role, const Naming& naming) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,14 @@
 #include "model/config.h"
 
 namespace ferry {
+
+// Names in transformers.
+inline constexpr char kHeadName[] = "lm_head.weight";
+inline constexpr char kScoreName[] = "score.weight";  // A sequence classifier's head.
+inline constexpr char kScalesSuffix[] = "_scale_inv";
+
+// Whether a tensor is taken for one that is trained, and not for a module's buffer.
+bool IsParameter(const TensorSpec& tensor);
 
 // How tensor parallelism cuts a parameter.
 enum class Split { kNone, kRows, kColumns, kVocabulary };
@@ -33,14 +42,31 @@ struct Parameter {
 };
 
 struct Model {
+  // The family's tensors alone, all in the config's dtype.
   static absl::StatusOr<Model> Of(ModelConfig config);
+
+  // With a classifier's head and the FP8 weights that the config calls for, but not their scales.
+  // With a `dtype`, all tensors have that instead.
+  static absl::StatusOr<Model> AsConfigured(ModelConfig config, std::optional<DType> dtype);
+
+  absl::Span<const TensorSpec> extras() const {
+    return absl::MakeSpan(tensors).subspan(first_extra);
+  }
+
+  bool HasFp8() const;
+
+  // Of the weights that share a scale.
+  BlockSize block() const;
 
   // A role's name in `naming`, or else in transformers.
   const std::string& PatternOf(Role role, const Naming& naming) const;
 
   ModelConfig config;
-  // The parameters of transformers' model. Each has the config's dtype, until that is changed.
+  // The parameters of transformers' model, and then any *extras*, which the family does not know.
   std::vector<TensorSpec> tensors;
+  int first_extra = 0;
+  // For each tensor that comes with block scales, their dtype.
+  std::map<int, DType> scales;
   // By layer, and then by role. A tied head is among them, and lies in the embedding's tensor.
   std::vector<Parameter> parameters;
 };

@@ -12,6 +12,10 @@ namespace ferry {
 struct Preset {
   int64_t rank_count = 1;
   std::function<void(int rank, RankBuilder&)> fill;
+  // No module is renamed, fused with another, or split by tp.
+  bool keeps_modules = false;
+  // Adds a rank's part of an extra parameter. If this is empty, each rank has all of it.
+  std::function<void(int rank, int tensor, RankBuilder&)> cut_extra;
 };
 
 // torch_presets.cc

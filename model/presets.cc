@@ -5,6 +5,8 @@
 #include "absl/strings/str_join.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "model/block_scales.h"
+#include "model/extras.h"
 #include "model/preset.h"
 
 namespace ferry {
@@ -42,15 +44,20 @@ absl::StatusOr<Layout> Expand(const Entry& entry, const Model& model, const Layo
   if (!spec.layers.empty()) FERRY_RETURN_IF_ERROR(CheckOption(entry, "layers", 1));
   FERRY_ASSIGN_OR_RETURN(const Preset preset, entry.make(model, spec));
   FERRY_RETURN_IF_ERROR(CheckLayoutSize(preset.rank_count, 0));
+  FERRY_RETURN_IF_ERROR(CheckExtrasFit(model, preset));
   Layout layout = {model.tensors};
   int64_t piece_count = 0;
   for (int rank = 0; rank < preset.rank_count; ++rank) {
     RankBuilder builder(model, rank == 0 ? 0 : layout.ranks.back().pieces.size());
     preset.fill(rank, builder);
+    AddExtras(model, preset, rank, builder);
     FERRY_ASSIGN_OR_RETURN(layout.ranks.emplace_back(), std::move(builder).Finish());
     piece_count += std::ssize(layout.ranks.back().pieces);
     FERRY_RETURN_IF_ERROR(CheckLayoutSize(0, piece_count));
   }
+  if (model.scales.empty() && model.extras().empty()) return layout;
+  FERRY_RETURN_IF_ERROR(AddBlockScales(model, layout));
+  FERRY_RETURN_IF_ERROR(CheckLayout(layout));  // A name may be taken, or fused scales unlike.
   return layout;
 }
 
@@ -72,7 +79,7 @@ absl::StatusOr<Layout> MakeLayout(const Model& model, const LayoutSpec& spec) {
 absl::StatusOr<Layout> MakeLayout(const std::string& config_path, absl::string_view spec) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec parsed, LayoutSpec::Parse(spec));
   FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(config_path));
-  FERRY_ASSIGN_OR_RETURN(const Model model, Model::Of(std::move(config)));
+  FERRY_ASSIGN_OR_RETURN(const Model model, Model::AsConfigured(std::move(config), std::nullopt));
   return MakeLayout(model, parsed);
 }
 

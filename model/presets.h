@@ -8,7 +8,8 @@
 namespace ferry {
 
 // Ranks are numbered as the framework does, and all are on node 0. InvalidArgument, with the reason
-// and the degrees that work, if the model cannot take a degree.
+// and the degrees that work, if the model cannot take a degree; also if the layout has no place for
+// an extra, or cuts within a block of scales. Scales follow the model's tensors, in their order.
 absl::StatusOr<Layout> MakeLayout(const Model& model, const LayoutSpec& spec);
 
 // The same from their text: the path of config.json or of its folder, and a spec.

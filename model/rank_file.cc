@@ -1,18 +1,23 @@
 #include "model/rank_file.h"
 
 #include "absl/strings/str_cat.h"
-#include "model/stored_model.h"
+#include "model/checkpoint_files.h"
+#include "nlohmann/json.hpp"
 
 namespace ferry {
 
 absl::StatusOr<RankFile> RankFile::Begin(const StagedFolder& folder, const LayoutSpec& spec,
                                          int rank, int rank_count,
-                                         const std::vector<TensorSpec>& buffers) {
+                                         const std::vector<TensorSpec>& buffers,
+                                         absl::Span<const TensorSpec> extras) {
   std::string name = "model.safetensors";
   Metadata metadata = {{"format", "pt"}};
   if (spec.preset != "hf") {
     name = absl::StrFormat("rank-%05d-of-%05d.safetensors", rank, rank_count);
     metadata.insert({{kLayoutKey, spec.ToString()}, {kRankKey, absl::StrCat(rank)}});
+    nlohmann::json shapes;
+    for (const TensorSpec& extra : extras) shapes[extra.name] = extra.shape;
+    if (!extras.empty()) metadata[kExtrasKey] = shapes.dump();
   }
   FERRY_ASSIGN_OR_RETURN(SafetensorsHeader header, MakeSafetensorsHeader(buffers, metadata));
   FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf(name), header.bytes));

@@ -10,11 +10,12 @@
 
 namespace ferry {
 
-// A rank's file, which has its header already.
+// A rank's file, which has its header already. `extras` are those of the whole model.
 struct RankFile {
   static absl::StatusOr<RankFile> Begin(const StagedFolder& folder, const LayoutSpec& spec,
                                         int rank, int rank_count,
-                                        const std::vector<TensorSpec>& buffers);
+                                        const std::vector<TensorSpec>& buffers,
+                                        absl::Span<const TensorSpec> extras);
 
   std::string path;
   std::vector<int64_t> offsets;  // Of each buffer.

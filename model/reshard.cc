@@ -20,8 +20,9 @@ absl::Status CopyCompanion(const std::string& from, const std::string& to) {
 
 absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
   FERRY_ASSIGN_OR_RETURN(auto inspected, InspectCheckpoint(options.input));
-  const std::string config_file = options.config.empty() ? FolderOf(options.input) + "/config.json"
-                                                         : FindConfigFile(options.config);
+  FERRY_ASSIGN_OR_RETURN(const std::string input_folder, FolderOf(options.input));
+  FERRY_ASSIGN_OR_RETURN(const std::string config_file,
+                         FindConfigFile(options.config.empty() ? input_folder : options.config));
   absl::StatusOr<ModelConfig> config = ReadModelConfig(config_file);
   if (absl::IsNotFound(config.status())) {
     return absl::NotFoundError(absl::StrCat(config.status().message(),
@@ -34,20 +35,23 @@ absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const Layout target, MakeLayout(source.model, options.to));
   FERRY_ASSIGN_OR_RETURN(const TransferPlan plan, PlanTransfer(source.layout, target));
 
-  FERRY_ASSIGN_OR_RETURN(const auto companions, CompanionsOf(options.input));
+  FERRY_ASSIGN_OR_RETURN(const SideFiles side, SideFiles::In(input_folder, source.files));
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(options.output));
   FERRY_ASSIGN_OR_RETURN(const std::string given_config, ReadSmallFile(config_file));
   FERRY_ASSIGN_OR_RETURN(const std::string plain_config, PlainConfig(given_config));
   FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), plain_config));
-  for (const std::string& name : companions) {
-    FERRY_RETURN_IF_ERROR(CopyCompanion(FolderOf(options.input) + "/" + name, folder.PathOf(name)));
+  for (const std::string& name : side.companions) {
+    FERRY_RETURN_IF_ERROR(CopyCompanion(input_folder + "/" + name, folder.PathOf(name)));
   }
-  ReshardResult result = {source.spec, static_cast<int>(target.ranks.size())};
+  ReshardResult result = {.from = source.spec,
+                          .file_count = static_cast<int>(target.ranks.size()),
+                          .derived_tensors = source.derived,
+                          .other_files = side.others};
   std::vector<RankFile> files;
   for (int rank = 0; rank < result.file_count; ++rank) {
-    FERRY_ASSIGN_OR_RETURN(
-        files.emplace_back(),
-        RankFile::Begin(folder, options.to, rank, result.file_count, target.ranks[rank].buffers));
+    FERRY_ASSIGN_OR_RETURN(files.emplace_back(),
+                           RankFile::Begin(folder, options.to, rank, result.file_count,
+                                           target.ranks[rank].buffers, source.model.extras()));
     for (const TensorSpec& buffer : target.ranks[rank].buffers) result.bytes += buffer.bytes();
   }
   FERRY_RETURN_IF_ERROR(WriteShards(source, target, plan, files, options.progress));

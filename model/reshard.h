@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "model/layout_spec.h"
 
@@ -27,6 +28,9 @@ struct ReshardResult {
   LayoutSpec from;
   int file_count = 0;  // One for each rank.
   int64_t bytes = 0;   // Of their tensors.
+  // What the input has and the output has not.
+  std::vector<std::string> derived_tensors;
+  std::vector<std::string> other_files;
 };
 
 // The folder also gets the config and the tokenizer. It appears whole, or after an error not at

@@ -40,12 +40,12 @@ constexpr auto kDTypes = std::to_array<DTypeName>({{DType::kUInt64, "U64"},
                                                    {DType::kFloat8E5M2FNUZ, "F8_E5M2FNUZ"},
                                                    {DType::kFloat8E4M3FNUZ, "F8_E4M3FNUZ"},
                                                    {DType::kFloat8E8M0FNU, "F8_E8M0"},
-{DType::kFloat8E4M3FN, "F8_E4M3"},
+                                                   {DType::kFloat8E4M3FN, "F8_E4M3"},
                                                    {DType::kFloat8E5M2, "F8_E5M2"},
                                                    {DType::kInt8, "I8"},
                                                    {DType::kUInt8, "U8"},
                                                    {DType::kFloat4E2M1FNX2, "F4"},
-{DType::kBool, "BOOL"}});
+                                                   {DType::kBool, "BOOL"}});
 
 absl::StatusOr<DType> ParseDType(const json& name) {
   if (!name.is_string()) return InvalidArgument("it has no dtype");

@@ -3,33 +3,18 @@
 #include <map>
 #include <set>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "core/limits.h"
 #include "core/text.h"
+#include "model/byte_checks.h"
+#include "model/json_file.h"
+#include "model/matching.h"
+#include "nlohmann/json.hpp"
 
 namespace ferry {
 namespace {
-
-// A tensor of a file.
-struct Found {
-  std::string ToString() const { return Quote(tensor->name) + " in " + Quote(file->path); }
-
-  const SafetensorsFileInfo* file = nullptr;
-  const StoredTensor* tensor = nullptr;
-};
-
-using Contents = std::map<std::string, Found>;
-
-// Some bytes of a file.
-struct Stretch {
-  Found found;
-  int64_t offset = 0;  // In the tensor.
-  int64_t size = 0;
-};
 
 // What checkpoints keep beside the weights, and what frameworks compute anew.
 bool IsDerived(absl::string_view name) {
@@ -37,153 +22,55 @@ bool IsDerived(absl::string_view name) {
          absl::StrContains(name, "rotary_emb.") || absl::EndsWith(name, "._extra_state");
 }
 
-absl::StatusOr<Contents> ContentsOf(absl::Span<const SafetensorsFileInfo> files) {
+// The files' tensors, by rank.
+struct Contents {
+  std::vector<Listing> listings;
+  std::vector<std::vector<StoredModel::Location>> locations;
+  std::set<std::string> derived;
+};
+
+// Each file is a rank, unless all are `of_one_rank`.
+absl::StatusOr<Contents> ContentsOf(const std::string& path,
+                                    const std::vector<SafetensorsFileInfo>& files,
+                                    bool of_one_rank) {
   Contents contents;
-  for (const SafetensorsFileInfo& file : files) {
+  std::map<std::string, int> seen;  // The file of each tensor of this rank.
+  for (int i = 0; i < std::ssize(files); ++i) {
+    const SafetensorsFileInfo& file = files[i];
+    if (i == 0 || !of_one_rank) {
+      contents.listings.push_back({of_one_rank && files.size() > 1 ? path : file.path});
+      contents.locations.emplace_back();
+      seen.clear();
+    }
     for (const StoredTensor& tensor : file.tensors) {
-      if (IsDerived(tensor.name)) continue;
-      const auto [entry, is_new] = contents.try_emplace(tensor.name, Found{&file, &tensor});
-      if (is_new) continue;
-      return InvalidArgument("%s is in %s too; give one checkpoint's files, and their layout",
-                             entry->second.ToString(), Quote(file.path));
+      if (IsDerived(tensor.name)) {
+        contents.derived.insert(tensor.name);
+        continue;
+      }
+      if (const auto [first, is_new] = seen.try_emplace(tensor.name, i); !is_new) {
+        return InvalidArgument(
+            "%s in %s is in %s too; give one checkpoint's files, and their layout",
+            Quote(tensor.name), Quote(files[first->second].path), Quote(file.path));
+      }
+      contents.listings.back().tensors.push_back({tensor, file.path});
+      contents.locations.back().push_back({i, tensor.offset});
     }
   }
   return contents;
 }
 
-// Takes out the first of these names that is there.
-Found Take(Contents& contents, std::initializer_list<std::string> names) {
-  for (const std::string& name : names) {
-    if (const auto node = contents.extract(name)) return node.mapped();
-  }
-  return {};
-}
-
-absl::StatusOr<bool> AreEqual(const Stretch& a, const Stretch& b) {
-  if (a.size != b.size) return false;
-  FERRY_ASSIGN_OR_RETURN(const File first, a.found.file->Reopen());
-  FERRY_ASSIGN_OR_RETURN(const File second, b.found.file->Reopen());
-  constexpr int64_t kStep = 64 * kKiB;
-  std::string ours;
-  std::string theirs;
-  for (int64_t done = 0; done < a.size && ours == theirs; done += kStep) {
-    const int64_t size = std::min(kStep, a.size - done);
-    ours.resize(size);
-    theirs.resize(size);
-    FERRY_RETURN_IF_ERROR(first.Read(a.found.tensor->offset + a.offset + done, ours.data(), size));
-    FERRY_RETURN_IF_ERROR(
-        second.Read(b.found.tensor->offset + b.offset + done, theirs.data(), size));
-  }
-  return ours == theirs;
-}
-
-// Finds each buffer of a layout in the files.
-class Binder {
- public:
-  Binder(const std::string& path, StoredModel& stored)
-      : path_(path),
-        stored_(stored),
-        head_name_(stored.model.parameters.back().NameIn(
-            stored.model.config.family->modules.at(Role::kHead), 0)),
-        first_seen_(stored.layout.tensors.size()) {}
-
-  absl::Status Bind(RankLayout& rank, absl::Span<const SafetensorsFileInfo> files) {
-    FERRY_ASSIGN_OR_RETURN(Contents contents, ContentsOf(files));
-    // Some libraries save both of two tied tensors, and some only the head.
-    const Found head = stored_.model.config.tied ? Take(contents, {head_name_}) : Found();
-    std::vector<Found> found;
-    for (TensorSpec& buffer : rank.buffers) {
-      // A model that was saved without its head lacks the first part of each name.
-      Found match = Take(contents, {buffer.name, buffer.name.substr(buffer.name.find('.') + 1)});
-      if (buffer.name == stored_.model.tensors[0].name && head.file != nullptr) {
-        if (match.file != nullptr) FERRY_RETURN_IF_ERROR(CheckTied(match, head));
-        match = head;
-      }
-      FERRY_RETURN_IF_ERROR(CheckMatch(buffer, match, files.size() == 1 ? files[0].path : path_));
-      buffer.dtype = match.tensor->dtype;
-      found.push_back(match);
-    }
-    if (!contents.empty()) {
-      return InvalidArgument(
-          "%s is no parameter of this %s model in the layout %s, and would be lost",
-          contents.begin()->second.ToString(), stored_.model.config.family->model_type,
-          stored_.spec.ToString());
-    }
-    for (const Piece& piece : rank.pieces) {
-      FERRY_RETURN_IF_ERROR(TakeDType(piece, found[piece.buffer]));
-      FERRY_RETURN_IF_ERROR(CheckAgainstReplica(piece, found[piece.buffer]));
-    }
-    auto& locations = stored_.buffers.emplace_back();
-    for (const auto& [file, tensor] : found) {
-      locations.push_back({static_cast<int>(file - stored_.files.data()), tensor->offset});
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  absl::Status CheckMatch(const TensorSpec& buffer, const Found& match, const std::string& where) {
-    const std::string wanted = "config.json and the layout " + stored_.spec.ToString();
-    if (match.file == nullptr) {
-      return InvalidArgument(
-          "%s lacks %s, which %s call for; check both, and that no file is missing", Quote(where),
-          Quote(buffer.name), wanted);
-    }
-    if (match.tensor->shape == buffer.shape) return absl::OkStatus();
-    return InvalidArgument("%s has the shape %s, where %s call for %s; check both",
-                           match.ToString(), FormatShape(match.tensor->shape), wanted,
-                           FormatShape(buffer.shape));
-  }
-
-  static absl::Status CheckTied(const Found& embedding, const Found& head) {
-    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual({embedding, 0, embedding.tensor->bytes()},
-                                                      {head, 0, head.tensor->bytes()}));
+absl::Status CheckTie(const StoredModel& stored, const Contents& contents, MatchedModel::Tie tie) {
+  const ListedTensor& embedding = contents.listings[tie.rank].tensors[tie.embedding];
+  const ListedTensor& head = contents.listings[tie.rank].tensors[tie.head];
+  if (head.dtype == embedding.dtype && head.shape == embedding.shape) {
+    const auto& locations = contents.locations[tie.rank];
+    FERRY_ASSIGN_OR_RETURN(const bool equal, HaveEqualBytes(stored, locations[tie.embedding],
+                                                            locations[tie.head], head.bytes()));
     if (equal) return absl::OkStatus();
-    return InvalidArgument("%s differs from %s; set tie_word_embeddings to false in config.json",
-                           head.ToString(), Quote(embedding.tensor->name));
   }
-
-  absl::Status TakeDType(const Piece& piece, const Found& found) {
-    TensorSpec& tensor = stored_.model.tensors[piece.tensor];
-    Found& first = first_seen_[piece.tensor];
-    if (first.file == nullptr) {
-      first = found;
-      stored_.layout.tensors[piece.tensor].dtype = tensor.dtype = found.tensor->dtype;
-      return absl::OkStatus();
-    }
-    if (found.tensor->dtype != tensor.dtype) {
-      return InvalidArgument("%s is %s, and %s is %s; cast them to one dtype", first.ToString(),
-                             NameOf(tensor.dtype), found.ToString(), NameOf(found.tensor->dtype));
-    }
-    return absl::OkStatus();
-  }
-
-  // A plan may read any replica. Those that differ show files that are out of order, or of
-  // different checkpoints. In the presets, whatever is repeated is whole rows of its buffer.
-  absl::Status CheckAgainstReplica(const Piece& piece, const Found& found) {
-    const Shape& shape = found.tensor->shape;
-    const Box place = PlaceOf(piece);
-    if (piece.flat || !std::equal(shape.begin() + 1, shape.end(), place.shape.begin() + 1)) {
-      return absl::OkStatus();
-    }
-    const int64_t row_bytes = StridesOf(shape)[0] * SizeOf(found.tensor->dtype);
-    const Stretch own = {found, place.offset[0] * row_bytes, place.shape[0] * row_bytes};
-    const auto [first, is_new] = replicas_.try_emplace({piece.tensor, piece.box}, own);
-    if (is_new) return absl::OkStatus();
-    FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(first->second, own));
-    if (equal) return absl::OkStatus();
-    return InvalidArgument(
-        "%s differs from its copy, %s; check that the files are of one checkpoint and in rank "
-        "order, "
-        "and that config.json ties only what was tied",
-        found.ToString(), first->second.found.ToString());
-  }
-
-  const std::string& path_;
-  StoredModel& stored_;
-  const std::string head_name_;
-  std::vector<Found> first_seen_;                               // For each global tensor.
-  absl::flat_hash_map<std::pair<int, Box>, Stretch> replicas_;  // The first of each.
-};
+  return InvalidArgument("%s differs from %s; set tie_word_embeddings to false in config.json",
+                         head.ToString(), Quote(embedding.name));
+}
 
 std::string Said(const SafetensorsFileInfo& file, const std::string& key) {
   const auto found = file.metadata.find(key);
@@ -254,14 +141,15 @@ absl::Status CheckSaidLayouts(const StoredModel& stored) {
   return absl::OkStatus();
 }
 
-// transformers can also save experts stacked, as its model has them.
-bool HasStackedExperts(const StoredModel& stored) {
-  const auto& parameters = stored.model.parameters;
-  const auto expert = std::ranges::find(parameters, Role::kExpertDown, &Parameter::role);
-  return expert != parameters.end() && std::ranges::any_of(stored.files, [&](const auto& file) {
-           return std::ranges::count(file.tensors, stored.model.tensors[expert->tensor].name,
-                                     &StoredTensor::name) > 0;
-         });
+absl::StatusOr<ShapesByName> SaidExtras(const SafetensorsFileInfo& file) {
+  const std::string said = Said(file, kExtrasKey);
+  if (said.empty()) return ShapesByName();
+  try {
+    if (const auto shapes = ParseJsonObject(said); shapes.ok()) return shapes->get<ShapesByName>();
+  } catch (const nlohmann::json::type_error&) {  // NOLINT(bugprone-empty-catch): refused below.
+  }
+  return InvalidArgument("the %s in the metadata of %s is damaged; fetch the file again",
+                         kExtrasKey, Quote(file.path));
 }
 
 }  // namespace
@@ -270,7 +158,7 @@ absl::StatusOr<StoredModel> StoredModel::Match(const std::string& path,
                                                std::vector<SafetensorsFileInfo> inspected,
                                                ModelConfig config, std::optional<LayoutSpec> spec) {
   StoredModel stored = {.files = std::move(inspected)};
-  FERRY_ASSIGN_OR_RETURN(stored.model, Model::Of(std::move(config)));
+  FERRY_ASSIGN_OR_RETURN(stored.model, Model::Of(config));
   if (!spec) {
     const std::string said = Said(stored.files[0], kLayoutKey);
     FERRY_ASSIGN_OR_RETURN(spec, LayoutSpec::Parse(said.empty() ? "hf" : said));
@@ -280,16 +168,30 @@ absl::StatusOr<StoredModel> StoredModel::Match(const std::string& path,
   FERRY_ASSIGN_OR_RETURN(stored.layout, MakeLayout(stored.model, *spec));
   FERRY_RETURN_IF_ERROR(CheckSaidLayouts(stored));
   if (!is_hf) FERRY_RETURN_IF_ERROR(CheckRankFiles(path, stored));
-  if (is_hf && HasStackedExperts(stored)) {
-    FERRY_ASSIGN_OR_RETURN(stored.layout, MakeLayout(stored.model, {"fsdp2"}));
-  }
 
-  Binder binder(path, stored);
-  const absl::Span<const SafetensorsFileInfo> files = stored.files;
-  for (size_t rank = 0; rank < stored.layout.ranks.size(); ++rank) {
-    FERRY_RETURN_IF_ERROR(
-        binder.Bind(stored.layout.ranks[rank], is_hf ? files : files.subspan(rank, 1)));
+  FERRY_ASSIGN_OR_RETURN(const Contents contents, ContentsOf(path, stored.files, is_hf));
+  FERRY_ASSIGN_OR_RETURN(const ShapesByName extras, SaidExtras(stored.files[0]));
+  FERRY_ASSIGN_OR_RETURN(MatchedModel matched,
+                         MatchedModel::Of(std::move(config), *spec, contents.listings, extras));
+  stored.model = std::move(matched.model);
+  stored.layout = std::move(matched.layout);
+  stored.derived.assign(contents.derived.begin(), contents.derived.end());
+  for (size_t rank = 0; rank < matched.entries.size(); ++rank) {
+    auto& locations = stored.buffers.emplace_back();
+    for (const int entry : matched.entries[rank]) {
+      locations.push_back(contents.locations[rank][entry]);
+    }
   }
+  if (stored.model.config.fp8 && !stored.model.HasFp8()) {
+    return InvalidArgument(
+        "%s has no FP8 weight, though config.json says fp8; remove its quantization_config",
+        Quote(path));
+  }
+  for (const MatchedModel::Tie tie : matched.ties) {
+    FERRY_RETURN_IF_ERROR(CheckTie(stored, contents, tie));
+  }
+  FERRY_RETURN_IF_ERROR(CheckReplicasAgree(stored));
+  FERRY_RETURN_IF_ERROR(CheckRanksDiffer(stored));
   return stored;
 }
 

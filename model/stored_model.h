@@ -4,14 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "model/checkpoint_files.h"
 #include "model/presets.h"
-#include "model/safetensors.h"
 
 namespace ferry {
-
-// The keys under which a rank's file says what it is.
-inline constexpr char kLayoutKey[] = "ferry.layout";
-inline constexpr char kRankKey[] = "ferry.rank";
 
 // A checkpoint, matched with its config and its layout.
 struct StoredModel {
@@ -21,16 +17,19 @@ struct StoredModel {
   };
 
   // `files` are those of `path`. With no `spec`, it is what they say, or else hf. InvalidArgument,
-  // naming the file and the tensor, unless they have just the layout's buffers.
+  // naming the file and the tensor, unless they have all of the layout's buffers, and
+  // the layout has a place for the rest.
   static absl::StatusOr<StoredModel> Match(const std::string& path,
                                            std::vector<SafetensorsFileInfo> files,
                                            ModelConfig config, std::optional<LayoutSpec> spec);
 
-  Model model;  // With the files' dtypes.
+  Model model;  // With the files' dtypes, scales and extras.
   LayoutSpec spec;
   Layout layout;
   std::vector<SafetensorsFileInfo> files;
   std::vector<std::vector<Location>> buffers;  // By rank.
+  // What the files have beside the weights that frameworks compute anew, and `layout` leaves out.
+  std::vector<std::string> derived;
 };
 
 }  // namespace ferry

@@ -60,6 +60,8 @@ struct ExportCommand {
   std::optional<int64_t> version;
   std::string to;  // Both may be empty.
   std::string config;
+  bool raw = false;                 // Write whole tensors, whatever the config says.
+  std::vector<std::string> ignore;  // Patterns of the tensors to leave out.
 };
 absl::Status RunExport(ConnectOptions connect, const ExportCommand& command);
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ranges>
 
 #include "client/cli/commands.h"
@@ -6,7 +7,8 @@
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
-#include "model/presets.h"
+#include "model/matching.h"
+#include "model/names.h"
 #include "model/rank_file.h"
 #include "nlohmann/json.hpp"
 
@@ -31,8 +33,8 @@ absl::StatusOr<v1::VersionInfo> Choose(const Client& client, const ExportCommand
 // Empty if there is none.
 absl::StatusOr<std::string> FindConfig(const ExportCommand& command, const v1::VersionInfo& info) {
   if (!command.config.empty()) {
-    FERRY_ASSIGN_OR_RETURN(const std::string given, ReadSmallFile(FindConfigFile(command.config)));
-    return PlainConfig(given);
+    FERRY_ASSIGN_OR_RETURN(const std::string file, FindConfigFile(command.config));
+    return ReadSmallText(file);
   }
   const absl::StatusOr<nlohmann::json> metadata = ParseJsonObject(info.metadata());
   const bool has_one = metadata.ok() && metadata->contains("config") &&
@@ -40,30 +42,157 @@ absl::StatusOr<std::string> FindConfig(const ExportCommand& command, const v1::V
   return has_one ? metadata->at("config").dump(2) + "\n" : "";
 }
 
-absl::StatusOr<Layout> LayoutFor(const std::string& config, const LayoutSpec& spec) {
-  if (config.empty()) {
+// What an export writes.
+struct Output {
+  // Its tensors are all of the version's, so a fetch finds each one accounted for. Those that are
+  // ignored have no pieces.
+  Layout layout;
+  std::vector<TensorSpec> extras;
+  std::string config;
+  std::vector<std::string> notes;
+};
+
+Layout WholeTensors(const Listing& listing) {
+  Layout layout = {{listing.tensors.begin(), listing.tensors.end()}, {{}}};
+  layout.ranks[0].buffers = layout.tensors;
+  for (int i = 0; i < std::ssize(layout.tensors); ++i) {
+    const Box whole = Box::Whole(layout.tensors[i].shape);
+    layout.ranks[0].pieces.push_back(
+        {.tensor = i, .box = whole, .buffer = i, .position = whole.offset});
+  }
+  return layout;
+}
+
+absl::Status CheckIsSame(const v1::VersionInfo& found, const v1::VersionInfo& chosen) {
+  if (found.id() == chosen.id()) return absl::OkStatus();
+  return absl::AbortedError(
+      absl::StrFormat("version %d has been replaced; export it again", chosen.version()));
+}
+
+absl::StatusOr<Fetched> FetchFrom(const Client& client, const v1::VersionInfo& info,
+                                  FetchOptions options) {
+  options.version = info.version();
+  options.timeout = absl::ZeroDuration();
+  FERRY_ASSIGN_OR_RETURN(Fetched fetched, client.Fetch(info.model(), options));
+  FERRY_RETURN_IF_ERROR(CheckIsSame(fetched.info(), info));
+  return fetched;
+}
+
+// Calls `use` with the offset and the bytes of each chunk.
+absl::Status ReadInChunks(const Tensor& tensor,
+                          absl::FunctionRef<absl::Status(int64_t, const std::string&)> use) {
+  std::string chunk;
+  for (int64_t done = 0; done < tensor.nbytes(); done += std::ssize(chunk)) {
+    chunk.resize(std::min(8 * kMiB, tensor.nbytes() - done));
+    FERRY_ASSIGN_OR_RETURN(const Tensor part,
+                           tensor.View(done, {std::ssize(chunk)}, DType::kUInt8));
+    FERRY_RETURN_IF_ERROR(part.Read(chunk.data(), std::ssize(chunk)));
+    FERRY_RETURN_IF_ERROR(use(done, chunk));
+  }
+  return absl::OkStatus();
+}
+
+// Only one of two tied tensors is written, but a trainer may have published copies that differ.
+absl::Status CheckTie(const Client& client, const VersionContents& version,
+                      const TensorSpec& embedding, const TensorSpec& head) {
+  const auto origin = [&](const TensorSpec& tensor) {
+    const auto found = std::ranges::find(version.tensors, tensor.name, &TensorSpec::name);
+    return version.tied_to[found - version.tensors.begin()];
+  };
+  if (origin(embedding) == origin(head)) return absl::OkStatus();
+  const auto differs = [&] {
+    return InvalidArgument("%s differs from %s, and the config has tie_word_embeddings",
+                           Quote(head.name), Quote(embedding.name));
+  };
+  if (embedding.dtype != head.dtype || embedding.shape != head.shape) return differs();
+  FERRY_ASSIGN_OR_RETURN(const Fetched both,
+                         FetchFrom(client, version.info, {.names = {embedding.name, head.name}}));
+  FERRY_ASSIGN_OR_RETURN(const Tensor first, both.Get(embedding.name));
+  FERRY_ASSIGN_OR_RETURN(const Tensor second, both.Get(head.name));
+  return ReadInChunks(first, [&](int64_t offset, const std::string& ours) -> absl::Status {
+    std::string theirs(ours.size(), '\0');
+    FERRY_ASSIGN_OR_RETURN(const Tensor part,
+                           second.View(offset, {std::ssize(theirs)}, DType::kUInt8));
+    FERRY_RETURN_IF_ERROR(part.Read(theirs.data(), std::ssize(theirs)));
+    return ours == theirs ? absl::OkStatus() : differs();
+  });
+}
+
+absl::Status Arrange(const Client& client, const VersionContents& version, const Listing& kept,
+                     const ModelConfig& config, const LayoutSpec& spec, Output& output) {
+  FERRY_ASSIGN_OR_RETURN(const MatchedModel matched, MatchedModel::Of(config, {"hf"}, {kept}));
+  FERRY_ASSIGN_OR_RETURN(const Layout target, MakeLayout(matched.model, spec));
+  for (const MatchedModel::Tie tie : matched.ties) {
+    FERRY_RETURN_IF_ERROR(
+        CheckTie(client, version, kept.tensors[tie.embedding], kept.tensors[tie.head]));
+  }
+  output.layout = InTermsOfListing(target, matched, kept);
+  output.extras.assign(matched.model.extras().begin(), matched.model.extras().end());
+  // A trainer's config may say how its readers quantize. Loaders would take that for the files'.
+  if (config.fp8 && !matched.model.HasFp8()) {
+    FERRY_ASSIGN_OR_RETURN(const std::string plain, PlainConfig(output.config));
+    FERRY_ASSIGN_OR_RETURN(nlohmann::json unquantized, ParseJsonObject(plain));
+    unquantized.erase("quantization_config");
+    output.config = unquantized.dump(2) + "\n";
+    output.notes.emplace_back("config.json has no quantization_config, since no weight is FP8");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& command,
+                               const VersionContents& version, const LayoutSpec& spec) {
+  Listing kept;
+  std::vector<TensorSpec> ignored;
+  std::vector<std::string> ignored_names;
+  for (const TensorSpec& tensor : version.tensors) {
+    const auto matches = [&](const auto& pattern) { return NameMatches(pattern, tensor.name); };
+    if (std::ranges::any_of(command.ignore, matches)) {
+      ignored.push_back(tensor);
+      ignored_names.push_back(tensor.name);
+    } else {
+      kept.tensors.push_back({tensor});
+    }
+  }
+  if (kept.tensors.empty()) return InvalidArgument("--ignore leaves no tensor; narrow it");
+
+  Output output;
+  if (!ignored.empty()) output.notes.push_back("ignored: " + ListNames(ignored_names));
+  FERRY_ASSIGN_OR_RETURN(output.config, FindConfig(command, version.info));
+  if (output.config.empty() && !command.to.empty()) {
     return InvalidArgument(
         "--to needs the model's config, which its metadata lacks; give --config");
   }
-  FERRY_ASSIGN_OR_RETURN(ModelConfig parsed, ParseModelConfig(config));
-  FERRY_ASSIGN_OR_RETURN(const Model model, Model::Of(std::move(parsed)));
-  return MakeLayout(model, spec);
+  const absl::StatusOr<ModelConfig> config = ParseModelConfig(output.config);
+  if (command.raw || (!config.ok() && command.to.empty() && command.config.empty())) {
+    output.layout = WholeTensors(kept);
+  } else {
+    FERRY_RETURN_IF_ERROR(Annotate(config.status(), "the config"));
+    if (!command.config.empty()) {
+      FERRY_ASSIGN_OR_RETURN(output.config, PlainConfig(output.config));
+    }
+    const absl::Status arranged = Arrange(client, version, kept, *config, spec, output);
+    if (absl::IsInvalidArgument(arranged)) {
+      return InvalidArgument(
+          "version %d of %s: %s; --ignore leaves tensors out, and --raw writes all as they are",
+          version.info.version(), Quote(command.model), arranged.message());
+    }
+    FERRY_RETURN_IF_ERROR(arranged);
+  }
+  output.layout.tensors.insert(output.layout.tensors.end(), ignored.begin(), ignored.end());
+  return output;
 }
 
-absl::Status WriteRank(const Fetched& fetched, const RankFile& rank_file,
+absl::Status WriteRank(const Fetched& fetched, const std::vector<TensorSpec>& buffers,
+                       const RankFile& rank_file,
                        absl::FunctionRef<absl::Status(int64_t)> on_written) {
   FERRY_ASSIGN_OR_RETURN(const File file, File::Open(rank_file.path, File::Mode::kWrite));
-  std::vector<std::byte> chunk(8 * kMiB);
-  for (size_t i = 0; const TensorSpec& buffer : fetched.buffers()) {
-    FERRY_ASSIGN_OR_RETURN(const Tensor tensor, fetched.Get(buffer.name));
-    for (int64_t done = 0; done < buffer.bytes(); done += std::ssize(chunk)) {
-      const int64_t size = std::min<int64_t>(std::ssize(chunk), buffer.bytes() - done);
-      FERRY_ASSIGN_OR_RETURN(const Tensor part, tensor.View(done, {size}, DType::kUInt8));
-      FERRY_RETURN_IF_ERROR(part.Read(chunk.data(), size));
-      FERRY_RETURN_IF_ERROR(file.Write(rank_file.offsets[i] + done, chunk.data(), size));
-      FERRY_RETURN_IF_ERROR(on_written(size));
-    }
-    ++i;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    FERRY_ASSIGN_OR_RETURN(const Tensor tensor, fetched.Get(buffers[i].name));
+    FERRY_RETURN_IF_ERROR(ReadInChunks(tensor, [&](int64_t offset, const std::string& chunk) {
+      const absl::Status status =
+          file.Write(rank_file.offsets[i] + offset, chunk.data(), std::ssize(chunk));
+      return status.ok() ? on_written(std::ssize(chunk)) : status;
+    }));
   }
   return absl::OkStatus();
 }
@@ -72,32 +201,28 @@ absl::Status Export(const Client& client, const ExportCommand& command) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec spec,
                          LayoutSpec::Parse(command.to.empty() ? "hf" : command.to));
   FERRY_ASSIGN_OR_RETURN(const v1::VersionInfo info, Choose(client, command));
-  FERRY_ASSIGN_OR_RETURN(const std::string config, FindConfig(command, info));
-  std::optional<Layout> layout;
-  if (!command.to.empty() || (!config.empty() && ParseModelConfig(config).ok())) {
-    FERRY_ASSIGN_OR_RETURN(layout, LayoutFor(config, spec));
-  }
+  FERRY_ASSIGN_OR_RETURN(const VersionContents version,
+                         client.Describe(command.model, info.version()));
+  FERRY_RETURN_IF_ERROR(CheckIsSame(version.info, info));
+  FERRY_ASSIGN_OR_RETURN(const Output output, Prepare(client, command, version, spec));
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(command.folder));
-  if (!config.empty()) FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), config));
+  if (!output.config.empty()) {
+    FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), output.config));
+  }
 
-  const int rank_count = layout ? static_cast<int>(layout->ranks.size()) : 1;
+  const int rank_count = static_cast<int>(output.layout.ranks.size());
+  int64_t expected = 0;
+  for (const RankLayout& rank : output.layout.ranks) {
+    for (const TensorSpec& buffer : rank.buffers) expected += buffer.bytes();
+  }
   int64_t written = 0;
   for (ProgressBar bar; const int rank : std::views::iota(0, rank_count)) {
-    FERRY_ASSIGN_OR_RETURN(const Fetched fetched,
-                           client.Fetch(command.model, {.version = info.version(),
-                                                        .layout = layout ? &*layout : nullptr,
-                                                        .rank = rank,
-                                                        .timeout = absl::ZeroDuration()}));
-    if (fetched.info().id() != info.id()) {
-      return absl::AbortedError(
-          absl::StrFormat("version %d has been replaced; export it again", info.version()));
-    }
+    const std::vector<TensorSpec>& buffers = output.layout.ranks[rank].buffers;
     FERRY_ASSIGN_OR_RETURN(const RankFile file,
-                           RankFile::Begin(folder, spec, rank, rank_count, fetched.buffers()));
-    int64_t expected = written;
-    for (const TensorSpec& buffer : fetched.buffers())
-      expected += buffer.bytes() * (rank_count - rank);
-    FERRY_RETURN_IF_ERROR(WriteRank(fetched, file, [&](int64_t size) {
+                           RankFile::Begin(folder, spec, rank, rank_count, buffers, output.extras));
+    FERRY_ASSIGN_OR_RETURN(const Fetched fetched,
+                           FetchFrom(client, info, {.layout = &output.layout, .rank = rank}));
+    FERRY_RETURN_IF_ERROR(WriteRank(fetched, buffers, file, [&](int64_t size) {
       bar.Show(written += size, expected);
       return CheckStopSignals();
     }));
@@ -105,6 +230,7 @@ absl::Status Export(const Client& client, const ExportCommand& command) {
   FERRY_RETURN_IF_ERROR(folder.Commit());
   absl::PrintF("exported version %d of %s: %s in %d %s\n", info.version(), Quote(command.model),
                FormatSize(written), rank_count, rank_count == 1 ? "file" : "files");
+  for (const std::string& note : output.notes) absl::PrintF("%s\n", note);
   return absl::OkStatus();
 }
 

@@ -37,6 +37,8 @@ etp is its tp, and its dp the least that has room for its experts.
   megatron:tp=N,pp=N,ep=N,dp=N    also etp=N, vocab_multiple=N and layers=N+N+...
   vllm:tp=N,pp=N,ep=N             also layers=N+N+...)";
 
+constexpr char kCheckpoint[] = "A folder, a .safetensors file, an index, or a cached hub name";
+
 using Actions = std::map<const CLI::App*, std::function<absl::Status()>>;
 
 ConnectOptions OnlyLooking(ConnectOptions connect) {
@@ -93,9 +95,7 @@ void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
   const auto upload = std::make_shared<PublishCommand>();
   CLI::App* publish = app.add_subcommand("publish", "Publish a checkpoint as a version of a model");
   publish->add_option("model", upload->model, "The name that readers ask for")->required();
-  publish
-      ->add_option("checkpoint", upload->checkpoint, "A folder, a .safetensors file, or an index")
-      ->required();
+  publish->add_option("checkpoint", upload->checkpoint, kCheckpoint)->required();
   publish->add_option("--version", upload->version, "Default: one more than the newest");
   publish->add_option("--keep", upload->keep, "How many versions stay")->capture_default_str();
   publish->add_option("--dtype", upload->dtype, "Cast the floating-point tensors");
@@ -113,7 +113,12 @@ void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
   save->add_option("model", download->model)->required();
   save->add_option("folder", download->folder, "A new folder, for one file a rank")->required();
   save->add_option("--version", download->version, "Default: the newest");
-  save->add_option("--to", download->to, "The layout; default hf, or with no config whole tensors");
+  CLI::Option* whole =
+      save->add_flag("--raw", download->raw, "Write its tensors whole, under their own names");
+  save->add_option("--to", download->to, "The layout; default hf, or with no config whole tensors")
+      ->excludes(whole);
+  save->add_option("--ignore", download->ignore, "Tensors to leave out, with * for any text")
+      ->allow_extra_args(false);
   save->add_option("--config", download->config,
                    "Default: the \"config\" in the version's metadata");
   actions[save] = [&, download] { return RunExport(connect, *download); };
@@ -200,7 +205,8 @@ absl::Status Run(int argc, const char* const* argv) {
   CLI::App* transfer =
       plan->add_subcommand("transfer", "Show what it costs to move a model between two layouts")
           ->footer(kLayouts);
-  transfer->add_option("config", dry_run.config, "A config.json, or its folder")->required();
+  transfer->add_option("config", dry_run.config, "A config.json, its folder, or a cached hub name")
+      ->required();
   transfer->add_option("--from", dry_run.from, "The source's layout")->required();
   transfer->add_option("--to", dry_run.to, "The target's layout")->required();
   transfer->add_option("--ranks_per_node", dry_run.ranks_per_node, "In both layouts")
@@ -214,8 +220,7 @@ absl::Status Run(int argc, const char* const* argv) {
   ReshardCommand rewrite;
   CLI::App* reshard =
       app.add_subcommand("reshard", "Rewrite a checkpoint in another layout")->footer(kLayouts);
-  reshard->add_option("input", rewrite.input, "A folder, a .safetensors file, or an index")
-      ->required();
+  reshard->add_option("input", rewrite.input, kCheckpoint)->required();
   reshard->add_option("output", rewrite.output, "A new folder, for one file a rank")->required();
   reshard->add_option("--from", rewrite.from, "The input's layout; default what it says, or hf");
   reshard->add_option("--to", rewrite.to, "The output's layout")->required();

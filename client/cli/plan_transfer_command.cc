@@ -16,22 +16,47 @@ struct DryRun {
   Layout source;
   Layout target;
   PlanSummary summary;
+  std::vector<std::string> left_out;  // What the model has and the plan has not, in words.
 };
 
 int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
 std::string Size(double bytes) { return FormatSize(Whole(bytes)); }
 
+// A trainer's layout often cuts within blocks, and its plan is still worth having.
+void AddScales(const LayoutSpec& from, const LayoutSpec& to, DryRun& run) {
+  const Fp8Config& fp8 = *run.model.config.fp8;
+  if (!fp8.block) {
+    run.left_out.emplace_back("the FP8 scales, since there is no weight_block_size");
+    return;
+  }
+  Model scaled = run.model;
+  for (int i = 0; i < std::ssize(scaled.tensors); ++i) {
+    if (IsFloat8(scaled.tensors[i].dtype)) scaled.scales[i] = fp8.scale_dtype;
+  }
+  absl::StatusOr<Layout> source = MakeLayout(scaled, from);
+  absl::StatusOr<Layout> target = source.ok() ? MakeLayout(scaled, to) : source.status();
+  if (!target.ok()) {
+    run.left_out.push_back(absl::StrCat("the FP8 scales, for ", target.status().message()));
+    return;
+  }
+  run.source = *std::move(source);
+  run.target = *std::move(target);
+}
+
 absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec from, LayoutSpec::Parse(options.from));
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec to, LayoutSpec::Parse(options.to));
   FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(options.config));
+  std::optional<DType> dtype;
   if (!options.dtype.empty()) {
-    FERRY_ASSIGN_OR_RETURN(config.dtype, ParseDType(options.dtype));
+    FERRY_ASSIGN_OR_RETURN(dtype, ParseDType(options.dtype));
   }
-  DryRun run;
-  FERRY_ASSIGN_OR_RETURN(run.model, Model::Of(std::move(config)));
+  DryRun run = {.left_out = config.unknown_parts};
+  if (dtype && config.fp8) run.left_out.emplace_back("the quantization_config, for --dtype");
+  FERRY_ASSIGN_OR_RETURN(run.model, Model::AsConfigured(std::move(config), dtype));
   FERRY_ASSIGN_OR_RETURN(run.source, MakeLayout(run.model, from));
   FERRY_ASSIGN_OR_RETURN(run.target, MakeLayout(run.model, to));
+  if (run.model.config.fp8) AddScales(from, to, run);
   const int next_node = AssignNodes(run.source, options.ranks_per_node);
   AssignNodes(run.target, options.ranks_per_node, options.colocated ? 0 : next_node);
   run.summary = Summarize(run.source, run.target, {});
@@ -41,9 +66,9 @@ absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
   return run;
 }
 
-double BytesOf(const Model& model) {
+double BytesOf(const Layout& layout) {
   double bytes = 0;
-  for (const TensorSpec& tensor : model.tensors) bytes += static_cast<double>(tensor.bytes());
+  for (const TensorSpec& tensor : layout.tensors) bytes += static_cast<double>(tensor.bytes());
   return bytes;
 }
 
@@ -63,8 +88,10 @@ void PrintJson(const DryRun& run) {
   nlohmann::ordered_json report = {
       {"model_type", run.model.config.family->model_type},
       {"dtype", std::string(NameOf(run.model.config.dtype))},
-      {"tensors", run.model.tensors.size()},
-      {"model_bytes", Whole(BytesOf(run.model))},
+      {"quantization", run.model.config.fp8 ? nlohmann::ordered_json("fp8") : nullptr},
+      {"left_out", run.left_out},
+      {"tensors", run.source.tensors.size()},
+      {"model_bytes", Whole(BytesOf(run.source))},
       {"source_ranks", run.source.ranks.size()},
       {"target_ranks", run.target.ranks.size()},
       {"transfers", summary.transfer_count},
@@ -96,8 +123,10 @@ std::string Describe(const Layout& layout) {
 void PrintTable(const DryRun& run, const PlanTransferOptions& options) {
   const PlanSummary& summary = run.summary;
   const auto& [fullest, memory] = FullestNode(summary);
-  absl::PrintF("model        %s, %d tensors, %s of %s\n", run.model.config.family->model_type,
-               run.model.tensors.size(), Size(BytesOf(run.model)), NameOf(run.model.config.dtype));
+  absl::PrintF("model        %s, %d tensors, %s of %s%s\n", run.model.config.family->model_type,
+               run.source.tensors.size(), Size(BytesOf(run.source)),
+               run.model.config.fp8 ? "FP8 and " : "", NameOf(run.model.config.dtype));
+  for (const std::string& part : run.left_out) absl::PrintF("leaves out   %s\n", part);
   absl::PrintF("from         %s, %s\n", Printable(options.from, 200), Describe(run.source));
   absl::PrintF("to           %s, %s\n", Printable(options.to, 200), Describe(run.target));
   absl::PrintF("transfers    %d, which write %s\n", summary.transfer_count, Size(summary.written));

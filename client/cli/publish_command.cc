@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
+#include "model/names.h"
 #include "model/stored_model.h"
 
 namespace ferry::cli {
@@ -15,6 +16,7 @@ struct Loaded {
   std::vector<StateDict> ranks;
   std::optional<Layout> layout;
   std::string metadata;
+  std::vector<std::string> derived;
 };
 
 using MappedFiles = std::vector<std::shared_ptr<const std::byte>>;
@@ -41,9 +43,9 @@ Weight WeightAt(const TensorSpec& spec, const std::shared_ptr<const std::byte>& 
 absl::StatusOr<Loaded> Load(const PublishCommand& command) {
   FERRY_ASSIGN_OR_RETURN(auto files, InspectCheckpoint(command.checkpoint));
   FERRY_ASSIGN_OR_RETURN(const MappedFiles mapped, MapAll(files));
-  const std::string config_file = command.config.empty()
-                                      ? FolderOf(command.checkpoint) + "/config.json"
-                                      : FindConfigFile(command.config);
+  FERRY_ASSIGN_OR_RETURN(const std::string folder, FolderOf(command.checkpoint));
+  FERRY_ASSIGN_OR_RETURN(const std::string config_file,
+                         FindConfigFile(command.config.empty() ? folder : command.config));
   Loaded loaded;
   std::error_code absent;
   if (command.raw || (command.config.empty() && command.from.empty() &&
@@ -76,6 +78,7 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
     }
   }
   loaded.layout = std::move(stored->layout);
+  loaded.derived = std::move(stored->derived);
   FERRY_ASSIGN_OR_RETURN(const std::string given, ReadSmallFile(config_file));
   FERRY_ASSIGN_OR_RETURN(const std::string plain, PlainConfig(given));
   loaded.metadata = R"({"config": )" + plain + "}";
@@ -112,6 +115,9 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
                own == now.rend() ? ""
                                  : absl::StrFormat(": %d tensors, %s", own->tensor_count(),
                                                    FormatSize(own->size_bytes())));
+  if (!loaded.derived.empty()) {
+    absl::PrintF("left out, since they are no weights: %s\n", ListNames(loaded.derived));
+  }
   return absl::OkStatus();
 }
 

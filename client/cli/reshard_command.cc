@@ -3,6 +3,7 @@
 #include "client/cli/progress_bar.h"
 #include "client/cli/stop_signals.h"
 #include "core/text.h"
+#include "model/names.h"
 #include "model/reshard.h"
 
 namespace ferry::cli {
@@ -35,6 +36,10 @@ absl::Status RunReshard(const ReshardCommand& command) {
                FormatSize(result->bytes), result->file_count,
                result->file_count == 1 ? "file" : "files",
                absl::ToDoubleSeconds(absl::Now() - start));
+  if (!result->derived_tensors.empty()) {
+    absl::PrintF("left out, since they are no weights: %s\n", ListNames(result->derived_tensors));
+  }
+  for (const std::string& name : result->other_files) absl::PrintF("not copied: %s\n", Quote(name));
   return absl::OkStatus();
 }
 

@@ -14,9 +14,10 @@ import termios
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import tensorferry as ferry
+from checkpoints import as_hub_cache, assert_refused, edit
 from harness import PATIENCE, eventually, run
 from models import FERRY, SIZES, new_model, reshard, run_ferry, tiny_model, weights_of
 
@@ -49,30 +50,6 @@ def large(tmp_path_factory):
     )
     yield folder
     shutil.rmtree(folder)
-
-
-def edit(path, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(change(tensors), path, {"format": "pt"})
-
-
-def assert_refused(source, *phrases, flags=("--to", "vllm:tp=2"), code=2, **options):
-    parent = source.parent
-    before = sorted(parent.iterdir())
-    done = run_ferry("reshard", source, parent / "out", *flags, **options)
-    assert done.returncode == code and all(phrase in done.stderr for phrase in phrases), done.stderr
-    assert sorted(parent.iterdir()) == before
-
-
-def as_hub_cache(folder, cache):
-    snapshot = cache / "snapshots" / "abc123"
-    for made in snapshot, cache / "snapshots" / "older", cache / "blobs", cache / "refs":
-        made.mkdir(parents=True)
-    (cache / "refs" / "main").write_text("abc123\n")
-    for number, path in enumerate(folder.iterdir()):
-        shutil.copy(path, cache / "blobs" / str(number))
-        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
-    return snapshot
 
 
 def test_every_form_of_a_checkpoint_reads_alike(own, split, tmp_path):

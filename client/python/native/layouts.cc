@@ -12,8 +12,7 @@ namespace {
 absl::StatusOr<Layout> LayoutOf(absl::StatusOr<ModelConfig> config, const LayoutSpec& spec,
                                 std::optional<DType> dtype) {
   FERRY_RETURN_IF_ERROR(config.status());
-  config->dtype = dtype.value_or(config->dtype);
-  FERRY_ASSIGN_OR_RETURN(const Model model, Model::Of(*std::move(config)));
+  FERRY_ASSIGN_OR_RETURN(const Model model, Model::AsConfigured(*std::move(config), dtype));
   return MakeLayout(model, spec);
 }
 

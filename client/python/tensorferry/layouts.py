@@ -24,10 +24,12 @@ def layout(
     """The layout that a framework gives a model, with its ranks numbered as that framework does.
 
     Args:
-        hf_config: The path of a config.json or of its folder, a dict, or transformers' object.
+        hf_config: The path of a config.json or of its folder, the name of a model in the Hugging
+            Face cache, a dict, or transformers' object.
         preset: "hf", "fsdp2" (dp, tp), "zero3" (dp), "megatron" (tp, pp, ep, dp, etp,
             vocab_multiple) or "vllm" (tp, pp, ep). It may have its degrees, as in "vllm:tp=2".
-        dtype: Of the weights. Default: the config's.
+        dtype: Of the weights. Default: the config's, and FP8 where it says so. A layout has no
+            scales.
         nodes: Each rank's node, for plans. Default: all on node 0.
         layers: How many each pipeline stage has. Default: the framework's own rule.
     """

@@ -194,7 +194,7 @@ def freed_storage(offset):
         (lambda c: c.empty(2, torch.complex32), "complex32"),
         (lambda c: c.tensor([1, 2]), r"array is \[1, 2\]; give a tensor"),
         (lambda c: c.tensor(np.ones(2, np.longdouble)), "array is refused"),
-        (lambda c: c.tensor(torch.empty(2, dtype=torch.float8_e8m0fnu)), "not supported"),
+        (lambda c: c.tensor(torch.empty(2).view(torch.complex32)), "not supported"),
         (lambda c: c.move(torch.ones(8), freed_storage(0)), "storage has been freed"),
         (lambda c: c.move(torch.ones(6), freed_storage(2)), "storage has been freed"),
         (lambda c: c.tensor(ferry.Shard(np.ones(3), [4], [2])), "4"),

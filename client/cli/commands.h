@@ -45,8 +45,9 @@ struct PublishCommand {
   std::string model;
   std::string checkpoint;
   std::optional<int64_t> version;  // Default: one more than the newest.
-  int keep = 2;
-  bool raw = false;  // Ignore any config.
+  std::optional<int> keep;         // Default: the model's own.
+  bool take_over = false;          // Fence the model's trainer, as a new run does.
+  bool raw = false;                // Ignore any config.
   // These may be empty.
   std::string from;
   std::string config;

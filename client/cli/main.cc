@@ -1,3 +1,4 @@
+#include <climits>
 #include <cstdio>
 #include <functional>
 #include <map>
@@ -97,7 +98,10 @@ void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
   publish->add_option("model", upload->model, "The name that readers ask for")->required();
   publish->add_option("checkpoint", upload->checkpoint, kCheckpoint)->required();
   publish->add_option("--version", upload->version, "Default: one more than the newest");
-  publish->add_option("--keep", upload->keep, "How many versions stay")->capture_default_str();
+  publish->add_option("--keep", upload->keep, "How many versions stay; default the model's own")
+      ->check(CLI::Range(1, INT_MAX));
+  publish->add_flag("--take_over", upload->take_over,
+                    "Fence the model's trainer, as a new run does");
   publish->add_option("--dtype", upload->dtype, "Cast the floating-point tensors");
   CLI::Option* raw =
       publish->add_flag("--raw", upload->raw, "Take its tensors as they are, as with no config");

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <filesystem>
 
 #include "client/cli/commands.h"
 #include "client/cli/dtype_name.h"
+#include "core/secret.h"
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
@@ -88,7 +90,7 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
 }  // namespace
 
 absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
-  PublishOptions options = {.keep = command.keep};
+  PublishOptions options = {.run = RandomSecret(), .guest = !command.take_over};
   if (!command.dtype.empty()) {
     FERRY_ASSIGN_OR_RETURN(options.dtype, ParseDType(command.dtype));
   }
@@ -102,6 +104,9 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
   FERRY_ASSIGN_OR_RETURN(const auto earlier, client.Versions(command.model));
   const int64_t last = earlier.empty() ? 0 : earlier.back().version();
   options.version = command.version.value_or(last == INT64_MAX ? last : last + 1);
+  // Only a guest can ask for the model's own `keep`. A new run keeps as many as there are.
+  const int as_many = std::max(options.keep, static_cast<int>(earlier.size()));
+  options.keep = command.keep.value_or(options.guest ? 0 : as_many);
   Task commit;
   for (; options.rank < options.size; ++options.rank) {
     FERRY_ASSIGN_OR_RETURN(commit,

@@ -1,10 +1,13 @@
+#include <algorithm>
 #include <filesystem>
 
 #include "client/cli/commands.h"
 #include "client/cli/dtype_name.h"
+#include "core/secret.h"
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
+#include "model/names.h"
 #include "model/stored_model.h"
 
 namespace ferry::cli {
@@ -15,6 +18,7 @@ struct Loaded {
   std::vector<StateDict> ranks;
   std::optional<Layout> layout;
   std::string metadata;
+  std::vector<std::string> derived;
 };
 
 using MappedFiles = std::vector<std::shared_ptr<const std::byte>>;
@@ -41,9 +45,9 @@ Weight WeightAt(const TensorSpec& spec, const std::shared_ptr<const std::byte>& 
 absl::StatusOr<Loaded> Load(const PublishCommand& command) {
   FERRY_ASSIGN_OR_RETURN(auto files, InspectCheckpoint(command.checkpoint));
   FERRY_ASSIGN_OR_RETURN(const MappedFiles mapped, MapAll(files));
-  const std::string config_file = command.config.empty()
-                                      ? FolderOf(command.checkpoint) + "/config.json"
-                                      : FindConfigFile(command.config);
+  FERRY_ASSIGN_OR_RETURN(const std::string folder, FolderOf(command.checkpoint));
+  FERRY_ASSIGN_OR_RETURN(const std::string config_file,
+                         FindConfigFile(command.config.empty() ? folder : command.config));
   Loaded loaded;
   std::error_code absent;
   if (command.raw || (command.config.empty() && command.from.empty() &&
@@ -76,6 +80,7 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
     }
   }
   loaded.layout = std::move(stored->layout);
+  loaded.derived = std::move(stored->derived);
   FERRY_ASSIGN_OR_RETURN(const std::string given, ReadSmallFile(config_file));
   FERRY_ASSIGN_OR_RETURN(const std::string plain, PlainConfig(given));
   loaded.metadata = R"({"config": )" + plain + "}";
@@ -85,7 +90,7 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
 }  // namespace
 
 absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
-  PublishOptions options = {.keep = command.keep};
+  PublishOptions options = {.run = RandomSecret(), .guest = !command.take_over};
   if (!command.dtype.empty()) {
     FERRY_ASSIGN_OR_RETURN(options.dtype, ParseDType(command.dtype));
   }
@@ -99,6 +104,9 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
   FERRY_ASSIGN_OR_RETURN(const auto earlier, client.Versions(command.model));
   const int64_t last = earlier.empty() ? 0 : earlier.back().version();
   options.version = command.version.value_or(last == INT64_MAX ? last : last + 1);
+  // Only a guest can ask for the model's own `keep`. A new run keeps as many as there are.
+  const int as_many = std::max(options.keep, static_cast<int>(earlier.size()));
+  options.keep = command.keep.value_or(options.guest ? 0 : as_many);
   Task commit;
   for (; options.rank < options.size; ++options.rank) {
     FERRY_ASSIGN_OR_RETURN(commit,
@@ -112,6 +120,9 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
                own == now.rend() ? ""
                                  : absl::StrFormat(": %d tensors, %s", own->tensor_count(),
                                                    FormatSize(own->size_bytes())));
+  if (!loaded.derived.empty()) {
+    absl::PrintF("left out, since they are no weights: %s\n", ListNames(loaded.derived));
+  }
   return absl::OkStatus();
 }
 

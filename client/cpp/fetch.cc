@@ -151,17 +151,22 @@ class WeightSync::Fetching {
   absl::Status Aim(const Client& client) {
     conveyor_.emplace(client, *sync_.stager_, Conveyor::Direction::kOut);
     const Contents& contents = *fetched_.contents_;
-    if (contents.buffers.size() != wish_->writes.size()) return UnexpectedContentsError();
-    for (size_t i = 0; const auto [entry, first_tied] : wish_->writes) {
+    for (const auto& [entry, name, first_tied, is_optional] : wish_->writes) {
+      const auto found = contents.index_of_name.find(name);
+      if (found == contents.index_of_name.end()) {
+        if (is_optional) continue;
+        return UnexpectedContentsError();
+      }
       const Weight& weight = (*options_.into)[entry];
-      const TensorSpec& buffer = contents.buffers[i];
-      const int64_t offset = contents.offsets[i++];
-      if (buffer.name != weight.name || buffer.dtype != DTypeOf(weight.tensor) ||
+      const TensorSpec& buffer = contents.buffers[found->second];
+      const int64_t offset = contents.offsets[found->second];
+      if (buffer.dtype != DTypeOf(weight.tensor) ||
           ElementCount(buffer.shape) != CountOf(weight.tensor)) {
         return UnexpectedContentsError();
       }
       if (first_tied) {
-        FERRY_RETURN_IF_ERROR(CheckEqual(*first_tied, static_cast<int>(i - 1)));
+        const int first = contents.index_of_name.at(wish_->writes[*first_tied].buffer);
+        FERRY_RETURN_IF_ERROR(CheckEqual(first, found->second));
       } else if (absl::Status added = conveyor_->Add(weight.tensor, offset, buffer.dtype);
                  !added.ok()) {
         return Annotate(added, Quote(weight.name));

@@ -1,12 +1,13 @@
 #include "client/cpp/packing.h"
 
-#include <numeric>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
+#include "client/cpp/placeholders.h"
 #include "client/cpp/state_dict.h"
 #include "core/rounding.h"
 #include "core/text.h"
+#include "core/weight_names.h"
 #include "plan/transfer_wire.h"
 
 namespace ferry::internal {
@@ -14,12 +15,20 @@ namespace {
 
 absl::StatusOr<Description> Describe(const StateDict& state, const std::vector<int>& ties,
                                      const PublishOptions& options) {
-  std::vector<int> all(state.size());
-  std::iota(all.begin(), all.end(), 0);
+  std::vector<int> all;
+  const RankLayout* const rank = options.layout ? &options.layout->ranks[options.rank] : nullptr;
+  const auto is_buffer = [&](const std::string& name) {
+    return std::ranges::count(rank->buffers, name, &TensorSpec::name) > 0;
+  };
+  for (int entry = 0; entry < std::ssize(state); ++entry) {
+    const std::string& name = state[entry].name;
+    if (rank == nullptr || !IsFrameworkState(name) || is_buffer(name)) all.push_back(entry);
+  }
+  FERRY_RETURN_IF_ERROR(CheckNoPlaceholders("the state dict", state, all, rank));
   if (options.layout == nullptr) return DescribeShards(state, all);
   FERRY_ASSIGN_OR_RETURN(Description description,
                          DescribeBuffers(state, all, ties, *options.layout, options.rank));
-  const std::vector<TensorSpec>& needed = options.layout->ranks[options.rank].buffers;
+  const std::vector<TensorSpec>& needed = rank->buffers;
   const std::vector<TensorSpec>& given = description.layout.ranks[0].buffers;
   const auto lacking =
       std::ranges::mismatch(needed, given, {}, &TensorSpec::name, &TensorSpec::name);
@@ -28,15 +37,48 @@ absl::StatusOr<Description> Describe(const StateDict& state, const std::vector<i
                          Quote(lacking.in1->name), options.rank);
 }
 
+// Sets the dtypes that the options give the buffers, and so their tensors.
+void ChooseDTypes(const StateDict& state, const PublishOptions& options, Description& description) {
+  if (!options.dtype && options.dtypes.empty()) return;
+  std::vector<TensorSpec>& tensors = description.layout.tensors;
+  RankLayout& rank = description.layout.ranks[0];
+  absl::flat_hash_set<absl::string_view> codes;
+  for (const TensorSpec& tensor : tensors) {
+    if (MayBeCodes(tensor.dtype)) codes.insert(tensor.name);
+  }
+  const auto is_codes = [&](absl::string_view name) { return codes.contains(name); };
+  std::vector<bool> has_vector(rank.buffers.size());
+  std::vector<bool> has_scales(rank.buffers.size());
+  for (const Piece& piece : rank.pieces) {
+    if (tensors[piece.tensor].shape.size() < 2) has_vector[piece.buffer] = true;
+    if (IsScales(tensors[piece.tensor].name, is_codes)) has_scales[piece.buffer] = true;
+  }
+  for (size_t i = 0; i < rank.buffers.size(); ++i) {
+    DType& dtype = rank.buffers[i].dtype;
+    if (has_scales[i] || (!IsModelFloat(dtype) && dtype != DType::kFloat64)) continue;
+    const std::string& name = state[description.entries[i]].name;
+    dtype = ChooseCast(options.dtypes, options.dtype, name, !has_vector[i]).value_or(dtype);
+  }
+  for (const Piece& piece : rank.pieces) {
+    tensors[piece.tensor].dtype = rank.buffers[piece.buffer].dtype;
+  }
+}
+
+std::set<int> PerRankTensors(const StateDict& state, const PublishOptions& options,
+                             const Description& description) {
+  std::set<int> tensors;
+  for (const Piece& piece : description.layout.ranks[0].pieces) {
+    const std::string& name = state[description.entries[piece.buffer]].name;
+    if (MatchesAny(options.per_rank, name)) tensors.insert(piece.tensor);
+  }
+  return tensors;
+}
+
 }  // namespace
 
 absl::Status CheckPackingOptions(const PublishOptions& options) {
-  if (options.dtype && !IsModelFloat(*options.dtype)) {
-    return InvalidArgument(
-        "the dtype is %s; give float32, float16 or bfloat16, and have readers "
-        "quantize",
-        NameOf(*options.dtype));
-  }
+  FERRY_RETURN_IF_ERROR(CheckCasts(options.dtypes, options.dtype, "and have readers quantize"));
+  FERRY_RETURN_IF_ERROR(CheckPatternCount("per_rank", std::ssize(options.per_rank)));
   if (options.layout == nullptr) return absl::OkStatus();
   if (options.size != std::ssize(options.layout->ranks)) {
     return InvalidArgument("the size is %d, and the layout has %d ranks; give the same",
@@ -49,31 +91,31 @@ absl::StatusOr<Packing> Packing::Of(const StateDict& state, const std::vector<in
                                     const PublishOptions& options) {
   constexpr int64_t kAlignment = 64;
   FERRY_ASSIGN_OR_RETURN(Description description, Describe(state, ties, options));
-  Layout& layout = description.layout;
-  for (std::vector<TensorSpec>* specs : {&layout.tensors, &layout.ranks[0].buffers}) {
-    absl::flat_hash_set<absl::string_view> in_fp8;
-    for (const TensorSpec& spec : *specs) {
-      if (IsFloat8(spec.dtype)) in_fp8.insert(spec.name);
-    }
-    for (TensorSpec& spec : *specs) {
-      const bool is_float = IsModelFloat(spec.dtype) || spec.dtype == DType::kFloat64;
-      if (is_float && !in_fp8.contains(NameScaledBy(spec.name)))
-        spec.dtype = options.dtype.value_or(spec.dtype);
-    }
-  }
+  ChooseDTypes(state, options, description);
+  const Layout& layout = description.layout;
   FERRY_RETURN_IF_ERROR(CheckLayout(layout));
 
   Packing packing;
   v1::PackedLayout proto;
-  absl::flat_hash_map<int, int64_t> offsets;  // By the first of the tied.
+  absl::flat_hash_map<std::pair<int, DType>, int64_t> offsets;  // By the first of the tied.
   for (size_t i = 0; const TensorSpec& buffer : layout.ranks[0].buffers) {
     const int entry = description.entries[i++];
-    const auto [offset, is_new] = offsets.try_emplace(ties[entry], packing.size_bytes);
+    const auto [offset, is_new] =
+        offsets.try_emplace({ties[entry], buffer.dtype}, packing.size_bytes);
     proto.add_offsets_bytes(offset->second);
     if (!is_new) continue;
     packing.slots.push_back({entry, packing.size_bytes, buffer.dtype});
     packing.size_bytes += RoundUp(buffer.bytes(), kAlignment);
     FERRY_RETURN_IF_ERROR(CheckShape({packing.size_bytes}));
+  }
+  // One rank of several may have nothing: a pipeline stage, or the end of an uneven cut.
+  if (packing.size_bytes == 0 && options.size == 1) {
+    return InvalidArgument(
+        "the state dict is empty, or all its tensors are; give the model's weights, as from "
+        "state_dict()");
+  }
+  for (const int tensor : PerRankTensors(state, options, description)) {
+    proto.add_per_rank_tensors(tensor);
   }
   *proto.mutable_layout() = ToProto(layout);
   packing.packed_layout = proto.SerializeAsString();
@@ -84,7 +126,9 @@ absl::StatusOr<Packing> Packing::Of(const StateDict& state, const std::vector<in
 std::string Packing::KeyOf(const StateDict& state, const std::vector<int>& ties,
                            const PublishOptions& options) {
   std::string key = internal::KeyOf(state, ties, options.layout, options.rank);
-  absl::StrAppend(&key, options.dtype ? NameOf(*options.dtype) : "");
+  AppendToKey(key, options.dtypes, options.dtype);
+  AppendToKey(key, options.per_rank);
+  key += options.size == 1 ? "alone" : "";
   return key;
 }
 

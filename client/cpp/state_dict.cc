@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "core/weight_names.h"
 #include "plan/transfer_wire.h"
 
 namespace ferry::internal {
 namespace {
-
-std::optional<Shard> ShardOf(const Weight& weight) {
-  const auto* tensor = std::get_if<Tensor>(&weight.tensor);
-  return weight.shard || tensor == nullptr ? weight.shard : tensor->shard();
-}
 
 bool IsSameMemory(const Operand& a, const Operand& b) {
   const auto* first = std::get_if<Array>(&a);
@@ -75,17 +72,44 @@ absl::Status AddPieces(const Weight& weight, Piece whole, std::vector<Piece>& pi
   return absl::OkStatus();
 }
 
-absl::Status AddShard(const Weight& weight, Layout& layout) {
-  const TensorSpec own = {weight.name, DTypeOf(weight.tensor), ShapeOf(weight.tensor)};
+// `shard_tensors` has the global tensors of the earlier entries that are shards.
+absl::Status AddShard(const Weight& weight, Layout& layout,
+                      absl::flat_hash_map<absl::string_view, int>& shard_tensors) {
+  TensorSpec own = {weight.name, DTypeOf(weight.tensor), ShapeOf(weight.tensor)};
   FERRY_RETURN_IF_ERROR(CheckShape(own.shape));
-  const Shard shard = ShardOf(weight).value_or(Shard{own.shape, Shape(own.shape.size())});
+  const std::optional<Shard> given = ShardOf(weight);
+  const Shard shard = given.value_or(Shard{own.shape, Shape(own.shape.size())});
   FERRY_RETURN_IF_ERROR(CheckShard(shard, own.shape));
-  const int index = static_cast<int>(layout.tensors.size());
-  layout.tensors.push_back({own.name, own.dtype, shard.global_shape});
-  layout.ranks[0].buffers.push_back(own);
-  Piece piece = {.tensor = index, .box = Box::Whole(own.shape), .buffer = index};
+  RankLayout& rank = layout.ranks[0];
+  Piece piece = {.tensor = static_cast<int>(layout.tensors.size()),
+                 .box = Box::Whole(own.shape),
+                 .buffer = static_cast<int>(rank.buffers.size())};
   piece.position = std::exchange(piece.box.offset, {shard.offset.begin(), shard.offset.end()});
-  return AddPieces(weight, std::move(piece), layout.ranks[0].pieces);
+  if (given) piece.tensor = shard_tensors.try_emplace(weight.name, piece.tensor).first->second;
+  TensorSpec tensor = {own.name, own.dtype, shard.global_shape};
+  if (piece.tensor == std::ssize(layout.tensors)) {
+    layout.tensors.push_back(std::move(tensor));
+  } else if (const TensorSpec& first = layout.tensors[piece.tensor]; first != tensor) {
+    return InvalidArgument("its shards are of both %s and %s; give shards of one tensor",
+                           FormatTensor(first.dtype, first.shape),
+                           FormatTensor(tensor.dtype, tensor.shape));
+  } else {
+    absl::StrAppend(&own.name, "#", piece.buffer);
+  }
+  rank.buffers.push_back(std::move(own));
+  return AddPieces(weight, std::move(piece), rank.pieces);
+}
+
+absl::Status NoBufferError(const StateDict& state, int entry, const RankLayout& all, int rank) {
+  const std::string& name = state[entry].name;
+  const bool is_scales = IsScales(name, [&](absl::string_view weight) {
+    const auto found = std::ranges::find(state, weight, &Weight::name);
+    return found != state.end() && MayBeCodes(DTypeOf(found->tensor));
+  });
+  return InvalidArgument("rank %d of the layout has no buffer %s%s", rank, Quote(name),
+                         is_scales
+                             ? "; give quantized weights and their scales as Shards, with no layout"
+                             : MentionNearest(name, all.buffers) + "; check both, or leave it out");
 }
 
 }  // namespace
@@ -102,6 +126,11 @@ Shape ShapeOf(const Operand& operand) {
 
 int64_t CountOf(const Operand& operand) {
   return std::visit([](const auto& tensor) { return tensor.numel(); }, operand);
+}
+
+std::optional<Shard> ShardOf(const Weight& weight) {
+  const auto* tensor = std::get_if<Tensor>(&weight.tensor);
+  return weight.shard || tensor == nullptr ? weight.shard : tensor->shard();
 }
 
 absl::Status CheckRankOf(const Layout& layout, int rank) {
@@ -162,13 +191,28 @@ std::string KeyOf(const StateDict& state, const std::vector<int>& ties, const La
   return key;
 }
 
-absl::StatusOr<Description> DescribeShards(const StateDict& state,
-                                           const std::vector<int>& entries) {
-  Description description = {{.ranks = {{}}}, entries};
+void AppendToKey(std::string& key, const std::vector<std::string>& names) {
+  AppendBytes<size_t>(key, {names.size()});
+  for (const std::string& name : names) AppendBytes<char>(key, name);
+}
+
+void AppendToKey(std::string& key, const std::vector<DTypeChoice>& choices,
+                 std::optional<DType> fallback) {
+  AppendBytes<size_t>(key, {choices.size()});
+  AppendBytes<char>(key, fallback ? NameOf(*fallback) : "");
+  for (const auto& [pattern, dtype] : choices) {
+    AppendBytes<char>(key, pattern);
+    AppendBytes<char>(key, dtype ? NameOf(*dtype) : "");
+  }
+}
+
+absl::StatusOr<Description> DescribeShards(const StateDict& state, const std::vector<int>& entries,
+                                           Description description) {
+  absl::flat_hash_map<absl::string_view, int> shard_tensors;
   for (const int entry : entries) {
-    if (absl::Status added = AddShard(state[entry], description.layout); !added.ok()) {
-      return Annotate(added, Quote(state[entry].name));
-    }
+    const absl::Status added = AddShard(state[entry], description.layout, shard_tensors);
+    if (!added.ok()) return Annotate(added, Quote(state[entry].name));
+    description.entries.push_back(entry);
   }
   FERRY_RETURN_IF_ERROR(CheckLayout(description.layout));
   return description;
@@ -192,7 +236,9 @@ absl::StatusOr<Description> DescribeBuffers(const StateDict& state, const std::v
     const auto match = unmatched.extract(buffer.name);
     if (!match) continue;
     const Operand& tensor = state[match.mapped()].tensor;
-    if (ShapeOf(tensor) != buffer.shape) {
+    // PyTorch gives an empty shard any shape.
+    const bool are_empty = CountOf(tensor) == 0 && std::ranges::count(buffer.shape, 0) > 0;
+    if (ShapeOf(tensor) != buffer.shape && !are_empty) {
       return InvalidArgument("%s has the shape %s, where rank %d of the layout has %s; check both",
                              Quote(buffer.name), FormatShape(ShapeOf(tensor)), rank,
                              FormatShape(buffer.shape));
@@ -204,8 +250,7 @@ absl::StatusOr<Description> DescribeBuffers(const StateDict& state, const std::v
   }
   for (const int entry : entries) {
     if (!unmatched.contains(state[entry].name) || matched_ties.contains(ties[entry])) continue;
-    return InvalidArgument("rank %d of the layout has no buffer %s; check both, or leave it out",
-                           rank, Quote(state[entry].name));
+    if (CountOf(state[entry].tensor) > 0) return NoBufferError(state, entry, all, rank);
   }
 
   absl::flat_hash_map<int, int> tensors;

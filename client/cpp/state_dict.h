@@ -12,6 +12,7 @@ namespace ferry::internal {
 DType DTypeOf(const Operand& operand);
 Shape ShapeOf(const Operand& operand);
 int64_t CountOf(const Operand& operand);
+std::optional<Shard> ShardOf(const Weight& weight);
 
 // Passes if the layout has this rank.
 absl::Status CheckRankOf(const Layout& layout, int rank);
@@ -27,16 +28,24 @@ std::vector<int> FindTies(const StateDict& state);
 std::string KeyOf(const StateDict& state, const std::vector<int>& ties, const Layout* layout,
                   int rank);
 
+// Adds the options that go by name to such a key.
+void AppendToKey(std::string& key, const std::vector<std::string>& names);
+void AppendToKey(std::string& key, const std::vector<DTypeChoice>& choices,
+                 std::optional<DType> fallback);
+
 // A layout of one rank, and the entry that is each of its buffers.
 struct Description {
   Layout layout;
   std::vector<int> entries;
 };
 
-// Of the given entries. Each is a buffer, and a part of the global tensor of its name.
-absl::StatusOr<Description> DescribeShards(const StateDict& state, const std::vector<int>& entries);
+// Adds entries to a description. Each is a buffer, and a part of the global tensor of its name.
+// Further shards of a tensor get buffers with other names.
+absl::StatusOr<Description> DescribeShards(const StateDict& state, const std::vector<int>& entries,
+                                           Description description = {{.ranks = {{}}}});
 
-// Each is one of a preset's buffers, or is tied to one. Tensors take their buffers' dtypes.
+// Each entry is one of a preset's buffers, or is tied to one, or has no elements. Tensors take
+// their buffers' dtypes.
 absl::StatusOr<Description> DescribeBuffers(const StateDict& state, const std::vector<int>& entries,
                                             const std::vector<int>& ties, const Layout& preset,
                                             int rank);

@@ -12,6 +12,7 @@
 #include "client/cpp/group.h"
 #include "client/cpp/operand.h"
 #include "core/layout.h"
+#include "core/name_patterns.h"
 #include "proto/weights.pb.h"
 
 namespace ferry {
@@ -21,7 +22,7 @@ struct Contents;
 class WeightSync;
 }  // namespace internal
 
-// An entry of a state dict.
+// An entry of a state dict. Shards of one global tensor may have the same name.
 struct Weight {
   std::string name;
   Operand tensor;
@@ -45,7 +46,8 @@ struct PublishOptions {
   int size = 1;
   // If set, the state dict has this layout's buffers for the rank. Only its shapes matter.
   const Layout* layout = nullptr;
-  // Casts the floating-point tensors, except for FP8, as they are copied.
+  // Casts the floating-point tensors of two or more dimensions as they are copied, except for FP8
+  // and its scales.
   std::optional<DType> dtype;
   // Where the copy is made that the caller waits for. From a GPU, the daemon takes it to the host.
   std::string device = "cpu";
@@ -61,12 +63,17 @@ struct PublishOptions {
   // A one-off publish, which fences no run and fails while the model's trainer is connected. A
   // `keep` of 0 then means the model's.
   bool guest = false;
+  // By the entries' names. The last that matches counts, before `dtype`.
+  std::vector<DTypeChoice> dtypes;
+  // Patterns of the entries that may differ between ranks, such as BatchNorm's statistics. Readers
+  // get the lowest rank's.
+  std::vector<std::string> per_rank;
 };
 
 // The numbers are those of ferry.v1.Quantization.
 enum class Quantization {
   kNone,
-  kFp8,       // With a NAME_scale for each matrix.
+  kFp8,       // With a NAME_scale for each matrix, or for each part of one that vLLM fuses.
   kFp8Block,  // With a NAME_scale_inv for each block of 128 by 128.
 };
 
@@ -80,10 +87,11 @@ struct FetchOptions {
   // Filled in place, and only from a whole and verified copy. Its FP8 tensors are the ones that
   // `quantize` converts, and their scales must be in it too.
   const StateDict* into = nullptr;
-  // With neither this nor `into`, the buffers are whole tensors. Only its shapes matter.
+  // With neither this nor `into`, the buffers are whole tensors. Only its shapes matter. Without
+  // `names`, it must have a place for every published tensor, and `into` must have all its buffers.
   const Layout* layout = nullptr;
   std::optional<int> rank;  // In the layout. Default: the group's.
-  // Of the floating-point results. Default: as published.
+  // Of the floating-point results of two or more dimensions, except scales. Default: as published.
   std::optional<DType> dtype;
   std::string device = "cpu";  // Of the results.
   Quantization quantize = Quantization::kNone;
@@ -93,6 +101,11 @@ struct FetchOptions {
   absl::Duration timeout = absl::Seconds(600);
   // As in CollectiveOptions.
   std::string refusal;
+  // By the buffers' names. The last that matches counts, before `dtype`.
+  std::vector<DTypeChoice> dtypes;
+  // Patterns of the tensors to leave out: those that `layout` or `into` has no place for, or with
+  // neither, any.
+  std::vector<std::string> ignore;
 };
 
 // What a version holds.

@@ -19,12 +19,14 @@ struct Wish {
   static std::string KeyOf(const FetchOptions& options, const std::vector<int>& ties, int rank);
 
   struct Write {
-    int entry;                      // Of `into`.
+    int entry;  // Of `into`.
+    std::string buffer;
     std::optional<int> first_tied;  // An earlier write to the same memory.
+    bool is_optional = false;       // The entry is left alone if the version lacks it.
   };
 
   v1::Want want;
-  std::vector<Write> writes;  // One for each buffer that the copy will have, in order.
+  std::vector<Write> writes;
 };
 
 }  // namespace ferry::internal

@@ -76,7 +76,11 @@ absl::Status WriteScales(const Target& target, const std::vector<Leg>& legs,
   };
   FERRY_RETURN_IF_ERROR(ForEachLeg(legs, threads, stop, measure));
   for (const Target::Buffer& buffer : target.buffers) {
-    for (float& scale : ScalesOf(buffer, copy)) scale = ScaleFor(scale);
+    const absl::Span<float> scales = ScalesOf(buffer, copy);
+    const size_t alike = buffer.cuts.empty() ? buffer.scales_per_matrix : 1;
+    for (size_t i = 0; i < scales.size(); ++i) {
+      scales[i] = i % alike == 0 ? ScaleFor(scales[i]) : scales[i - 1];
+    }
   }
   return absl::OkStatus();
 }

@@ -37,7 +37,7 @@ std::map<int, std::vector<Offered>> OfferedByTensor(const std::vector<const Targ
 // A target's quantized buffers, by their first tensors.
 struct Quantized {
   bool IsLike(const Quantized& other) const {
-    return buffer->block == other.buffer->block && *shape == *other.shape && pieces == other.pieces;
+    return buffer->IsEncodedLike(*other.buffer) && *shape == *other.shape && pieces == other.pieces;
   }
 
   int target = 0;

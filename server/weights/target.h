@@ -18,6 +18,12 @@ struct Target {
   static uint64_t KeyOf(const v1::Want& want, absl::string_view metadata);
 
   struct Buffer {
+    // Whether the same pieces would give the same bytes and scales in both.
+    bool IsEncodedLike(const Buffer& other) const {
+      return dtype == other.dtype && block == other.block && scale_count == other.scale_count &&
+             cuts == other.cuts;
+    }
+
     int64_t offset = 0;
     DType dtype = DType::kUInt8;
     bool has_padding = false;
@@ -26,6 +32,9 @@ struct Target {
     int64_t block = 0;
     int64_t scales_offset = 0;
     int64_t scale_count = 0;
+    // If a block is a whole matrix: as in PartScales.
+    int64_t scales_per_matrix = 1;
+    std::vector<int64_t> cuts;
   };
 
   // Copies of any two versions that have the same id have the same things in the same places.
@@ -36,9 +45,5 @@ struct Target {
   std::string contents;         // For the reader: a serialized v1::PackedLayout.
   int64_t size_bytes = 0;
 };
-
-// Whether a global tensor is a matrix, or a stack of experts' matrices, that engines run in FP8.
-// Embeddings, heads, routers and norms are not. It goes by the names that transformers uses.
-bool IsLinearWeight(const TensorSpec& tensor);
 
 }  // namespace ferry::server

@@ -89,8 +89,10 @@ class Tiler {
     const int64_t tallest = InWholeBlocks(most_elements_ / widest);
     TileShape shape;
     for (int64_t row = 0; row < down.size; row += shape.rows) {
-      shape.rows =
-          Reach(to / matrix_.columns % matrix_.rows + row, std::min(tallest, down.size - row));
+      const int64_t own_row = to / matrix_.columns % matrix_.rows + row;
+      shape.rows = Reach(own_row, std::min(tallest, down.size - row));
+      const auto cut = std::ranges::upper_bound(buffer_.cuts, own_row);
+      if (cut != buffer_.cuts.end()) shape.rows = std::min(shape.rows, *cut - own_row);
       for (int64_t column = 0; column < across.size; column += shape.columns) {
         shape.columns =
             Reach(to % matrix_.columns + column, std::min(widest, across.size - column));
@@ -125,8 +127,11 @@ class Tiler {
     const TileShape grid = Tile{.shape = matrix_, .block = block}.blocks();
     const TilePlace all = {buffer_.scales_offset, grid.columns * kWidth, kWidth};
     const int64_t row = element / matrix_.columns;
-    return all.At(row / matrix_.rows * grid.rows + row % matrix_.rows / block,
-                  element % matrix_.columns / block);
+    const int64_t own_row = row % matrix_.rows;
+    const int64_t part = std::ranges::upper_bound(buffer_.cuts, own_row) - buffer_.cuts.begin();
+    return all.At(
+        row / matrix_.rows * grid.rows * buffer_.scales_per_matrix + own_row / block + part,
+        element % matrix_.columns / block);
   }
 
   const TileSource& source_;

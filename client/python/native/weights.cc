@@ -70,6 +70,12 @@ void BindCommonOptions(nb::class_<Options>& options) {
       .def_rw("device", &Options::device)
       .def_rw("version", &Options::version)
       .def_rw("rank", &Options::rank)
+      .def(
+          "choose_dtype",
+          [](Options& self, std::string pattern, std::optional<DType> dtype) {
+            self.dtypes.push_back({std::move(pattern), dtype});
+          },
+          nb::arg("pattern"), nb::arg("dtype").none())
       .def("set_timeout",
            [](Options& self, double seconds) { self.timeout = absl::Seconds(seconds); });
 }
@@ -80,6 +86,7 @@ void BindOptions(nb::module_& module) {
   BindCommonOptions(publish);
   publish.def_rw("size", &PublishOptions::size)
       .def_rw("keep", &PublishOptions::keep)
+      .def_rw("per_rank", &PublishOptions::per_rank)
       .def_rw("run", &PublishOptions::run)
       .def_rw("metadata", &PublishOptions::metadata);
 
@@ -91,6 +98,7 @@ void BindOptions(nb::module_& module) {
   BindCommonOptions(fetch);
   fetch.def_rw("newer_than", &FetchOptions::newer_than)
       .def_rw("names", &FetchOptions::names)
+      .def_rw("ignore", &FetchOptions::ignore)
       .def_rw("quantize", &FetchOptions::quantize)
       .def_rw("group", &FetchOptions::group)
       .def_rw("refusal", &FetchOptions::refusal)

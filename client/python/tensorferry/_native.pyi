@@ -48,6 +48,10 @@ class DType(enum.Enum):
 
     float8_e5m2fnuz = 19
 
+    float8_e8m0fnu = 20
+
+    float4_e2m1fn_x2 = 21
+
 class Array:
     @staticmethod
     def of(arg: object, /) -> Array: ...
@@ -402,6 +406,8 @@ class PublishOptions:
     @rank.setter
     def rank(self, arg: int, /) -> None: ...
 
+    def choose_dtype(self, pattern: str, dtype: DType | None) -> None: ...
+
     def set_timeout(self, arg: float, /) -> None: ...
 
     @property
@@ -415,6 +421,12 @@ class PublishOptions:
 
     @keep.setter
     def keep(self, arg: int, /) -> None: ...
+
+    @property
+    def per_rank(self) -> list[str]: ...
+
+    @per_rank.setter
+    def per_rank(self, arg: Sequence[str], /) -> None: ...
 
     @property
     def run(self) -> str: ...
@@ -468,6 +480,8 @@ class FetchOptions:
     @rank.setter
     def rank(self, arg: int | None, /) -> None: ...
 
+    def choose_dtype(self, pattern: str, dtype: DType | None) -> None: ...
+
     def set_timeout(self, arg: float, /) -> None: ...
 
     @property
@@ -481,6 +495,12 @@ class FetchOptions:
 
     @names.setter
     def names(self, arg: Sequence[str], /) -> None: ...
+
+    @property
+    def ignore(self) -> list[str]: ...
+
+    @ignore.setter
+    def ignore(self, arg: Sequence[str], /) -> None: ...
 
     @property
     def quantize(self) -> Quantization: ...

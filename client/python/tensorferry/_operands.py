@@ -156,21 +156,41 @@ def _from_torch(tensor: Any, written: bool) -> _native.Array:
     torch = sys.modules["torch"]
     _torch_tensor, _torch_export = torch.Tensor, torch.utils.dlpack.to_dlpack
     tensor = _unwrap_torch(tensor)
+    kind = type(tensor)
+    try:
+        _check_is_dense(tensor, torch)
+        if tensor.is_conj() or tensor.is_neg():
+            if written:
+                raise InvalidArgument("it is a conjugate or negative view; write to its base")
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+        if tensor.numel() > 0 and _is_freed(tensor):
+            if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise InvalidArgument(
+                    f"it is a {kind.__name__}, a subclass with no memory of its own; give the "
+                    "plain tensors in it, or dequantize it"
+                )
+            raise InvalidArgument("its storage has been freed; give a tensor that has its memory")
+        capsule = _torch_export(tensor)
+    except InvalidArgument:
+        raise
+    except Exception as error:  # A subclass may raise anything, from any method.
+        raise InvalidArgument(
+            f"PyTorch cannot export this {kind.__name__} ({error}); give a plain, dense tensor"
+        ) from None
+    return _native.Array.of(capsule)
+
+
+def _check_is_dense(tensor: Any, torch: Any) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InvalidArgument("it is a lazy module's, and has no values yet; run the module once")
+    if tensor.is_meta:
+        raise InvalidArgument("it is on meta, and so has no values; materialize or load it first")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise InvalidArgument(f"it is on {tensor.device}; copy it to the CPU or a CUDA device")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise InvalidArgument("it is sparse, nested or quantized; give a plain, dense tensor")
-    if tensor.is_conj() or tensor.is_neg():
-        if written:
-            raise InvalidArgument("it is a conjugate or negative view; write to its base")
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.numel() > 0 and _is_freed(tensor):
-        raise InvalidArgument("its storage has been freed; give a tensor that has its memory")
-    try:
-        capsule = _torch_export(tensor)
-    except (BufferError, RuntimeError) as error:
-        raise InvalidArgument(f"PyTorch cannot export it ({error})") from None
-    return _native.Array.of(capsule)
+    if tensor.is_quantized:
+        raise InvalidArgument(f"it is quantized, as {tensor.dtype}; give its dequantize()")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise InvalidArgument("it is sparse or nested; give a plain, dense tensor")
 
 
 def _from_numpy(array: NDArray[Any], written: bool) -> _native.Array:

@@ -10,6 +10,7 @@ from typing import Any
 from tensorferry import _arguments, _native, _state_dict
 from tensorferry._arguments import DTypeLike, Seconds, integer, refusal, text
 from tensorferry._dtensor import Places
+from tensorferry._fetched_tensor import FetchedTensor
 from tensorferry.errors import InvalidArgument
 from tensorferry.group import Group
 from tensorferry.layouts import Layout
@@ -59,16 +60,23 @@ class Fetched:
         self.serial: int = info.serial
         """Give it as `newer_than` to wait for the next version."""
         self.metadata: Any = info.metadata
+        self.run: str = info.run
+        """The run that published it."""
         self.bytes_received: int = fetched.bytes_received
         """From other daemons, for this call."""
         self._into = into
         self._tensors: dict[str, Tensor] | None = None
         if into is None:
-            self._tensors = {name: Tensor(view, is_local) for name, view in fetched.tensors()}
+            self._tensors = {
+                name: FetchedTensor(view, is_local) for name, view in fetched.tensors()
+            }
 
     @property
     def tensors(self) -> Mapping[str, Any]:
-        """`into`, or else a `Tensor` for each name. On the CPU those are shared, and read-only."""
+        """`into`, or else a `Tensor` for each name, which `load_state_dict` takes too.
+
+        On the CPU those are shared, and read-only.
+        """
         if self._into is not None:
             return self._into
         if self._tensors is None:
@@ -111,6 +119,7 @@ class WeightSync:
         run: str | None = None,
         metadata: Any = None,
         timeout: Seconds = 600.0,
+        per_rank: Iterable[str] = (),
     ) -> Task[None]:
         """Copies this rank's part of a version into the daemon, and returns.
 
@@ -118,21 +127,26 @@ class WeightSync:
         waited for.
 
         Args:
-            state_dict: Each value is a DTensor, a `Shard`, or a whole tensor.
+            state_dict: Each value is a DTensor, a ShardedTensor, a `Shard`, or a whole tensor.
             version: A label, such as the step. Versions are ordered by their commits.
             layout: If given, `state_dict` has this layout's buffers for the rank.
-            dtype: Casts the floating-point tensors, except for FP8, as they are copied.
+            dtype: Casts the floating-point tensors of two or more dimensions as they are copied,
+                except for FP8 and its scales. Or a dict from patterns of names to dtypes, or to
+                None for no cast. The last that matches counts, and "*" is as a plain dtype.
             device: Where that copy is made. From a GPU, the daemon takes it on to the host.
             keep: How many versions stay.
             run: Only shards of one run combine, and a new run fences the earlier ones.
             metadata: For readers: anything that JSON can hold.
             timeout: For the other ranks.
+            per_rank: Patterns of the tensors that may differ between ranks, such as BatchNorm's
+                statistics. Readers get the lowest rank's. In a pattern, * stands for any text.
         """
         options = _native.PublishOptions()
         _set_common(options, layout, dtype, device, timeout)
         options.version = integer("version", version, bits=64)
         options.rank, options.size = integer("rank", rank), integer("size", size)
         options.keep = integer("keep", keep)
+        options.per_rank = _patterns("per_rank", per_rank)
         options.run = "" if run is None else text("run", run)
         options.metadata = "" if metadata is None else _as_json(metadata)
         state = _state_dict.convert("state_dict", state_dict, self._places, written=False)
@@ -153,6 +167,7 @@ class WeightSync:
         quantize: str | None = None,
         group: Group | None = None,
         timeout: Seconds = 600.0,
+        ignore: Iterable[str] = (),
     ) -> Fetched:
         """Gets the newest version, once this node has a whole and verified copy of it.
 
@@ -164,17 +179,21 @@ class WeightSync:
             names: Only these tensors.
             into: A state dict as `publish` takes, to fill in place. After an error it is unchanged.
             layout: The tensors are this layout's buffers for `rank`, by default the group's.
-            dtype: Of the floating-point results. Default: as published.
+                Without `names`, it must have a place for every published tensor.
+            dtype: Of the floating-point results, as in `publish`. Default: as published.
             device: Of the results. Default: "cpu".
             quantize: "fp8_block" converts the linear weights, and adds a NAME_scale_inv for each
-                block of 128 by 128. "fp8" adds a NAME_scale for each matrix.
+                block of 128 by 128. "fp8" adds a NAME_scale for each matrix, or for each part of
+                one that vLLM fuses.
             group: All its ranks make this call, and get the same version, or all an error.
             timeout: For a version to come.
+            ignore: Patterns of the tensors to leave out: those that `layout` or `into` has no
+                place for, or with neither, any. In a pattern, * stands for any text.
         """
         try:
             name = text("model", model)
             options = _fetch_options(
-                version, newer_than, names, layout, rank, dtype, device, quantize, timeout
+                version, newer_than, names, layout, rank, dtype, device, quantize, timeout, ignore
             )
             self._set_into(options, into)
         except InvalidArgument as error:  # The group's other ranks must hear of it.
@@ -197,13 +216,14 @@ class WeightSync:
         quantize: str | None = None,
         group: Group | None = None,
         timeout: Seconds = 600.0,
+        ignore: Iterable[str] = (),
     ) -> Task[None]:
         """Brings to this node, in the background, what `fetch` with these arguments would get.
 
         It writes nothing to `into`, and waits for no other rank.
         """
         options = _fetch_options(
-            version, newer_than, names, layout, rank, dtype, device, quantize, timeout
+            version, newer_than, names, layout, rank, dtype, device, quantize, timeout, ignore
         )
         self._set_into(options, into)
         options.group = _seat_of(group)
@@ -235,7 +255,12 @@ def _set_common(
         if not isinstance(layout, Layout):
             raise refusal("layout", layout, "give what tensorferry.layout returns")
         options.layout = layout._layout
-    if dtype is not None:
+    if isinstance(dtype, Mapping):
+        # Wherever "*" stands, it is the default for the rest.
+        for pattern, choice in sorted(dtype.items(), key=lambda item: item[0] != "*"):
+            chosen = None if choice is None else _arguments.dtype(choice)
+            options.choose_dtype(text("a key of dtype", pattern), chosen)
+    elif dtype is not None:
         options.dtype = _arguments.dtype(dtype)
     options.device = _arguments.device(device or "cpu")
     options.set_timeout(_arguments.seconds("timeout", timeout))
@@ -251,8 +276,10 @@ def _fetch_options(
     device: str | None,
     quantize: str | None,
     timeout: Seconds,
+    ignore: Iterable[str],
 ) -> _native.FetchOptions:
     options = _native.FetchOptions()
+    options.ignore = _patterns("ignore", ignore)
     _set_common(options, layout, dtype, device, timeout)
     if version is not None:
         options.version = integer("version", version, bits=64)
@@ -269,6 +296,12 @@ def _fetch_options(
         raise refusal("quantize", quantize, 'give "fp8", "fp8_block" or None')
     options.quantize = _QUANTIZATIONS[quantize]
     return options
+
+
+def _patterns(name: str, patterns: Iterable[str] | None) -> list[str]:
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable | None):
+        raise refusal(name, patterns, "give a list of patterns, in which * stands for any text")
+    return [text(f"a pattern of {name}", pattern) for pattern in patterns or ()]
 
 
 def _seat_of(group: Group | None) -> _native.Group | None:

@@ -96,7 +96,7 @@ TEST_P(WeightsTest, VersionsArePrefetchedListedAndDropped) {
   const Tensor masters = Upload<float>(client_, {1, 2.5}, DType::kFloat32);
   for (const int version : {5, 6, 7}) {
     const PublishOptions options = {
-        .version = version, .dtype = DType::kBFloat16, .metadata = "note"};
+        .version = version, .metadata = "note", .dtypes = {{"w", DType::kBFloat16}}};
     Must(Must(client_.Publish(model_, {{"w", masters}}, options)).Wait());
   }
   const DeviceClient reader = On(1);

@@ -84,7 +84,8 @@ TEST_F(StreamTest, AStateDictOfAnyStridesAndDevicesIsCastOnItsWay) {
   for (const std::string& device : {std::string("cpu"), client_.device()}) {
     const StateDict state = {
         {"a", masters}, {"h", Array{&on_host, DType::kFloat32}}, {"t", columns}};
-    Must(Must(client_.Publish(model, state, {.dtype = DType::kBFloat16, .device = device})).Wait());
+    const PublishOptions options = {.device = device, .dtypes = {{"**", DType::kBFloat16}}};
+    Must(Must(client_.Publish(model, state, options)).Wait());
     const Array first = gpu_.Own<uint16_t>({0, 0, 0, 0}, DType::kBFloat16);
     Array second = gpu_.Own<float>({0, 0, 0, 0}, DType::kFloat32);
     second.shape = {2, 2};

@@ -182,6 +182,7 @@ def test_deltas_are_exact_and_small(cluster, reader, model, dtype, options):
         publish(trainers, model, state, version, axis=1)
         got = reader.fetch(model, **options)
         cast = {name: tensor.to(options.get("dtype", dtype)) for name, tensor in state.items()}
+        cast["q_proj.bias"] = state["q_proj.bias"]
         assert_same(as_torch(got), in_fp8(state) if "quantize" in options else cast)
         return got.bytes_received
 

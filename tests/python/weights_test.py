@@ -75,7 +75,7 @@ def test_the_trainer_may_change_its_weights_as_soon_as_publish_returns(trainer, 
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
 def test_masters_are_cast_when_published_or_fetched(trainer, reader, model, narrow):
-    state = {"w": torch.randn(300, 70).T, "d": torch.randn(5).double(), "step": torch.tensor(9)}
+    state = {"w": torch.randn(300, 70).T, "d": torch.randn(5, 1).double(), "step": torch.tensor(9)}
     cast = state | {"w": state["w"].to(narrow), "d": state["d"].to(narrow)}
     publish([trainer], model, state, 1, dtype=narrow)
     wide = reader.fetch(model, dtype="float32")

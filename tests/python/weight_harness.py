@@ -74,3 +74,15 @@ def quantized(name, weight, kind="fp8_block"):
     if kind == "fp8_block":
         return {name: codes, name + "_scale_inv": scales}
     return {name: codes, name + "_scale": scales[..., 0, 0]}
+
+
+def quantized_in_parts(name, weight, rows):
+    """As vLLM loads a fused matrix, or a stack of them: with a scale for each run of `rows`."""
+    parts = [quantized(name, part, "fp8") for part in weight.split(rows, -2)]
+    scales = torch.stack([part[name + "_scale"] for part in parts], -1)
+    codes = torch.cat([part[name].view(torch.uint8) for part in parts], -2)
+    is_one_per_expert = weight.dim() == 3 and len(parts) == 1
+    return {
+        name: codes.view(torch.float8_e4m3fn),
+        name + "_scale": scales[:, 0] if is_one_per_expert else scales,
+    }

@@ -13,7 +13,7 @@ import tensorferry as ferry
 from harness import connect, output_of, started
 from models import CONFIGS, reshard, run_ferry, tiny_model, weights_of
 from sharded_forward import largest_error
-from weight_harness import as_torch, assert_same, publish, quantized
+from weight_harness import as_torch, assert_same, publish, quantized, quantized_in_parts
 
 
 def fetch_all(client, model, layout, **options):
@@ -53,9 +53,14 @@ def test_only_a_presets_linear_weights_become_fp8(trainer, reader, model, family
     vllm = ferry.layout(whole.config, "vllm", tp=2)
     converted = fetch_all(reader, model, vllm, quantize=kind)
     linear = ("_proj.weight", "c_attn.weight", "c_fc.weight", "w13_weight", "w2_weight")
-    for actual, expected in zip(converted, fetch_all(reader, model, vllm), strict=True):
+    for rank, expected in enumerate(fetch_all(reader, model, vllm)):
+        actual, pieces = converted[rank], vllm.pieces(rank)
         for name in [name for name in expected if name.endswith(linear)]:
-            expected |= quantized(name, expected[name], kind)
+            if kind == "fp8":
+                rows = [p.shape[-1 if p.transposed else -2] for p in pieces if p.buffer == name]
+                expected |= quantized_in_parts(name, expected[name], rows)
+            else:
+                expected |= quantized(name, expected[name])
         assert_same(actual, expected)
 
 

@@ -12,16 +12,20 @@ using Part = ReduceKernel::Part;
 constexpr int64_t kStepBytes = 16 * kMiB;
 constexpr int64_t kLargestPartBytes = 2 * kMiB;
 
-// A partial has the tensors' dtype, unless rounding to that would spoil the result: FP8 is too
-// coarse, and a float16 sum may overflow where the average does not.
-DType PartialDType(const Collective& collective) {
-  const bool widen = IsFloat8(collective.dtype) || (collective.dtype == DType::kFloat16 &&
-                                                    collective.reduction == Reduction::kAvg);
-  return widen ? DType::kFloat32 : collective.dtype;
+// A partial travels in the tensors' dtype, unless that could spoil a result that fits. A node's sum
+// or product may leave the range of float16 or FP8 where the total does not, and so travels as
+// float32. bfloat16 has that range already. An extreme, or a lone rank's input, is exact as it is.
+DType PartialDType(const HostRound& round) {
+  const Collective& collective = round.collective;
+  const bool has_short_range = IsFloat8(collective.dtype) || collective.dtype == DType::kFloat16;
+  const bool is_exact = collective.reduction == Reduction::kMin ||
+                        collective.reduction == Reduction::kMax ||
+                        round.placement.size == round.placement.node_count();
+  return has_short_range && !is_exact ? DType::kFloat32 : collective.dtype;
 }
 
 ReduceKernel IntoPartials(const HostRound& round) {
-  return {{round.collective.reduction, round.collective.dtype, PartialDType(round.collective)}};
+  return {{round.collective.reduction, round.collective.dtype, PartialDType(round)}};
 }
 
 ReduceKernel IntoResults(const HostRound& round, DType from) {
@@ -37,7 +41,7 @@ int64_t CountOf(const HostRound& round, int input) {
 // The elements that a part may have in a step with `part_count` of them.
 int64_t LongestPart(const HostRound& round, int64_t part_count) {
   const int64_t bytes = std::min(kLargestPartBytes, kStepBytes / part_count);
-  return std::max<int64_t>(1, bytes / SizeOf(PartialDType(round.collective)));
+  return std::max<int64_t>(1, bytes / SizeOf(PartialDType(round)));
 }
 
 // Up to `longest` elements from `begin` of each local rank's input number `input`, bound for the
@@ -60,7 +64,7 @@ Part Cut(const HostRound& round, int input, absl::Span<const RankBuffers> receiv
 // destinations. `parts` is by node.
 absl::Status ReduceAtOwners(const HostRound& round, const std::vector<std::vector<Part>>& parts) {
   const Placement& placement = round.placement;
-  const DType dtype = PartialDType(round.collective);
+  const DType dtype = PartialDType(round);
   const bool input_is_partial = round.buffers.size() == 1 && dtype == round.collective.dtype;
   ReduceKernel within = IntoPartials(round);
   ReduceKernel across = IntoResults(round, dtype);
@@ -98,7 +102,7 @@ Kernel ReduceLocally(const HostRound& round) {
 
 // Every node gets all partials, and combines them itself.
 absl::Status ReduceInLogSteps(const HostRound& round) {
-  const DType dtype = PartialDType(round.collective);
+  const DType dtype = PartialDType(round);
   const Part whole = Cut(round, 0, round.buffers, 0, kMaxElements);
   const auto make_partial = [&](std::byte* partial) {
     ReduceKernel within = IntoPartials(round);
@@ -149,7 +153,7 @@ absl::Status ReduceOneWindow(const HostRound& round, int64_t begin, int64_t shar
 absl::Status ReduceAcrossNodes(const HostRound& round) {
   const int node_count = round.placement.node_count();
   const int64_t count = CountOf(round, 0);
-  if (count * SizeOf(PartialDType(round.collective)) <= kSmallPayloadBytes / node_count) {
+  if (count * SizeOf(PartialDType(round)) <= kSmallPayloadBytes / node_count) {
     return ReduceInLogSteps(round);
   }
   const int64_t share =

@@ -191,6 +191,40 @@ def test_a_float16_average_survives_a_sum_that_overflows(job):
     assert (xs[0] == 60000).all()
 
 
+@pytest.mark.parametrize("nodes", [[0, 0, 1, 1], [0, 0, 0, 1], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize("count", [3, 20_001, 700_001])
+def test_a_narrow_result_that_fits_does_not_depend_on_the_nodes(cluster, nodes, count):
+    trials = [
+        (torch.float16, "sum", [40000, 40000, -40000, -39008]),
+        (torch.float16, "avg", [40000, 40000, -40000, -39008]),
+        (torch.float16, "prod", [512, 512, 2**-12, 3]),
+        (torch.float16, "prod", [2**-14, 2**-14, 4096, 4096]),
+        (torch.float16, "max", [1, -60000, 60000, 2]),
+        (torch.float8_e4m3fn, "sum", [384, 384, -448, -256]),
+        (torch.float8_e5m2, "prod", [512, 512, 2**-12, 3]),
+        (torch.float8_e5m2, "min", [1, -torch.inf, 3, 2]),
+    ]
+    oracles = {"sum": torch.sum, "avg": torch.mean, "prod": torch.prod}
+    oracles |= {"min": torch.min, "max": torch.max}
+
+    def check(group):
+        results = []
+        for dtype, op, values in trials:
+            x = torch.full([count], float(values[group.rank])).to(dtype)
+            everywhere, at_root, part = x.clone(), x.clone(), torch.empty_like(x)
+            group.all_reduce(everywhere, op)
+            group.reduce(at_root, 0, op)
+            group.reduce_scatter(part, [x] * group.size, op)
+            exact = oracles[op](torch.tensor(values[: group.size], dtype=torch.float64))
+            expected = exact.expand(count).to(dtype)
+            outputs = [everywhere, part] + [at_root] * (group.rank == 0)
+            results += [(dtype, op) for output in outputs if not same_bits(output, expected)]
+        return results
+
+    with Job(cluster, nodes) as job:
+        assert job.run(check) == [[]] * len(nodes)
+
+
 def test_calls_in_flight_on_one_array_run_in_order(job):
     def triple_often(group):
         x, other = np.ones(3, np.int64), [np.array([i]) for i in range(100)]

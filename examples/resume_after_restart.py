@@ -5,6 +5,7 @@
 Nothing is written to a disk: the weights wait in the daemon, which outlives the job.
 """
 
+import contextlib
 import os
 import signal
 
@@ -24,8 +25,7 @@ torch.nn.init.zeros_(model.weight)
 
 # With `group`, all ranks get the same version.
 last_step = 0
-is_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
-if is_restart:
+with contextlib.suppress(ferry.NotFound):
     last_step = client.fetch("resume", into=model.state_dict(), group=ranks).version
     if rank == 0:
         print("resuming after step", last_step, flush=True)
@@ -33,7 +33,7 @@ if is_restart:
 replica = DistributedDataParallel(model)
 optimizer = torch.optim.SGD(replica.parameters(), lr=0.02)  # It has no state to publish.
 for step in range(last_step + 1, 41):
-    if step == 26 and rank == size - 1 and not is_restart:
+    if step == 26 and rank == size - 1 and last_step == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     x = torch.randn(64, 3, generator=torch.Generator().manual_seed(step * size + rank))
     y = x @ torch.tensor([[1.0], [2.0], [3.0]])

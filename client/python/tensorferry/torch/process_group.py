@@ -51,7 +51,9 @@ class ProcessGroupFerry(dist.ProcessGroup):
         self._collectives, self._messages = Backlog(), Backlog()
         self._placeholder = _register_placeholder(self)
         self._client: Client | None
-        self._client, self._group = rendezvous.join(options.store, rank, size, self._timeout)
+        self._client, self._group, self.ferry_group_name = rendezvous.join(
+            options.store, rank, size, self._timeout
+        )
 
     # Collectives.
 

@@ -1,4 +1,16 @@
-"""From PyTorch's store to a seat in a group."""
+"""From PyTorch's store to a seat in a group.
+
+The store outlives a restart of the workers, and a destroyed group of the same name, so it may hold
+the keys of attempts that stopped at any point. The ranks therefore meet in numbered rounds:
+
+- Rank 0 voids the last round unless that has a result, and opens the next.
+- The others report only in a round that is open and has no result. If a dead rank 0 opened it, the
+  live one voids it, and they go on to the next.
+- Rank 0 reads its own round's reports, and writes the result.
+
+So rank 0 reads only reports that were written after it began, and the others accept only a result
+that was written after they began.
+"""
 
 import contextlib
 import json
@@ -8,7 +20,7 @@ import time
 import uuid
 import weakref
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -23,13 +35,19 @@ _connecting = threading.Lock()
 _clients: weakref.WeakValueDictionary[str, Client] = weakref.WeakValueDictionary()
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Client, Group]:
-    """The groups of a process share the client, for as long as one of them holds it."""
-    # The store outlives a restart of the workers, and a destroyed group of the same name.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    generation = store.add(f"ferry/{attempt}/generation/{rank}", 1)
-    store = dist.PrefixStore(f"ferry/{attempt}/{generation}", store)
+class _Result(NamedTuple):
+    round_number: int
+    group_name: str
+    obstacle: str | None
+    """Why the ranks cannot meet."""
 
+
+def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Client, Group, str]:
+    """Also returns the group's name, which no other has had.
+
+    The groups of a process share the client, for as long as one of them holds it.
+    """
+    store = dist.PrefixStore("ferry", store)
     try:
         client = _shared_client()
         report = _locate(client)
@@ -39,7 +57,7 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[C
         raise
     name = _agree_on_name(store, rank, size, report, timeout)
     backend = os.environ.get("FERRY_BACKEND") or "auto"
-    return client, client.group(name, rank, size, backend, timeout)
+    return client, client.group(name, rank, size, backend, timeout), name
 
 
 def _shared_client() -> Client:
@@ -70,22 +88,53 @@ def _agree_on_name(
     store: dist.Store, rank: int, size: int, report: dict[str, str], timeout: timedelta
 ) -> str:
     """Returns a name that no other job has, or raises on all ranks why they cannot meet."""
-    store.set(f"report/{rank}", json.dumps(report))
     if rank == 0:
-        keys = [f"report/{other}" for other in range(size)]
-        store.wait(keys, timeout)
-        obstacle = _find_obstacle([json.loads(store.get(key)) for key in keys])
-        store.set("verdict", json.dumps([f"torch-{uuid.uuid4().hex}", obstacle]))
-    store.wait(["verdict"], timeout)
-    name, obstacle = json.loads(store.get("verdict"))
+        number, name, obstacle = _lead(store, size, report, timeout)
+    else:
+        number, name, obstacle = _follow(store, rank, report, timeout)
     if obstacle is None:
-        return str(name)
+        return name
     # Rank 0 may host the store, which must last until all have read why.
     with contextlib.suppress(dist.DistError):
-        store.set(f"told/{rank}", "")
+        store.set(f"{number}/told/{rank}", "")
         if rank == 0:
-            store.wait([f"told/{other}" for other in range(size)], timedelta(seconds=5))
+            store.wait([f"{number}/told/{other}" for other in range(size)], timedelta(seconds=5))
     raise Unavailable(obstacle)
+
+
+def _lead(store: dist.Store, size: int, report: dict[str, str], timeout: timedelta) -> _Result:
+    last = _last_round(store)
+    if last > 0 and not store.check([f"{last}/result"]):
+        store.set(f"{last}/result", json.dumps(None))
+    number = last + 1
+    store.set(f"{number}/open", "")
+    store.set(f"{number}/report/0", json.dumps(report))
+    keys = [f"{number}/report/{rank}" for rank in range(size)]
+    store.wait(keys, timeout)
+    obstacle = _find_obstacle([json.loads(store.get(key)) for key in keys])
+    result = _Result(number, f"torch-{uuid.uuid4().hex}", obstacle)
+    store.set(f"{number}/result", json.dumps(result))
+    return result
+
+
+def _follow(store: dist.Store, rank: int, report: dict[str, str], timeout: timedelta) -> _Result:
+    number = max(_last_round(store), 1)
+    while True:
+        store.wait([f"{number}/open"], timeout)
+        if not store.check([f"{number}/result"]):
+            store.set(f"{number}/report/{rank}", json.dumps(report))
+            store.wait([f"{number}/result"], timeout)
+            if (result := json.loads(store.get(f"{number}/result"))) is not None:
+                return _Result(*result)
+        number += 1
+
+
+def _last_round(store: dist.Store) -> int:
+    """0 if none has been opened."""
+    number = 0
+    while store.check([f"{number + 1}/open"]):
+        number += 1
+    return number
 
 
 def _find_obstacle(reports: list[dict[str, Any]]) -> str | None:

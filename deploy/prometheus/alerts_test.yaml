@@ -5,6 +5,8 @@ tests:
     input_series:
       - {series: 'up{job="tensorferry", instance="bad"}', values: 0x40}
       - {series: 'up{job="tensorferry", instance="good"}', values: 1x39 0}
+      # A pod that finishes misses a scrape, and is then dropped from the targets.
+      - {series: 'up{job="tensorferry", instance="finished"}', values: 1x36 0 stale}
       - {series: 'ferry_coordinator_up{instance="bad"}', values: 0x40}
       - {series: 'ferry_coordinator_up{instance="good"}', values: 1x39 0}
       - {series: 'ferry_gpu_failed{instance="bad"}', values: 1x40}

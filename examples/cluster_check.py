@@ -5,6 +5,7 @@ Start one on each node, with RANK and WORLD_SIZE set, and FERRY_ADDRESS naming t
 
 import os
 import sys
+import uuid
 
 import numpy as np
 
@@ -20,10 +21,15 @@ def main(rank: int, size: int) -> None:
         if not (total == size * (size + 1) // 2).all():
             sys.exit(f"rank {rank}: all_reduce is wrong")
 
+        # No launcher names this job, so rank 0 does.
+        nonce = np.frombuffer(uuid.uuid4().bytes, np.uint8).copy()
+        group.broadcast(nonce, 0)
+        run = nonce.tobytes().hex()
+
         # Each rank publishes its rows, and fetches everyone's.
         whole = np.arange(size * ROWS * COLUMNS, dtype=np.int64).reshape(-1, COLUMNS)
         own = ferry.Shard(whole[rank * ROWS : (rank + 1) * ROWS], whole.shape, (rank * ROWS, 0))
-        client.publish("cluster-check", {"w": own}, version=1, rank=rank, size=size).wait()
+        client.publish("cluster-check", {"w": own}, version=1, rank=rank, size=size, run=run).wait()
         fetched = np.zeros_like(whole)
         with client.fetch("cluster-check", into={"w": fetched}, group=group) as got:
             received = got.bytes_received

@@ -44,8 +44,8 @@ absl::StatusOr<ConnectionPtr> ConnectTo(const std::string& address, const Connec
   *request.mutable_idle_limit() = ToProto(options.idle_limit);
   request.set_end_with_stream(true);
   request.set_even_if_draining(options.even_if_draining);
-  absl::StatusOr<ConnectionPtr> connection =
-      internal::Connection::Open(std::move(channel), request, options.current_stream);
+  absl::StatusOr<ConnectionPtr> connection = internal::Connection::Open(
+      std::move(channel), request, {options.current_stream, options.free_gpu_cache});
   if (!socket.empty() && absl::IsUnavailable(connection.status())) {
     FERRY_RETURN_IF_ERROR(internal::FindRefusal(socket));
   }
@@ -122,9 +122,26 @@ Client::Client(ConnectionPtr connection)
       stager_(std::make_shared<internal::Stager>(connection_)),
       weights_(std::make_shared<internal::WeightSync>(stager_)) {}
 
-void Client::Close() const { connection_->Close(/*has_finished=*/true); }
+const absl::Status& Client::Close() const {
+  thread_local absl::Status failure;
+  failure = absl::OkStatus();
+  if (!connection_->CheckProcess().ok()) return failure;
+  connection_->publishes().AwaitPromptOutcomes();
+  connection_->Close(/*has_finished=*/true);
+  return failure = connection_->publishes().Print();
+}
 
-void Client::Abort() const { connection_->Close(/*has_finished=*/false); }
+void Client::Abort() const {
+  if (!connection_->CheckProcess().ok()) return;
+  connection_->Close(/*has_finished=*/false);
+  connection_->publishes().Print().IgnoreError();
+}
+
+absl::Status Client::CheckPublishes() const {
+  if (!connection_->CheckProcess().ok()) return absl::OkStatus();  // They are the parent's.
+  connection_->publishes().AwaitPromptOutcomes();
+  return connection_->publishes().Take();
+}
 
 bool Client::is_local() const { return connection_->mapper() != nullptr; }
 

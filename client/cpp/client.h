@@ -70,6 +70,10 @@ struct ConnectOptions {
 
   // For HOST:PORT. Each that is empty: $FERRY_TLS_CA, $FERRY_TLS_CERT or $FERRY_TLS_KEY.
   TlsFiles tls;
+
+  // Optional. Gives the GPU memory that the program's allocator caches back to the driver, and says
+  // whether there may have been any. An allocation on a full GPU calls it, and is tried once more.
+  std::function<bool()> free_gpu_cache;
 };
 
 struct TensorOptions {
@@ -103,10 +107,13 @@ class Client {
  public:
   static absl::StatusOr<Client> Connect(const ConnectOptions& options = {});
 
-  // Fails its tasks, leaves its groups and frees its tensors. Mappings stay valid.
-  void Close() const;
+  // Fails its tasks, leaves its groups and frees its tensors. Mappings stay valid. It returns what
+  // CheckPublishes() would, and prints that too, so the result may be ignored. The reference lasts
+  // until this thread's next Close().
+  const absl::Status& Close() const;
 
-  // The same, for a program that has failed: its pending shards then join no later launch's.
+  // The same, for a program that has failed. It waits for no publish, and the daemon takes it for
+  // a death: the client's pending shards join no later attempt's.
   void Abort() const;
 
   // Whether tensors can be mapped.
@@ -172,9 +179,14 @@ class Client {
                                   const GroupOptions& options = {}) const;
 
   // Copies this rank's part of a version into the daemon, and returns. The task ends when the
-  // version has committed, which takes all ranks. It need not be waited for.
+  // version has committed, which takes all ranks. It need not be waited for: if it fails unheard,
+  // the next Publish() returns that error and publishes nothing, or else Close() does.
   absl::StatusOr<Task> Publish(const std::string& model, const StateDict& state,
                                const PublishOptions& options) const;
+
+  // Returns, once, the error of publishes that have failed with nobody waiting. It first waits
+  // briefly for the outcomes of recent ones, but not for ranks that have yet to publish.
+  absl::Status CheckPublishes() const;
 
   // Blocks until this node has a whole and verified copy of a version, in the layout wanted.
   absl::StatusOr<Fetched> Fetch(const std::string& model, const FetchOptions& options = {}) const;

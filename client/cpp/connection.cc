@@ -2,11 +2,28 @@
 
 #include <pthread.h>
 
+#include "absl/strings/match.h"
 #include "client/cpp/ring_stream.h"
 #include "core/text.h"
 #include "core/wire.h"
 
 namespace ferry::internal {
+namespace {
+
+// The calls that may allocate on a GPU, and change nothing if that fails. A collective is not among
+// them, because its refusal reaches the other ranks.
+bool MayAllocateOnGpu(const v1::Call& call) {
+  return call.has_open_gpu() || call.has_allocate() || call.has_reserve_shard() ||
+         call.has_move_to_device() || call.has_move() ||
+         (call.has_slice_intervals() && !call.slice_intervals().has_destination());
+}
+
+// The daemon names the device that is full.
+bool IsGpuFull(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), "cuda:");
+}
+
+}  // namespace
 
 pid_t CurrentProcess() {
   static pid_t current = [] {
@@ -18,7 +35,7 @@ pid_t CurrentProcess() {
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
                                                              const v1::ConnectRequest& request,
-                                                             Gpus::CurrentStream current_stream) {
+                                                             Gpus::Hooks gpu_hooks) {
   FERRY_ASSIGN_OR_RETURN(const v1::ConnectResponse response, channel.Connect(request));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration idle_limit, FromProto(response.idle_limit()));
   std::unique_ptr<ArenaMapper> mapper;
@@ -30,12 +47,11 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
     FERRY_ASSIGN_OR_RETURN(stream, OpenRingStream(channel.socket_path(), response.secret()));
   }
   // A forked child leaks it, since closing would end the parent's client.
-  std::shared_ptr<Connection> connection(
-      new Connection(std::move(channel), std::move(mapper), std::move(stream),
-                     std::move(current_stream)),
-      [](Connection* open) {
-        if (open->CheckProcess().ok()) delete open;
-      });
+  std::shared_ptr<Connection> connection(new Connection(std::move(channel), std::move(mapper),
+                                                        std::move(stream), std::move(gpu_hooks)),
+                                         [](Connection* open) {
+                                           if (open->CheckProcess().ok()) delete open;
+                                         });
   connection->reader_ = std::thread(&Connection::ReadResults, connection.get());
   if (connection->mapper_ == nullptr) {
     connection->renewer_ = std::thread(&Connection::RenewEvery, connection.get(), idle_limit / 4);
@@ -44,12 +60,18 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
 }
 
 Connection::Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
-                       std::unique_ptr<CallStream> stream, Gpus::CurrentStream current_stream)
+                       std::unique_ptr<CallStream> stream, Gpus::Hooks gpu_hooks)
     : channel_(std::move(channel)),
       mapper_(std::move(mapper)),
       stream_(std::move(stream)),
       gpus_([this](v1::Call call) { return Call(std::move(call)); }, mapper_ != nullptr,
-            std::move(current_stream)) {}
+            std::move(gpu_hooks)) {}
+
+Connection::~Connection() {
+  publishes_.AwaitPromptOutcomes();
+  Close(/*has_finished=*/false);
+  publishes_.Print().IgnoreError();
+}
 
 absl::Status Connection::CheckProcess() const {
   if (CurrentProcess() == process_) return absl::OkStatus();
@@ -62,6 +84,13 @@ absl::Status Connection::CheckProcess() const {
 absl::Status Connection::AwaitClaims(const Array& array, absl::Duration timeout) {
   FERRY_RETURN_IF_ERROR(CheckProcess());
   return claims_.Await(array, channel_.interrupter(), timeout);
+}
+
+absl::StatusOr<v1::Result> Connection::Call(v1::Call call) {
+  if (!gpus_.can_free_cache() || !MayAllocateOnGpu(call)) return Await(Start(std::move(call)));
+  absl::StatusOr<v1::Result> result = Await(Start(call));
+  if (IsGpuFull(result.status()) && gpus_.FreeCache()) return Await(Start(std::move(call)));
+  return result;
 }
 
 PendingResult Connection::Start(v1::Call call) {
@@ -134,6 +163,7 @@ void Connection::Close(bool has_finished) {
   std::call_once(close_once_, [&] {
     late_errors_.Await(std::nullopt);
     gpus_.Close();
+    publishes_.OnClosing();
     {
       const std::lock_guard lock(mutex_);
       ended_.Update(absl::UnavailableError("this client has been closed"));

@@ -16,6 +16,7 @@
 #include "client/cpp/claims.h"
 #include "client/cpp/gpus.h"
 #include "client/cpp/late_errors.h"
+#include "client/cpp/publish_watch.h"
 #include "client/cpp/worker.h"
 #include "core/status.h"
 
@@ -34,8 +35,8 @@ class Connection {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Open(Channel channel,
                                                           const v1::ConnectRequest& request,
-                                                          Gpus::CurrentStream current_stream);
-  ~Connection() { Close(/*has_finished=*/false); }
+                                                          Gpus::Hooks gpu_hooks);
+  ~Connection();
 
   // An error in a forked child, which has neither gRPC's threads nor ours.
   absl::Status CheckProcess() const;
@@ -49,11 +50,14 @@ class Connection {
   Claims& claims() { return claims_; }
   Gpus& gpus() { return gpus_; }
   LateErrors& late_errors() { return late_errors_; }
+  PublishWatch& publishes() { return publishes_; }
 
   // Waits for the earlier ops that are to write `array` from a staging buffer.
   absl::Status AwaitClaims(const Array& array, absl::Duration timeout);
 
-  absl::StatusOr<v1::Result> Call(v1::Call call) { return Await(Start(std::move(call))); }
+  // If a GPU is too full for the call, the program frees its cached memory, and the call is made
+  // once more.
+  absl::StatusOr<v1::Result> Call(v1::Call call);
   PendingResult Start(v1::Call call);
 
   // If the wait is interrupted, the call is cancelled.
@@ -86,7 +90,7 @@ class Connection {
 
  private:
   Connection(Channel channel, std::unique_ptr<ArenaMapper> mapper,
-             std::unique_ptr<CallStream> stream, Gpus::CurrentStream current_stream);
+             std::unique_ptr<CallStream> stream, Gpus::Hooks gpu_hooks);
 
   void Write(v1::Call call);
   void Write(const v1::SubmitRequest& request);
@@ -113,6 +117,7 @@ class Connection {
   Claims claims_;
   Gpus gpus_;
   LateErrors late_errors_;
+  PublishWatch publishes_;
   Worker worker_;
   std::once_flag close_once_;
   std::thread reader_;

@@ -72,7 +72,7 @@ absl::StatusOr<cuda::Gpu*> Gpus::Find(const std::string& daemon_name) {
 
 absl::StatusOr<std::unique_ptr<cuda::Stream>> Gpus::CallersStream(cuda::Gpu& gpu) const {
   std::unique_ptr<cuda::Stream> stream =
-      gpu.BorrowStream(current_stream_ ? current_stream_(gpu.info().ordinal) : nullptr);
+      gpu.BorrowStream(hooks_.current_stream ? hooks_.current_stream(gpu.info().ordinal) : nullptr);
   FERRY_ASSIGN_OR_RETURN(const bool capturing, stream->IsCapturing());
   if (!capturing) return stream;
   return InvalidArgument(

@@ -32,10 +32,15 @@ struct Lane {
 class Gpus {
  public:
   using Caller = std::function<absl::StatusOr<v1::Result>(v1::Call)>;
-  using CurrentStream = std::function<void*(int gpu)>;
 
-  Gpus(Caller call, bool is_local, CurrentStream current_stream)
-      : call_(std::move(call)), is_local_(is_local), current_stream_(std::move(current_stream)) {}
+  // As in ConnectOptions.
+  struct Hooks {
+    std::function<void*(int gpu)> current_stream;
+    std::function<bool()> free_cache;
+  };
+
+  Gpus(Caller call, bool is_local, Hooks hooks)
+      : call_(std::move(call)), is_local_(is_local), hooks_(std::move(hooks)) {}
 
   // A device's name, from the program's to the daemon's, and back.
   absl::StatusOr<std::string> DaemonName(const std::string& device);
@@ -47,6 +52,10 @@ class Gpus {
 
   // Only on a thread of the program's.
   absl::StatusOr<std::unique_ptr<cuda::Stream>> CallersStream(cuda::Gpu& gpu) const;
+
+  // Has the program give the GPU memory that it caches back to the driver. False if it has none.
+  bool can_free_cache() const { return hooks_.free_cache != nullptr; }
+  bool FreeCache() const { return hooks_.free_cache(); }
 
   // It is pooled again when dropped.
   absl::StatusOr<std::shared_ptr<Lane>> TakeLane(cuda::Gpu& gpu);
@@ -67,7 +76,7 @@ class Gpus {
 
   const Caller call_;
   const bool is_local_;
-  const CurrentStream current_stream_;
+  const Hooks hooks_;
   const std::shared_ptr<Lanes> lanes_ = std::make_shared<Lanes>();
 
   std::mutex mutex_;

@@ -236,6 +236,7 @@ absl::StatusOr<Task> Group::AllGather(const Parts& out, const Operand& input,
 absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Operand& input,
                                       const CollectiveOptions& options) const {
   if (!out.empty()) return AllGather(Parts(out), input, options);
+  seat_->stager->MakeRoomOnGpu(input, /*tensor_count=*/size(), /*copies_in_each=*/1);
   Call call(*this, &v1::Call::mutable_all_gather, &v1::Result::mutable_all_gather, options);
   call.Add(input, Use::kRead, call->mutable_input());
   return call.RunMakingList(out);
@@ -243,6 +244,7 @@ absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Operand& i
 
 absl::StatusOr<Group::Shared> Group::AllGatherShared(const Operand& input,
                                                      const CollectiveOptions& options) const {
+  seat_->stager->MakeRoomOnGpu(input, /*tensor_count=*/1, /*copies_in_each=*/size());
   Call call(*this, &v1::Call::mutable_all_gather_shared, &v1::Result::mutable_all_gather_shared,
             options);
   call.Add(input, Use::kRead, call->mutable_input());

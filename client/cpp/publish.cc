@@ -1,7 +1,5 @@
-#include <cstdlib>
-
-#include "absl/strings/str_cat.h"
 #include "client/cpp/conveyor.h"
+#include "client/cpp/launcher.h"
 #include "client/cpp/staging.h"
 #include "client/cpp/weight_sync.h"
 #include "core/text.h"
@@ -10,22 +8,26 @@
 namespace ferry::internal {
 namespace {
 
-// Empty outside of torchrun.
-std::string LaunchName() {
-  const auto variable = [](const char* name) {
-    const char* const value = std::getenv(name);
-    return Printable(value == nullptr ? "" : value, 256);
-  };
-  if (variable("TORCHELASTIC_RUN_ID").empty()) return "";
-  return absl::StrCat(variable("TORCHELASTIC_RUN_ID"), "@", variable("MASTER_ADDR"), ":",
-                      variable("MASTER_PORT"), "/", variable("TORCHELASTIC_RESTART_COUNT"));
+// Has no name if `run` is given, or if a lone rank is its own run.
+absl::StatusOr<LaunchId> FindLaunch(const PublishOptions& options) {
+  if (!options.run.empty()) return LaunchId();
+  const LaunchId launch = options.launch ? *options.launch : OwnLaunch(options.size);
+  FERRY_RETURN_IF_ERROR(CheckName("launch", launch.name));
+  if (!launch.name.empty() || options.size <= 1) return launch;
+  return InvalidArgument(
+      "the size is %d, and nothing says which job these ranks belong to, so two jobs' shards could "
+      "mix; give run= a name that is the same on all ranks and new for each launch, or initialize "
+      "torch.distributed, or start each rank with torchrun, srun or Open MPI's mpirun",
+      options.size);
 }
 
 absl::Status CheckOptions(const std::string& model, const PublishOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckName("model name", model));
   FERRY_RETURN_IF_ERROR(CheckName("run", options.run));
   FERRY_RETURN_IF_ERROR(CheckName("device", options.device));
-  if (options.keep < 1) return InvalidArgument("keep is %d; give 1 or more", options.keep);
+  if (options.keep < (options.guest ? 0 : 1)) {
+    return InvalidArgument("keep is %d; give 1 or more", options.keep);
+  }
   if (std::ssize(options.metadata) > kMaxMetadataBytes || !IsUtf8(options.metadata)) {
     return InvalidArgument("the metadata has %d bytes; give up to %s of UTF-8 text",
                            options.metadata.size(), FormatSize(kMaxMetadataBytes));
@@ -33,7 +35,8 @@ absl::Status CheckOptions(const std::string& model, const PublishOptions& option
   return CheckPackingOptions(options);
 }
 
-v1::Call PublishCall(const std::string& model, const PublishOptions& options) {
+v1::Call PublishCall(const std::string& model, const PublishOptions& options,
+                     const LaunchId& launch) {
   v1::Call call;
   v1::PublishRequest& request = *call.mutable_publish();
   request.set_model(model);
@@ -41,7 +44,11 @@ v1::Call PublishCall(const std::string& model, const PublishOptions& options) {
   request.set_rank(options.rank);
   request.set_rank_count(options.size);
   request.set_run(options.run);
-  request.set_launch(LaunchName());
+  request.set_launch(launch.name);
+  if (const auto age = launch.is_reused ? ProcessAge() : std::nullopt) {
+    *request.mutable_process_age() = ToProto(*age);
+  }
+  request.set_guest(options.guest);
   request.set_keep(options.keep);
   request.set_metadata(options.metadata);
   *request.mutable_commit_timeout() = ToProto(options.timeout);
@@ -53,8 +60,11 @@ v1::Call PublishCall(const std::string& model, const PublishOptions& options) {
 absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string& model,
                                          const StateDict& state, const PublishOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(model, options));
+  FERRY_ASSIGN_OR_RETURN(const LaunchId launch, FindLaunch(options));
   Connection& connection = *stager_->connection();
+  FERRY_RETURN_IF_ERROR(connection.CheckProcess());
   FERRY_RETURN_IF_ERROR(connection.late_errors().Take());
+  FERRY_RETURN_IF_ERROR(connection.publishes().CheckBeforePublish(model, options.version));
   const std::vector<int> ties = FindTies(state);
   FERRY_ASSIGN_OR_RETURN(const auto packing,
                          packings_.Get(model, Packing::KeyOf(state, ties, options),
@@ -78,7 +88,7 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_RETURN_IF_ERROR(conveyor.Open(shard));
   FERRY_RETURN_IF_ERROR(conveyor.Run());
 
-  call = PublishCall(model, options);
+  call = PublishCall(model, options, launch);
   call.mutable_publish()->set_packed_layout(packing->packed_layout);
   v1::TensorRef ref;
   Staging staging(stager_);  // Orders it behind the copies in the caller's stream.
@@ -90,7 +100,8 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
 
   v1::Call wait;
   wait.mutable_wait_task()->set_task_id(published.publish().commit_task_id());
-  return StartTask(std::move(wait));
+  return StartTask(std::move(wait),
+                   connection.publishes().Add(model, options.version, options.rank, options.size));
 }
 
 }  // namespace ferry::internal

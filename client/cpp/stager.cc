@@ -28,10 +28,31 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
       cached_bytes_ = 0;
     }
     FlushJanitor();
-    result = connection_->Call(call);
+    result = connection_->Await(connection_->Start(call));
   }
   FERRY_RETURN_IF_ERROR(result.status());
   return Tensor(connection_, result->allocate().tensor());
+}
+
+void Stager::MakeRoomOnGpu(const Operand& input, int tensor_count, int copies_in_each) {
+  // The collective reports whatever is wrong here.
+  if (!connection_->gpus().can_free_cache()) return;
+  const std::string device = std::visit([](const auto& any) { return any.device(); }, input);
+  const auto* array = std::get_if<Array>(&input);
+  if (device == "cpu" || (array != nullptr && !CheckArray(*array).ok())) return;
+  const absl::StatusOr<std::string> daemon_name = connection_->gpus().DaemonName(device);
+  if (!daemon_name.ok()) return;
+  v1::AllocateRequest request;
+  request.set_dtype(v1::DTYPE_UINT8);
+  request.add_shape(copies_in_each);
+  request.add_shape(std::visit([](const auto& any) { return any.nbytes(); }, input));
+  request.set_device(*daemon_name);
+  std::vector<Tensor> held;
+  while (std::ssize(held) < tensor_count) {
+    absl::StatusOr<Tensor> tensor = Allocate(request);
+    if (!tensor.ok()) return;
+    held.push_back(*std::move(tensor));
+  }
 }
 
 absl::StatusOr<Operand> Stager::Resolve(const Operand& operand, bool for_writing,

@@ -20,6 +20,10 @@ class Stager {
   // Gives up the cached buffers if that is what it takes.
   absl::StatusOr<Tensor> Allocate(v1::AllocateRequest request);
 
+  // For a collective whose outputs the daemon makes on the GPU of `input`, and which cannot be
+  // tried twice. Allocates and frees as much, so that the daemon finds the memory in its pool.
+  void MakeRoomOnGpu(const Operand& input, int tensor_count, int copies_in_each);
+
   // Checks an array, and waits for earlier ops that are to write it. Returns the daemon's tensor
   // that has the same elements, if there is one. Otherwise the array is ready for direct access.
   absl::StatusOr<Operand> Resolve(const Operand& operand, bool for_writing,

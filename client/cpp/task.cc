@@ -32,8 +32,12 @@ absl::Status Task::Synchronize(absl::Duration timeout) const {
   if (running_ == nullptr) return absl::OkStatus();
   internal::Connection& connection = *running_->connection;
   FERRY_RETURN_IF_ERROR(connection.CheckProcess());
-  FERRY_ASSIGN_OR_RETURN(const bool ended, connection.AwaitFuture(running_->end, timeout));
-  if (!ended) return StillRunningError(timeout);
+  const uint64_t publish_id = running_->publish_id;
+  if (publish_id != 0) connection.publishes().BeginWait(publish_id);
+  const absl::StatusOr<bool> ended = connection.AwaitFuture(running_->end, timeout);
+  if (publish_id != 0) connection.publishes().EndWait(publish_id, ended.value_or(false));
+  FERRY_RETURN_IF_ERROR(ended.status());
+  if (!*ended) return StillRunningError(timeout);
   return connection.late_errors().Explain(running_->group_id, running_->end.get().status);
 }
 

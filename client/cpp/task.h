@@ -53,6 +53,7 @@ class Task {
     std::shared_future<Outcome> end;
     uint64_t group_id = 0;
     std::shared_ptr<internal::Launch> launch;  // Null unless a stream can wait for it.
+    uint64_t publish_id = 0;                   // PublishWatch's, if it is a publish.
   };
 
   std::shared_ptr<const Running> running_;  // Null if it had ended when the call returned.

@@ -5,13 +5,16 @@
 namespace ferry {
 namespace internal {
 
-Task WeightSync::StartTask(v1::Call call) const {
+Task WeightSync::StartTask(v1::Call call, uint64_t publish_id) const {
   const std::shared_ptr<Connection>& connection = stager_->connection();
   std::promise<Task::Outcome> end;
-  Task::Running running = {.connection = connection, .end = end.get_future()};
+  Task::Running running = {
+      .connection = connection, .end = end.get_future(), .publish_id = publish_id};
   const uint64_t task_id = call.wait_task().task_id();
   const uint64_t call_id = connection->Start(
-      std::move(call), [end = std::move(end)](const absl::StatusOr<v1::Result>& result) mutable {
+      std::move(call), [&publishes = connection->publishes(), publish_id,
+                        end = std::move(end)](const absl::StatusOr<v1::Result>& result) mutable {
+        if (publish_id != 0) publishes.Settle(publish_id, result.status());
         end.set_value({result.status()});
       });
   running.cancel = [call_id, task_id](Connection& open) {

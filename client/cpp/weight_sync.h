@@ -52,8 +52,8 @@ class WeightSync {
  private:
   class Fetching;
 
-  // Ends with the call.
-  Task StartTask(v1::Call call) const;
+  // Ends with the call. `publish_id` is PublishWatch's, or 0.
+  Task StartTask(v1::Call call, uint64_t publish_id = 0) const;
 
   const std::shared_ptr<Stager> stager_;
   LastMade<Packing> packings_;

@@ -71,6 +71,7 @@ std::shared_ptr<std::byte> ReachPinned(CUdeviceptr address, size_t size) {
 }
 
 CUresult Create(Gpu& gpu, size_t size, bool exportable, Handle& handle) {
+  if (IsTold("out-of-memory")) return CUDA_ERROR_OUT_OF_MEMORY;
   if ((gpu.allocated += size) > kGpuMemory) {
     gpu.allocated -= size;
     return CUDA_ERROR_OUT_OF_MEMORY;

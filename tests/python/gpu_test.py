@@ -1,5 +1,6 @@
 """The package on GPUs, real or simulated, with no PyTorch."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from harness import PATIENCE, Job, connect, gpu_cluster, output_of, run, started
+from harness import MIB, PATIENCE, Job, connect, gpu_cluster, output_of, run, started
 from own_gpu import Array, Stream, described_by, gpu_count
 
 
@@ -88,6 +89,56 @@ def test_the_stream_is_pytorchs_current_one_unless_another_is_chosen(local, monk
     with ferry.use_stream(chosen.handle):
         local.tensor(array)
     assert array.asked_for_stream == chosen.handle
+
+
+FULL_GPU_CALLS = {
+    "open": lambda c, x: c.empty(0, "uint8", "cuda:1"),
+    "empty": lambda c, x: c.empty(8 * MIB, "uint8", "cuda:0"),
+    "to_": lambda c, x: c.zeros(8 * MIB, "uint8").to_("cuda:0"),
+    "staging": lambda c, x: c.move(Array(Stream(0), np.ones(MIB)), np.zeros(MIB)),
+    "slice": lambda c, x: c.slice_intervals(x, [(0, 8 * MIB)]),
+    "publish": lambda c, x: c.publish("m", {"w": x}, 2, device="cuda:0").wait(),
+    "fetch": lambda c, x: c.fetch("m", device="cuda:0"),
+    "all_gather": lambda c, x: c.group("g", 0, 1, "gloo").all_gather([], x),
+    "all_gather_shared": lambda c, x: c.group("g", 0, 1, "gloo").all_gather_shared(x),
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "helps"), [*((call, True) for call in FULL_GPU_CALLS), ("empty", False)]
+)
+def test_a_full_gpu_is_tried_again_with_pytorchs_cache_empty(
+    local, folder, monkeypatch, call, helps
+):
+    if not is_simulated(local) or gpu_count() < 2:
+        pytest.skip("this needs two simulated GPUs")
+    emptied = []
+
+    def empty_cache():
+        emptied.append(True)
+        if helps:
+            Path(f"{fault}.met").unlink()
+
+    stream = SimpleNamespace(cuda_stream=0)
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True, current_stream=lambda _: stream, empty_cache=empty_cache
+    )
+    torch = SimpleNamespace(cuda=cuda, Tensor=(), nn=SimpleNamespace(Parameter=()))
+    torch.utils = SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=None))
+    with (
+        ferry.LocalCluster(environment=lambda _: {"GPU_SIM_FAULTS": str(folder)}) as cluster,
+        connect(cluster, 0) as client,
+    ):
+        x = client.zeros(8 * MIB, "uint8", "cuda:0")
+        client.publish("m", {"w": np.zeros(8 * MIB, np.uint8)}, 1).wait()
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        with pytest.raises(ferry.OutOfMemory):
+            client.empty(1 << 45, "uint8")  # The host's memory is not PyTorch's to free.
+        fault = Path(folder, f"out-of-memory.{cluster.pids[0]}")
+        fault.touch()
+        with contextlib.nullcontext() if helps else pytest.raises(ferry.OutOfMemory):
+            FULL_GPU_CALLS[call](client, x)
+        assert len(emptied) == 1
 
 
 def test_collectives_of_arrays_by_nccl(cluster):

@@ -34,8 +34,17 @@ Client Connect(const std::string& address, const std::string& token, const std::
                                   .daemon_environment = AsStrings(daemon_environment),
                                   .interrupted = SignalHandlerRaised,
                                   .current_stream = CurrentStream,
-                                  .tls = {tls_ca.c_str(), tls_cert.c_str(), tls_key.c_str()}};
+                                  .tls = {tls_ca.c_str(), tls_cert.c_str(), tls_key.c_str()},
+                                  .free_gpu_cache = FreeGpuCache};
   return Await([&] { return Client::Connect(options); });
+}
+
+void Close(const Client& client) {
+  Await([&] {
+    absl::Status failure = client.CheckPublishes();  // Close() would also print it.
+    failure.Update(client.Close());
+    return failure;
+  });
 }
 
 std::string StatusAsJson(const Client& client) {
@@ -119,7 +128,7 @@ void BindClient(nb::module_& module) {
 
   nb::class_<Client> client(module, "Client");
   client.def_static("connect", Connect)
-      .def("close", [](const Client& self) { WithoutGil([&] { self.Close(); }); })
+      .def("close", Close)
       .def("abort", [](const Client& self) { WithoutGil([&] { self.Abort(); }); })
       .def_prop_ro("is_local", &Client::is_local)
       .def("status_as_json", StatusAsJson)
@@ -139,6 +148,13 @@ void BindClient(nb::module_& module) {
             [&] { return self.JoinGroup(name, rank, size, {backend, absl::Seconds(timeout)}); });
       });
   BindIntervalOps(client);
+
+  module.def(
+      "set_launch",
+      [](PublishOptions& options, std::string name, bool is_reused) {
+        options.launch = {std::move(name), is_reused};
+      },
+      nb::arg("options"), nb::arg("name"), nb::arg("is_reused"));
 }
 
 }  // namespace ferry::python

@@ -40,6 +40,23 @@ void Resume() {
   }
 }
 
+// Calls a function from one of Python's threads. If it raises, the result is zero.
+template <typename Result, typename... Arguments>
+Result AskPython(const char* module, const char* function, Arguments... arguments) {
+  const bool resumes = suspended != nullptr;
+  if (resumes) Resume();
+  Result result = {};
+  try {
+    if (PyErr_Occurred() == nullptr) {
+      result = nb::cast<Result>(nb::module_::import_(module).attr(function)(arguments...));
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+  if (resumes) Suspend();
+  return result;
+}
+
 }  // namespace
 
 void Unwrap(const absl::Status& status) {
@@ -73,20 +90,10 @@ bool SignalHandlerRaised() {
 }
 
 void* CurrentStream(int gpu) {
-  const bool resumes = suspended != nullptr;
-  if (resumes) Resume();
-  uintptr_t stream = 0;
-  try {
-    if (PyErr_Occurred() == nullptr) {
-      stream =
-          nb::cast<uintptr_t>(nb::module_::import_("tensorferry.streams").attr("current")(gpu));
-    }
-  } catch (nb::python_error& error) {
-    error.restore();
-  }
-  if (resumes) Suspend();
-  return reinterpret_cast<void*>(stream);
+  return reinterpret_cast<void*>(AskPython<uintptr_t>("tensorferry.streams", "current", gpu));
 }
+
+bool FreeGpuCache() { return AskPython<bool>("tensorferry._gpu_cache", "free"); }
 
 std::shared_ptr<void> DroppableAnywhere(std::shared_ptr<void> needs_gil) {
   return {new Dropped{std::move(needs_gil)}, [](Dropped* entry) {

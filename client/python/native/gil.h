@@ -29,6 +29,9 @@ bool SignalHandlerRaised();
 // For ConnectOptions::current_stream: asks Python, and leaves what that raises for WithoutGil().
 void* CurrentStream(int gpu);
 
+// For ConnectOptions::free_gpu_cache, in the same way.
+bool FreeGpuCache();
+
 // Returns the value of a call that blocks, or raises its error.
 template <typename Call>
 auto Await(Call call) {

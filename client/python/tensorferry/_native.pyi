@@ -48,6 +48,10 @@ class DType(enum.Enum):
 
     float8_e5m2fnuz = 19
 
+    float8_e8m0fnu = 20
+
+    float4_e2m1fn_x2 = 21
+
 class Array:
     @staticmethod
     def of(arg: object, /) -> Array: ...
@@ -261,6 +265,8 @@ class Client:
     def slice_intervals_into(self, arg0: Tensor | Array, arg1: Tensor | Annotated[NDArray[numpy.int64], dict(shape=(None, 2), order='C', device='cpu', writable=False)], arg2: Tensor | Array, /) -> None: ...
 
     def set_intervals(self, arg0: Tensor | Array, arg1: Tensor | Array, arg2: Tensor | Annotated[NDArray[numpy.int64], dict(shape=(None, 2), order='C', device='cpu', writable=False)], /) -> None: ...
+
+def set_launch(options: PublishOptions, name: str, is_reused: bool) -> None: ...
 
 class Box:
     @property

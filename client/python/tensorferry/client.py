@@ -266,8 +266,11 @@ class Client(WeightSync):
     def close(self) -> None:
         """Fails its tasks, leaves its groups and frees its tensors. Views stay valid.
 
-        While an exception is being handled, the daemon takes this for a death, so that the
-        client's pending shards join no later launch's.
+        It then raises the error of a publish that has failed with nobody waiting. For that it waits
+        briefly for the outcome of a recent publish, but not for ranks that have yet to publish.
+
+        While an exception is being handled, it waits for nothing, and prints such an error instead.
+        The daemon takes that for a death: the client's pending shards join no later attempt's.
         """
         if sys.exc_info()[0] is None:
             self._client.close()

@@ -1,0 +1,27 @@
+// Internal: which job this process belongs to, by the variables that its launcher has set.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "client/cpp/weights.h"
+
+namespace ferry::internal {
+
+// A variable's value, or "" if it is not set.
+using Variables = std::function<std::string(const char* name)>;
+
+// Names the job of the innermost launcher: torchrun, an MPI launcher, or Slurm's srun. The name is
+// empty if that launcher gives none, or if it cannot have started all `rank_count` ranks. `host`
+// tells apart the places at which a loopback address leads to different processes.
+LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count);
+
+// The same for this process.
+LaunchId OwnLaunch(int rank_count);
+
+// Since the process was forked, to within a clock tick. Nullopt without /proc.
+std::optional<absl::Duration> ProcessAge();
+
+}  // namespace ferry::internal

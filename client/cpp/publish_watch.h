@@ -1,0 +1,81 @@
+// Internal: the publishes whose outcome the program has yet to hear.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "core/status.h"
+
+namespace ferry::internal {
+
+// A program need not wait for a publish, but must hear once that it has failed: from a wait, from a
+// later publish, from Close(), or at last on standard error. Safe to use from several threads.
+//
+// A publish that reports an earlier failure skips its own version. Ranks learn of a failure at
+// different steps, so rank 0 may skip version 6, which then fails on rank 1, which skips 7, which
+// fails on rank 0, and so on for ever. So after a report, a model's next few publishes do not
+// report versions that only lacked a rank, and a commit makes up for those.
+class PublishWatch {
+ public:
+  static constexpr int kPublishesToCatchUp = 8;
+
+  ~PublishWatch();
+
+  // Returns an id for the methods below. Each Add() is followed by a Settle().
+  uint64_t Add(const std::string& model, int64_t version, int rank, int rank_count);
+  void Settle(uint64_t id, const absl::Status& outcome);
+
+  // Around a wait for the task. While it lasts, the outcome is left for it.
+  void BeginWait(uint64_t id);
+  void EndWait(uint64_t id, bool has_heard);
+
+  // The error, if any, that a new publish must return instead of publishing.
+  absl::Status CheckBeforePublish(const std::string& model, int64_t version);
+
+  // Blocks for the outcomes that should come promptly: a few seconds after the publish if it has
+  // one rank, and a moment if it has more, since those may never publish.
+  void AwaitPromptOutcomes();
+
+  // The client is ending, which interrupts its tasks. Their shards stay, and may yet commit.
+  void OnClosing();
+
+  // Gives all unheard failures, as one error, and forgets them.
+  absl::Status Take();
+
+  // The same, and writes the error to standard error.
+  absl::Status Print();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Entry {
+    std::string model;
+    int64_t version = 0;
+    int rank = 0;
+    int rank_count = 1;
+    Clock::time_point prompt_until;
+    bool is_catching_up = false;  // Another rank may have skipped this version for a report.
+    bool is_overtaken = false;    // A later version of the model has committed.
+    int wait_count = 0;
+    std::optional<absl::Status> failure;
+
+    bool IsUnheard() const { return failure && wait_count == 0; }
+    bool MayHaveBeenSkipped() const;
+  };
+
+  absl::Status TakeLocked();
+
+  std::mutex mutex_;
+  std::condition_variable settled_;
+  std::map<uint64_t, Entry> entries_;         // By id, which rises.
+  std::map<std::string, int> catch_up_left_;  // By model.
+  uint64_t last_id_ = 0;
+  bool is_closing_ = false;
+};
+
+}  // namespace ferry::internal

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorferry import _arguments, _native, _state_dict
+from tensorferry import _arguments, _launch, _native, _state_dict
 from tensorferry._arguments import DTypeLike, Seconds, integer, refusal, text
 from tensorferry._dtensor import Places
 from tensorferry.errors import InvalidArgument
@@ -135,6 +135,7 @@ class WeightSync:
         options.keep = integer("keep", keep)
         options.run = "" if run is None else text("run", run)
         options.metadata = "" if metadata is None else _as_json(metadata)
+        _launch.identify(options)
         state = _state_dict.convert("state_dict", state_dict, self._places, written=False)
         task = _native.publish(self._client, text("model", model), state, options)
         return Task(task, lambda: None)

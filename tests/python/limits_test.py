@@ -157,7 +157,7 @@ def test_fetches_that_wait():
 def test_the_records_of_shards(stub, daemon):
     with daemon.connect() as client, pytest.raises(ferry.OutOfMemory, match="messages and layouts"):
         for index in range(600):
-            client.publish(str(index), {"w": np.zeros(0)}, 1, metadata="x" * 250_000).wait()
+            client.publish(str(index), {"w": np.zeros(1)}, 1, metadata="x" * 250_000).wait()
 
 
 @pytest.mark.parametrize(

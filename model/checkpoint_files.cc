@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "core/name_patterns.h"
 #include "core/text.h"
 #include "model/hub_cache.h"
 #include "model/json_file.h"
@@ -173,7 +174,7 @@ bool IsCompanion(const std::string& name) {
                                     "*.tiktoken",    "LICENSE*",        "NOTICE*",
                                     "README*"};
   return std::ranges::any_of(kPatterns,
-                             [&](const char* pattern) { return NameMatches(pattern, name); });
+                             [&](const char* pattern) { return MatchesPattern(pattern, name); });
 }
 
 }  // namespace

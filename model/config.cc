@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "core/name_patterns.h"
 #include "core/text.h"
 #include "core/text_file.h"
 #include "model/checkpoint_files.h"
@@ -228,7 +229,7 @@ void ReadUnknownParts(const Settings& given, ModelConfig& config) {
 bool Fp8Config::Skips(const std::string& name) const {
   const std::string module(absl::StripSuffix(name, ".weight"));
   return std::ranges::any_of(skipped_modules, [&](const std::string& entry) {
-    return NameMatches("*" + entry, module) || NameMatches(entry + ".*", name);
+    return MatchesPattern("*" + entry, module) || MatchesPattern(entry + ".*", name);
   });
 }
 

@@ -1,19 +1,10 @@
 #include "model/names.h"
 
-#include <fnmatch.h>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "core/text.h"
 
 namespace ferry {
-
-bool NameMatches(const std::string& pattern, const std::string& name) {
-  const std::string escaped =
-      absl::StrReplaceAll(pattern, {{"\\", "\\\\"}, {"?", "\\?"}, {"[", "\\["}});
-  return fnmatch(escaped.c_str(), name.c_str(), 0) == 0;
-}
 
 std::string WithoutNumbers(absl::string_view name) {
   std::string plain;

@@ -8,9 +8,6 @@
 
 namespace ferry {
 
-// Whether all of `name` matches `pattern`, in which * stands for any text.
-bool NameMatches(const std::string& pattern, const std::string& name);
-
 // With # for each run of digits, so that the names of a series are equal.
 std::string WithoutNumbers(absl::string_view name);
 

@@ -4,6 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/stop_signals.h"
+#include "core/name_patterns.h"
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
@@ -145,8 +146,7 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
   std::vector<TensorSpec> ignored;
   std::vector<std::string> ignored_names;
   for (const TensorSpec& tensor : version.tensors) {
-    const auto matches = [&](const auto& pattern) { return NameMatches(pattern, tensor.name); };
-    if (std::ranges::any_of(command.ignore, matches)) {
+    if (MatchesAny(command.ignore, tensor.name)) {
       ignored.push_back(tensor);
       ignored_names.push_back(tensor.name);
     } else {
@@ -220,8 +220,10 @@ absl::Status Export(const Client& client, const ExportCommand& command) {
     const std::vector<TensorSpec>& buffers = output.layout.ranks[rank].buffers;
     FERRY_ASSIGN_OR_RETURN(const RankFile file,
                            RankFile::Begin(folder, spec, rank, rank_count, buffers, output.extras));
-    FERRY_ASSIGN_OR_RETURN(const Fetched fetched,
-                           FetchFrom(client, info, {.layout = &output.layout, .rank = rank}));
+    FERRY_ASSIGN_OR_RETURN(
+        const Fetched fetched,
+        FetchFrom(client, info,
+                  {.layout = &output.layout, .rank = rank, .ignore = command.ignore}));
     FERRY_RETURN_IF_ERROR(WriteRank(fetched, buffers, file, [&](int64_t size) {
       bar.Show(written += size, expected);
       return CheckStopSignals();

@@ -52,8 +52,7 @@ struct PublishOptions {
   // Where the copy is made that the caller waits for. From a GPU, the daemon takes it to the host.
   std::string device = "cpu";
   int keep = 2;
-  // Only shards of one run combine. Default: this launch, by torchrun's variables if they are set,
-  // and by the clients' lifetimes.
+  // Only shards of one run combine. Default: `launch`, or with a size of 1, this client.
   std::string run;
   std::string metadata;  // Python reads it as JSON.
   // For the other ranks.
@@ -97,7 +96,7 @@ struct FetchOptions {
   Quantization quantize = Quantization::kNone;
   // All its ranks make the call, and all get the same version, or all an error and no write.
   std::optional<Group> group;
-  // For a version to come. The transfer then gets 600 s.
+  // For a version to come, and for the group's other ranks. The transfer gets 600 s more.
   absl::Duration timeout = absl::Seconds(600);
   // As in CollectiveOptions.
   std::string refusal;

@@ -38,6 +38,7 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
                 "file_damaged");
   }
   for (const std::string& path : paths) {
+    found.last_serial = std::max(found.last_serial, VersionFolder::SerialIn(path));
     absl::StatusOr<VersionFolder> folder = VersionFolder::Open(path, layouts_);
     if (!folder.ok()) {
       NoteDamage(path, folder.status()).IgnoreError();

@@ -34,6 +34,7 @@ class Archive {
   struct Contents {
     std::vector<v1::StoredVersion> versions;
     v1::StoredDrops drops;
+    uint64_t last_serial = 0;  // Also of the folders that do not open.
   };
   absl::StatusOr<Contents> Open(const std::string& state_dir);
   bool is_open() const { return lock_.valid(); }

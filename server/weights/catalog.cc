@@ -9,6 +9,10 @@ using Request = v1::CatalogRequest;
 
 constexpr size_t kPageBytes = 16 * kMiB;
 
+// A daemon that holds no version knows only the serial of its last Hello. If that is ahead of this
+// coordinator's clock, the last coordinator may have gone on from there by this much.
+constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
+
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
 
 }  // namespace
@@ -31,7 +35,7 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
   if (settled_at_ == kNever && request.hello().member().id() != options_.member_id) {
     return step.after.Reply(std::move(reply), absl::UnavailableError("it is still starting"));
   }
-  NoteSerial(request.last_serial());
+  if (request.last_serial() > last_serial_) NoteSerial(request.last_serial() + kUnseenCommits);
   if ((request.has_offer() || request.has_drop()) && step.now < settled_at_) {
     held_until_settled_.emplace_back(request, std::move(reply));
     return;
@@ -88,6 +92,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   session.last_sequence = std::max(session.last_sequence, request.sequence());
   v1::WeightsResponse response;
   response.set_session_id(session.id);
+  response.set_last_serial(last_serial_);
   drops_.CopyTo(*response.mutable_drops());
   return response;
 }

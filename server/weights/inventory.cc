@@ -21,13 +21,13 @@ std::vector<uint64_t> Inventory::Part::ShardIds() const {
 }
 
 void Inventory::Load(Part part) {
-  last_serial_ = std::max(last_serial_, part.manifest->info().serial());
+  NoteSerial(part.manifest->info().serial());
   const uint64_t id = part.manifest->info().id();
   versions_[id] = {.part = std::move(part), .disk = v1::DISK_STATE_UNVERIFIED};
 }
 
 void Inventory::Load(const v1::Drop& drop) {
-  last_serial_ = std::max(last_serial_, drop.serial());
+  NoteSerial(drop.serial());
   drops_.Add(drop);
 }
 
@@ -147,7 +147,7 @@ Inventory::Actions Inventory::OnVerified(uint64_t version_id, const absl::Status
 }
 
 void Inventory::OnCached(const ModelName& name, const v1::VersionInfo& info) {
-  last_serial_ = std::max(last_serial_, info.serial());
+  NoteSerial(info.serial());
   if (std::ranges::count(cached_, std::pair(name, info.id())) > 0) return;
   cached_.emplace_back(name, info.id());
   if (cached_.size() > kMostCached) cached_.pop_front();
@@ -264,6 +264,7 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
     needs_hello_ |= !answer.ok();
     if (answer.ok()) {
       if (answer->session_id() != session_id_) BeginSession(answer->session_id());
+      NoteSerial(answer->last_serial());
       for (const v1::Drop& drop : answer->drops()) Learn(drop, actions);
     } else if (!is_unanswered_) {
       for (const Pending* const pending : PendingInOrder()) {
@@ -369,7 +370,7 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
 }
 
 void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions) {
-  last_serial_ = std::max(last_serial_, manifest.info().serial());
+  NoteSerial(manifest.info().serial());
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
     if (pending_.erase(shard.id()) == 0) continue;
     actions.outcomes.emplace_back(shard.id(), absl::OkStatus());
@@ -414,7 +415,7 @@ void Inventory::Learn(const v1::Drop& drop, Actions& actions) {
   // Even if the drop is known: its files may have outlived a crash, or have been put back.
   for (const uint64_t id : drop.version_ids()) Remove(id, Files::kErase, true, actions);
   if (!drops_.Add(drop)) return;
-  last_serial_ = std::max(last_serial_, drop.serial());
+  NoteSerial(drop.serial());
   actions.must_record_drops = has_state_dir_;
   Uncache(drop, actions);
   // Only the coordinator can tell whether these came before the drop.

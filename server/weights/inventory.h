@@ -48,6 +48,7 @@ class Inventory {
   // What was on the disk, before anything else. A part is then answered with OnVerified().
   void Load(Part part);
   void Load(const v1::Drop& drop);
+  void NoteSerial(uint64_t serial) { last_serial_ = std::max(last_serial_, serial); }
 
   // A shard is pending from Add() until its outcome, and is offered once it is Ready().
   void Add(const ModelName& name, v1::ShardOffer offer, Instant now);

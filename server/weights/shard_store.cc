@@ -67,6 +67,7 @@ Inventory& ShardStore::inventory() {
 absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
   FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
+  inventory().NoteSerial(found.last_serial);
   for (const v1::Drop& drop : found.drops.drops()) inventory().Load(drop);
   for (const v1::StoredVersion& stored : found.versions) {
     const auto manifest = std::make_shared<v1::Manifest>(FromStored(stored));

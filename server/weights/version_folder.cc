@@ -5,6 +5,8 @@
 
 #include <filesystem>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "core/file.h"
 #include "core/staged_folder.h"
 #include "kernels/checksum/checksum.h"
@@ -51,6 +53,13 @@ absl::Status CheckRoom(const std::string& state_dir, const VersionFolder::Shards
 
 std::string VersionFolder::NameOf(const v1::StoredVersion& stored) {
   return absl::StrFormat("%s%d-%016x", kPrefix, stored.serial(), stored.id());
+}
+
+uint64_t VersionFolder::SerialIn(const std::string& path) {
+  const std::vector<std::string> parts = absl::StrSplit(fs::path(path).filename().string(), '-');
+  uint64_t serial = 0;
+  const bool has_one = parts.size() > 1 && absl::SimpleAtoi(parts[1], &serial);
+  return has_one && serial <= kHighestSerial ? serial : 0;
 }
 
 absl::StatusOr<VersionFolder> VersionFolder::Write(const std::string& state_dir,

@@ -18,6 +18,8 @@ struct VersionFolder {
 
   // No name that a user chose is a part of it.
   static std::string NameOf(const v1::StoredVersion& stored);
+  // By its name alone. 0 if that has none.
+  static uint64_t SerialIn(const std::string& path);
 
   static absl::StatusOr<VersionFolder> Write(const std::string& state_dir, v1::StoredVersion stored,
                                              const Shards& shards, const std::stop_token& stop);

@@ -26,9 +26,10 @@ def test_versions_that_commit_after_the_clock_went_back_are_the_newest(seen):
         publish_and_save([old.connect()], 1, 2, run="old")
         serial = new.connect().fetch("m").serial if seen else 0
         old.kill()
-        hub.restart()
+        hub.kill()
         if not seen:
             new.restart()
+        hub.start()
         publish_and_save([trainer := new.connect()], 3, 4, run="new")
         assert fetched(new, newer_than=serial) == 4
         serial = trainer.fetch("m").serial
@@ -44,6 +45,20 @@ def test_versions_that_commit_after_the_clock_went_back_are_the_newest(seen):
         publish_and_save([trainer], 5, 6, run="third")
         assert fetched(old, newer_than=serial) == 6
         eventually(lambda: [sorted(folders(node)) for node in (old, new)] == [[0], [5, 6]])
+
+
+def test_a_daemon_that_holds_nothing_still_keeps_the_serials_rising():
+    with Fleet(3, "--peer_timeout=2s", saves=True) as (hub, old, idle):
+        set_clock_ahead(hub.connect())
+        idle.restart()
+        publish_and_save([old.connect()], 1, 2, run="old")
+        before = hub.connect().versions("m")[-1].serial
+        old.kill()
+        hub.kill()
+        shutil.rmtree(hub.state_dir)
+        hub.start()
+        publish([trainer := hub.connect()], 3, run="new")
+        assert trainer.versions("m")[-1].serial > before
 
 
 def test_the_older_version_stays_until_the_newer_has_been_read_back(folder):

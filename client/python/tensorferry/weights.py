@@ -187,7 +187,7 @@ class WeightSync:
                 block of 128 by 128. "fp8" adds a NAME_scale for each matrix, or for each part of
                 one that vLLM fuses.
             group: All its ranks make this call, and get the same version, or all an error.
-            timeout: For a version to come.
+            timeout: For a version to come, and for the group's other ranks.
             ignore: Patterns of the tensors to leave out: those that `layout` or `into` has no
                 place for, or with neither, any. In a pattern, * stands for any text.
         """

@@ -48,7 +48,10 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   offer.set_keep(request.guest() ? request.keep() : keep);
   offer.set_guest(request.guest());
   offer.set_publisher_id(client.id());
-  if (request.has_process_age()) *offer.mutable_process_age() = request.process_age();
+  if (request.has_process_age()) {
+    *offer.mutable_process_age() = request.process_age();
+    *offer.mutable_publisher_age() = ToDurationProto(EventLoop::Clock::now() - client.connected());
+  }
   offer.set_metadata(request.metadata());
   *offer.mutable_timeout() = ToProto(timeout);
   return offer;

@@ -229,7 +229,7 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
   if (auto copy = context_.copies.Find(name_, manifest.info().id(), target_->id)) return copy;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
 
-  const std::vector<CopyCache::Pointer> siblings = Siblings();
+  std::vector<CopyCache::Pointer> siblings = Siblings();
   Sources their_bytes;
   for (int index = 0; const CopyCache::Pointer& copy : siblings) {
     their_bytes[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
@@ -242,6 +242,7 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
   FERRY_ASSIGN_OR_RETURN(received_bytes_, Assemble(*target_, route->legs, suppliers_, storage->data,
                                                    base_ ? base_->storage->data : nullptr,
                                                    context_.services.blocking, interruption()));
+  siblings.clear();  // Or the cache would take them all to be in use.
   return context_.copies.Add(
       {name_, std::make_shared<v1::Manifest>(manifest), version_, target_, std::move(storage)});
 }

@@ -57,7 +57,8 @@ void Inventory::Fail(uint64_t shard_id, const absl::Status& error, Actions& acti
   if (!pending) return;
   if (failures_.size() >= kMostFailures) failures_.erase(failures_.begin());
   failures_[pending.mapped().name] = std::string(error.message());
-  std::erase_if(outbox_, [&](const News& news) { return news.offer().shard_id() == shard_id; });
+  std::erase_if(outbox_,
+                [&](const Queued& one) { return one.news.offer().shard_id() == shard_id; });
   actions.outcomes.emplace_back(shard_id, error);
 }
 
@@ -77,7 +78,10 @@ void Inventory::OnPublisherEnded(uint64_t publisher_id, const std::string& cause
   News news;
   news.mutable_publisher_ended()->set_publisher_id(publisher_id);
   news.mutable_publisher_ended()->set_cause_of_death(cause_of_death);
-  for (const ModelName& name : ended.mapped()->models) Enqueue(name, news);
+  for (const ModelName& name : ended.mapped()->models) {
+    Enqueue(name, news);
+    outbox_.back().time = now;
+  }
 }
 
 std::vector<const Inventory::Pending*> Inventory::PendingInOrder() const {
@@ -172,7 +176,7 @@ Inventory::Actions Inventory::Drain() {
 }
 
 void Inventory::Enqueue(const ModelName& name, News news) {
-  outbox_.push_back(std::move(name.WriteTo(news)));
+  outbox_.push_back({std::move(name.WriteTo(news))});
 }
 
 void Inventory::EnqueueOffer(const Pending& pending) {
@@ -199,8 +203,11 @@ void Inventory::EnqueueGone(const Version& version, v1::DiskState disk, const ab
 }
 
 // False if the news no longer matters.
-bool Inventory::FillIn(News& news, Instant now) {
-  if (news.has_offer()) {
+bool Inventory::FillIn(Queued& queued, Instant now) {
+  News& news = queued.news;
+  if (news.has_publisher_ended()) {
+    *news.mutable_publisher_ended()->mutable_ago() = ToDurationProto(now - queued.time);
+  } else if (news.has_offer()) {
     const auto found = pending_.find(news.offer().shard_id());
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
@@ -216,6 +223,7 @@ bool Inventory::FillIn(News& news, Instant now) {
     *offer.mutable_timeout() = ToDurationProto(PeriodOf(offer.timeout()) - age);
     if (offer.has_process_age()) {
       *offer.mutable_process_age() = ToDurationProto(PeriodOf(offer.process_age()) + age);
+      *offer.mutable_publisher_age() = ToDurationProto(PeriodOf(offer.publisher_age()) + age);
       offer.set_run_key(publisher.run_keys[{pending.name, offer.launch()}]);
     }
     if (publisher.ended) *offer.mutable_ended_ago() = ToDurationProto(now - *publisher.ended);
@@ -236,9 +244,10 @@ bool Inventory::FillIn(News& news, Instant now) {
 }
 
 std::optional<v1::CatalogRequest> Inventory::NextRequest(Instant now) {
-  in_flight_.Clear();
+  in_flight_ = {};
+  News& request = in_flight_.news;
   if (std::exchange(needs_hello_, false)) {
-    v1::CatalogRequest::Hello& hello = *in_flight_.mutable_hello();
+    v1::CatalogRequest::Hello& hello = *request.mutable_hello();
     *hello.mutable_member() = self_;
     hello.set_has_state_dir(has_state_dir_);
     drops_.CopyTo(*hello.mutable_drops());
@@ -250,15 +259,15 @@ std::optional<v1::CatalogRequest> Inventory::NextRequest(Instant now) {
     in_flight_ = std::move(outbox_.front());
     outbox_.pop_front();
   }
-  in_flight_.set_session_id(session_id_);
-  in_flight_.set_sequence(++sent_sequence_);
-  in_flight_.set_last_serial(last_serial_);
-  return in_flight_;
+  request.set_session_id(session_id_);
+  request.set_sequence(++sent_sequence_);
+  request.set_last_serial(last_serial_);
+  return request;
 }
 
 Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>& answer) {
   Actions actions;
-  News sent = std::move(in_flight_);
+  const News& sent = in_flight_.news;
   is_unanswered_ = absl::IsUnavailable(answer.status());
   if (sent.has_hello()) {
     needs_hello_ |= !answer.ok();
@@ -273,7 +282,7 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
     }
   } else if (is_unanswered_ || (answer.ok() && answer->needs_hello())) {
     needs_hello_ |= answer.ok();
-    outbox_.push_front(std::move(sent));
+    outbox_.push_front(std::move(in_flight_));
   } else if (sent.has_offer()) {
     const v1::ShardOffer& offer = sent.offer();
     const auto publisher = publishers_.find(offer.publisher_id());
@@ -299,8 +308,8 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
 void Inventory::BeginSession(uint64_t session_id) {
   session_id_ = session_id;
   heard_sequence_ = 0;
-  std::deque<News> endings = std::exchange(outbox_, {});
-  std::erase_if(endings, [](const News& news) { return !news.has_publisher_ended(); });
+  std::deque<Queued> endings = std::exchange(outbox_, {});
+  std::erase_if(endings, [](const Queued& one) { return !one.news.has_publisher_ended(); });
 
   // The newest first, or a reader could be given an older one in between.
   std::multimap<uint64_t, Version*, std::greater<>> newest_first;
@@ -333,6 +342,8 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
   heard_sequence_ = update.sequence();
   const ModelName name = ModelName::Of(update);
 
+  // First, since a commit that this daemon hears of late may be retired in the same update.
+  if (update.has_committed()) Commit(name, update.committed(), actions);
   for (const v1::Drop& drop : update.drops()) Learn(drop, actions);
   if (update.has_uncache()) Uncache(update.uncache(), actions);
   for (const uint64_t id : update.replaced_version_ids()) Remove(id, Files::kErase, false, actions);
@@ -361,7 +372,6 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
     }
     Fail(id, FromProto(update.error()), actions);
   }
-  if (update.has_committed()) Commit(name, update.committed(), actions);
   if (const auto found = versions_.find(update.save_version_id()); found != versions_.end()) {
     Save(found->second, actions);
   }

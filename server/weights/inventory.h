@@ -124,12 +124,16 @@ class Inventory {
   };
   // Offers and most reports are filled in only as they are sent, so that they are not stale.
   using News = v1::CatalogRequest;
+  struct Queued {
+    News news;
+    Instant time;  // Of a publisher's end.
+  };
 
   void Enqueue(const ModelName& name, News news);
   void EnqueueOffer(const Pending& pending);
   void EnqueueReport(const Version& version);
   void EnqueueGone(const Version& version, v1::DiskState disk, const absl::Status& error);
-  bool FillIn(News& news, Instant now);
+  bool FillIn(Queued& queued, Instant now);
   void BeginSession(uint64_t session_id);
   std::vector<const Pending*> PendingInOrder() const;
 
@@ -159,8 +163,8 @@ class Inventory {
   uint64_t session_id_ = 0;
   uint64_t sent_sequence_ = 0;
   uint64_t heard_sequence_ = 0;
-  std::deque<News> outbox_;
-  News in_flight_;
+  std::deque<Queued> outbox_;
+  Queued in_flight_;
 };
 
 }  // namespace ferry::server

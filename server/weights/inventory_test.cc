@@ -64,6 +64,16 @@ TEST_F(InventoryTest, UpdatesThatAreLateOrOfAnEarlierSessionAreNotApplied) {
   EXPECT_THAT(Ended(*inventory_.Hear(CommitOf(1, 2, 4))), IsEmpty());
 }
 
+TEST_F(InventoryTest, ACommitThatIsHeardOfOnlyAsItIsRetiredLeavesNothingBehind) {
+  Publish(1);
+  v1::CatalogUpdate update = CommitOf(1, 1, 1);
+  update.add_discarded_version_ids(1);
+  const Inventory::Actions actions = *inventory_.Hear(update);
+  EXPECT_THAT(Ended(actions), ElementsAre(1));
+  EXPECT_EQ(actions.releases.size(), 1);
+  EXPECT_THAT(inventory_.VersionIdsOf(kModel), IsEmpty());
+}
+
 TEST_F(InventoryTest, ADrainSavesTheNewestFirstAndThenEachCommitAsItComes) {
   for (const uint64_t id : {1, 2, 3}) Publish(id);
   for (const uint64_t id : {1, 2})

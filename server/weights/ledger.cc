@@ -213,7 +213,8 @@ void Ledger::Withdraw(uint64_t shard_id) {
 
 void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
   const bool has_died = !ended.cause_of_death().empty();
-  const std::vector<int> ranks = runs_.OnPublisherEnded(ended.publisher_id(), has_died, now);
+  const std::vector<int> ranks =
+      runs_.OnPublisherEnded(ended.publisher_id(), has_died, now - PeriodOf(ended.ago()));
   if (!has_died) return;
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {

@@ -37,7 +37,10 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
   if (is_newcomer) {
     FERRY_ASSIGN_OR_RETURN(key, AttemptOf(offer, unused_id, now));
   }
-  if (HasEnded(key)) return FencedError(offer);
+  // A shard that has outlived its publisher, as while the coordinator was down, is of no new
+  // launch.
+  const bool is_left_over = key != current_.key && offer.has_ended_ago() && has_live_publisher();
+  if (HasEnded(key) || is_left_over) return FencedError(offer);
   has_had_offer_ = true;
   if (key != current_.key) {
     Begin(std::move(key), now);
@@ -46,6 +49,8 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
   }
   if (NeedsAttempt(offer)) current_.launch = offer.launch();
   current_.last_start = std::max(current_.last_start, now - PeriodOf(offer.process_age()));
+  current_.last_connection =
+      std::max(current_.last_connection, now - PeriodOf(offer.publisher_age()));
   if (std::exchange(current_.rank_count, offer.rank_count()) != offer.rank_count()) {
     current_.ranks.clear();
   }
@@ -60,8 +65,9 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
 }
 
 // The processes of one attempt live side by side, and have a rank each. So a publisher is of a
-// later attempt if one of them has died, or had exited before it started, or if its rank is taken.
-// A process that was running when its rank was first taken may only have connected again.
+// later attempt if it started after one of them had exited, or connected after one had died, or if
+// its rank is taken. A process that was running when its rank was first taken may only have
+// reconnected.
 absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
                                             Instant now) const {
   const auto is_in = [&](const Run& run) {
@@ -77,15 +83,16 @@ absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_
   const bool was_displaced =
       !is_current && previous_.launch == offer.launch() && started < previous_ended_;
   const bool was_outlived =
-      offer.has_ended_ago() && offer.rank_count() > 1 &&
-      (offer.publisher_died() ||
-       (is_current && now - PeriodOf(offer.ended_ago()) < current_.last_start));
+      is_current && offer.has_ended_ago() && offer.rank_count() > 1 &&
+      now - PeriodOf(offer.ended_ago()) <
+          (offer.publisher_died() ? current_.last_connection : current_.last_start);
   if (was_displaced || was_outlived) return FencedError(offer);
 
   const auto slot = current_.ranks.find(offer.rank());
   const bool is_free = slot == current_.ranks.end() ||
                        (slot->second.has_ended && started < slot->second.first_taken);
-  if (is_current && current_.admits_newcomers && is_free && started < current_.first_exit) {
+  if (is_current && current_.admits_newcomers && is_free && started < current_.first_exit &&
+      now - PeriodOf(offer.publisher_age()) < current_.first_death) {
     return current_.key;
   }
   return absl::StrFormat("%s#%016x", KeyOf(offer), unused_id);
@@ -117,13 +124,13 @@ void Runs::Restore(const v1::Manifest& newest) {
   std::erase(ended_in_order_, own);
 }
 
-std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant now) {
+std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when) {
   std::vector<int> ranks;
   for (auto& [rank, slot] : current_.ranks) {
     if (slot.publisher_id != publisher_id) continue;
     slot.has_ended = true;
-    current_.first_exit = std::min(current_.first_exit, now);
-    if (has_died) current_.admits_newcomers = false;
+    current_.first_exit = std::min(current_.first_exit, when);
+    if (has_died) current_.first_death = std::min(current_.first_death, when);
     ranks.push_back(rank);
   }
   return ranks;

@@ -39,7 +39,7 @@ class Runs {
   void Restore(const v1::Manifest& newest);
 
   // Returns the ranks that it was the last to publish for.
-  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant now);
+  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when);
   void OnHolderLost(uint64_t holder_id, Instant now);
 
  private:
@@ -59,6 +59,8 @@ class Runs {
     bool admits_newcomers = false;
     Instant last_start = Instant::min();  // Of its processes.
     Instant first_exit = kNever;
+    Instant last_connection = Instant::min();  // Of their clients.
+    Instant first_death = kNever;
   };
 
   absl::StatusOr<std::string> AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,

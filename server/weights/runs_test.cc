@@ -53,10 +53,23 @@ TEST_F(RunsTest, ARankThatIsTakenBeginsANewAttemptAndFencesTheStaleOnes) {
   EXPECT_EQ(Admit(Launched(0, 4)), second);
 }
 
-TEST_F(RunsTest, NoNewcomerJoinsAnAttemptThatHasLostARank) {
-  const std::string first = Admit(Launched(0, 1));
-  runs_.OnPublisherEnded(1, /*has_died=*/true, now_);
-  EXPECT_NE(Admit(Launched(1, 2)), first);
+TEST_F(RunsTest, AfterADeathOnlyClientsThatWereConnectedJoin) {
+  for (const int connected_for : {5, 15}) {
+    runs_ = {};
+    const std::string first = Admit(Launched(0, 1));
+    runs_.OnPublisherEnded(1, /*has_died=*/true, now_);
+    v1::ShardOffer second = Launched(1, 2);
+    *second.mutable_publisher_age() = ToDurationProto(seconds(connected_for));
+    EXPECT_EQ(Admit(second) == first, connected_for > 10);
+  }
+}
+
+TEST_F(RunsTest, ADeadPublishersLateShardDoesNotFenceALiveRun) {
+  Admit(Named("new", 0, 2));
+  v1::ShardOffer late = Named("old", 0, 1);
+  late.mutable_ended_ago();
+  EXPECT_EQ(Admit(late), "fenced");
+  EXPECT_EQ(Admit(Named("new", 1, 3)), "run:new");
 }
 
 TEST_F(RunsTest, AfterACleanExitOnlyProcessesThatWereRunningJoin) {

@@ -312,7 +312,9 @@ void ShardStore::Release(const Actions::Release& release, const Join& erasing, D
   std::vector<std::shared_ptr<HeldShard>> shards;
   for (const uint64_t id : release.part.ShardIds()) {
     auto entry = entries_.extract(id);
-    if (entry) shards.push_back(std::move(entry.mapped().shard));
+    if (!entry) continue;
+    shards.push_back(std::move(entry.mapped().shard));
+    if (Done& done = entry.mapped().on_outcome) after.Reply(std::move(done), absl::OkStatus());
   }
   for (auto& [rank, shard] : archive_.Unload(version_id)) shards.push_back(std::move(shard));
   for (std::shared_ptr<HeldShard>& shard : shards) {

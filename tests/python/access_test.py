@@ -174,7 +174,7 @@ def test_names_cannot_forge_lines_of_the_log(daemon):
     name = "m\n[2030-01-01] [ferryd] [info] forged\x1b[2J%s%n"
     with daemon.connect(namespace=name) as client, client.group(name, 0, 1):
         with pytest.raises(ferry.Timeout):
-            client.publish(name, {"w": np.ones(1)}, 1, 0, 2, timeout=0).wait(PATIENCE)
+            client.publish(name, {"w": np.ones(1)}, 1, 0, 2, run="job", timeout=0).wait(PATIENCE)
         program = os.path.join(os.path.dirname(ferry.__file__), "bin/ferry")
         shown = daemon.log + run([program, "--address", daemon.address, "status"])
     assert shown.count("forged") == 4 and "\x1b" not in shown and "\n[2030" not in shown

@@ -62,13 +62,13 @@ def test_any_kind_of_tensor_is_published_and_filled_in_place(client, model):
 
 def test_the_trainer_may_change_its_weights_as_soon_as_publish_returns(trainer, reader, model):
     state = filled(1)
-    first = trainer.publish(model, shards_of(state, 0, 2), 1, rank=0, size=2)
+    first = trainer.publish(model, shards_of(state, 0, 2), 1, rank=0, size=2, run="job")
     state["w"][:500] = 0
     assert not first.done()
     with pytest.raises(ferry.Timeout, match="waits for rank 1") as waiting:
         reader.fetch(model, version=1, timeout=0.05)
     assert waiting.value.ranks == [1] and reader.versions(model) == []
-    trainer.publish(model, shards_of(state, 1, 2), 1, rank=1, size=2)
+    trainer.publish(model, shards_of(state, 1, 2), 1, rank=1, size=2, run="job")
     first.wait(PATIENCE)
     assert_has(reader, model, 1)
 
@@ -139,7 +139,7 @@ def test_views_of_one_buffer_are_not_taken_for_tied(trainer, reader, model):
     halves = {"x": [(0,), (4,)], "y": [(4,), (0,)]}  # The same memory, at other places.
     for rank, part in enumerate(square.view(4, 4)[:2]):
         shards = {name: ferry.Shard(part, (8,), places[rank]) for name, places in halves.items()}
-        task = trainer.publish(model, shards, 2, rank, 2)
+        task = trainer.publish(model, shards, 2, rank, 2, run="job")
     task.wait()
     expected = {"x": square[[0, 1]].flatten(), "y": square[[1, 0]].flatten()}
     assert_same(as_torch(reader.fetch(model)), expected)
@@ -151,7 +151,7 @@ def test_versions_are_ordered_by_commit_kept_and_dropped(trainer, reader, model)
     listed = reader.versions(model)
     first = listed[0].serial
     assert [(info.version, info.serial - first) for info in listed] == [(10, 0), (20, 1), (10, 2)]
-    assert listed[1] == ferry.Version(model, 20, first + 1, {"step": [20]}, "", 1, 1, 8000, None)
+    assert listed[1] == ferry.Version(model, 20, first + 1, {"step": [20]}, "job", 1, 1, 8000, None)
     assert listed[1] in reader.versions()
     assert assert_has(reader, model, 10).serial == first + 2
     assert assert_has(reader, model, 20, version=20).metadata == {"step": [20]}
@@ -281,8 +281,8 @@ def test_case_12_a_bad_third_tensor_is_refused_before_any_write(client, model, t
 def test_case_12_ranks_that_disagree_commit_nothing(trainer, reader, model, second, size, phrase):
     publish([trainer, trainer], model, filled(1), 1)
     before = held(trainer, "shard_count")
-    first = trainer.publish(model, {"w": ferry.Shard(torch.ones(4), (8,), (0,))}, 2, 0, 2)
-    for task in trainer.publish(model, {"w": second}, 2, 1, size), first:
+    first = trainer.publish(model, {"w": ferry.Shard(torch.ones(4), (8,), (0,))}, 2, 0, 2, run="job")
+    for task in trainer.publish(model, {"w": second}, 2, 1, size, run="job"), first:
         with pytest.raises(ferry.Mismatch) as refused:
             task.wait(PATIENCE)
         assert phrase in str(refused.value) and "version 2" in str(refused.value)
@@ -295,22 +295,24 @@ def test_case_12_ranks_that_disagree_commit_nothing(trainer, reader, model, seco
 def test_a_version_that_a_rank_skips_repeats_or_never_sends_fails(trainer, model):
     def part(version, rank, **options):
         return trainer.publish(
-            model, shards_of(filled(version), rank, 2), version, rank, 2, **options
+            model, shards_of(filled(version), rank, 2), version, rank, 2, run="job", **options
         )
 
     with pytest.raises(ferry.Timeout, match="rank 1 did not publish it in time") as late:
         part(1, 0, timeout=0.05).wait(PATIENCE)
     assert late.value.ranks == [1]
-    first, second, behind, third = part(2, 0), part(2, 0), part(2, 1), part(2, 0)
-    for task in first, second, third:
+    for task in part(2, 0), part(2, 0):
         with pytest.raises(ferry.Mismatch, match="rank 0 has published it twice"):
             task.wait(PATIENCE)
-    skipped, *ahead = part(3, 0), part(4, 0), part(5, 0), part(4, 1), part(5, 1)
+    behind = part(2, 1)
+    with pytest.raises(ferry.Mismatch, match="rank 0 has published it twice"):
+        part(2, 0).wait(PATIENCE)
+    skipped, *ahead = part(3, 0), part(4, 0), part(5, 0), part(4, 1)
     with pytest.raises(ferry.PeerLost, match="rank 1 went on to version 4"):
         skipped.wait(PATIENCE)
     with pytest.raises(ferry.PeerLost, match="rank 0 went on"):
         behind.wait(PATIENCE)
-    for task in ahead:
+    for task in *ahead, part(5, 1):
         task.wait(PATIENCE)
     assert [info.version for info in trainer.versions(model)] == [4, 5]
 
@@ -318,7 +320,7 @@ def test_a_version_that_a_rank_skips_repeats_or_never_sends_fails(trainer, model
 @pytest.mark.parametrize(
     "options, phrase",
     [
-        ({"rank": 2, "size": 2}, "the rank is 2; give 0 to 1"),
+        ({"rank": 2, "size": 2, "run": "job"}, "the rank is 2; give 0 to 1"),
         ({"size": 0}, "the size is 0"),
         ({"keep": 0}, "keep is 0"),
         ({"keep": 5000}, "keep is 5000"),

@@ -72,6 +72,7 @@ void Job::Publish(int rank, int64_t step) {
   offer.set_version(step);
   if (offer.has_process_age()) {
     *offer.mutable_process_age() = server::ToDurationProto(world.now() - started_);
+    *offer.mutable_publisher_age() = offer.process_age();
   }
   cluster_.oracle.OnPublished(offer.shard_id(), number_, step);
   daemon->Publish(offer, [self = shared_from_this(), rank, step](const absl::Status& outcome) {

@@ -65,7 +65,7 @@ class Rank : public InProcessClient {
     FERRY_ASSIGN_OR_RETURN(
         const v1::Result published,
         Call(Substitute("publish {model: 'm' version: $0 rank: $1 rank_count: 2 tensor_id: $2 "
-                        "packed_layout: '$3'}",
+                        "run: 'job' packed_layout: '$3'}",
                         version, rank, Filled(kBytes, static_cast<char>(version)),
                         absl::CEscape(layout.SerializeAsString()))));
     return Call(Substitute("wait_task {task_id: $0}", published.publish().commit_task_id()))

@@ -46,6 +46,18 @@ CommittedVersion& History::Insert(v1::Manifest manifest) {
     earlier.is_abandoned |=
         Abandons(RunKeyOf(later.manifest()), later.info().version(), earlier.manifest());
   }
+  for (const auto& [run_key, lowest] : lowest_labels_) {
+    added.is_abandoned |=
+        position < lowest.second && Abandons(run_key, lowest.first, added.manifest());
+  }
+  const std::pair own(added.info().version(), position);
+  auto& lowest =
+      lowest_labels_.try_emplace(std::string(RunKeyOf(added.manifest())), own).first->second;
+  lowest = std::min(lowest, own);
+  if (constexpr size_t kMostRuns = 1024; lowest_labels_.size() > kMostRuns) {
+    lowest_labels_.erase(std::ranges::min_element(
+        lowest_labels_, {}, [](const auto& entry) { return entry.second.second; }));
+  }
   return added;
 }
 

@@ -105,6 +105,9 @@ class History {
 
   Versions versions_;
   std::map<uint64_t, Position> positions_;  // By id.
+  // By run, the lowest label that it has committed, which may have been let go long ago. A holder
+  // can still come back with a version that the run has left behind.
+  std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;
   bool is_saving_failing_ = false;
   Instant next_save_ = kNever;
 };

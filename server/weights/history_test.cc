@@ -67,6 +67,23 @@ class HistoryTest : public testing::Test {
       }};
 };
 
+TEST_F(HistoryTest, AVersionThatARunHasLeftBehindStaysSoWhenItsHolderComesBack) {
+  v1::Manifest left = ManifestOf(60, 1, kEarlierCoordinator);
+  left.add_runs("old");
+  for (const uint64_t label : {59, 61, 62}) {
+    v1::Manifest manifest = ManifestOf(label, label, kThisCoordinator);
+    manifest.add_runs("new");
+    history_.Commit(manifest, nullptr, {});
+    ReportBoth(manifest);
+  }
+  ReportBoth(left);
+  v1::CatalogRequest::Find request;
+  request.mutable_selector()->set_version(60);
+  EXPECT_EQ(Found(request), 60);
+  request.mutable_selector()->set_newer_than(0);
+  EXPECT_FALSE(history_.Find({request, drops_, "new"}).found.has_value());
+}
+
 TEST_F(HistoryTest, AStoredVersionStaysUntilEveryHolderHasVerifiedALaterOne) {
   ReportBoth(Commit(1));
   const v1::Manifest second = Commit(2);

@@ -10,6 +10,10 @@ using Files = Inventory::Actions::Files;
 constexpr size_t kMostCached = 64;
 constexpr size_t kMostFailures = 64;
 
+bool NeedsAttempt(const v1::ShardOffer& offer) {
+  return offer.has_process_age() && offer.run().empty() && !offer.guest();
+}
+
 }  // namespace
 
 std::vector<uint64_t> Inventory::Part::ShardIds() const {
@@ -292,8 +296,7 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
                                                           : nullptr;
     if (!answer.ok()) {
       Fail(offer.shard_id(), answer.status(), actions);
-    } else if (own != nullptr && offer.has_process_age() && offer.run().empty() && !offer.guest() &&
-               !answer->run_key().empty()) {
+    } else if (own != nullptr && NeedsAttempt(offer) && !answer->run_key().empty()) {
       own->run_keys[{ModelName::Of(sent), offer.launch()}] = answer->run_key();
     }
   } else if (const auto version = versions_.find(sent.report().version_id());
@@ -382,7 +385,14 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
 void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions) {
   NoteSerial(manifest.info().serial());
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
-    if (pending_.erase(shard.id()) == 0) continue;
+    const auto pending = pending_.extract(shard.id());
+    if (!pending) continue;
+    // The answer to the offer, which names the publisher's attempt too, may have been lost.
+    const v1::ShardOffer& offer = pending.mapped().offer;
+    if (NeedsAttempt(offer)) {
+      pending.mapped().publisher->run_keys[{name, offer.launch()}] =
+          std::string(RunKeyOf(manifest));
+    }
     actions.outcomes.emplace_back(shard.id(), absl::OkStatus());
     failures_.erase(name);
     if (versions_.contains(manifest.info().id())) continue;

@@ -30,7 +30,8 @@ TEST_P(WeightsTest, AnyLayoutReachesAnyOtherAndThenItsChanges) {
   for (int seed = 0; seed < (OnGpus() ? 4 : 40); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    const std::vector<TensorSpec> tensors = RandomTensors(random);
+    std::vector<TensorSpec> tensors = RandomTensors(random);
+    tensors.push_back({"never empty", DType::kInt32, {3}});  // An empty version is refused.
     const FilledLayout source = RandomLayout(tensors, /*complete=*/true, random);
     const FilledLayout target = RandomLayout(tensors, /*complete=*/false, random);
     const int size = static_cast<int>(source.layout.ranks.size());

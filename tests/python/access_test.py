@@ -177,7 +177,7 @@ def test_names_cannot_forge_lines_of_the_log(daemon):
             client.publish(name, {"w": np.ones(1)}, 1, 0, 2, run="job", timeout=0).wait(PATIENCE)
         program = os.path.join(os.path.dirname(ferry.__file__), "bin/ferry")
         shown = daemon.log + run([program, "--address", daemon.address, "status"])
-    assert shown.count("forged") == 4 and "\x1b" not in shown and "\n[2030" not in shown
+    assert shown.count("forged") == 6 and "\x1b" not in shown and "\n[2030" not in shown
 
 
 @pytest.fixture(scope="module")

@@ -243,12 +243,13 @@ def test_a_restarted_trainer_gets_the_room_of_its_dead_pending_shard(stack):
         def launch():
             return [Trainer(stack, cluster.addresses[rank], "m", rank, 2 * MIB) for rank in (0, 1)]
 
-        old, new = launch(), launch()
+        old = launch()
         commit(old, 1)
         commit(old, 2)
         old[0].publish(3)
         old[0].kill()
-        eventually(lambda: connect(cluster, 0).status()["client_count"] == 2)
+        eventually(lambda: connect(cluster, 0).status()["client_count"] == 1)
+        new = launch()
         new[0].publish(3)
         assert new[1].publish(3, "wait") == "None"
 

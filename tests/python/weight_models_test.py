@@ -33,7 +33,9 @@ def test_megatrons_shards_reach_vllm_by_way_of_a_plain_state_dict(
     assert largest_error(whole, shards, "megatron", tp=2, pp=2) < 1e-3
 
     for rank, state in enumerate(shards):
-        task = (trainer, reader)[rank % 2].publish(model, state, 2, rank, 4, layout=megatron, run="job")
+        task = (trainer, reader)[rank % 2].publish(
+            model, state, 2, rank, 4, layout=megatron, run="job"
+        )
     task.wait()
     vllm = ferry.layout(whole.config, "vllm", tp=4)
     engine = [

@@ -281,7 +281,9 @@ def test_case_12_a_bad_third_tensor_is_refused_before_any_write(client, model, t
 def test_case_12_ranks_that_disagree_commit_nothing(trainer, reader, model, second, size, phrase):
     publish([trainer, trainer], model, filled(1), 1)
     before = held(trainer, "shard_count")
-    first = trainer.publish(model, {"w": ferry.Shard(torch.ones(4), (8,), (0,))}, 2, 0, 2, run="job")
+    first = trainer.publish(
+        model, {"w": ferry.Shard(torch.ones(4), (8,), (0,))}, 2, 0, 2, run="job"
+    )
     for task in trainer.publish(model, {"w": second}, 2, 1, size, run="job"), first:
         with pytest.raises(ferry.Mismatch) as refused:
             task.wait(PATIENCE)

@@ -1,6 +1,7 @@
 #include "client/cpp/placeholders.h"
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/match.h"
 #include "client/cpp/state_dict.h"
 #include "core/weight_names.h"
 
@@ -21,7 +22,7 @@ absl::Status CheckNoPlaceholders(absl::string_view what, const StateDict& state,
     const std::optional<Shard> shard = ShardOf(weight);
     if ((shard ? shard->global_shape : ShapeOf(weight.tensor)) != Shape{0}) continue;
     names.emplace_back(weight.name);
-    has_weight |= LastPartOf(weight.name) == "weight";
+    has_weight |= LastPartOf(weight.name) == "weight" || absl::StrContains(weight.name, "experts.");
   }
   if (!has_weight && 2 * names.size() <= entries.size()) return absl::OkStatus();
   return InvalidArgument(

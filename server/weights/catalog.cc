@@ -112,7 +112,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
 
   const ModelName name = ModelName::Of(request);
   Ledger& ledger = ModelOf(name).ledger;
-  if (request.has_offer()) {
+  if (request.has_offer() && request.offer().shard_id() == 0) {
+    ledger.Announce(request.offer().publisher_id(), session.member.id());
+  } else if (request.has_offer()) {
     FERRY_ASSIGN_OR_RETURN(*response.mutable_run_key(),
                            Offer(name, request.offer(), session, step));
   } else if (request.has_withdraw()) {

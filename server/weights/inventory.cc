@@ -39,6 +39,7 @@ void Inventory::Add(const ModelName& name, v1::ShardOffer offer, Instant now) {
   std::shared_ptr<Publisher>& publisher = publishers_[offer.publisher_id()];
   if (publisher == nullptr) publisher = std::make_shared<Publisher>();
   publisher->models.insert(name);
+  publisher->is_only_guest &= offer.guest();
   const uint64_t id = offer.shard_id();
   pending_[id] = {name, std::move(offer), publisher, now, ++published_count_};
 }
@@ -211,7 +212,7 @@ bool Inventory::FillIn(Queued& queued, Instant now) {
   News& news = queued.news;
   if (news.has_publisher_ended()) {
     *news.mutable_publisher_ended()->mutable_ago() = ToDurationProto(now - queued.time);
-  } else if (news.has_offer()) {
+  } else if (news.has_offer() && news.offer().shard_id() != 0) {
     const auto found = pending_.find(news.offer().shard_id());
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
@@ -314,6 +315,13 @@ void Inventory::BeginSession(uint64_t session_id) {
   std::deque<Queued> endings = std::exchange(outbox_, {});
   std::erase_if(endings, [](const Queued& one) { return !one.news.has_publisher_ended(); });
 
+  // First, since a guest must not publish over a trainer that is between two steps.
+  for (const auto& [id, publisher] : publishers_) {
+    if (publisher->is_only_guest) continue;
+    News news;
+    news.mutable_offer()->set_publisher_id(id);
+    for (const ModelName& name : publisher->models) Enqueue(name, news);
+  }
   // The newest first, or a reader could be given an older one in between.
   std::multimap<uint64_t, Version*, std::greater<>> newest_first;
   for (auto& [id, version] : versions_) {

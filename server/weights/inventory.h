@@ -94,6 +94,7 @@ class Inventory {
  private:
   struct Publisher {
     std::set<ModelName> models;
+    bool is_only_guest = true;
     std::map<std::pair<ModelName, std::string>, std::string> run_keys;  // By launch too.
     std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;  // And by run.
     std::optional<Instant> ended;

@@ -275,7 +275,7 @@ std::vector<CommittedVersion> Ledger::Drop(std::optional<int64_t> label, Instant
     return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
   });
   if (!label) {
-    runs_ = {};
+    if (!runs_.has_live_publisher()) runs_ = {};  // Or a fenced run could take over again.
     out_of_step_.clear();
   }
   return history_.Remove(

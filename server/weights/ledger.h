@@ -22,7 +22,8 @@ class Ledger {
 
   // Whether a new one would do as well.
   bool is_blank() const {
-    return history_.versions().empty() && pending_.empty() && runs_.current().empty();
+    return history_.versions().empty() && pending_.empty() && runs_.current().empty() &&
+           !runs_.has_live_publisher();
   }
   const History& history() const { return history_; }
 
@@ -53,6 +54,9 @@ class Ledger {
   Instant Tick(Instant now);
 
   void Withdraw(uint64_t shard_id);
+  void Announce(uint64_t publisher_id, uint64_t holder_id) {
+    runs_.Announce(publisher_id, holder_id);
+  }
   void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now);
   void OnMemberLost(const History::Loss& loss, Instant now);
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,

@@ -10,6 +10,9 @@ namespace {
 constexpr size_t kMostEnded = 4096;
 constexpr size_t kMostEndedInManifest = 16;
 
+// torchrun's agents pass a barrier just before they start their workers.
+constexpr std::chrono::seconds kMostStartSkew(15);
+
 absl::Status FencedError(const v1::ShardOffer& offer) {
   return MismatchError(
       absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
@@ -65,9 +68,9 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
 }
 
 // The processes of one attempt live side by side, and have a rank each. So a publisher is of a
-// later attempt if it started after one of them had exited, or connected after one had died, or if
-// its rank is taken. A process that was running when its rank was first taken may only have
-// reconnected.
+// later attempt if it started long after them or after one had exited, or connected after one had
+// died, or if its rank is taken. A process that was running when its rank was first taken may only
+// have reconnected.
 absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
                                             Instant now) const {
   const auto is_in = [&](const Run& run) {
@@ -86,12 +89,18 @@ absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_
       is_current && offer.has_ended_ago() && offer.rank_count() > 1 &&
       now - PeriodOf(offer.ended_ago()) <
           (offer.publisher_died() ? current_.last_connection : current_.last_start);
-  if (was_displaced || was_outlived) return FencedError(offer);
+  const auto earlier = previous_.ranks.find(offer.rank());
+  const bool was_in_previous = previous_.launch == offer.launch() &&
+                               earlier != previous_.ranks.end() &&
+                               started < earlier->second.first_taken;
+  const bool is_older = is_current && started + kMostStartSkew < current_.last_start;
+  if (was_displaced || was_outlived || was_in_previous || is_older) return FencedError(offer);
 
   const auto slot = current_.ranks.find(offer.rank());
   const bool is_free = slot == current_.ranks.end() ||
                        (slot->second.has_ended && started < slot->second.first_taken);
   if (is_current && current_.admits_newcomers && is_free && started < current_.first_exit &&
+      started - kMostStartSkew < current_.last_start &&
       now - PeriodOf(offer.publisher_age()) < current_.first_death) {
     return current_.key;
   }
@@ -99,8 +108,9 @@ absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_
 }
 
 bool Runs::has_live_publisher() const {
-  return std::ranges::any_of(current_.ranks,
-                             [](const auto& entry) { return !entry.second.has_ended; });
+  return !announced_.empty() || std::ranges::any_of(current_.ranks, [](const auto& entry) {
+    return !entry.second.has_ended;
+  });
 }
 
 std::vector<std::string> Runs::Recent() const {
@@ -125,6 +135,7 @@ void Runs::Restore(const v1::Manifest& newest) {
 }
 
 std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when) {
+  announced_.erase(publisher_id);
   std::vector<int> ranks;
   for (auto& [rank, slot] : current_.ranks) {
     if (slot.publisher_id != publisher_id) continue;
@@ -137,6 +148,7 @@ std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, In
 }
 
 void Runs::OnHolderLost(uint64_t holder_id, Instant now) {
+  std::erase_if(announced_, [&](const auto& entry) { return entry.second == holder_id; });
   for (auto& [rank, slot] : current_.ranks) {
     if (slot.holder_id != holder_id) continue;
     slot.has_ended = true;
@@ -146,6 +158,7 @@ void Runs::OnHolderLost(uint64_t holder_id, Instant now) {
 
 void Runs::Begin(std::string key, Instant now) {
   if (!current_.key.empty()) End(current_.key);
+  if (now != Instant::min()) announced_.clear();  // A new run has fenced them.
   previous_ = std::exchange(current_, {std::move(key)});
   previous_ended_ = now;
 }

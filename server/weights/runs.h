@@ -38,6 +38,8 @@ class Runs {
   // Takes the newest version that a restarted coordinator has heard of so far.
   void Restore(const v1::Manifest& newest);
 
+  // A publisher that was connected before this coordinator started, and still is.
+  void Announce(uint64_t publisher_id, uint64_t holder_id) { announced_[publisher_id] = holder_id; }
   // Returns the ranks that it was the last to publish for.
   std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when);
   void OnHolderLost(uint64_t holder_id, Instant now);
@@ -68,6 +70,7 @@ class Runs {
   void Begin(std::string key, Instant now);
   void End(const std::string& key);
 
+  std::map<uint64_t, uint64_t> announced_;  // Their holders, by publisher.
   Run current_;
   bool has_had_offer_ = false;
   Run previous_;

@@ -47,10 +47,10 @@ TEST_F(RunsTest, ANewRunFencesTheOldOneForGood) {
 TEST_F(RunsTest, ARankThatIsTakenBeginsANewAttemptAndFencesTheStaleOnes) {
   const std::string first = Admit(Launched(0, 1));
   EXPECT_EQ(Admit(Launched(1, 2)), first);
-  const std::string second = Admit(Launched(1, 3));
+  const std::string second = Admit(Launched(1, 3, seconds(5)));
   EXPECT_NE(second, first);
   EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
-  EXPECT_EQ(Admit(Launched(0, 4)), second);
+  EXPECT_EQ(Admit(Launched(0, 4, seconds(15))), second);
 }
 
 TEST_F(RunsTest, AfterADeathOnlyClientsThatWereConnectedJoin) {
@@ -77,6 +77,21 @@ TEST_F(RunsTest, AfterACleanExitOnlyProcessesThatWereRunningJoin) {
   runs_.OnPublisherEnded(1, /*has_died=*/false, now_);
   EXPECT_EQ(Admit(Launched(0, 2)), first) << "it has connected again";
   EXPECT_NE(Admit(Launched(1, 3, seconds(5))), first);
+}
+
+TEST_F(RunsTest, AStaleRankThatHasNeverPublishedJoinsNoRelaunchInEitherOrder) {
+  const std::string stale = Admit(Launched(1, 1));
+  EXPECT_NE(Admit(Launched(0, 2, seconds(5))), stale);
+  runs_ = {};
+  Admit(Launched(0, 2, seconds(5)));
+  EXPECT_EQ(Admit(Launched(1, 1)), "fenced");
+}
+
+TEST_F(RunsTest, AStaleRankThatConnectsAgainJoinsNoRelaunch) {
+  Admit(Launched(0, 1, seconds(1)));
+  Admit(Launched(1, 2, seconds(11)));
+  Admit(Launched(0, 3, seconds(9)));
+  EXPECT_EQ(Admit(Launched(1, 4, seconds(31))), "fenced");
 }
 
 TEST_F(RunsTest, ARestartedCoordinatorTellsAStaleRankFromARelaunch) {

@@ -336,8 +336,10 @@ void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard,
 
 void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
   after.Add([this, drop] { copies_.Drop(drop); });
-  if (drop.has_version()) return;
-  const ModelName name = ModelName::Of(drop);
+  if (!drop.has_version()) FreeBerths(ModelName::Of(drop), after);
+}
+
+void ShardStore::FreeBerths(const ModelName& name, Deferred& after) {
   for (auto& [id, publisher] : publishers_) {
     std::erase_if(publisher.berths, [&](auto& berth) {
       if (berth.first.first == name) after.Add([freed = berth.second]() mutable { freed = {}; });
@@ -367,8 +369,12 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
   if (entry == entries_.end() || !entry->second.on_outcome) return;
   Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
   if (!outcome.ok()) {
-    Retire(entry->second.name, std::move(entry->second.shard), after);
+    const ModelName name = entry->second.name;
+    Retire(name, std::move(entry->second.shard), after);
     entries_.erase(entry);
+    // A model that has nothing here has no claim to room for its next versions.
+    const auto is_its = [&](const auto& other) { return other.second.name == name; };
+    if (std::ranges::none_of(entries_, is_its)) FreeBerths(name, after);
   }
   after.Reply(std::move(on_outcome), outcome);
 }

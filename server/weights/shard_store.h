@@ -102,6 +102,7 @@ class ShardStore {
   void Release(const Inventory::Actions::Release& release, const Join& erasing, Deferred& after);
   void Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after);
   void Uncache(const v1::Drop& drop, Deferred& after);
+  void FreeBerths(const ModelName& name, Deferred& after);
   void Save(const Inventory::Part& part);
   void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after);
 

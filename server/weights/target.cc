@@ -47,6 +47,9 @@ class Resolver {
     target_.layout = {version.layout.tensors, {{}}};
   }
 
+  // A layout that was made from a config with a quantization_config knows which weights are FP8.
+  void FollowLayoutsFp8() { follows_layouts_fp8_ = true; }
+
   absl::Status Add(Wanted wanted) {
     FERRY_ASSIGN_OR_RETURN(const DType stored, StoredDType(wanted));
     FERRY_ASSIGN_OR_RETURN(wanted.spec.dtype, ChooseDType(wanted, stored));
@@ -109,6 +112,7 @@ class Resolver {
 
   // Whether `quantize` converts it, when the reader has not said.
   absl::StatusOr<bool> IsConverted(const Wanted& wanted) const {
+    if (follows_layouts_fp8_ && wanted.spec.dtype != kFp8) return false;
     const bool is_stack = wanted.spec.shape.size() > 2;
     std::vector<absl::string_view> skipped;
     for (const Piece& piece : wanted.pieces) {
@@ -224,6 +228,7 @@ class Resolver {
   const Casts& casts_;
   const QuantizationConfig& config_;
   const VersionLayout& version_;
+  bool follows_layouts_fp8_ = false;
   Target target_;
   absl::flat_hash_map<int, std::pair<Wanted, Target::Buffer>> first_with_tensor_;
   Layout listed_ = {.ranks = {{}}};
@@ -269,6 +274,8 @@ absl::StatusOr<Target> Target::Resolve(const v1::Want& want, const VersionLayout
   FERRY_ASSIGN_OR_RETURN(std::vector<Wanted> wanted, ListWanted(want, version));
   FERRY_ASSIGN_OR_RETURN(wanted, WithPublishedScales(std::move(wanted), want, version, config));
   Resolver resolver(want, casts, config, version);
+  const auto is_fp8 = [](const Wanted& buffer) { return buffer.spec.dtype == kFp8; };
+  if (!want.layout().empty() && std::ranges::any_of(wanted, is_fp8)) resolver.FollowLayoutsFp8();
   for (Wanted& buffer : wanted) FERRY_RETURN_IF_ERROR(resolver.Add(std::move(buffer)));
   return std::move(resolver).Finish();
 }

@@ -9,7 +9,8 @@ import torch
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import PATIENCE, connect, eventually
+from harness import MIB, PATIENCE, connect, eventually
+from models import run_ferry
 from operator_tools import command
 from weight_harness import as_torch, assert_has, assert_same, filled, publish, shards_of
 
@@ -162,3 +163,43 @@ def test_ferry_publish_neither_fences_a_trainer_nor_cuts_its_history_unless_told
         assert labels() == [6, 7]
         with pytest.raises(ferry.Mismatch, match="a newer run"):
             publish([trainer], "m", filled(8), 8)
+
+
+def test_a_drop_leaves_a_fenced_run_fenced_while_its_successor_lives(cluster, trainer, model):
+    with connect(cluster, 1) as stale, connect(cluster, 2) as twin:
+        publish([stale], model, filled(1), 1, run="old")
+        publish([trainer], model, filled(2), 2, run="new")
+        trainer.drop(model)
+        with pytest.raises(ferry.Mismatch, match="a newer run has taken over"):
+            publish([twin], model, filled(3), 3, run="old")
+    publish([trainer], model, filled(4), 4, run="new")
+
+
+def test_the_cli_does_not_publish_over_a_trainer_that_outlived_the_coordinator(folder):
+    safetensors.numpy.save_file({"w": np.ones(3)}, folder / "model.safetensors")
+    with Fleet(2) as fleet, fleet[1].connect() as trainer:
+        publish([trainer], "m", filled(1), 1)
+        fleet[0].restart()
+        with fleet[0].connect() as reader:
+            assert_has(reader, "m", 1, newer_than=0)
+        assert (
+            "--take_over" in run_ferry("--address", fleet[0].address, "publish", "m", folder).stderr
+        )
+        trainer.close()
+        eventually(
+            lambda: not run_ferry("--address", fleet[0].address, "publish", "m", folder).returncode
+        )
+
+
+def test_a_model_that_has_never_committed_keeps_no_room():
+    half = ferry.Shard(np.ones(8 * MIB, np.uint8), (16 * MIB,), (0,))
+    with Fleet(1, "--memory_limit=26M") as fleet, fleet[0].connect() as client:
+        with pytest.raises(ferry.Timeout):
+            client.publish("stuck", {"w": half}, 1, 0, 2, run="job", timeout=0).wait(PATIENCE)
+        client.publish("other", {"w": np.ones(20 * MIB, np.uint8)}, 1).wait(PATIENCE)
+
+
+def test_placeholders_of_experts_are_refused_among_whole_tensors(trainer, model):
+    state = {"mlp.experts.down_proj": np.ones(0), "a.weight": np.ones(2), "b.weight": np.ones(2)}
+    with pytest.raises(ferry.InvalidArgument, match="placeholders"):
+        trainer.publish(model, state, 1)

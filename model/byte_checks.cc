@@ -17,7 +17,7 @@ Location After(Location location, int64_t bytes) {
   return {location.file, location.offset + bytes};
 }
 
-// A piece in a file. In the presets, its slabs along its first axis of several are each dense.
+// A piece in a file, as slabs along its first axis of several.
 struct Slabs {
   Slabs(const StoredModel& stored, size_t rank, const Piece& piece) {
     const TensorSpec& buffer = stored.layout.ranks[rank].buffers[piece.buffer];
@@ -32,7 +32,12 @@ struct Slabs {
     if (size == 0 || axis == place.shape.end()) return;
     count = *axis;
     size /= count;
-    stride = strides[axis - place.shape.begin()] * width;
+    const auto along = axis - place.shape.begin();
+    stride = strides[along] * width;
+    int64_t extent = 1;
+    for (auto i = along + 1; i < std::ssize(strides); ++i)
+      extent += (place.shape[i] - 1) * strides[i];
+    is_dense = extent * width == size;
   }
 
   Slabs Part(int64_t start, int64_t end) const {
@@ -46,6 +51,7 @@ struct Slabs {
   int64_t count = 1;
   int64_t size = 0;  // In bytes, as is the stride.
   int64_t stride = 0;
+  bool is_dense = true;  // Each slab is. That holds in the presets, and not in every layout file.
 };
 
 // Requires pieces of one shape.
@@ -142,8 +148,10 @@ absl::Status CheckReplicasAgree(const StoredModel& stored) {
       const auto [entry, is_new] = firsts.try_emplace({piece.tensor, piece.box}, rank, &piece);
       if (is_new) continue;
       const auto [first_rank, first] = entry->second;
-      FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(stored, Slabs(stored, first_rank, *first),
-                                                        Slabs(stored, rank, piece)));
+      const Slabs ours(stored, first_rank, *first);
+      const Slabs theirs(stored, rank, piece);
+      if (!ours.is_dense || !theirs.is_dense || first->transposed != piece.transposed) continue;
+      FERRY_ASSIGN_OR_RETURN(const bool equal, AreEqual(stored, ours, theirs));
       if (equal) continue;
       return InvalidArgument(
           "%s differs from its copy, %s; check that the files are of one checkpoint and in rank "

@@ -101,9 +101,11 @@ absl::StatusOr<const Family*> FindFamily(const std::string& model_type) {
   if (found != Families().end()) return &*found;
   std::vector<std::string> known;
   for (const Family& family : Families()) known.push_back(family.model_type);
-  return InvalidArgument("model_type is %s; the known families are %s",
-                         model_type.empty() ? "missing" : Quote(model_type),
-                         absl::StrJoin(known, ", "));
+  return InvalidArgument(
+      "model_type is %s; the known families are %s. For any other, give a layout file in place of "
+      "a preset: `python -m tensorferry.vllm layout` writes that of a vLLM server, and "
+      "tensorferry.torch.trace learns one from any load_weights",
+      model_type.empty() ? "missing" : Quote(model_type), absl::StrJoin(known, ", "));
 }
 
 // `usual_kv_heads` is for a config with no such key. A null there means one for each head.

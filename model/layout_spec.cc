@@ -37,6 +37,7 @@ absl::Status AddOption(absl::string_view option, LayoutSpec& spec) {
 
 absl::StatusOr<LayoutSpec> LayoutSpec::Parse(absl::string_view text) {
   const std::string lower = absl::AsciiStrToLower(text);
+  if (lower.ends_with(".json")) return LayoutSpec{.file = std::string(text)};
   const std::pair<absl::string_view, absl::string_view> sides =
       absl::StrSplit(lower, absl::MaxSplits(':', 1));
   LayoutSpec spec = {std::string(absl::StripAsciiWhitespace(sides.first))};
@@ -47,6 +48,7 @@ absl::StatusOr<LayoutSpec> LayoutSpec::Parse(absl::string_view text) {
 }
 
 std::string LayoutSpec::ToString() const {
+  if (!file.empty()) return file;
   std::vector<std::string> parts;
   for (const auto& [name, value] : options) parts.push_back(absl::StrCat(name, "=", value));
   if (!layers.empty()) parts.push_back("layers=" + absl::StrJoin(layers, "+"));

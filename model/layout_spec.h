@@ -8,7 +8,8 @@
 
 namespace ferry {
 
-// A preset and its options, as in "megatron:tp=2,pp=3,layers=2+4+2". See docs/layouts.md.
+// A preset and its options, as in "megatron:tp=2,pp=3,layers=2+4+2", or the path of a layout file,
+// which ends in .json. See docs/layouts.md.
 struct LayoutSpec {
   // Checks only the form. MakeLayout() checks the meaning.
   static absl::StatusOr<LayoutSpec> Parse(absl::string_view text);
@@ -24,6 +25,7 @@ struct LayoutSpec {
   std::string preset;
   std::map<std::string, int> options;  // Each is at least 1.
   std::vector<int> layers;             // Of each pipeline stage. Default: the framework's own rule.
+  std::string file;                    // If set, there is no preset.
 };
 
 }  // namespace ferry

@@ -64,12 +64,18 @@ absl::StatusOr<Layout> Expand(const Entry& entry, const Model& model, const Layo
 }  // namespace
 
 absl::StatusOr<Layout> MakeLayout(const Model& model, const LayoutSpec& spec) {
+  if (!spec.file.empty()) {
+    return InvalidArgument("%s is a layout file, where only a preset will do; reshard to hf first",
+                           Quote(spec.file));
+  }
   const auto entry = std::ranges::find(Entries(), spec.preset, &Entry::name);
   if (entry == Entries().end()) {
     std::vector<std::string> names;
     for (const Entry& known : Entries()) names.push_back(known.name);
-    return InvalidArgument("%s is not a layout; choose from %s, with any degrees as in vllm:tp=2",
-                           Quote(spec.preset), absl::StrJoin(names, ", "));
+    return InvalidArgument(
+        "%s is not a layout; choose from %s, with any degrees as in vllm:tp=2, or give a layout's "
+        ".json file",
+        Quote(spec.preset), absl::StrJoin(names, ", "));
   }
   absl::StatusOr<Layout> layout = Expand(*entry, model, spec);
   FERRY_RETURN_IF_ERROR(Annotate(layout.status(), "the layout " + Quote(spec.ToString())));

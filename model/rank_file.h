@@ -21,6 +21,9 @@ struct RankFile {
   std::vector<int64_t> offsets;  // Of each buffer.
 };
 
+// For rank files that no preset describes.
+absl::Status WriteLayoutFile(const StagedFolder& folder, const Layout& layout);
+
 absl::Status WriteNewFile(const std::string& path, const std::string& bytes);
 
 }  // namespace ferry

@@ -1,9 +1,11 @@
 #include "model/reshard.h"
 
 #include "absl/strings/str_cat.h"
+#include "core/name_patterns.h"
 #include "core/staged_folder.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
+#include "model/layout_file.h"
 #include "model/shard_writer.h"
 
 namespace ferry {
@@ -16,6 +18,68 @@ absl::Status CopyCompanion(const std::string& from, const std::string& to) {
   return WriteNewFile(to, bytes);
 }
 
+struct Conversion {
+  StoredModel source;
+  Layout target;
+  std::string config;  // For the output. Empty if there is none.
+};
+
+absl::StatusOr<ModelConfig> ReadNeededConfig(const std::string& file) {
+  absl::StatusOr<ModelConfig> config = ReadModelConfig(file);
+  if (!absl::IsNotFound(config.status())) return config;
+  return absl::NotFoundError(
+      absl::StrCat(config.status().message(), "; put the model's config there, or give its path"));
+}
+
+absl::StatusOr<Conversion> BetweenPresets(const ReshardOptions& options, const LayoutSpec& from,
+                                          std::vector<SafetensorsFileInfo> files,
+                                          const std::string& config_file) {
+  if (!options.ignore.empty()) {
+    return InvalidArgument("--ignore is for layout files, since a preset takes the whole model");
+  }
+  FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadNeededConfig(config_file));
+  Conversion made;
+  FERRY_ASSIGN_OR_RETURN(
+      made.source, StoredModel::Match(options.input, std::move(files), std::move(config), from));
+  FERRY_ASSIGN_OR_RETURN(made.target, MakeLayout(made.source.model, options.to));
+  FERRY_ASSIGN_OR_RETURN(const std::string given, ReadSmallFile(config_file));
+  FERRY_ASSIGN_OR_RETURN(made.config, PlainConfig(given));
+  return made;
+}
+
+// Beside a layout file, hf means whole tensors under their own names, whatever the family.
+absl::StatusOr<Conversion> WithLayoutFile(const ReshardOptions& options, const LayoutSpec& from,
+                                          std::vector<SafetensorsFileInfo> files,
+                                          const std::string& config_file) {
+  const LayoutSpec hf = {"hf"};
+  Conversion made;
+  if (from == hf || !from.file.empty()) {
+    FERRY_ASSIGN_OR_RETURN(made.source,
+                           StoredModel::MatchWithoutFamily(options.input, std::move(files), from));
+  } else {
+    FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadNeededConfig(config_file));
+    FERRY_ASSIGN_OR_RETURN(
+        made.source, StoredModel::Match(options.input, std::move(files), std::move(config), from));
+  }
+  const std::vector<TensorSpec>& tensors = made.source.layout.tensors;
+  if (options.to == hf) {
+    std::vector<TensorSpec> kept = tensors;
+    std::erase_if(kept,
+                  [&](const TensorSpec& one) { return MatchesAny(options.ignore, one.name); });
+    made.target = WholeTensors(std::move(kept));
+  } else {
+    FERRY_ASSIGN_OR_RETURN(made.target, options.to.file.empty()
+                                            ? MakeLayout(config_file, options.to.ToString())
+                                            : ReadLayoutFile(options.to.file));
+  }
+  FERRY_ASSIGN_OR_RETURN(made.target, FitLayout(std::move(made.target), tensors, options.ignore));
+  const absl::StatusOr<std::string> config = ReadSmallText(config_file);
+  if (!options.config.empty() || !absl::IsNotFound(config.status())) {
+    FERRY_ASSIGN_OR_RETURN(made.config, config);
+  }
+  return made;
+}
+
 }  // namespace
 
 absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
@@ -23,23 +87,21 @@ absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const std::string input_folder, FolderOf(options.input));
   FERRY_ASSIGN_OR_RETURN(const std::string config_file,
                          FindConfigFile(options.config.empty() ? input_folder : options.config));
-  absl::StatusOr<ModelConfig> config = ReadModelConfig(config_file);
-  if (absl::IsNotFound(config.status())) {
-    return absl::NotFoundError(absl::StrCat(config.status().message(),
-                                            "; put the model's config there, or give its path"));
-  }
-  FERRY_RETURN_IF_ERROR(config.status());
-  FERRY_ASSIGN_OR_RETURN(
-      const StoredModel source,
-      StoredModel::Match(options.input, std::move(inspected), *std::move(config), options.from));
-  FERRY_ASSIGN_OR_RETURN(const Layout target, MakeLayout(source.model, options.to));
+  FERRY_ASSIGN_OR_RETURN(const LayoutSpec from,
+                         options.from ? absl::StatusOr<LayoutSpec>(*options.from)
+                                      : StoredModel::SaidLayout(input_folder, inspected));
+  const auto prepare =
+      from.file.empty() && options.to.file.empty() ? BetweenPresets : WithLayoutFile;
+  FERRY_ASSIGN_OR_RETURN(const Conversion conversion,
+                         prepare(options, from, std::move(inspected), config_file));
+  const auto& [source, target, config] = conversion;
   FERRY_ASSIGN_OR_RETURN(const TransferPlan plan, PlanTransfer(source.layout, target));
 
-  FERRY_ASSIGN_OR_RETURN(const SideFiles side, SideFiles::In(input_folder, source.files));
+  FERRY_ASSIGN_OR_RETURN(SideFiles side, SideFiles::In(input_folder, source.files));
+  std::erase(side.others, kLayoutFileName);
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(options.output));
-  FERRY_ASSIGN_OR_RETURN(const std::string given_config, ReadSmallFile(config_file));
-  FERRY_ASSIGN_OR_RETURN(const std::string plain_config, PlainConfig(given_config));
-  FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), plain_config));
+  if (!config.empty()) FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), config));
+  if (!options.to.file.empty()) FERRY_RETURN_IF_ERROR(WriteLayoutFile(folder, target));
   for (const std::string& name : side.companions) {
     FERRY_RETURN_IF_ERROR(CopyCompanion(input_folder + "/" + name, folder.PathOf(name)));
   }

@@ -22,6 +22,8 @@ struct ReshardOptions {
   LayoutSpec to;
   std::string config;  // Default: the config.json beside the input.
   ReshardProgress progress;
+  // With a layout file: patterns of the tensors that the output may lack.
+  std::vector<std::string> ignore;
 };
 
 struct ReshardResult {

@@ -1,5 +1,6 @@
 #include "model/stored_model.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -10,6 +11,7 @@
 #include "core/text.h"
 #include "model/byte_checks.h"
 #include "model/json_file.h"
+#include "model/layout_file.h"
 #include "model/matching.h"
 #include "nlohmann/json.hpp"
 
@@ -31,8 +33,8 @@ struct Contents {
 
 // Each file is a rank, unless all are `of_one_rank`.
 absl::StatusOr<Contents> ContentsOf(const std::string& path,
-                                    const std::vector<SafetensorsFileInfo>& files,
-                                    bool of_one_rank) {
+                                    const std::vector<SafetensorsFileInfo>& files, bool of_one_rank,
+                                    bool keep_derived = false) {
   Contents contents;
   std::map<std::string, int> seen;  // The file of each tensor of this rank.
   for (int i = 0; i < std::ssize(files); ++i) {
@@ -43,7 +45,7 @@ absl::StatusOr<Contents> ContentsOf(const std::string& path,
       seen.clear();
     }
     for (const StoredTensor& tensor : file.tensors) {
-      if (IsDerived(tensor.name)) {
+      if (!keep_derived && IsDerived(tensor.name)) {
         contents.derived.insert(tensor.name);
         continue;
       }
@@ -152,7 +154,85 @@ absl::StatusOr<ShapesByName> SaidExtras(const SafetensorsFileInfo& file) {
                          kExtrasKey, Quote(file.path));
 }
 
+// Finds each of a rank's buffers in its listing, and gives it and its tensors the listed dtype.
+absl::Status LocateBuffers(const Contents& contents, size_t rank, StoredModel& stored) {
+  const Listing& listing = contents.listings[rank];
+  std::map<std::string, size_t> unmatched;
+  for (size_t i = 0; i < listing.tensors.size(); ++i) unmatched[listing.tensors[i].name] = i;
+  RankLayout& own = stored.layout.ranks[rank];
+  auto& locations = stored.buffers.emplace_back();
+  for (TensorSpec& buffer : own.buffers) {
+    const auto entry = unmatched.extract(buffer.name);
+    if (!entry || listing.tensors[entry.mapped()].shape != buffer.shape) {
+      return InvalidArgument("%s has no %s of the shape %s; give the layout that it was written in",
+                             Quote(listing.path), Quote(buffer.name), FormatShape(buffer.shape));
+    }
+    buffer.dtype = listing.tensors[entry.mapped()].dtype;
+    locations.push_back(contents.locations[rank][entry.mapped()]);
+  }
+  for (const Piece& piece : own.pieces) {
+    stored.layout.tensors[piece.tensor].dtype = own.buffers[piece.buffer].dtype;
+  }
+  if (unmatched.empty()) return absl::OkStatus();
+  return InvalidArgument("%s has %s, which the layout lacks; give the one that it was written in",
+                         Quote(listing.path), Quote(unmatched.begin()->first));
+}
+
+// Two layout files can give every buffer the same shape, and put different elements in it.
+absl::Status CheckSaidLayoutFile(const std::string& path, const StoredModel& stored) {
+  FERRY_ASSIGN_OR_RETURN(const std::string folder, FolderOf(path));
+  FERRY_ASSIGN_OR_RETURN(const LayoutSpec said, StoredModel::SaidLayout(folder, stored.files));
+  if (said.file.empty() || said == stored.spec) return absl::OkStatus();
+  const absl::StatusOr<Layout> written = ReadLayoutFile(said.file);
+  if (absl::IsNotFound(written.status())) return absl::OkStatus();
+  FERRY_RETURN_IF_ERROR(written.status());
+  if (std::ranges::equal(written->tensors, stored.layout.tensors, {}, &TensorSpec::name,
+                         &TensorSpec::name) &&
+      std::ranges::equal(written->ranks, stored.layout.ranks, {}, &RankLayout::pieces,
+                         &RankLayout::pieces)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("%s was written as %s, and not as %s; give that layout", Quote(path),
+                         Quote(said.file), Quote(stored.spec.file));
+}
+
 }  // namespace
+
+absl::StatusOr<LayoutSpec> StoredModel::SaidLayout(const std::string& folder,
+                                                   const std::vector<SafetensorsFileInfo>& files) {
+  const std::string said = Said(files[0], kLayoutKey);
+  FERRY_ASSIGN_OR_RETURN(LayoutSpec spec, LayoutSpec::Parse(said.empty() ? "hf" : said));
+  if (!spec.file.empty()) spec.file = absl::StrCat(folder, "/", kLayoutFileName);
+  return spec;
+}
+
+absl::StatusOr<StoredModel> StoredModel::MatchWithoutFamily(const std::string& path,
+                                                            std::vector<SafetensorsFileInfo> files,
+                                                            const LayoutSpec& spec) {
+  StoredModel stored = {.spec = spec, .files = std::move(files)};
+  const bool is_hf = spec.file.empty();
+  if (const std::string said = Said(stored.files[0], kLayoutKey); is_hf && !said.empty()) {
+    return InvalidArgument("%s was written as %s, and not as hf; give that layout",
+                           Quote(stored.files[0].path), Quote(said));
+  }
+  FERRY_ASSIGN_OR_RETURN(const Contents contents,
+                         ContentsOf(path, stored.files, is_hf, /*keep_derived=*/true));
+  if (is_hf) {
+    const std::vector<ListedTensor>& listed = contents.listings[0].tensors;
+    stored.layout = WholeTensors({listed.begin(), listed.end()});
+  } else {
+    FERRY_ASSIGN_OR_RETURN(stored.layout, ReadLayoutFile(spec.file));
+    FERRY_RETURN_IF_ERROR(CheckSaidLayoutFile(path, stored));
+    FERRY_RETURN_IF_ERROR(CheckRankFiles(path, stored));
+  }
+  for (size_t rank = 0; rank < stored.layout.ranks.size(); ++rank) {
+    FERRY_RETURN_IF_ERROR(LocateBuffers(contents, rank, stored));
+  }
+  FERRY_RETURN_IF_ERROR(Annotate(CheckLayout(stored.layout), Quote(path)));
+  FERRY_RETURN_IF_ERROR(CheckReplicasAgree(stored));
+  FERRY_RETURN_IF_ERROR(CheckRanksDiffer(stored));
+  return stored;
+}
 
 absl::StatusOr<StoredModel> StoredModel::Match(const std::string& path,
                                                std::vector<SafetensorsFileInfo> inspected,

@@ -23,6 +23,16 @@ struct StoredModel {
                                            std::vector<SafetensorsFileInfo> files,
                                            ModelConfig config, std::optional<LayoutSpec> spec);
 
+  // The same with no config, so `model` stays empty. `spec` is a layout file, or hf for the files'
+  // tensors as they are.
+  static absl::StatusOr<StoredModel> MatchWithoutFamily(const std::string& path,
+                                                        std::vector<SafetensorsFileInfo> files,
+                                                        const LayoutSpec& spec);
+
+  // The layout that the files of `folder` say they have, or else hf.
+  static absl::StatusOr<LayoutSpec> SaidLayout(const std::string& folder,
+                                               const std::vector<SafetensorsFileInfo>& files);
+
   Model model;  // With the files' dtypes, scales and extras.
   LayoutSpec spec;
   Layout layout;

@@ -23,7 +23,7 @@ absl::Status RunPlanReshape(const ConnectOptions& connect, const std::string& fr
                             const std::string& to, bool json);
 
 struct PlanTransferOptions {
-  std::string config;
+  std::string config;  // Only presets need one.
   std::string from;
   std::string to;
   int ranks_per_node = 8;
@@ -38,6 +38,7 @@ struct ReshardCommand {
   std::string from;  // Both may be empty.
   std::string config;
   std::string to;
+  std::vector<std::string> ignore;
 };
 absl::Status RunReshard(const ReshardCommand& command);
 

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
+#include "model/layout_file.h"
 #include "model/matching.h"
 #include "model/names.h"
 #include "model/rank_file.h"
@@ -16,16 +17,17 @@
 namespace ferry::cli {
 namespace {
 
-absl::StatusOr<v1::VersionInfo> Choose(const Client& client, const ExportCommand& command) {
+// The best last: the newest whole one. Others may still be in a cache.
+absl::StatusOr<std::vector<v1::VersionInfo>> Candidates(const Client& client,
+                                                        const ExportCommand& command) {
   FERRY_ASSIGN_OR_RETURN(auto versions, client.Versions(command.model));
   std::erase_if(versions, [&](const v1::VersionInfo& info) {
     return info.model() != command.model ||
            command.version.value_or(info.version()) != info.version();
   });
-  // If none is whole, fetching the newest says why.
   std::ranges::stable_partition(
       versions, [](const auto& info) { return !info.unavailable_reason().empty(); });
-  if (!versions.empty()) return versions.back();
+  if (!versions.empty()) return versions;
   return absl::NotFoundError(
       absl::StrFormat("model %s has no version%s; see ferry versions", Quote(command.model),
                       command.version ? absl::StrFormat(" %d", *command.version) : ""));
@@ -52,17 +54,6 @@ struct Output {
   std::string config;
   std::vector<std::string> notes;
 };
-
-Layout WholeTensors(const Listing& listing) {
-  Layout layout = {{listing.tensors.begin(), listing.tensors.end()}, {{}}};
-  layout.ranks[0].buffers = layout.tensors;
-  for (int i = 0; i < std::ssize(layout.tensors); ++i) {
-    const Box whole = Box::Whole(layout.tensors[i].shape);
-    layout.ranks[0].pieces.push_back(
-        {.tensor = i, .box = whole, .buffer = i, .position = whole.offset});
-  }
-  return layout;
-}
 
 absl::Status CheckIsSame(const v1::VersionInfo& found, const v1::VersionInfo& chosen) {
   if (found.id() == chosen.id()) return absl::OkStatus();
@@ -129,15 +120,26 @@ absl::Status Arrange(const Client& client, const VersionContents& version, const
   }
   output.layout = InTermsOfListing(target, matched, kept);
   output.extras.assign(matched.model.extras().begin(), matched.model.extras().end());
-  // A trainer's config may say how its readers quantize. Loaders would take that for the files'.
   if (config.fp8 && !matched.model.HasFp8()) {
-    FERRY_ASSIGN_OR_RETURN(const std::string plain, PlainConfig(output.config));
-    FERRY_ASSIGN_OR_RETURN(nlohmann::json unquantized, ParseJsonObject(plain));
-    unquantized.erase("quantization_config");
-    output.config = unquantized.dump(2) + "\n";
-    output.notes.emplace_back("config.json has no quantization_config, since no weight is FP8");
+    FERRY_ASSIGN_OR_RETURN(output.config, PlainConfig(output.config));
   }
   return absl::OkStatus();
+}
+
+// A tensor that is tied to one of the layout's is no loss.
+absl::StatusOr<Layout> ReadLayoutFor(const VersionContents& version, const std::string& file,
+                                     std::vector<std::string> ignore) {
+  FERRY_ASSIGN_OR_RETURN(Layout layout, ReadLayoutFile(file));
+  for (size_t i = 0; i < version.tensors.size(); ++i) {
+    const TensorSpec& first = version.tensors[version.tied_to[i]];
+    if (&first == &version.tensors[i]) continue;
+    for (const auto& [taken, twin] :
+         {std::pair(&first, &version.tensors[i]), std::pair(&version.tensors[i], &first)}) {
+      if (std::ranges::count(layout.tensors, taken->name, &TensorSpec::name) > 0)
+        ignore.push_back(twin->name);
+    }
+  }
+  return FitLayout(std::move(layout), version.tensors, ignore);
 }
 
 absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& command,
@@ -158,13 +160,17 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
   Output output;
   if (!ignored.empty()) output.notes.push_back("ignored: " + ListNames(ignored_names));
   FERRY_ASSIGN_OR_RETURN(output.config, FindConfig(command, version.info));
+  if (!spec.file.empty()) {
+    FERRY_ASSIGN_OR_RETURN(output.layout, ReadLayoutFor(version, spec.file, command.ignore));
+    return output;
+  }
   if (output.config.empty() && !command.to.empty()) {
     return InvalidArgument(
         "--to needs the model's config, which its metadata lacks; give --config");
   }
   const absl::StatusOr<ModelConfig> config = ParseModelConfig(output.config);
   if (command.raw || (!config.ok() && command.to.empty() && command.config.empty())) {
-    output.layout = WholeTensors(kept);
+    output.layout = WholeTensors({kept.tensors.begin(), kept.tensors.end()});
   } else {
     FERRY_RETURN_IF_ERROR(Annotate(config.status(), "the config"));
     if (!command.config.empty()) {
@@ -182,6 +188,20 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
   return output;
 }
 
+// A trainer's config may say how its readers quantize. Loaders would take that for the files'.
+void RemoveFalseQuantization(const std::vector<TensorSpec>& tensors, Output& output) {
+  const auto may_be_quantized = [](const TensorSpec& tensor) {
+    return tensor.shape.size() > 1 && !IsModelFloat(tensor.dtype);
+  };
+  absl::StatusOr<nlohmann::json> config = ParseJsonObject(output.config);
+  if (!config.ok() || std::ranges::any_of(tensors, may_be_quantized) ||
+      config->erase("quantization_config") == 0) {
+    return;
+  }
+  output.config = config->dump(2) + "\n";
+  output.notes.emplace_back("config.json has no quantization_config, since no weight is quantized");
+}
+
 absl::Status WriteRank(const Fetched& fetched, const std::vector<TensorSpec>& buffers,
                        const RankFile& rank_file,
                        absl::FunctionRef<absl::Status(int64_t)> on_written) {
@@ -197,18 +217,20 @@ absl::Status WriteRank(const Fetched& fetched, const std::vector<TensorSpec>& bu
   return absl::OkStatus();
 }
 
-absl::Status Export(const Client& client, const ExportCommand& command) {
+absl::Status ExportVersion(const Client& client, const ExportCommand& command,
+                           const v1::VersionInfo& info) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec spec,
                          LayoutSpec::Parse(command.to.empty() ? "hf" : command.to));
-  FERRY_ASSIGN_OR_RETURN(const v1::VersionInfo info, Choose(client, command));
   FERRY_ASSIGN_OR_RETURN(const VersionContents version,
                          client.Describe(command.model, info.version()));
   FERRY_RETURN_IF_ERROR(CheckIsSame(version.info, info));
-  FERRY_ASSIGN_OR_RETURN(const Output output, Prepare(client, command, version, spec));
+  FERRY_ASSIGN_OR_RETURN(Output output, Prepare(client, command, version, spec));
+  RemoveFalseQuantization(version.tensors, output);
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(command.folder));
   if (!output.config.empty()) {
     FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), output.config));
   }
+  if (!spec.file.empty()) FERRY_RETURN_IF_ERROR(WriteLayoutFile(folder, output.layout));
 
   const int rank_count = static_cast<int>(output.layout.ranks.size());
   int64_t expected = 0;
@@ -234,6 +256,17 @@ absl::Status Export(const Client& client, const ExportCommand& command) {
                FormatSize(written), rank_count, rank_count == 1 ? "file" : "files");
   for (const std::string& note : output.notes) absl::PrintF("%s\n", note);
   return absl::OkStatus();
+}
+
+absl::Status Export(const Client& client, const ExportCommand& command) {
+  FERRY_ASSIGN_OR_RETURN(const std::vector<v1::VersionInfo> versions, Candidates(client, command));
+  absl::Status first;
+  for (const v1::VersionInfo& info : versions | std::views::reverse) {
+    absl::Status status = ExportVersion(client, command, info);
+    if (!absl::IsUnavailable(status) && (status.ok() || first.ok())) return status;
+    first.Update(status);
+  }
+  return first;
 }
 
 }  // namespace

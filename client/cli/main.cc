@@ -36,7 +36,8 @@ etp is its tp, and its dp the least that has room for its experts.
   fsdp2:dp=N,tp=N
   zero3:dp=N
   megatron:tp=N,pp=N,ep=N,dp=N    also etp=N, vocab_multiple=N and layers=N+N+...
-  vllm:tp=N,pp=N,ep=N             also layers=N+N+...)";
+  vllm:tp=N,pp=N,ep=N             also layers=N+N+...
+  FILE.json                       any model's, from Layout.save or python -m tensorferry.vllm layout)";
 
 constexpr char kCheckpoint[] = "A folder, a .safetensors file, an index, or a cached hub name";
 
@@ -209,8 +210,8 @@ absl::Status Run(int argc, const char* const* argv) {
   CLI::App* transfer =
       plan->add_subcommand("transfer", "Show what it costs to move a model between two layouts")
           ->footer(kLayouts);
-  transfer->add_option("config", dry_run.config, "A config.json, its folder, or a cached hub name")
-      ->required();
+  transfer->add_option("config", dry_run.config,
+                       "For presets: a config.json, its folder, or a cached hub name");
   transfer->add_option("--from", dry_run.from, "The source's layout")->required();
   transfer->add_option("--to", dry_run.to, "The target's layout")->required();
   transfer->add_option("--ranks_per_node", dry_run.ranks_per_node, "In both layouts")
@@ -229,6 +230,10 @@ absl::Status Run(int argc, const char* const* argv) {
   reshard->add_option("--from", rewrite.from, "The input's layout; default what it says, or hf");
   reshard->add_option("--to", rewrite.to, "The output's layout")->required();
   reshard->add_option("--config", rewrite.config, "Default: the config.json beside the input");
+  reshard
+      ->add_option("--ignore", rewrite.ignore,
+                   "With a layout file: tensors to leave out, with * for any text")
+      ->allow_extra_args(false);
   actions[reshard] = [&] { return RunReshard(rewrite); };
 
   AddWeightCommands(app, connect, json, actions);

@@ -1,9 +1,12 @@
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
 #include "client/cli/dtype_name.h"
 #include "core/text.h"
+#include "model/layout_file.h"
+#include "model/names.h"
 #include "model/presets.h"
 #include "nlohmann/json.hpp"
 #include "plan/summary.h"
@@ -12,7 +15,9 @@ namespace ferry::cli {
 namespace {
 
 struct DryRun {
-  Model model;
+  std::string model_type = "any";
+  DType dtype = DType::kFloat32;
+  bool is_fp8 = false;
   Layout source;
   Layout target;
   PlanSummary summary;
@@ -23,13 +28,12 @@ int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62
 std::string Size(double bytes) { return FormatSize(Whole(bytes)); }
 
 // A trainer's layout often cuts within blocks, and its plan is still worth having.
-void AddScales(const LayoutSpec& from, const LayoutSpec& to, DryRun& run) {
-  const Fp8Config& fp8 = *run.model.config.fp8;
+void AddScales(Model scaled, const LayoutSpec& from, const LayoutSpec& to, DryRun& run) {
+  const Fp8Config fp8 = *scaled.config.fp8;
   if (!fp8.block) {
     run.left_out.emplace_back("the FP8 scales, since there is no weight_block_size");
     return;
   }
-  Model scaled = run.model;
   for (int i = 0; i < std::ssize(scaled.tensors); ++i) {
     if (IsFloat8(scaled.tensors[i].dtype)) scaled.scales[i] = fp8.scale_dtype;
   }
@@ -43,20 +47,67 @@ void AddScales(const LayoutSpec& from, const LayoutSpec& to, DryRun& run) {
   run.target = *std::move(target);
 }
 
+absl::StatusOr<ModelConfig> ReadConfig(const std::string& path, const LayoutSpec& spec) {
+  if (!path.empty()) return ReadModelConfig(path);
+  return InvalidArgument("the layout %s needs the model's config; give its path",
+                         Quote(spec.ToString()));
+}
+
+absl::StatusOr<DryRun> BetweenPresets(const std::string& config_path, const LayoutSpec& from,
+                                      const LayoutSpec& to, std::optional<DType> dtype) {
+  FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadConfig(config_path, from));
+  DryRun run = {.model_type = config.family->model_type, .left_out = config.unknown_parts};
+  if (dtype && config.fp8) run.left_out.emplace_back("the quantization_config, for --dtype");
+  FERRY_ASSIGN_OR_RETURN(const Model model, Model::AsConfigured(std::move(config), dtype));
+  run.dtype = model.config.dtype;
+  run.is_fp8 = model.config.fp8.has_value();
+  FERRY_ASSIGN_OR_RETURN(run.source, MakeLayout(model, from));
+  FERRY_ASSIGN_OR_RETURN(run.target, MakeLayout(model, to));
+  if (run.is_fp8) AddScales(model, from, to, run);
+  return run;
+}
+
+// Beside a layout file, hf means that file's tensors, whole.
+absl::StatusOr<Layout> LayoutBeside(const Layout& file, const LayoutSpec& spec,
+                                    const std::string& config_path) {
+  if (!spec.file.empty()) return ReadLayoutFile(spec.file);
+  if (spec == LayoutSpec{"hf"}) return WholeTensors(file.tensors);
+  FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadConfig(config_path, spec));
+  FERRY_ASSIGN_OR_RETURN(const Model model, Model::AsConfigured(std::move(config), std::nullopt));
+  return MakeLayout(model, spec);
+}
+
+absl::StatusOr<DryRun> WithLayoutFile(const std::string& config_path, const LayoutSpec& from,
+                                      const LayoutSpec& to, std::optional<DType> dtype) {
+  FERRY_ASSIGN_OR_RETURN(const Layout file,
+                         ReadLayoutFile(from.file.empty() ? to.file : from.file));
+  FERRY_ASSIGN_OR_RETURN(Layout source, LayoutBeside(file, from, config_path));
+  FERRY_ASSIGN_OR_RETURN(Layout target, LayoutBeside(file, to, config_path));
+  std::vector<TensorSpec> tensors = source.tensors;
+  if (tensors.empty()) return InvalidArgument("the layout has no tensors; give a model's");
+  absl::flat_hash_set<std::string> wanted;
+  for (const TensorSpec& tensor : target.tensors) wanted.insert(tensor.name);
+  std::vector<std::string> unwanted;
+  for (TensorSpec& tensor : tensors) {
+    tensor.dtype = dtype.value_or(tensor.dtype);
+    if (!wanted.contains(tensor.name)) unwanted.push_back(tensor.name);
+  }
+  DryRun run = {.dtype = std::ranges::max(tensors, {}, &TensorSpec::bytes).dtype};
+  if (!unwanted.empty()) run.left_out.push_back(ListNames(unwanted));
+  FERRY_ASSIGN_OR_RETURN(run.source, FitLayout(std::move(source), tensors, {"*"}));
+  FERRY_ASSIGN_OR_RETURN(run.target, FitLayout(std::move(target), tensors, {"*"}));
+  return run;
+}
+
 absl::StatusOr<DryRun> Plan(const PlanTransferOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec from, LayoutSpec::Parse(options.from));
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec to, LayoutSpec::Parse(options.to));
-  FERRY_ASSIGN_OR_RETURN(ModelConfig config, ReadModelConfig(options.config));
   std::optional<DType> dtype;
   if (!options.dtype.empty()) {
     FERRY_ASSIGN_OR_RETURN(dtype, ParseDType(options.dtype));
   }
-  DryRun run = {.left_out = config.unknown_parts};
-  if (dtype && config.fp8) run.left_out.emplace_back("the quantization_config, for --dtype");
-  FERRY_ASSIGN_OR_RETURN(run.model, Model::AsConfigured(std::move(config), dtype));
-  FERRY_ASSIGN_OR_RETURN(run.source, MakeLayout(run.model, from));
-  FERRY_ASSIGN_OR_RETURN(run.target, MakeLayout(run.model, to));
-  if (run.model.config.fp8) AddScales(from, to, run);
+  const auto prepare = from.file.empty() && to.file.empty() ? BetweenPresets : WithLayoutFile;
+  FERRY_ASSIGN_OR_RETURN(DryRun run, prepare(options.config, from, to, dtype));
   const int next_node = AssignNodes(run.source, options.ranks_per_node);
   AssignNodes(run.target, options.ranks_per_node, options.colocated ? 0 : next_node);
   run.summary = Summarize(run.source, run.target, {});
@@ -86,9 +137,9 @@ const auto& FullestNode(const PlanSummary& summary) {
 void PrintJson(const DryRun& run) {
   const PlanSummary& summary = run.summary;
   nlohmann::ordered_json report = {
-      {"model_type", run.model.config.family->model_type},
-      {"dtype", std::string(NameOf(run.model.config.dtype))},
-      {"quantization", run.model.config.fp8 ? nlohmann::ordered_json("fp8") : nullptr},
+      {"model_type", run.model_type},
+      {"dtype", std::string(NameOf(run.dtype))},
+      {"quantization", run.is_fp8 ? nlohmann::ordered_json("fp8") : nullptr},
       {"left_out", run.left_out},
       {"tensors", run.source.tensors.size()},
       {"model_bytes", Whole(BytesOf(run.source))},
@@ -123,9 +174,9 @@ std::string Describe(const Layout& layout) {
 void PrintTable(const DryRun& run, const PlanTransferOptions& options) {
   const PlanSummary& summary = run.summary;
   const auto& [fullest, memory] = FullestNode(summary);
-  absl::PrintF("model        %s, %d tensors, %s of %s%s\n", run.model.config.family->model_type,
-               run.source.tensors.size(), Size(BytesOf(run.source)),
-               run.model.config.fp8 ? "FP8 and " : "", NameOf(run.model.config.dtype));
+  absl::PrintF("model        %s, %d tensors, %s of %s%s\n", run.model_type,
+               run.source.tensors.size(), Size(BytesOf(run.source)), run.is_fp8 ? "FP8 and " : "",
+               NameOf(run.dtype));
   for (const std::string& part : run.left_out) absl::PrintF("leaves out   %s\n", part);
   absl::PrintF("from         %s, %s\n", Printable(options.from, 200), Describe(run.source));
   absl::PrintF("to           %s, %s\n", Printable(options.to, 200), Describe(run.target));

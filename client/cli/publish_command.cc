@@ -19,6 +19,7 @@ struct Loaded {
   std::optional<Layout> layout;
   std::string metadata;
   std::vector<std::string> derived;
+  std::vector<std::string> other_files;
 };
 
 using MappedFiles = std::vector<std::shared_ptr<const std::byte>>;
@@ -49,6 +50,10 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
   FERRY_ASSIGN_OR_RETURN(const std::string config_file,
                          FindConfigFile(command.config.empty() ? folder : command.config));
   Loaded loaded;
+  if (std::error_code absent; !std::filesystem::is_regular_file(command.checkpoint, absent)) {
+    FERRY_ASSIGN_OR_RETURN(SideFiles side, SideFiles::In(folder, files));
+    loaded.other_files = std::move(side.others);
+  }
   std::error_code absent;
   if (command.raw || (command.config.empty() && command.from.empty() &&
                       !std::filesystem::exists(config_file, absent))) {
@@ -123,6 +128,8 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
   if (!loaded.derived.empty()) {
     absl::PrintF("left out, since they are no weights: %s\n", ListNames(loaded.derived));
   }
+  for (const std::string& name : loaded.other_files)
+    absl::PrintF("not published: %s\n", Quote(name));
   return absl::OkStatus();
 }
 

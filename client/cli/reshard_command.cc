@@ -21,8 +21,10 @@ absl::StatusOr<ReshardResult> ReshardWithBar(ReshardOptions options) {
 }  // namespace
 
 absl::Status RunReshard(const ReshardCommand& command) {
-  ReshardOptions options = {
-      .input = command.input, .output = command.output, .config = command.config};
+  ReshardOptions options = {.input = command.input,
+                            .output = command.output,
+                            .config = command.config,
+                            .ignore = command.ignore};
   FERRY_ASSIGN_OR_RETURN(options.to, LayoutSpec::Parse(command.to));
   if (!command.from.empty()) {
     FERRY_ASSIGN_OR_RETURN(options.from, LayoutSpec::Parse(command.from));
@@ -32,8 +34,8 @@ absl::Status RunReshard(const ReshardCommand& command) {
   const absl::StatusOr<ReshardResult> result = ReshardWithBar(options);
   if (!result.ok()) ObeyStopSignals();
   FERRY_RETURN_IF_ERROR(result.status());
-  absl::PrintF("%s -> %s: %s in %d %s, in %.2f s\n", result->from.ToString(), options.to.ToString(),
-               FormatSize(result->bytes), result->file_count,
+  absl::PrintF("%s -> %s: %s in %d %s, in %.2f s\n", Printable(result->from.ToString(), 200),
+               Printable(options.to.ToString(), 200), FormatSize(result->bytes), result->file_count,
                result->file_count == 1 ? "file" : "files",
                absl::ToDoubleSeconds(absl::Now() - start));
   if (!result->derived_tensors.empty()) {

@@ -1,11 +1,15 @@
 """Nothing is dropped or rounded in silence: whole models, casts, and versions with no weights."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import tensorferry as ferry
-from models import EXPERT_FAMILIES, reshard, tiny_model
+from daemons import Fleet
+from harness import eventually
+from models import EXPERT_FAMILIES, reshard, run_ferry, tiny_model
 from weight_harness import as_torch, assert_same, publish
 
 BF16 = torch.bfloat16
@@ -180,3 +184,45 @@ def test_a_rank_may_have_nothing_and_a_model_an_empty_buffer(trainer, model):
     task.wait()
     assert_same(as_torch(trainer.fetch(model)), state)
     assert trainer.fetch(model, into=none).run == "r"
+
+
+def test_a_layouts_own_quantization_config_is_honoured_or_refused(trainer, model):
+    whole, spared = tiny_model("qwen2"), "model.layers.0.mlp.down_proj"
+    publish([trainer], model, whole.state_dict(), 1)
+
+    def fetch(**settings):
+        settings = {"quant_method": "fp8", "weight_block_size": [128, 128]} | settings
+        layout = ferry.layout(whole.config.to_dict() | {"quantization_config": settings}, "vllm")
+        return trainer.fetch(model, layout=layout, quantize="fp8_block").tensors
+
+    assert fetch()[f"{spared}.weight"].dtype == "float8_e4m3fn"
+    got = fetch(modules_to_not_convert=[spared])
+    assert got[f"{spared}.weight"].dtype == "float32"
+    assert got["model.layers.1.mlp.down_proj.weight"].dtype == "float8_e4m3fn"
+    for key, value in ("weight_block_size", [64, 64]), ("activation_scheme", "static"):
+        with pytest.raises(ferry.InvalidArgument, match=key):
+            fetch(**{key: value})
+
+
+def test_an_export_claims_no_quantization_that_its_weights_lack(cluster, trainer, model, folder):
+    config = {"model_type": "mamba", "quantization_config": {"quant_method": "awq"}}
+    publish([trainer], model, {"w": torch.ones(2, 2)}, 1, metadata={"config": config})
+    done = run_ferry("--address", cluster.addresses[0], "export", model, folder / "out")
+    assert "has no quantization_config" in done.stdout
+    assert json.loads((folder / "out/config.json").read_text()) == {"model_type": "mamba"}
+    (folder / "out/value_head.bin").write_text("weights")
+    done = run_ferry(
+        "--address", cluster.addresses[0], "publish", "b" + model, folder / "out", "--raw"
+    )
+    assert "not published: 'value_head.bin'" in done.stdout
+
+
+def test_an_export_goes_back_to_a_version_that_is_cached(folder):
+    with Fleet(2) as fleet, fleet[0].connect() as reader, fleet[1].connect() as trainer:
+        publish([trainer], "m", {"w": torch.ones(2)}, 1)
+        reader.fetch("m")
+        publish([trainer], "m", {"w": torch.zeros(2)}, 2)
+        fleet[1].kill()
+        eventually(lambda: reader.versions("m")[-1].unavailable_reason)
+        done = run_ferry("--address", fleet[0].address, "export", "m", folder / "out")
+        assert "exported version 1" in done.stdout, done.stderr

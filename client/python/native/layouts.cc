@@ -1,6 +1,9 @@
 
 #include "client/cpp/client.h"
 #include "client/python/native/bindings.h"
+#include "model/checkpoint_files.h"
+#include "model/json_file.h"
+#include "model/layout_file.h"
 #include "model/presets.h"
 
 template <>
@@ -21,9 +24,22 @@ std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()
 void BindLayout(nb::module_& module) {
   nb::class_<Box>(module, "Box").def_ro("offset", &Box::offset).def_ro("shape", &Box::shape);
   nb::class_<TensorSpec>(module, "TensorSpec")
+      .def(nb::init<std::string, DType, Shape>())
       .def_ro("name", &TensorSpec::name)
+      .def_ro("dtype", &TensorSpec::dtype)
       .def_ro("shape", &TensorSpec::shape);
   nb::class_<Piece>(module, "Piece")
+      .def(
+          "__init__",
+          [](Piece* self, int tensor, Index offset, Index shape, bool transposed,
+             std::optional<std::pair<int64_t, int64_t>> flat, int buffer, Index position) {
+            new (self) Piece{tensor,     {std::move(offset), std::move(shape)},
+                             transposed, std::nullopt,
+                             buffer,     std::move(position)};
+            if (flat) self->flat = {flat->first, flat->second};
+          },
+          nb::arg("tensor"), nb::arg("offset"), nb::arg("shape"), nb::arg("transposed"),
+          nb::arg("flat").none(), nb::arg("buffer"), nb::arg("position"))
       .def_ro("tensor", &Piece::tensor)
       .def_ro("box", &Piece::box)
       .def_ro("transposed", &Piece::transposed)
@@ -35,6 +51,7 @@ void BindLayout(nb::module_& module) {
       .def_ro("buffer", &Piece::buffer)
       .def_ro("position", &Piece::position);
   nb::class_<RankLayout>(module, "RankLayout")
+      .def(nb::init<int, std::vector<TensorSpec>, std::vector<Piece>>())
       .def_rw("node", &RankLayout::node)
       .def_ro("buffers", &RankLayout::buffers)
       .def_ro("pieces", &RankLayout::pieces);
@@ -54,6 +71,22 @@ void BindLayout(nb::module_& module) {
             });
           },
           nb::arg("config"), nb::arg("is_path"), nb::arg("spec"), nb::arg("dtype").none())
+      .def_static(
+          "build",
+          [](std::vector<TensorSpec> tensors, std::vector<RankLayout> ranks) {
+            Layout layout = {std::move(tensors), std::move(ranks)};
+            const absl::Status checked = CheckLayout(layout);
+            return Unwrap(checked.ok() ? absl::StatusOr<Layout>(std::move(layout)) : checked);
+          })
+      .def_static("config_text",
+                  [](const nb::bytes& path) {
+                    return Unwrap(ReadSmallText(Unwrap(FindConfigFile(TextOf(path)))));
+                  })
+      .def_static("read",
+                  [](const nb::bytes& path) { return Unwrap(ReadLayoutFile(TextOf(path))); })
+      .def_static("from_json",
+                  [](const std::string& text) { return Unwrap(ParseLayoutJson(text)); })
+      .def("to_json", [](const Layout& self) { return Unwrap(ToLayoutJson(self)); })
       .def_ro("tensors", &Layout::tensors)
       .def_ro("ranks", &Layout::ranks);
 }

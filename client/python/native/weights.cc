@@ -58,6 +58,7 @@ void BindState(nb::module_& module) {
       .def("__init__",
            [](State* self, size_t count) { (new (self) State)->weights.reserve(count); })
       .def("add", &State::Add, nb::arg("name"), nb::arg("tensor"), nb::arg("place").none())
+      .def("release_borrowed", [](State& self) { self.borrowed.clear(); })
       .def("borrow", &State::Borrow, nb::arg("name"), nb::arg("dlpack"), nb::arg("storage_offset"),
            nb::arg("place").none());
 }
@@ -120,6 +121,10 @@ void BindResults(nb::module_& module) {
       .def_prop_ro("size_bytes", &Info::size_bytes)
       .def_prop_ro("on_disk", &Info::on_disk)
       .def_prop_ro("unavailable_reason", &Info::unavailable_reason);
+  nb::class_<VersionContents>(module, "VersionContents")
+      .def_ro("info", &VersionContents::info)
+      .def_ro("tensors", &VersionContents::tensors)
+      .def_ro("tied_to", &VersionContents::tied_to);
   nb::class_<Fetched>(module, "Fetched")
       .def_prop_ro("info", &Fetched::info, nb::rv_policy::copy)
       .def_prop_ro("bytes_received", &Fetched::bytes_received)
@@ -144,6 +149,8 @@ void BindWeights(nb::module_& module) {
   });
   module.def("fetch", Blocking(&Client::Fetch));
   module.def("prefetch", Blocking(&Client::Prefetch));
+  module.def("describe", Blocking(&Client::Describe), nb::arg("client"), nb::arg("model"),
+             nb::arg("version").none());
   module.def("versions", Blocking(&Client::Versions));
   module.def("drop", Blocking(&Client::Drop), nb::arg("client"), nb::arg("model"),
              nb::arg("version").none());

@@ -31,7 +31,7 @@ from tensorferry.streams import use_stream
 from tensorferry.task import Task
 from tensorferry.tensor import Shard, Tensor, TensorLike
 from tensorferry.transfers import Place, Transfer, plan_transfer
-from tensorferry.weights import Fetched, Version
+from tensorferry.weights import Description, Fetched, Version
 
 __version__: str = _native.version
 
@@ -40,6 +40,7 @@ __all__ = [
     "Cancelled",
     "Client",
     "DataLoss",
+    "Description",
     "Error",
     "Fetched",
     "Group",

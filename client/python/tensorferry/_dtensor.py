@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import _native
+from tensorferry._strided import Box
 from tensorferry.errors import InvalidArgument
 
 Ranges = list[tuple[int, int]]
@@ -44,6 +45,23 @@ class Places:
         return place
 
 
+def local_boxes(spec: Any, local: Any) -> list[tuple[Box, tuple[int, ...]]]:
+    """Each box that this rank has, and its position in the local part."""
+    if (coordinate := spec.mesh.get_coordinate()) is None:
+        return []
+    axes = _ranges_on_mesh(spec.mesh.shape, coordinate, spec.placements, spec.shape, local.shape)
+    lengths = list(map(_length, axes))
+    if lengths != list(local.shape) and (local.numel() > 0 or 0 not in lengths):
+        raise InvalidArgument(
+            f"its local part has the shape {list(local.shape)}, where its placements give {lengths}"
+        )
+    runs = [[(a, b - a, _length(own[:i])) for i, (a, b) in enumerate(own)] for own in axes]
+    return [
+        (Box(tuple(r[0] for r in box), tuple(r[1] for r in box)), tuple(r[2] for r in box))
+        for box in itertools.product(*runs)
+    ]
+
+
 def _place_on_mesh(
     mesh_shape: tuple[int, ...],
     coordinate: tuple[int, ...],
@@ -51,6 +69,19 @@ def _place_on_mesh(
     shape: tuple[int, ...],
     local_shape: tuple[int, ...],
 ) -> _native.Placement:
+    axes = _ranges_on_mesh(mesh_shape, coordinate, placements, shape, local_shape)
+    offset = [ranges[0][0] if len(ranges) == 1 else 0 for ranges in axes]
+    stripes = {axis: ranges for axis, ranges in enumerate(axes) if len(ranges) > 1}
+    return _native.Placement(_native.Shard(shape, offset), list(map(_length, axes)), stripes)
+
+
+def _ranges_on_mesh(
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+    placements: Sequence[Any],
+    shape: Sequence[int],
+    local_shape: Sequence[int],
+) -> list[Ranges]:
     cuts: list[list[Cut]] = [[] for _ in shape]
     for mesh_axis, placement in enumerate(placements):
         if placement.is_replicate():
@@ -60,10 +91,7 @@ def _place_on_mesh(
         groups = getattr(placement, "split_factor", 1)
         cuts[placement.dim].append(Cut(mesh_shape[mesh_axis], coordinate[mesh_axis], groups))
     lengths = local_shape if len(local_shape) == len(shape) else [0] * len(shape)
-    axes = list(map(_own_ranges, shape, cuts, lengths))
-    offset = [ranges[0][0] if len(ranges) == 1 else 0 for ranges in axes]
-    stripes = {axis: ranges for axis, ranges in enumerate(axes) if len(ranges) > 1}
-    return _native.Placement(_native.Shard(shape, offset), list(map(_length, axes)), stripes)
+    return list(map(_own_ranges, shape, cuts, lengths))
 
 
 def _own_ranges(size: int, cuts: list[Cut], local_length: int) -> Ranges:

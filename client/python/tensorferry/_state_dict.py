@@ -10,7 +10,21 @@ from tensorferry.errors import InvalidArgument
 from tensorferry.tensor import Shard
 
 
+class BoundState(dict[str, Any]):
+    """A state dict that is converted once, to be published many times.
+
+    It keeps no tensor alive, so its owner must see that each is still where it was.
+    """
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.converted = convert("state_dict", state, Places(), written=False)
+        self.converted.release_borrowed()
+
+
 def convert(what: str, state: Mapping[str, Any], places: Places, written: bool) -> _native.State:
+    if isinstance(state, BoundState):
+        return state.converted
     if not isinstance(state, Mapping):
         raise _arguments.refusal(what, state, "give a dict of tensors by name")
     torch = sys.modules.get("torch")

@@ -76,3 +76,8 @@ _BY_GRPC_CODE: dict[int, type[Error]] = {
 def _from_status(code: int, message: bytes, ranks: list[int]) -> Error:
     """Called by the native module."""
     return _BY_GRPC_CODE.get(code, Error)(message.decode(errors="backslashreplace"), ranks)
+
+
+def _by_name(name: str) -> type[Error]:
+    """For an error that another process has reported."""
+    return next((kind for kind in _BY_GRPC_CODE.values() if kind.__name__ == name), Error)

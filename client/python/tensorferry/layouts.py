@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from tensorferry import _arguments, _native
-from tensorferry._arguments import DTypeLike
+from tensorferry import _arguments, _layout_builder, _native
+from tensorferry._arguments import DTypeLike, PathLike
+from tensorferry._piece import Piece
+from tensorferry.errors import InvalidArgument
+
+__all__ = ["Layout", "Piece", "layout"]
+
+_QUANTIZATION = "quantization_config"
 
 
 def layout(
@@ -41,7 +48,8 @@ def layout(
         text += ("," if ":" in text else ":") + ",".join(options)
     spec = _native.LayoutSpec.parse(_arguments.text("preset", text))
     chosen = None if dtype is None else _arguments.dtype(dtype)
-    made = _native.Layout.make(*_config(hf_config), spec, chosen)
+    config, is_path = _config(hf_config)
+    made = _native.Layout.make(config, is_path, spec, chosen)
     if nodes is not None:
         ranks, numbers = made.ranks, _arguments.integers("nodes", nodes)
         if len(numbers) != len(ranks) or min(numbers) < 0:
@@ -49,30 +57,61 @@ def layout(
             raise _arguments.refusal("nodes", nodes, remedy)
         for rank, number in zip(ranks, numbers, strict=True):
             rank.node = _arguments.integer("a node", number)
-    return Layout(made, str(spec))
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A box of a global tensor, which lies in a rank's buffer from `position` on."""
-
-    tensor: str
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-    transposed: bool
-    """The box's last two axes are swapped."""
-    flat: tuple[int, int] | None
-    """Only this range of the box's elements, in row-major order."""
-    buffer: str
-    position: tuple[int, ...]
+    if not any(tensor.dtype.name.startswith("float8") for tensor in made.tensors):
+        return Layout(made, str(spec))
+    given = json.loads(_native.Layout.config_text(config) if is_path else config)
+    nested = given.get("text_config") or {}
+    return Layout(made, str(spec), given.get(_QUANTIZATION) or nested.get(_QUANTIZATION))
 
 
 class Layout:
     """Which elements of a model's tensors each rank has, and where. It never changes."""
 
-    def __init__(self, made: _native.Layout, spec: str) -> None:
-        """Use `layout`."""
+    def __init__(self, made: _native.Layout, spec: str, quantization: Any = None) -> None:
+        """Use `layout`, `Layout.build`, `Layout.join` or `Layout.load`."""
         self._layout, self._ranks, self._spec = made, made.ranks, spec
+        self._quantization = quantization
+
+    @staticmethod
+    def build(tensors: _layout_builder.Tensors, ranks: Iterable[_layout_builder.Rank]) -> Layout:
+        """A layout of any model, from its pieces.
+
+        Args:
+            tensors: The shape and the dtype of each global tensor, as `Client.describe` gives them.
+            ranks: For each, the shapes of its buffers by name, and its pieces. A piece with steps
+                or strides becomes as many plain ones as it takes.
+        """
+        return Layout(_layout_builder.build(tensors, ranks), "from pieces")
+
+    @staticmethod
+    def join(layouts: Iterable[Layout]) -> Layout:
+        """One layout with the ranks of all these, in order."""
+        tensors: dict[str, tuple[tuple[int, ...], str]] = {}
+        ranks = []
+        for one in layouts:
+            if not isinstance(one, Layout):
+                raise _arguments.refusal("a layout", one, "give a tensorferry.Layout")
+            for spec in one._layout.tensors:
+                own = tuple(spec.shape), spec.dtype.name
+                if (first := tensors.setdefault(spec.name, own)) != own:
+                    raise InvalidArgument(
+                        f"{spec.name!r} is both {first} and {own}; join layouts of one model"
+                    )
+            ranks += [(one.buffers(rank), one.pieces(rank)) for rank in range(one.size)]
+        return Layout.build(tensors, ranks)
+
+    @staticmethod
+    def load(path: PathLike) -> Layout:
+        """Reads what `save` has written."""
+        return Layout(_native.Layout.read(_arguments.path("path", path)), os.fsdecode(path))
+
+    def save(self, path: PathLike) -> None:
+        """Writes it as JSON, whole or not at all. The CLI takes a path that ends in .json."""
+        target = Path(os.fsdecode(_arguments.path("path", path)))
+        with tempfile.TemporaryDirectory(prefix=".layout-", dir=target.parent) as folder:
+            partial = Path(folder, "partial")
+            partial.write_text(self._layout.to_json() + "\n", encoding="utf-8")
+            partial.replace(target)
 
     @property
     def size(self) -> int:
@@ -81,7 +120,7 @@ class Layout:
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each global tensor. These are the parameters of transformers' model."""
+        """The shape of each global tensor. A preset's are the parameters of transformers' model."""
         return _shapes(self._layout.tensors)
 
     def buffers(self, rank: int) -> dict[str, tuple[int, ...]]:
@@ -106,6 +145,21 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"<tensorferry.Layout {self._spec}>"
+
+    def _check_allows(self, quantize: str) -> None:
+        """That its config's `quantization_config`, if any, describes what `quantize` makes."""
+        config = self._quantization or {}
+        made = {
+            "weight_block_size": [128, 128] if quantize == "fp8_block" else None,
+            "activation_scheme": config.get("activation_scheme") and "dynamic",
+            "scale_fmt": config.get("scale_fmt") and "float",
+        }
+        for key, value in made.items():
+            if config and config.get(key) != value:
+                raise InvalidArgument(
+                    f"the layout's quantization_config has the {key} {config.get(key)!r}, and "
+                    f"{quantize!r} gives {value!r}; fetch without quantize, or change the config"
+                )
 
     def _rank(self, rank: int) -> _native.RankLayout:
         if not 0 <= _arguments.integer("rank", rank) < self.size:

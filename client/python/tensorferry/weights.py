@@ -45,6 +45,14 @@ class Version:
     """Whether every daemon that holds a part has written that to its --state_dir."""
 
 
+class Description(dict[str, tuple[tuple[int, ...], str]]):
+    """The shape and the dtype of each of a version's tensors, by name."""
+
+    version: Version
+    tied: dict[str, str]
+    """For each tensor that was published in the very memory of another, that one's name."""
+
+
 class Fetched:
     """What `Client.fetch` has got.
 
@@ -230,6 +238,20 @@ class WeightSync:
         options.group = _seat_of(group)
         return Task(_native.prefetch(self._client, text("model", model), options), lambda: None)
 
+    def describe(self, model: str, version: int | None = None) -> Description:
+        """The tensors of the newest version, or of the newest with this label, with no fetch."""
+        label = None if version is None else integer("version", version, bits=64)
+        contents = _native.describe(self._client, text("model", model), label)
+        specs = contents.tensors
+        found = Description((spec.name, (tuple(spec.shape), spec.dtype.name)) for spec in specs)
+        found.version = _describe(contents.info)
+        found.tied = {
+            specs[own].name: specs[first].name
+            for own, first in enumerate(contents.tied_to)
+            if first != own
+        }
+        return found
+
     def versions(self, model: str | None = None) -> list[Version]:
         """A model's versions, oldest first, or those of all models in the namespace."""
         name = "" if model is None else text("model", model)
@@ -296,6 +318,8 @@ def _fetch_options(
     if not isinstance(quantize, str | None) or quantize not in _QUANTIZATIONS:
         raise refusal("quantize", quantize, 'give "fp8", "fp8_block" or None')
     options.quantize = _QUANTIZATIONS[quantize]
+    if layout is not None and quantize is not None:
+        layout._check_allows(quantize)
     return options
 
 

@@ -3,13 +3,17 @@
 import tensorferry.torch
 
 torch.distributed.init_process_group("ferry")
+
+It also has `Publisher`, for trainers, and `trace`, which learns an engine's layout.
 """
 
 import torch.distributed as dist
 
 from tensorferry.torch.process_group import DEVICES, NAME, ProcessGroupFerry
+from tensorferry.torch.publisher import Publisher
+from tensorferry.torch.tracing import Trace, trace
 
-__all__ = ["ProcessGroupFerry", "register"]
+__all__ = ["ProcessGroupFerry", "Publisher", "Trace", "register", "trace"]
 
 
 def register() -> None:

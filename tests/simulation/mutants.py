@@ -31,9 +31,9 @@ MUTANTS = {
         "",
     ),
     "a dropped version comes back": (
-        "inventory.cc",
-        "actions.must_record_drops = has_state_dir_;",
-        "actions.must_record_drops = has_state_dir_ && drop.version_ids().empty();",
+        "drop_log.cc",
+        "if (!is_new) return false;",
+        "drops.clear(); if (is_new) return true;",
     ),
     "replicas do not serve": (
         "committed_version.cc",

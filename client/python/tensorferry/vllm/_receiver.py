@@ -1,0 +1,318 @@
+"""One worker's side of an update, in which all of a server's workers agree before any writes.
+
+    prepare, until it is ready    The shard comes to this node. The worker serves between the calls.
+    confirm                       Every data-parallel rank has that very version.
+    apply                         In the pause: the local copy, within vLLM's reload.
+    settle                        After the pause: the update is forgotten.
+
+vLLM gives each call to all workers, in one order, so they can run collectives within it.
+"""
+
+import time
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from vllm.distributed import get_pp_group, get_tp_group
+
+from tensorferry import errors
+from tensorferry._strided import covers
+from tensorferry.errors import Error, InvalidArgument, NotFound, Unavailable
+from tensorferry.vllm import _staging
+from tensorferry.vllm._adapters import AdapterFolders
+from tensorferry.vllm._model import Model
+from tensorferry.vllm._staging import Request, Staged, Stager, Steps, logger
+from tensorferry.weights import Version
+
+# A driver that has been silent for so long is taken for dead, and another may take its place.
+_LEASE_SECONDS = 10.0
+# How long a serving worker waits for the daemon's first answer, to save the driver a poll.
+_MOMENT_SECONDS = 0.005
+_RETRY_SECONDS = 0.25
+_MOST_RESTARTS = 3
+
+
+class State(NamedTuple):
+    """How far one worker has come."""
+
+    version: Version | None = None  # None while it is fetching.
+    error: tuple[str, str] | None = None  # The kind, and the message.
+    is_new: bool = False
+    received_bytes: int = 0
+
+
+class Job:
+    def __init__(self, id: str, request: Request, is_starting: bool, steps: Steps[Staged]) -> None:
+        self.id, self.request = id, request
+        self.staged: Staged | None = None
+        self.is_agreed = False
+        self.is_starting = is_starting
+        self.restarts = 0
+        self.heard_at = time.monotonic()
+        self._steps = steps
+        self._error: tuple[str, str] | None = None
+        self._awaited: futures.Future[Any] | None = None
+
+    def advance(self, block: bool) -> State:
+        wait = _MOMENT_SECONDS if self._awaited is None else 0.0
+        while self.staged is None and self._error is None:
+            if self._awaited is not None:
+                if futures.wait([self._awaited], None if block else wait).not_done:
+                    break
+                wait = 0.0
+            try:
+                self._awaited = next(self._steps)
+            except StopIteration as stop:
+                self.staged = stop.value
+            except Exception as error:  # The other workers must hear of it, or they would hang.
+                self._error = type(error).__name__, str(error)
+        self.heard_at = time.monotonic()
+        if self.staged is None:
+            return State(error=self._error)
+        return State(
+            self.staged.version, None, bool(self.staged.buffers), self.staged.received_bytes
+        )
+
+
+class Receiver:
+    def __init__(self, module: Any, vllm_config: Any) -> None:
+        self.vllm_config = vllm_config
+        self._model = Model(module, vllm_config)
+        self._stager = Stager(self._model)
+        self._adapters = AdapterFolders()
+        self._defaults = Request(None, None, [], None)
+        self._job: Job | None = None
+        # By namespace and model, the serial that is served. There is one base, and any adapters.
+        self._held: dict[tuple[str | None, str | None], int] = {}
+        self._base: Request | None = None
+        self._is_torn = False
+        # Until a driver has finished, the server may be paused, or report another version.
+        self._is_settled = False
+        self._accounted: Any = None
+
+    @classmethod
+    def of(cls, module: Any, vllm_config: Any) -> "Receiver":
+        if "_ferry_receiver" not in vars(module):
+            vars(module)["_ferry_receiver"] = cls(module, vllm_config)
+        receiver: Receiver = vars(module)["_ferry_receiver"]
+        return receiver
+
+    @staticmethod
+    def close_any(module: Any) -> None:
+        if (receiver := vars(module).get("_ferry_receiver")) is not None:
+            receiver._stager.close()
+
+    def start(
+        self,
+        model: str,
+        version: int | None = None,
+        ignore: list[str] | None = None,
+        namespace: str | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        """Loads a model that has just been made. Its trainer may not have published yet."""
+        self._defaults = Request(model, version, ignore or [], namespace)
+        deadline, said = time.monotonic() + timeout, ""
+        while True:
+            try:
+                staged = self._stage_together(self._defaults, is_starting=True)
+                break
+            except (NotFound, Unavailable) as error:
+                if any(_gather(time.monotonic() > deadline)):
+                    raise
+                if said != (said := str(error)):
+                    logger.info("Waiting up to %g s for the weights: %s", timeout, error)
+                time.sleep(_RETRY_SECONDS)
+        assert staged.plan is not None
+        self._model.load(staged.plan.trace, staged.buffers)
+        self._note(self._defaults, staged)
+        self._job = None
+
+    def update(self, request: Request) -> None:
+        """All the steps at once, for a caller that has paused the server and prepared nothing."""
+        staged = self._stage_together(self._completed(request), is_starting=False)
+        if staged.adapter_config is not None:
+            raise InvalidArgument(f"{request.model!r} is a LoRA adapter; load it with Engines")
+        self.apply("")
+        self._job = None
+
+    def reload(self) -> None:
+        """Writes the served version again."""
+        request = self._base or self._defaults
+        self._held.pop((request.namespace, request.model), None)
+        self.update(request)
+
+    def prepare(self, id: str, **asked: Any) -> dict[str, Any]:
+        if self._job is None or self._job.id != id:
+            if self._job and any(_gather(time.monotonic() - self._job.heard_at < _LEASE_SECONDS)):
+                return {"is_ready": False}
+            self._begin(id, self._completed(Request(**asked)), is_starting=False)
+        if (states := self._agree(block=False)) is None:
+            return {"is_ready": False}
+        assert states[0].version is not None and self._job is not None
+        if is_done := self._is_settled and not any(state.is_new for state in states):
+            self._job = None
+        return {
+            "is_ready": True,
+            "is_done": is_done,
+            "version": states[0].version.version,
+            "serial": states[0].version.serial,
+            "received_bytes": sum(state.received_bytes for state in states),
+        }
+
+    def confirm(self, id: str, serial: int, **asked: Any) -> dict[str, Any]:
+        """`prepare` has told only of the first data-parallel rank. The others may have to wait."""
+        job = self._job
+        if job is not None and job.id == id and not job.is_agreed:
+            self._agree(block=True)
+        if job is None or job.id != id or job.staged is None or job.staged.version.serial != serial:
+            self._begin(id, self._completed(Request(**asked)), is_starting=False)
+            self._agree(block=True)
+        job, staged = self._prepared(id)
+        if staged.version.serial != serial:
+            raise Unavailable(f"version {staged.version.version} has been replaced; update again")
+        self._is_settled = False
+        if staged.adapter_config is None:
+            return {}
+        if staged.buffers:
+            self._adapters.write(job.request, id, staged.adapter_config, staged.buffers)
+        return {"adapter_path": self._adapters.newest(job.request)}
+
+    def apply(self, id: str) -> None:
+        job, staged = self._prepared(id)
+        if staged.plan is not None:
+            self._is_torn = True
+            if self._base is not None:
+                self._held.pop((self._base.namespace, self._base.model), None)
+            self._model.reload(staged.plan.trace, staged.buffers)
+            self._is_torn = False
+            self._note(job.request, staged)
+        job.heard_at = time.monotonic()
+
+    def check_whole(self) -> None:
+        if self._is_torn:
+            raise Error("a reload has failed midway; the server must stay paused until the next")
+
+    def settle(self, id: str, is_applied: bool) -> dict[str, Any]:
+        job = self._job
+        if job is not None and job.id == id:
+            self._job = None
+            self._is_settled |= is_applied
+            if is_applied and job.staged is not None and job.staged.adapter_config is not None:
+                self._held[job.request.namespace, job.request.model] = job.staged.version.serial
+                self._adapters.remove_older(job.request)
+        return {}
+
+    def layout(self, **asked: Any) -> dict[str, Any]:
+        request = self._completed(Request(**asked))
+        described = _staging.run(self._stager.describe(request))
+        traced, _ = self._model.trace(_staging.without(described, request.ignore), whole=None)
+        return {"layout": traced.layout._layout.to_json()}
+
+    def _completed(self, request: Request) -> Request:
+        """With what the server was started with."""
+        model, _, ignore, namespace = self._defaults
+        return Request(
+            request.model or model,
+            request.version,
+            request.ignore or ignore,
+            request.namespace or namespace,
+        )
+
+    def _begin(self, id: str, request: Request, is_starting: bool) -> Job:
+        held = self._held.get((request.namespace, request.model))
+        self._job = Job(id, request, is_starting, self._stager.stage(request, held, is_starting))
+        return self._job
+
+    def _stage_together(self, request: Request, is_starting: bool) -> Staged:
+        self._begin("", request, is_starting)
+        self._agree(block=True)
+        return self._prepared("")[1]
+
+    def _agree(self, block: bool) -> list[State] | None:
+        """None until all workers have one version. If any has failed, all raise its error."""
+        while True:
+            job = self._job
+            assert job is not None
+            states: list[State] = _gather(job.advance(block))
+            try:
+                _raise_first_error(states)
+                versions = [state.version for state in states if state.version is not None]
+                if len(versions) < len(states):
+                    return None
+                newest = max(versions, key=lambda version: version.serial)
+                if all(version.serial == newest.serial for version in versions):
+                    self._check_all_is_used(job)
+                    job.is_agreed = True
+                    return states
+                if job.restarts == _MOST_RESTARTS:
+                    raise Unavailable(f"not every worker can have version {newest.version}")
+            except Error:
+                self._job = None
+                raise
+            # A commit has come between two workers' fetches.
+            pinned = job.request._replace(version=newest.version)
+            self._begin(job.id, pinned, job.is_starting).restarts = job.restarts + 1
+
+    def _check_all_is_used(self, job: Job) -> None:
+        assert job.staged is not None
+        plan = job.staged.plan
+        if not any(_gather(plan is not None and plan is not self._accounted)):
+            return
+        everyones = _gather(None if plan is None else plan.partial)
+        if plan is not None and None not in everyones:
+            parallel = self.vllm_config.parallel_config
+            # The other data-parallel ranks, with which there is no collective, have other experts.
+            has_all_experts = (
+                parallel.data_parallel_size == 1 or not parallel.enable_expert_parallel
+            )
+            lost = [
+                name + (_staging.REST if any(own[name] for own in everyones) else "")
+                for name, shape in plan.shapes.items()
+                if all(name in own for own in everyones)
+                and not covers(shape, [box for own in everyones for box in own[name]])
+                and (has_all_experts or ".experts." not in name)
+            ]
+            if lost:
+                raise InvalidArgument(
+                    f"vLLM's model has no place for {_staging.list_names(sorted(lost))} of "
+                    f"{job.request.model!r}; serve the config that was trained, or name these in "
+                    "ignore"
+                )
+        self._accounted = plan
+
+    def _prepared(self, id: str) -> tuple[Job, Staged]:
+        job = self._job
+        if job is None or job.id != id or job.staged is None or not job.is_agreed:
+            raise Unavailable("another update has taken the place of this one")
+        return job, job.staged
+
+    def _note(self, request: Request, staged: Staged) -> None:
+        self._base = request._replace(version=staged.version.version)
+        self._held[request.namespace, request.model] = staged.version.serial
+        logger.info(
+            "Loaded version %d of %r: %d bytes, of which %d came from other nodes",
+            staged.version.version,
+            request.model,
+            sum(buffer.nbytes for buffer in staged.buffers.values()),
+            staged.received_bytes,
+        )
+
+
+def _gather(value: Any) -> list[Any]:
+    """From each of the server's workers, or with data parallelism, from those of one rank."""
+    values = [value]
+    for group in get_tp_group(), get_pp_group():
+        if group.world_size > 1:
+            parts: list[Any] = [None] * group.world_size
+            dist.all_gather_object(parts, values, group.cpu_group)
+            values = [one for part in parts for one in part]
+    return values
+
+
+def _raise_first_error(states: list[State]) -> None:
+    for rank, state in enumerate(states):
+        if state.error is not None:
+            kind, message = state.error
+            where = f"worker {rank}: " if len(states) > 1 else ""
+            raise errors._by_name(kind)(where + message)

@@ -1,0 +1,216 @@
+"""Brings one worker's shard of a version to its node, and maps it, while the worker serves."""
+
+import functools
+import re
+from collections.abc import Callable, Generator, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from vllm.logger import init_logger
+
+from tensorferry._strided import Box
+from tensorferry.client import Client, connect
+from tensorferry.errors import InvalidArgument, Unavailable
+from tensorferry.layouts import Layout
+from tensorferry.torch.tracing import Trace
+from tensorferry.vllm._model import Model
+from tensorferry.weights import Description, Version
+
+logger = init_logger("vllm.tensorferry")
+
+Result = TypeVar("Result")
+# It yields whenever it waits for the daemon, so that the worker can go on serving meanwhile.
+Steps = Generator[futures.Future[Any], None, Result]
+
+# Frameworks compute these anew, so checkpoints may have them and engines need not take them.
+_NO_WEIGHTS = ("*rotary_emb.*", "*.attn.bias", "*.attn.masked_bias")
+_PAGE_BYTES = 4096
+# After a name in `ignore`: the tensor is loaded, and what no worker takes of it is left out.
+REST = ":rest"
+
+
+class Request(NamedTuple):
+    model: str | None
+    version: int | None
+    ignore: Sequence[str]
+    namespace: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How this worker loads any version with these tensors."""
+
+    trace: Trace
+    partial: dict[str, list[Box]]
+    """The boxes, if any, that it takes of a tensor whose rest the other workers must take."""
+    shapes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A version in memory that no other process can take away."""
+
+    version: Version
+    plan: Plan | None = None
+    """None for an adapter, and for the version that the worker has already."""
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)
+    received_bytes: int = 0
+
+    @property
+    def adapter_config(self) -> Any:
+        metadata = self.version.metadata
+        return metadata.get("adapter_config") if isinstance(metadata, dict) else None
+
+
+class Stager:
+    """Its calls to the daemon run on a thread of their own. Traces run on the caller's."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._threads = futures.ThreadPoolExecutor(thread_name_prefix="tensorferry")
+        self._clients: dict[str | None, Client] = {}
+        self._plan: tuple[Any, Plan] | None = None
+
+    def stage(self, request: Request, held: int | None, is_starting: bool) -> Steps[Staged]:
+        """`held` is the serial that needs no fetch, since the worker has it."""
+        described = yield from self.describe(request)
+        while described.version.serial != held:
+            staged = Staged(described.version)
+            if staged.adapter_config is not None:
+                if is_starting:
+                    raise InvalidArgument(
+                        f"{request.model!r} is a LoRA adapter; start from its base model's "
+                        "checkpoint with --enable-lora, and let Engines load the adapter"
+                    )
+                self._model.check_takes_adapters()
+                plan = None
+            else:
+                plan = self._plan_for(described, request.ignore, is_starting)
+            layout = None if plan is None else plan.trace.layout
+            label, serial, buffers, received = yield from self._call(
+                request, functools.partial(_fetch, request=request, layout=layout)
+            )
+            if serial == described.version.serial:
+                return Staged(described.version, plan, buffers, received)
+            if serial < described.version.serial and held is not None and serial <= held:
+                raise Unavailable(
+                    f"version {described.version.version} of {request.model!r} cannot be had"
+                    + (f": {why}" if (why := described.version.unavailable_reason) else "")
+                )
+            # A commit has come in between, or the newest version has lost bytes.
+            earlier, described = (
+                described,
+                (yield from self.describe(request._replace(version=label))),
+            )
+            if described.version.serial == serial and _same_tensors(earlier, described):
+                return Staged(described.version, plan, buffers, received)
+            if request.version is not None and described.version.serial == earlier.version.serial:
+                raise Unavailable(f"the newest version {label} of {request.model!r} cannot be had")
+            request = request._replace(version=label)
+        return Staged(described.version)
+
+    def describe(self, request: Request) -> Steps[Description]:
+        model = _model_of(request)
+        return (yield from self._call(request, lambda c: c.describe(model, request.version)))
+
+    def close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+    def _call(self, request: Request, function: Callable[[Client], Result]) -> Steps[Result]:
+        future = self._threads.submit(self._with_client, request.namespace, function)
+        yield future
+        return future.result()
+
+    def _with_client(self, namespace: str | None, function: Callable[[Client], Result]) -> Result:
+        if (client := self._clients.get(namespace)) is not None:
+            try:
+                return function(client)
+            except Unavailable:
+                client.close()  # Its daemon may have died, and been started again.
+        client = self._clients[namespace] = connect(namespace=namespace)
+        return function(client)
+
+    def _plan_for(self, described: Description, ignore: Sequence[str], is_starting: bool) -> Plan:
+        whole = self._model.why_whole(is_starting)
+        key = dict(described), described.tied, list(ignore), whole
+        if self._plan is None or self._plan[0] != key:
+            self._plan = key, self._make_plan(described, ignore, whole)
+        return self._plan[1]
+
+    def _make_plan(self, described: Description, ignore: Sequence[str], whole: str | None) -> Plan:
+        what = f"version {described.version.version} of {described.version.model!r}"
+        tensors = without(described, ignore)
+        try:
+            traced, unfilled = self._model.trace(tensors, whole)
+        except Exception as error:
+            raise InvalidArgument(
+                f"vLLM's model does not load {what} ({type(error).__name__}: {error}); publish the "
+                "served model under its checkpoint's names, or leave tensors out with ignore"
+            ) from error
+        if unfilled := [name for name in unfilled if not _matches(ignore, name)]:
+            raise InvalidArgument(
+                f"{what} has nothing for all or part of vLLM's {list_names(unfilled)}; publish the "
+                "whole model, or name such parameters in ignore"
+            )
+        reasons: dict[str, list[str]] = {}
+        for name, reason in traced.untraced.items():
+            reasons.setdefault(reason, []).append(name)
+        for reason, names in reasons.items():
+            logger.info("Fetching %s whole, since %s", list_names(names), reason)
+        twins = described.tied
+        used = {twins.get(name, name) for name in tensors.keys() - traced.unused}
+        unused = (name for name in traced.unused if twins.get(name, name) not in used)
+        partial: dict[str, list[Box]] = {n: [] for n in unused if not _matches(_NO_WEIGHTS, n)}
+        partial |= {n: own for n, own in traced.boxes.items() if not _matches(ignore, n + REST)}
+        return Plan(traced, partial, {name: described[name][0] for name in partial})
+
+
+def without(described: Description, ignore: Sequence[str]) -> dict[str, Any]:
+    """In order, so that a layer's tensors come together, and equal models get equal layouts."""
+    if isinstance(ignore, str) or not all(isinstance(pattern, str) for pattern in ignore):
+        raise InvalidArgument(f"ignore is {ignore!r}; give a list of patterns")
+    return {name: described[name] for name in sorted(described) if not _matches(ignore, name)}
+
+
+def run(steps: Steps[Result]) -> Result:
+    try:
+        while True:
+            futures.wait([next(steps)])
+    except StopIteration as stop:
+        result: Result = stop.value
+        return result
+
+
+def list_names(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:3]))
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+
+
+def _matches(patterns: Sequence[str], name: str) -> bool:
+    return any(re.fullmatch(".*".join(map(re.escape, one.split("*"))), name) for one in patterns)
+
+
+def _model_of(request: Request) -> str:
+    if request.model is None:
+        raise InvalidArgument('no model is named; give its published name, as {"model": "policy"}')
+    return request.model
+
+
+def _same_tensors(first: Description, second: Description) -> bool:
+    return first == second and first.tied == second.tied
+
+
+def _fetch(
+    client: Client, request: Request, layout: Layout | None
+) -> tuple[int, int, dict[str, torch.Tensor], int]:
+    # The workers account for the whole model together, since each sees only its own layout.
+    ignore = [] if layout is None else ["*"]
+    with client.fetch(_model_of(request), request.version, layout=layout, ignore=ignore) as got:
+        buffers = {name: tensor.torch() for name, tensor in got.tensors.items()}
+    for buffer in buffers.values():
+        # Or the pause would have the page faults too.
+        buffer.reshape(-1).view(torch.uint8)[::_PAGE_BYTES].clone()
+    return got.version, got.serial, buffers, got.bytes_received

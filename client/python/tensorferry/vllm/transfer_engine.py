@@ -1,0 +1,93 @@
+"""The weight transfer backend "ferry".
+
+The whole reload happens within `receive_weights`, and `start` and `finish` change nothing. So if
+the process that drives an update dies between two calls, the weights are all old or all new.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config, set_current_vllm_config
+from vllm.distributed.weight_transfer import base
+
+from tensorferry.errors import Error, InvalidArgument
+from tensorferry.vllm._receiver import Receiver
+from tensorferry.vllm._staging import Request
+
+
+@dataclass
+class InitInfo(base.WeightTransferInitInfo):
+    """There is nothing to set up."""
+
+
+@dataclass
+class UpdateInfo(base.WeightTransferUpdateInfo):
+    model: str | None = None
+    """Default: the one that the server started from."""
+    version: int | None = None
+    ignore: list[str] = field(default_factory=list)
+    namespace: str | None = None
+    id: str | None = None
+    """In place of all these: the update that `Engines` has prepared."""
+
+
+class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
+    init_info_cls = InitInfo
+    update_info_cls = UpdateInfo
+    supports_draft_weight_update = False
+
+    def __init__(self, config: Any, *others: Any) -> None:
+        super().__init__(config, *others)
+        # Before 0.25, an engine is given only the parallel config.
+        self._vllm_config = getattr(self, "vllm_config", None)
+
+    def answer(self, vllm_config: Any, text: str) -> dict[str, Any]:
+        """A call of `Engines`. Errors are returned, since vLLM's HTTP errors lose their kind."""
+        self._vllm_config = vllm_config
+        arguments = json.loads(text)
+        call = arguments.pop("call")
+        with set_current_vllm_config(vllm_config):
+            if call == "confirm":  # With data parallelism, only an exception reaches the caller.
+                return self._receiver().confirm(**arguments)
+            try:
+                if call not in ("prepare", "settle", "layout"):
+                    raise InvalidArgument(f"there is no call {call!r}; use one release everywhere")
+                return dict(getattr(self._receiver(), call)(**arguments))
+            except Error as error:
+                return {"error": str(error), "kind": type(error).__name__}
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def receive_weights(self, update_info: UpdateInfo, load_weights: Any = None) -> None:
+        receiver = self._receiver()
+        with set_current_vllm_config(receiver.vllm_config):
+            if update_info.id is not None:
+                receiver.apply(update_info.id)
+                return
+            model, version = update_info.model, update_info.version
+            receiver.update(Request(model, version, update_info.ignore, update_info.namespace))
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def finish_weight_update(self) -> None:
+        self._receiver().check_whole()
+
+    def shutdown(self) -> None:
+        Receiver.close_any(self.model)
+
+    @staticmethod
+    def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
+        """Abstract in older releases."""
+        raise InvalidArgument("nothing is sent to vLLM; publish with tensorferry.torch.Publisher")
+
+    def _receiver(self) -> Receiver:
+        return Receiver.of(self.model, self._vllm_config or get_current_vllm_config())

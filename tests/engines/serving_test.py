@@ -1,0 +1,162 @@
+"""Real servers generate transformers' tokens after each update."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tensorferry as ferry
+from architectures import new_model, randomize
+from servers import BACKEND, Server, from_ferry
+from tensorferry.torch import Publisher
+from tensorferry.vllm import Engines
+from weight_harness import quantized
+
+OLDEST = Path(sys.prefix).with_name("engines-oldest")
+
+
+def config_only(whole, folder):
+    whole.config.architectures = [type(whole).__name__]
+    whole.config.save_pretrained(folder)
+    return folder
+
+
+def serve_versions(server, publisher, whole, model, tolerance=2e-3):
+    """The server has version 0. Returns what the last update says."""
+    engines = Engines([server.url], model)
+    server.wait().assert_serves(whole, tolerance=tolerance)
+    for version in 1, 2:
+        randomize(whole, version)
+        publisher.publish(version).wait()
+        served = engines.update().served[server.url]
+        assert served.version == version
+        server.assert_serves(whole, tolerance=tolerance)
+    return served
+
+
+@pytest.mark.parametrize(
+    "architecture, flags",
+    [
+        ("qwen3_moe", ["-tp=2", "--enable-expert-parallel"]),
+        ("qwen3_5", []),
+        ("qwen3_vl", []),
+        ("deepseek_v3", []),
+        ("gemma3", []),
+        ("gpt_oss", []),
+        ("gpt2", []),
+    ],
+)
+def test_a_server_starts_with_no_checkpoint_and_is_updated(
+    fleet, trainer, model, architecture, flags, tmp_path
+):
+    whole = new_model(architecture)
+    publisher = Publisher(whole, model, client=trainer)
+    with Server(
+        config_only(whole, tmp_path), fleet[2].address, *from_ferry(model), *flags
+    ) as server:
+        publisher.publish(0).wait()
+        serve_versions(server, publisher, whole, model)
+
+
+def test_pipeline_stages_that_began_from_a_checkpoint_take_only_their_layers(
+    fleet, trainer, model, tmp_path
+):
+    whole = new_model("qwen3")
+    whole.save_pretrained(tmp_path)
+    with Server(tmp_path, fleet[2].address, *BACKEND, "-pp=2") as server:
+        served = serve_versions(server, Publisher(whole, model, client=trainer), whole, model)
+        layout = Engines([server.url], model).layout()
+    assert served.received_bytes < 1.05 * trainer.versions(model)[-1].nbytes
+    for stage in range(2):
+        assert not any(f"layers.{1 - stage}." in piece.tensor for piece in layout.pieces(stage))
+
+
+def as_block_fp8(whole):
+    """Returns its checkpoint, and leaves the model with the values that those codes stand for."""
+    state = dict(whole.state_dict())
+    for name, weight in list(state.items()):
+        if name.endswith("_proj.weight"):
+            state |= quantized(name, weight)
+            scales = state[name + "_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+            weight.copy_(state[name].float() * scales)
+    return {name: value.contiguous() for name, value in state.items()}
+
+
+WIDE = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512}
+
+
+def test_a_block_fp8_checkpoint_is_sharded_with_its_scales(fleet, trainer, model, tmp_path):
+    whole = new_model("qwen3", **WIDE)
+    settings = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128] * 2,
+    }
+    config = json.loads((config_only(whole, tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    with Server(tmp_path, fleet[2].address, *from_ferry(model), "-tp=2") as server:
+        for version in range(3):
+            randomize(whole, version)
+            trainer.publish(model, as_block_fp8(whole), version).wait()
+            Engines([server.wait().url], model).update()
+            server.assert_serves(whole)
+        assert "whole, since" not in server.log
+
+
+def test_online_quantization_takes_whole_tensors(fleet, trainer, model, tmp_path):
+    whole = new_model("qwen3", **WIDE)
+    publisher = Publisher(whole, model, client=trainer)
+    flags = [*from_ferry(model), "--quantization=fp8_per_block"]
+    with Server(config_only(whole, tmp_path), fleet[2].address, *flags) as server:
+        for version in range(3):
+            randomize(whole, version)
+            publisher.publish(version).wait()
+            Engines([server.wait().url], model).update()
+            as_block_fp8(whole)
+            server.assert_serves(whole)
+        assert "whole, since vLLM quantizes" in server.log
+
+
+def test_an_adapter_travels_alone_and_its_base_can_change_too(fleet, trainer, model, tmp_path):
+    import peft
+
+    base = new_model("llama")
+    base.save_pretrained(tmp_path)
+    config = peft.LoraConfig(
+        r=8, lora_alpha=16, target_modules="all-linear", init_lora_weights=False
+    )
+    whole = peft.get_peft_model(new_model("llama"), config)
+    publisher = Publisher(whole, model, client=trainer)
+    flags = [*BACKEND, "--enable-lora", "--lora-dtype=bfloat16", "-tp=2"]
+    with Server(
+        tmp_path, fleet[2].address, *flags, dtype="bfloat16", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1"
+    ) as server:
+        for version in range(2):
+            torch.manual_seed(version)
+            for parameter in whole.parameters():
+                if parameter.requires_grad:
+                    parameter.data.normal_(0, 0.1)
+            publisher.publish(version).wait()
+            served = Engines([server.wait().url], model).update().served[server.url]
+            assert served.received_bytes < 2.1 * 4 * whole.get_nb_trainable_parameters()[0]
+            server.assert_serves(whole, model, tolerance=0.15)
+            assert server.get("/weight_info") == {"weight_version": str(version)}
+        server.assert_serves(base, tolerance=0.15)
+        Publisher(whole, "merged-" + model, client=trainer, merge=True).publish(7).wait()
+        Engines([server.url], "merged-" + model).update()
+        server.assert_serves(whole, tolerance=0.15)
+
+
+def test_the_oldest_release_starts_and_is_updated(fleet, trainer, model, tmp_path):
+    whole = new_model("llama")
+    publisher = Publisher(whole, model, client=trainer)
+    flags = [*from_ferry(model), "-tp=2"]
+    with Server(config_only(whole, tmp_path), fleet[2].address, *flags, venv=OLDEST) as server:
+        publisher.publish(0).wait()
+        serve_versions(server, publisher, whole, model)
+        trainer.publish(model, {"model.norm.weight": torch.ones(128)}, 3).wait()
+        with pytest.raises(ferry.InvalidArgument, match="has nothing for all or part of"):
+            Engines([server.url], model).update()
+        server.assert_serves(whole)

@@ -32,6 +32,7 @@ void AppendRank(std::string& key, const Layout& layout, const RankLayout& rank) 
     for (const TensorSpec& spec : *specs) {
       AppendBytes<char>(key, spec.name);
       AppendBytes<int64_t>(key, spec.shape);
+      key.push_back(static_cast<char>(spec.dtype));
     }
   }
   for (const Piece& piece : rank.pieces) {

@@ -10,6 +10,9 @@ from harness import same_bits
 from tensorferry.torch import Publisher
 from workers import Workers
 
+# The CPU's kernel for experts cannot generate so.
+EP = {"enable_expert_parallel": True}
+
 
 @pytest.fixture(scope="module")
 def pair():
@@ -58,23 +61,23 @@ def assert_equal(model, expected):
     assert [name for name in ours if not same_bits(ours[name].data, theirs[name].data)] == []
 
 
-def start_and_update(name, folders):
-    """Returns what the worker has fetched: the bytes, the pieces, and the untraced tensors."""
+def start_and_update(name, folders, options):
+    """Returns what the worker has fetched: the pieces, and the untraced tensors."""
     from vllm.config import WeightTransferConfig, set_current_vllm_config
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
     extra = {"model": name, "version": 0}
-    config = configure(folders[0], load_format="ferry", model_loader_extra_config=extra)
+    config = configure(folders[0], load_format="ferry", model_loader_extra_config=extra, **options)
     make_groups(config)
     model = load(config)
-    assert_equal(model, load(configure(folders[0])))
+    assert_equal(model, load(configure(folders[0], **options)))
     backend = WeightTransferConfig(backend="ferry")
     engine = WeightTransferEngineFactory.create_engine(backend, config, torch.device("cpu"), model)
     with set_current_vllm_config(config):
         engine.start_weight_update()
         engine.update_weights({"version": 1})
         engine.finish_weight_update()
-    assert_equal(model, load(configure(folders[1])))
+    assert_equal(model, load(configure(folders[1], **options)))
     traced = model._ferry_receiver._stager._plan[1].trace
     engine.shutdown()
     count = sum(torch.Size(shape).numel() for shape in traced.layout.buffers(0).values())
@@ -82,18 +85,20 @@ def start_and_update(name, folders):
     return traced.layout.pieces(0), traced.untraced
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture, options",
+    [*((name, {}) for name in ARCHITECTURES), *((name, EP) for name in ("qwen3_moe", "gpt_oss"))],
+)
 def test_a_start_and_an_update_load_what_a_checkpoint_does(
-    pair, fleet, trainer, model, architecture, tmp_path
+    pair, fleet, trainer, model, architecture, options, tmp_path
 ):
     folders = [tmp_path / "0", tmp_path / "1"]
     for version, folder in enumerate(folders):
         whole = new_model(architecture, version).bfloat16()
         whole.save_pretrained(folder)
         Publisher(whole, model, client=trainer).publish(version).wait()
-    results = pair.run([fleet[2].address] * 2, start_and_update, model, folders)
+    results = pair.run([fleet[2].address] * 2, start_and_update, model, folders, options)
     for rank, (pieces, untraced) in enumerate(results):
-        print(rank, untraced)
         assert len(untraced) <= 2
         if architecture in ("llama", "qwen3"):
             preset = ferry.layout(whole.config, "vllm:tp=2").pieces(rank)

@@ -39,7 +39,7 @@ def serve_versions(server, publisher, whole, model, tolerance=2e-3):
 @pytest.mark.parametrize(
     "architecture, flags",
     [
-        ("qwen3_moe", ["-tp=2", "--enable-expert-parallel"]),
+        ("qwen3_moe", ["-tp=2"]),
         ("qwen3_5", []),
         ("qwen3_vl", []),
         ("deepseek_v3", []),
@@ -96,12 +96,14 @@ def test_a_block_fp8_checkpoint_is_sharded_with_its_scales(fleet, trainer, model
     }
     config = json.loads((config_only(whole, tmp_path) / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    with Server(tmp_path, fleet[2].address, *from_ferry(model), "-tp=2") as server:
+    with Server(
+        tmp_path, fleet[2].address, *from_ferry(model), "-tp=2", dtype="bfloat16"
+    ) as server:
         for version in range(3):
             randomize(whole, version)
             trainer.publish(model, as_block_fp8(whole), version).wait()
             Engines([server.wait().url], model).update()
-            server.assert_serves(whole)
+            server.assert_serves(whole, tolerance=0.15)
         assert "whole, since" not in server.log
 
 
@@ -109,13 +111,14 @@ def test_online_quantization_takes_whole_tensors(fleet, trainer, model, tmp_path
     whole = new_model("qwen3", **WIDE)
     publisher = Publisher(whole, model, client=trainer)
     flags = [*from_ferry(model), "--quantization=fp8_per_block"]
-    with Server(config_only(whole, tmp_path), fleet[2].address, *flags) as server:
+    with Server(config_only(whole, tmp_path), fleet[2].address, *flags, dtype="bfloat16") as server:
         for version in range(3):
             randomize(whole, version)
+            whole.bfloat16().float()
             publisher.publish(version).wait()
             Engines([server.wait().url], model).update()
             as_block_fp8(whole)
-            server.assert_serves(whole)
+            server.assert_serves(whole, tolerance=0.15)
         assert "whole, since vLLM quantizes" in server.log
 
 

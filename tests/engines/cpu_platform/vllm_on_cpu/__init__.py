@@ -3,22 +3,47 @@
 They touch no model, loader, scheduler, reload or HTTP code.
 """
 
+from importlib.metadata import version
+
 
 def platform():
     return "vllm_on_cpu.cpu.WheelOnCpu"
 
 
 def mend():
-    """vLLM 0.36 packs a CPU's experts for its kernel only at the first load, not at a reload."""
+    if version("vllm").startswith("0.36."):
+        pack_experts_at_reloads()
+        multiply_block_fp8_without_amx()
+
+
+def pack_experts_at_reloads():
+    """vLLM packs a CPU's experts for its kernel only at the first load."""
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as module
 
     method = module.UnquantizedFusedMoEMethod
     set_up = method._setup_kernel
 
     def set_up_and_pack(self, layer, *args, **kwargs):
-        is_reload = getattr(self, "moe_kernel", None) is not None
+        is_reload = self.moe_kernel is not None
         set_up(self, layer, *args, **kwargs)
         if is_reload:
             self.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
     method._setup_kernel = set_up_and_pack
+
+
+def multiply_block_fp8_without_amx():
+    import torch
+    from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel as Kernel
+
+    def apply_weights(self, layer, x, bias=None, **_):
+        parameters = self._get_layer_params(layer)
+        scales = parameters.weight_scale_inv
+        scales = parameters.weight_scale if scales is None else scales
+        for axis, side in enumerate(self.weight_group_shape):
+            scales = scales.repeat_interleave(side, axis)
+        return torch.nn.functional.linear(x, (parameters.weight.float() * scales).to(x.dtype), bias)
+
+    Kernel.is_supported = classmethod(lambda *_: (True, None))
+    Kernel.process_weights_after_loading = lambda self, layer: None
+    Kernel.apply_weights = apply_weights

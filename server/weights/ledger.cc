@@ -68,6 +68,7 @@ absl::StatusOr<std::string> Ledger::AdmitRun(const Arrival& arrival, uint64_t un
   }
   FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank,
                          runs_.Admit(offer, arrival.holder.id(), unused_id, now));
+  is_dropped_ = false;
   history_.OnRunAdvanced(runs_.current(), offer.version());
   FailFenced();
   if (replaces_a_rank) FailStale(offer);
@@ -215,6 +216,7 @@ void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, I
   const bool has_died = !ended.cause_of_death().empty();
   const std::vector<int> ranks =
       runs_.OnPublisherEnded(ended.publisher_id(), has_died, now - PeriodOf(ended.ago()));
+  ForgetRunsIfDropped();
   if (!has_died) return;
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {
@@ -236,6 +238,7 @@ void Ledger::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, I
 void Ledger::OnMemberLost(const History::Loss& loss, Instant now) {
   history_.OnMemberLost(loss, now);
   runs_.OnHolderLost(loss.member_id, now);
+  ForgetRunsIfDropped();
   std::map<const Pending*, std::vector<int>> lost_ranks;
   for (const Pending& pending : pending_) {
     for (const auto& [rank, arrival] : pending.shards) {
@@ -275,11 +278,17 @@ std::vector<CommittedVersion> Ledger::Drop(std::optional<int64_t> label, Instant
     return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
   });
   if (!label) {
-    if (!runs_.has_live_publisher()) runs_ = {};  // Or a fenced run could take over again.
+    is_dropped_ = true;
+    ForgetRunsIfDropped();
     out_of_step_.clear();
   }
   return history_.Remove(
       [&](const v1::Manifest& manifest) { return is_meant(manifest.info().version()); }, now);
+}
+
+// Not while the current run has a publisher, or a fenced run could take over from it.
+void Ledger::ForgetRunsIfDropped() {
+  if (is_dropped_ && !runs_.has_live_publisher()) runs_ = {};
 }
 
 void Ledger::Apply(const v1::Drop& drop, Instant now) {

@@ -96,6 +96,7 @@ class Ledger {
   absl::StatusOr<std::string> AdmitRun(const Arrival& arrival, uint64_t unused_id, Instant now);
   void FailStale(const v1::ShardOffer& newcomer);
   void FailFenced();
+  void ForgetRunsIfDropped();
   absl::Status CheckFits(const v1::ShardOffer& offer, const Pending& pending);
   v1::Manifest ManifestOf(const Pending& pending, uint64_t id) const;
 
@@ -107,6 +108,7 @@ class Ledger {
   const uint64_t coordinator_id_;
   const History::Tell tell_;
   Runs runs_;
+  bool is_dropped_ = false;     // All of the model, and no run has published since.
   std::list<Pending> pending_;  // Oldest first.
   History history_;
   // By publisher, rank and label: those that have run ahead under one label since the last commit,

@@ -2,8 +2,8 @@
 
     ./dev venv --engines && .dev/engines/bin/python examples/grpo.py
 
-The reward is the share of digits in a completion. Midway the engine is killed, and comes back from
-its own node. At the end the trainer is killed, and the engine goes on serving. It runs on the CPU.
+The reward is the share of digits in a completion. Midway the engine is killed, and comes back with
+no checkpoint. At the end the trainer is killed, and the engine goes on serving. It runs on the CPU.
 """
 
 import argparse

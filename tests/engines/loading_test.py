@@ -10,7 +10,7 @@ from harness import same_bits
 from tensorferry.torch import Publisher
 from workers import Workers
 
-# The CPU's kernel for experts cannot generate so.
+# A worker on the CPU dies as it generates so, which leaves only its weights to check.
 EP = {"enable_expert_parallel": True}
 
 

@@ -189,12 +189,17 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
 }
 
 // A trainer's config may say how its readers quantize. Loaders would take that for the files'.
-void RemoveFalseQuantization(const std::vector<TensorSpec>& tensors, Output& output) {
+void RemoveFalseQuantization(Output& output) {
+  // Quantized weights are packed into at most 32 bits. Masks and position ids are bool and int64.
   const auto may_be_quantized = [](const TensorSpec& tensor) {
-    return tensor.shape.size() > 1 && !IsModelFloat(tensor.dtype);
+    return tensor.shape.size() > 1 && !IsModelFloat(tensor.dtype) && tensor.dtype != DType::kBool &&
+           tensor.dtype != DType::kInt64;
+  };
+  const auto has_any = [&](const RankLayout& rank) {
+    return std::ranges::any_of(rank.buffers, may_be_quantized);
   };
   absl::StatusOr<nlohmann::json> config = ParseJsonObject(output.config);
-  if (!config.ok() || std::ranges::any_of(tensors, may_be_quantized) ||
+  if (!config.ok() || std::ranges::any_of(output.layout.ranks, has_any) ||
       config->erase("quantization_config") == 0) {
     return;
   }
@@ -225,7 +230,7 @@ absl::Status ExportVersion(const Client& client, const ExportCommand& command,
                          client.Describe(command.model, info.version()));
   FERRY_RETURN_IF_ERROR(CheckIsSame(version.info, info));
   FERRY_ASSIGN_OR_RETURN(Output output, Prepare(client, command, version, spec));
-  RemoveFalseQuantization(version.tensors, output);
+  RemoveFalseQuantization(output);
   FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(command.folder));
   if (!output.config.empty()) {
     FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), output.config));

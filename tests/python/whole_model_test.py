@@ -206,8 +206,13 @@ def test_a_layouts_own_quantization_config_is_honoured_or_refused(trainer, model
 
 def test_an_export_claims_no_quantization_that_its_weights_lack(cluster, trainer, model, folder):
     config = {"model_type": "mamba", "quantization_config": {"quant_method": "awq"}}
-    publish([trainer], model, {"w": torch.ones(2, 2)}, 1, metadata={"config": config})
-    done = run_ferry("--address", cluster.addresses[0], "export", model, folder / "out")
+    state = {"w": torch.ones(2, 2), "position_ids": torch.arange(4)[None]}
+    state["codes"] = torch.ones(2, 2, dtype=torch.int32)
+    publish([trainer], model, state, 1, metadata={"config": config})
+    export = ["--address", cluster.addresses[0], "export", model]
+    run_ferry(*export, folder / "all")
+    assert json.loads((folder / "all/config.json").read_text()) == config
+    done = run_ferry(*export, folder / "out", "--ignore", "codes")
     assert "has no quantization_config" in done.stdout
     assert json.loads((folder / "out/config.json").read_text()) == {"model_type": "mamba"}
     (folder / "out/value_head.bin").write_text("weights")

@@ -15,6 +15,13 @@ constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
 
+absl::Status SilentNodeError(const ModelName& name, const std::string& node) {
+  return absl::UnavailableError(absl::StrFormat(
+      "the drop of %s has not reached node %s, which is silent and may still serve its own copy; "
+      "all others have dropped it, so bring that node back, or make sure that it is down",
+      name.ToString(), Quote(node)));
+}
+
 }  // namespace
 
 Catalog::Catalog(Options options, Hooks hooks)
@@ -81,6 +88,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   }
   for (auto& [name, nodes] : missed_nodes_) nodes.erase(hello.member().name());
   std::erase_if(missed_nodes_, [](const auto& entry) { return entry.second.empty(); });
+  for (auto& [name, model] : models_) {
+    if (model.silent_nodes.erase(hello.member().name())) model.user_ids.insert(hello.member().id());
+  }
 
   const auto [entry, is_new] =
       sessions_.try_emplace(hello.member().id(), hello.member(), hello.has_state_dir());
@@ -111,9 +121,10 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   session.last_sequence = request.sequence();
 
   const ModelName name = ModelName::Of(request);
+  ModelOf(name).user_ids.insert(session.member.id());
   Ledger& ledger = ModelOf(name).ledger;
-  if (request.has_offer() && request.offer().shard_id() == 0) {
-    ledger.Announce(request.offer().publisher_id(), session.member.id());
+  if (request.has_publisher_lives()) {
+    ledger.Announce(request.publisher_lives().publisher_id(), session.member.id());
   } else if (request.has_offer()) {
     FERRY_ASSIGN_OR_RETURN(*response.mutable_run_key(),
                            Offer(name, request.offer(), session, step));
@@ -193,7 +204,8 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
 }
 
 // Any daemon may have a cached copy, so all are told, and the answer waits for each. A holder that
-// does not answer learns of the drop from its next Hello, so this daemon's disk must have it.
+// does not answer learns of the drop from its next Hello, so this daemon's disk must have it. One
+// that is only cut off goes on serving its own node until then, so the drop fails.
 void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request,
                    WeightsReply reply, Step step) {
   const auto label = request.has_version() ? std::optional(request.version()) : std::nullopt;
@@ -202,8 +214,13 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   name.WriteTo(drop).set_serial(++last_serial_);
   if (label) drop.set_version(*label);
   size_t bytes = 0;
-  for (const CommittedVersion& version : ModelOf(name).ledger.Drop(label, step.now)) {
+  Model& model = ModelOf(name);
+  dropping->user_ids = model.user_ids;
+  for (const CommittedVersion& version : model.ledger.Drop(label, step.now)) {
     drop.add_version_ids(version.info().id());
+    for (const auto& [node, serial] : model.silent_nodes) {
+      if (!label || version.info().serial() <= serial) dropping->silent_nodes.insert(node);
+    }
     v1::VersionInfo& info = *dropping->response->add_versions() = version.Describe();
     if ((bytes += info.ByteSizeLong()) > kPageBytes) info.clear_metadata();
     for (const auto& [member_id, holding] : version.holdings()) {
@@ -211,6 +228,7 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     }
     for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
   }
+  if (!label) model.silent_nodes.clear();
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
   v1::CatalogUpdate update;
@@ -236,6 +254,8 @@ void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_i
   if (!dropping.missed_nodes.empty() && !dropping.is_on_own_disk) {
     missed_nodes_[dropping.name].merge(dropping.missed_nodes);
     dropping.response = MissedHoldersError(dropping.name);
+  } else if (!dropping.silent_nodes.empty() && dropping.response.ok()) {
+    dropping.response = SilentNodeError(dropping.name, *dropping.silent_nodes.begin());
   }
   step.after.Reply(std::move(dropping.reply), std::move(dropping.response));
 }
@@ -300,6 +320,9 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
   member_ids_.erase(session.id);
   for (const Outgoing& outgoing : session.outbox) {
     if (outgoing.dropping == nullptr) continue;
+    if (may_be_alive && outgoing.dropping->user_ids.contains(member_id)) {
+      outgoing.dropping->silent_nodes.insert(session.member.name());
+    }
     Settle(*outgoing.dropping, session, session.has_state_dir || may_be_alive, step);
   }
   const History::Loss loss = {
@@ -307,6 +330,9 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
       session.has_state_dir, may_be_alive};
   for (auto next = models_.begin(); next != models_.end();) {
     auto& [name, model] = *next++;
+    if (model.user_ids.erase(member_id) && may_be_alive) {
+      model.silent_nodes[session.member.name()] = last_serial_;
+    }
     model.ledger.OnMemberLost(loss, step.now);
     Review(name, step);
   }
@@ -339,6 +365,10 @@ bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
   Ledger::Finding finding = model.ledger.Find(reader.request, drops_);
   // A job that resumed from an older version would lose steps without a word.
   const bool is_premature = now < settled_at_ || (finding.newer_may_return && now < rebuilt_at_);
+  // Until the daemons have told of the current run, the label may be one that it has left behind.
+  if (is_premature && finding.found && WaitsForLabel(reader.request.selector())) {
+    finding.found.reset();
+  }
   const bool may_come = finding.is_worth_waiting || now < rebuilt_at_;
   const bool may_improve = (finding.found ? is_premature : may_come) && now < reader.waits_until;
   if ((finding.is_imminent || may_improve) && now < reader.held_until) {
@@ -350,7 +380,14 @@ bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
   v1::WeightsResponse answer;
   const bool asks_again =
       may_improve || (finding.is_imminent && !finding.found && now < reader.waits_until);
-  if (!asks_again && finding.found) *answer.mutable_found() = *std::move(finding.found);
+  if (!asks_again && finding.found) {
+    *answer.mutable_found() = *std::move(finding.found);
+    if (const v1::Member& asker = reader.request.asker(); sessions_.contains(asker.id())) {
+      model.user_ids.insert(asker.id());
+    } else {
+      model.silent_nodes[asker.name()] = last_serial_;
+    }
+  }
   if (!asks_again && !answer.has_found()) *answer.mutable_refusal() = ToProto(finding.otherwise);
   step.after.Reply(std::move(reader.reply), std::move(answer));
   return true;

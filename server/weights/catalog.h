@@ -85,6 +85,8 @@ class Catalog {
     std::set<uint64_t> holder_ids;
     std::set<std::string> missed_nodes;  // Holders that may still have a version.
     bool is_on_own_disk = false;
+    std::set<uint64_t> user_ids;
+    std::set<std::string> silent_nodes;  // They may be alive, and serve what they have.
   };
   struct Outgoing {
     v1::CatalogUpdate update;
@@ -111,6 +113,10 @@ class Catalog {
     Ledger ledger;
     std::list<Reader> readers;
     Instant alarm = kNever;
+    // The daemons that have published or fetched it, and so can serve it with no coordinator.
+    std::set<uint64_t> user_ids;
+    // Those of them that have fallen silent, by name, with the last serial that they can have.
+    std::map<std::string, uint64_t> silent_nodes;
   };
 
   absl::StatusOr<v1::WeightsResponse> Greet(const v1::CatalogRequest& request, Step step);

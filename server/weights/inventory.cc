@@ -10,10 +10,6 @@ using Files = Inventory::Actions::Files;
 constexpr size_t kMostCached = 64;
 constexpr size_t kMostFailures = 64;
 
-bool NeedsAttempt(const v1::ShardOffer& offer) {
-  return offer.has_process_age() && offer.run().empty() && !offer.guest();
-}
-
 }  // namespace
 
 std::vector<uint64_t> Inventory::Part::ShardIds() const {
@@ -212,7 +208,7 @@ bool Inventory::FillIn(Queued& queued, Instant now) {
   News& news = queued.news;
   if (news.has_publisher_ended()) {
     *news.mutable_publisher_ended()->mutable_ago() = ToDurationProto(now - queued.time);
-  } else if (news.has_offer() && news.offer().shard_id() != 0) {
+  } else if (news.has_offer()) {
     const auto found = pending_.find(news.offer().shard_id());
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
@@ -319,7 +315,7 @@ void Inventory::BeginSession(uint64_t session_id) {
   for (const auto& [id, publisher] : publishers_) {
     if (publisher->is_only_guest) continue;
     News news;
-    news.mutable_offer()->set_publisher_id(id);
+    news.mutable_publisher_lives()->set_publisher_id(id);
     for (const ModelName& name : publisher->models) Enqueue(name, news);
   }
   // The newest first, or a reader could be given an older one in between.
@@ -465,6 +461,7 @@ void Inventory::Uncache(const v1::Drop& drop, Actions& actions) {
 }
 
 void Inventory::AddTo(const ModelName& name, VersionSearch::Local& local) const {
+  local.self = self_;
   local.last_serial = last_serial_;
   std::erase_if(local.cached,
                 [&](const ManifestPointer& one) { return drops_.Lists(one->info().id()); });

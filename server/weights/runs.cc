@@ -10,8 +10,10 @@ namespace {
 constexpr size_t kMostEnded = 4096;
 constexpr size_t kMostEndedInManifest = 16;
 
-// torchrun's agents pass a barrier just before they start their workers.
-constexpr std::chrono::seconds kMostStartSkew(15);
+// torchrun's agents pass a barrier just before they start their workers, and stop them before they
+// start others. So a stale worker is one whose agent the rest have given up on. That takes 15 s
+// from its last heartbeat, which came at most 5 s before the worker started.
+constexpr std::chrono::seconds kMostStartSkew(10);
 
 absl::Status FencedError(const v1::ShardOffer& offer) {
   return MismatchError(
@@ -19,10 +21,6 @@ absl::Status FencedError(const v1::ShardOffer& offer) {
                       "publish under a run that has not been used",
                       offer.rank()),
       {offer.rank()});
-}
-
-bool NeedsAttempt(const v1::ShardOffer& offer) {
-  return offer.run().empty() && !offer.launch().empty() && offer.has_process_age();
 }
 
 std::string KeyOf(const v1::ShardOffer& offer) {

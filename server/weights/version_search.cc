@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace ferry::server {
+namespace {
+
+bool IsAbandoned(const v1::Manifest& manifest, const VersionSearch::Local& local) {
+  const auto abandons_it = [&](const ManifestPointer& other) {
+    return other->info().serial() > manifest.info().serial() &&
+           Abandons(RunKeyOf(*other), other->info().version(), manifest);
+  };
+  return std::ranges::any_of(local.cached, abandons_it) ||
+         std::ranges::any_of(local.held, abandons_it);
+}
+
+}  // namespace
 
 absl::Status VersionSearch::Check(const v1::VersionSelector& selector) {
   const uint64_t serial = selector.newer_than();
@@ -25,11 +37,13 @@ v1::CatalogRequest VersionSearch::NextRequest(const Local& local, Instant now) c
   v1::CatalogRequest request;
   request.set_last_serial(local.last_serial);
   v1::CatalogRequest::Find& find = *name_.WriteTo(request).mutable_find();
+  *find.mutable_asker() = local.self;
   *find.mutable_selector() = selector_;
   *find.mutable_selector()->mutable_wait() = ToDurationProto(deadline_ - now);
   *find.mutable_hold() = ToDurationProto(peer_timeout_ / 4);
   find.mutable_failed_attempt_ids()->Add(failed_attempt_ids_.begin(), failed_attempt_ids_.end());
   for (const ManifestPointer& manifest : local.cached) {
+    if (WaitsForLabel(selector_) && IsAbandoned(*manifest, local)) continue;
     v1::CatalogRequest::Find::CachedVersion& cached = *find.add_cached();
     cached.set_id(manifest->info().id());
     cached.set_version(manifest->info().version());
@@ -64,6 +78,11 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
       selector_.has_newer_than() ? deadline_ : std::min(deadline_, start_ + peer_timeout_);
   if (now < limit) return std::nullopt;
   FERRY_RETURN_IF_ERROR(first_failure_);
+  if (WaitsForLabel(selector_)) {
+    return Annotate(answer.status(),
+                    "only the coordinator knows which run is current; to take any run's version "
+                    "with this label, give no newer_than");
+  }
   if (!local.has_unconfirmed) return answer.status();
   return Annotate(answer.status(),
                   "the versions in --state_dir are served once the coordinator has "
@@ -71,24 +90,20 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
 }
 
 std::optional<v1::Found> VersionSearch::FindHere(const Local& local) const {
+  if (WaitsForLabel(selector_)) return std::nullopt;
   std::vector<ManifestPointer> known = local.held;
   known.insert(known.end(), local.cached.begin(), local.cached.end());
   std::ranges::stable_sort(known, std::greater<>(),
                            [](const ManifestPointer& one) { return one->info().serial(); });
-  for (auto next = known.begin(); next != known.end(); ++next) {
-    const v1::Manifest& manifest = **next;
-    const auto abandons_it = [&](const ManifestPointer& later) {
-      return Abandons(RunKeyOf(*later), later->info().version(), manifest);
-    };
-    if (!Selects(selector_, manifest.info()) ||
-        std::ranges::count(failed_attempt_ids_, manifest.info().id()) > 0 ||
-        (WaitsForLabel(selector_) && std::any_of(known.begin(), next, abandons_it))) {
+  for (const ManifestPointer& manifest : known) {
+    if (!Selects(selector_, manifest->info()) ||
+        std::ranges::count(failed_attempt_ids_, manifest->info().id()) > 0) {
       continue;
     }
     v1::Found found;
-    *found.mutable_manifest() = manifest;
+    *found.mutable_manifest() = *manifest;
     found.mutable_manifest()->mutable_info()->clear_unavailable_reason();
-    found.set_attempt_id(manifest.info().id());
+    found.set_attempt_id(manifest->info().id());
     return found;
   }
   return std::nullopt;

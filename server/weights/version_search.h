@@ -9,7 +9,8 @@
 namespace ferry::server {
 
 // One reader's search for a version that it can fetch. It offers the newest that may be had, and
-// after each failure the next. While the coordinator is down, it goes by what its own node has.
+// after each failure the next. While the coordinator is down, it goes by what its own node has,
+// unless it waits for a label: only a coordinator knows which run is the current one.
 //
 // A state machine with no thread, clock, lock or socket, for one caller at a time.
 class VersionSearch {
@@ -23,6 +24,7 @@ class VersionSearch {
   struct Local {
     std::vector<ManifestPointer> cached;
     std::vector<ManifestPointer> held;
+    v1::Member self;
     uint64_t last_serial = 0;
     bool has_unconfirmed = false;  // On the disk, and not in `held`.
   };

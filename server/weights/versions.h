@@ -33,6 +33,12 @@ inline bool WaitsForLabel(const v1::VersionSelector& selector) {
   return selector.has_version() && selector.has_newer_than();
 }
 
+// Whether the offer's launcher keeps its name over restarts, so that its run is one attempt of it.
+inline bool NeedsAttempt(const v1::ShardOffer& offer) {
+  return offer.has_process_age() && offer.run().empty() && !offer.launch().empty() &&
+         !offer.guest();
+}
+
 inline absl::string_view RunKeyOf(const v1::Manifest& manifest) {
   return manifest.runs().empty() ? absl::string_view() : *manifest.runs().rbegin();
 }

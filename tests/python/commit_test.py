@@ -9,7 +9,7 @@ import torch
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import MIB, PATIENCE, connect, eventually
+from harness import MIB, PATIENCE, connect, eventually, frozen
 from models import run_ferry
 from operator_tools import command
 from weight_harness import as_torch, assert_has, assert_same, filled, publish, shards_of
@@ -138,6 +138,22 @@ def test_a_reader_that_waits_for_a_step_does_not_get_the_one_that_a_fenced_run_l
         waiting.wait(PATIENCE)
         got = client.fetch("m", version=11, newer_than=0)
         assert (got.run, got.bytes_received) == ("second", 0)
+
+
+def test_a_cached_step_is_not_taken_for_the_awaited_one_while_the_current_run_is_unknown():
+    with Fleet(3) as (hub, trainers, engines):
+        trainer, reader = trainers.connect(), engines.connect()
+        publish([trainer], "m", filled(11), 11, run="first")
+        assert_has(reader, "m", 11)
+        publish([trainer], "m", filled(10), 10, run="second")
+        hub.kill()
+        with pytest.raises(ferry.Unavailable, match="which run is current"):
+            reader.fetch("m", version=11, newer_than=0, timeout=0)
+        assert_has(reader, "m", 11, version=11)
+        with frozen(trainers.pid):
+            hub.start()
+            with pytest.raises((ferry.Timeout, ferry.Unavailable), match="current"):
+                reader.fetch("m", version=11, newer_than=0, timeout=1)
 
 
 def test_ferry_publish_neither_fences_a_trainer_nor_cuts_its_history_unless_told_to(folder):

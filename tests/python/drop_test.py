@@ -99,10 +99,25 @@ def test_a_reader_that_slept_through_the_drop_does_not_serve_its_copy():
         publish([client := hub.connect()], 1)
         publish([client], 2)
         assert fetched(engine) == 2
-        with frozen(engine.pid):
+        with frozen(engine.pid), pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
             client.drop("m", 2)
         assert fetched(engine) == 1
         eventually(lambda: engine.status()["weights"]["copy_count"] == "1")
+        assert [info.version for info in client.drop("m")] == [1]
+
+
+def test_a_silent_node_fails_only_the_drops_of_what_it_may_have():
+    with Fleet(2, "--peer_timeout=1s") as (hub, engine):
+        publish([client := hub.connect()], 1)
+        publish([client], 1, model="other")
+        assert fetched(engine) == 1
+        with frozen(engine.pid):
+            client.drop("other")  # By its end, the engine's node has been given up.
+            publish([client], 2)
+            client.drop("m", 2)
+            with pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
+                client.drop("m", 1)
+        eventually(lambda: engine.status()["weights"]["copy_count"] == "0")
 
 
 def test_a_copy_of_a_retired_version_can_be_dropped_too():

@@ -281,7 +281,10 @@ void Daemon::Drop(std::optional<int64_t> label) {
     if (!answer.ok()) return;
     note_who_is_away();
     for (const v1::VersionInfo& info : answer->versions()) {
-      cluster_.oracle.OnDropped(info.id(), *missed);
+      // A coordinator knows who may have the versions that it has committed itself.
+      const v1::Manifest& manifest = cluster_.oracle.versions().at(info.id()).manifest;
+      const bool is_own = manifest.coordinator_id() == std::stoull(answer->address());
+      cluster_.oracle.OnDropped(info.id(), is_own ? std::set<uint64_t>() : *missed);
     }
   });
 }

@@ -121,11 +121,16 @@ void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& versi
     return;
   }
   const Version& got = versions_.at(*version_id);
-  // A daemon that was out of reach has its own copy until a coordinator tells it of the drop.
+  // A daemon that has been out of reach since an earlier coordinator has its own copy until it is
+  // told of the drop.
   const bool could_not_know = got.missed_the_drop.contains(fetch.daemon_id) &&
                               (fetch.coordinator_id == 0 || !disks_[0].exists);
   if (got.dropped_for_good && *got.dropped_for_good < fetch.started && !could_not_know) {
     world_.Violate(4, "version %x is served after its drop", *version_id);
+  }
+  if (fetch.coordinator_id == 0 && server::WaitsForLabel(selector)) {
+    world_.Violate(1, "a reader that waits for a step is given %x with no coordinator",
+                   *version_id);
   }
   if (fetch.coordinator_id != 0 && last_drop_ < got.committed) CheckOrder(fetch, got);
 }

@@ -1,7 +1,11 @@
 #include "server/rpc/parsed_size.h"
 
+#include <mutex>
+
 #include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "proto/peer_weights.pb.h"
 #include "proto/tensors.pb.h"
@@ -15,6 +19,8 @@ using Wire = google::protobuf::internal::WireFormatLite;
 
 // A string or an unknown field, with its pointer and the allocator's share.
 constexpr int64_t kObjectBytes = 64;
+
+constexpr int kLargeLayoutBytes = 16 << 10;
 
 template <typename Message>
 const FieldDescriptor* FieldOf(const char* name) {
@@ -31,6 +37,20 @@ const Descriptor* MessageIn(const FieldDescriptor* field) {
           {FieldOf<v1::SessionRequest::Pull>("order"), v1::TileOrder::descriptor()}};
   const auto serialized = kSerialized->find(field);
   return serialized == kSerialized->end() ? field->message_type() : serialized->second;
+}
+
+// A trainer sends the same layout at every step, and counting 20,000 tensors takes 20 ms.
+int64_t SizeOfLayout(const std::string& bytes, const Descriptor& type, int64_t limit) {
+  constexpr size_t kMostKnown = 256;
+  static std::mutex mutex;
+  static auto* const kKnown = new absl::flat_hash_map<size_t, int64_t>();
+  const size_t key = absl::HashOf(bytes, &type, limit);  // Seeded anew in each process.
+  if (const std::lock_guard lock(mutex); kKnown->contains(key)) return kKnown->at(key);
+  google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
+  const int64_t size = ParsedSize(stream, type, limit);
+  const std::lock_guard lock(mutex);
+  if (kKnown->size() == kMostKnown) kKnown->clear();
+  return (*kKnown)[key] = size;
 }
 
 class Counter {
@@ -68,7 +88,10 @@ class Counter {
     if (!input_.ReadVarintSizeAsInt(&size)) return;
     const int end = input_.CurrentPosition() + std::min(size, INT32_MAX / 2);
     const Descriptor* const type = field == nullptr ? nullptr : MessageIn(field);
-    if (type != nullptr) {
+    if (type != nullptr && field->message_type() == nullptr && size >= kLargeLayoutBytes) {
+      std::string bytes;
+      if (input_.ReadString(&bytes, size)) total_ += SizeOfLayout(bytes, *type, limit_);
+    } else if (type != nullptr) {
       const auto outer = input_.PushLimit(size);
       CountMessage(type, depth + 1);
       input_.PopLimit(outer);

@@ -1,10 +1,9 @@
 """Finds the part of each weight that this rank holds, under any of the usual wrappers."""
 
-import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from tensorferry import _dtensor, _strided
 from tensorferry._strided import Box, Shape
 from tensorferry.errors import InvalidArgument
+from tensorferry.torch._watch import Slot, Watch, places
 
 # Under these names, wrappers keep the module that they stand for.
 _WRAPPED = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
@@ -80,18 +80,16 @@ class ModelWeights:
         self._reshard()
         handles = [m._handle for m in modules if _is_a(m, "FullyShardedDataParallel") and m._handle]
         self._flat_params = [handle.flat_param for handle in handles]
-        # The modules' tables of children, and the tensors by how to reach their data.
-        self._children = [module._modules for module in modules]
-        self._slots: dict[Callable[[Any], Any] | None, tuple[list[Any], list[str]]] = {}
-        self._tables = [table for m in modules for table in (m._parameters, m._buffers)]
+        self._slots: list[Slot] = []
         self.weights = list(self._find(unwrap(wrapped).model))
-        self._seen = self._look()
+        self._watch = Watch(modules, self._slots)
+        self._flat_places = self._places_of_flat_params()
 
     def have_moved(self) -> bool:
         """Whether a module or a tensor has been replaced, added, cast, or given other memory."""
         self._reshard()
         try:
-            return self._look() != self._seen
+            return self._places_of_flat_params() != self._flat_places or self._watch.has_changed()
         except (AttributeError, KeyError, RuntimeError, TypeError):
             return True
 
@@ -100,19 +98,8 @@ class ModelWeights:
         for module in self._fsdp2:
             module.reshard()
 
-    def _look(self) -> list[Any]:
-        # There may be 100,000 tensors, so the loops stay in C.
-        seen: list[Any] = [
-            list(itertools.chain.from_iterable(map(dict.values, self._children))),
-            list(map(id, itertools.chain.from_iterable(map(dict.values, self._tables)))),
-        ]
-        held = [list(map(_flat_shard, self._flat_params))]
-        for local_of, (tables, keys) in self._slots.items():
-            found = map(dict.__getitem__, tables, keys)
-            held.append(list(found if local_of is None else map(local_of, found)))
-        for tensors in held:
-            seen += [list(map(get, tensors)) for get in (_ADDRESS, _DTYPE, _SIZE)]
-        return seen
+    def _places_of_flat_params(self) -> list[Any]:
+        return places([_flat_shard(flat) for flat in self._flat_params])
 
     def _find(self, model: torch.nn.Module) -> Iterator[LocalWeight]:
         flattened = dict(self._in_flat_params())
@@ -135,9 +122,7 @@ class ModelWeights:
         else:
             blocks = [Block(Box((0,) * len(shape), shape), 0, _strided.dense_strides(shape))]
         local = tensor if local_of is None else local_of(tensor)
-        tables, keys = self._slots.setdefault(local_of, ([], []))
-        tables.append(table)
-        keys.append(key)
+        self._slots.append(Slot(table, key, local_of))
         return LocalWeight(name, shape, local, blocks, id(tensor), tensor.requires_grad)
 
     def _in_flat_params(self) -> Iterator[tuple[int, dict[str, LocalWeight]]]:
@@ -170,10 +155,7 @@ def own_rows(weight: LocalWeight, rank: int, size: int) -> LocalWeight:
     return replace(weight, local=weight.local.detach()[start:end], blocks=[block])
 
 
-_ADDRESS, _SIZE = torch.Tensor.data_ptr, torch.Tensor.numel
-_DTYPE, _DS_TENSOR, _LOCAL_TENSOR = map(
-    operator.attrgetter, ["dtype", "ds_tensor", "_local_tensor"]
-)
+_DS_TENSOR, _LOCAL_TENSOR = map(operator.attrgetter, ["ds_tensor", "_local_tensor"])
 
 
 def _is_a(module: torch.nn.Module, name: str) -> bool:

@@ -3,7 +3,8 @@
     ./dev venv --engines && .dev/engines/bin/python examples/grpo.py
 
 The reward is the share of digits in a completion. Midway the engine is killed, and comes back with
-no checkpoint. At the end the trainer is killed, and the engine goes on serving. It runs on the CPU.
+no checkpoint. At the end the trainer is killed, and the engine goes on serving. Killed again, with
+no newer version to fetch, it comes back from its own node alone. It runs on the CPU.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -122,6 +124,19 @@ def ask(url: str, path: str, request: dict[str, Any] | None = None) -> Any:
         return json.load(response)
 
 
+def wait_until_up(url: str, engine: "subprocess.Popen[str]") -> None:
+    while engine.poll() is None:
+        with contextlib.suppress(OSError):
+            ask(url, "/v1/models")
+            return
+        time.sleep(0.5)
+    sys.exit("the engine has not started")
+
+
+def first_load(log: Path) -> str:
+    return str(re.findall(r"Loaded version.*", log.read_text())[0])
+
+
 def main(checkpoint: str, steps: int, folder: Path, daemons: list[str]) -> None:
     # The engine gets a folder with no weights in it.
     transformers.AutoConfig.from_pretrained(checkpoint).save_pretrained(folder / "config")
@@ -156,8 +171,7 @@ def main(checkpoint: str, steps: int, folder: Path, daemons: list[str]) -> None:
         print("the engine has been killed", flush=True)
         engine.enter_context(started(serve, daemons[1], folder / "second.log"))
         run_until(steps)
-        loaded = re.findall(r"Loaded version.*", (folder / "second.log").read_text())
-        print(f"the engine came back with no checkpoint: {loaded[0]}")
+        print(f"the engine came back with no checkpoint: {first_load(folder / 'second.log')}")
         trainer.close()
         print("the trainer has been killed", flush=True)
 
@@ -166,6 +180,16 @@ def main(checkpoint: str, steps: int, folder: Path, daemons: list[str]) -> None:
         request = {"prompt": PROMPTS[0], "max_tokens": 8, "temperature": 0}
         text = ask(url, "/v1/completions", request)["choices"][0]["text"]
         print(f"the engine serves version {served.version}: {PROMPTS[0]!r} -> {text!r}")
+
+        engine.close()
+        print("the engine has been killed again", flush=True)
+        wait_until_up(url, engine.enter_context(started(serve, daemons[1], folder / "third.log")))
+        loaded = first_load(folder / "third.log")
+        print(f"the engine came back from its own node: {loaded}")
+        if "of which 0 came" not in loaded:
+            sys.exit("that took bytes from another node")
+        if ask(url, "/v1/completions", request)["choices"][0]["text"] != text:
+            sys.exit("it now gives another text")
 
     policy = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     with ferry.connect(daemons[1]) as client:

@@ -1,6 +1,7 @@
 """Real servers generate transformers' tokens after each update."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -107,7 +108,7 @@ def test_a_block_fp8_checkpoint_is_sharded_with_its_scales(fleet, trainer, model
         assert "whole, since" not in server.log
 
 
-def test_online_quantization_takes_whole_tensors(fleet, trainer, model, tmp_path):
+def test_online_quantization_is_applied_to_each_update(fleet, trainer, model, tmp_path):
     whole = new_model("qwen3", **WIDE)
     publisher = Publisher(whole, model, client=trainer)
     flags = [*from_ferry(model), "--quantization=fp8_per_block"]
@@ -119,7 +120,6 @@ def test_online_quantization_takes_whole_tensors(fleet, trainer, model, tmp_path
             Engines([server.wait().url], model).update()
             as_block_fp8(whole)
             server.assert_serves(whole, tolerance=0.15)
-        assert "whole, since vLLM quantizes" in server.log
 
 
 def test_an_adapter_travels_alone_and_its_base_can_change_too(fleet, trainer, model, tmp_path):
@@ -159,6 +159,10 @@ def test_the_oldest_release_starts_and_is_updated(fleet, trainer, model, tmp_pat
     with Server(config_only(whole, tmp_path), fleet[2].address, *flags, venv=OLDEST) as server:
         publisher.publish(0).wait()
         serve_versions(server, publisher, whole, model)
+        loaded = [
+            int(size) for size in re.findall(r"Loaded version 2 .*?: (\d+) bytes", server.log)
+        ]
+        assert loaded and max(loaded) < 0.55 * trainer.versions(model)[-1].nbytes
         trainer.publish(model, {"model.norm.weight": torch.ones(128)}, 3).wait()
         with pytest.raises(ferry.InvalidArgument, match="has nothing for all or part of"):
             Engines([server.url], model).update()

@@ -1,6 +1,7 @@
 """The tracer, against the traced function itself when that is given real tensors."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -192,6 +193,17 @@ def test_whole_sends_only_what_is_used(check):
     engine = Engine(each(a=lambda e, w: e.p.copy_(w[0])), p=(3,))
     traced = check(engine, weights(a=(2, 3), b=(3,)), whole="asked")
     assert (traced.untraced, traced.unused) == ({"a": "asked"}, ["b"])
+
+
+@pytest.mark.parametrize("kind", TRACEABLE)
+def test_an_indirect_load_fetches_no_more_than_a_direct_one(check, kind):
+    state = weights(w=(6, 6), b=(3,))
+    sizes = []
+    for direct in True, False:
+        traced = check(Engine(each(w=TRACEABLE[kind]), p=(4, 6)), state, direct=direct)
+        sizes.append(sum(math.prod(piece.shape) for piece in traced.layout.pieces(0)))
+        assert ("p" in traced.layout.buffers(0), traced.untraced) == (direct, {})
+    assert sizes[1] <= sizes[0]
 
 
 def test_the_functions_own_errors_are_raised():

@@ -1,7 +1,7 @@
 """Learns a layout from a function that loads weights. docs/layouts.md has an example."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -30,7 +30,8 @@ class Trace:
     """What `trace` has learned."""
 
     layout: Layout
-    """Of one rank. Its buffers are the destinations, and "whole:NAME" for an untraced tensor."""
+    """Of one rank. Its buffers are the destinations, "whole:NAME" for an untraced tensor, and
+    "box N:NAME" for a part of one that goes through the function."""
     untraced: dict[str, str]
     """The tensors that go whole through the function, and why."""
     unused: list[str]
@@ -46,6 +47,8 @@ class Trace:
     # For each traced destination, the boxes that are written. None for all of it.
     _written: dict[str, list[Box] | None] = field(repr=False)
     _shapes: dict[str, tuple[int, ...]] = field(repr=False)
+    # What the function is given: of each tensor its global shape, and its boxes by buffer.
+    _given: dict[str, tuple[tuple[int, ...], dict[str, Box]]] = field(repr=False)
 
     @torch.no_grad()
     def load(self, buffers: Mapping[str, Any]) -> None:
@@ -60,9 +63,16 @@ class Trace:
                 live[name].data.copy_(given[name])
             for box in boxes or ():
                 live[name].data[box.slices()] = given[name][box.slices()]
-        if self.untraced:
-            # Clones, since the fetched tensors are read-only and the function may write to them.
-            self._load_weights((name, given[WHOLE + name].clone()) for name in self.untraced)
+        if self._given:
+            self._load_weights((name, self._assemble(name, given)) for name in self._given)
+
+    def _assemble(self, name: str, buffers: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A copy, since buffers are read-only. The function does not read what is left unset."""
+        shape, boxes = self._given[name]
+        tensor = buffers[next(iter(boxes))].new_empty(shape)
+        for buffer, box in boxes.items():
+            tensor[box.slices()] = buffers[buffer]
+        return tensor
 
 
 def trace(
@@ -70,6 +80,7 @@ def trace(
     tensors: Tensors,
     destinations: Destinations,
     *,
+    direct: bool = True,
     whole: str | None = None,
 ) -> Trace:
     """Finds where a function puts each element, by giving it tensors that have no data.
@@ -81,6 +92,8 @@ def trace(
         load_weights: Takes an iterable of (name, tensor), and copies from those.
         tensors: The shape and the dtype of each, as `Client.describe` gives them.
         destinations: The module that the function loads, or the tensors that it writes by name.
+        direct: If False, `load` writes only through the function. Of each traced tensor, still only
+            the boxes that the function copies are fetched.
         whole: A reason for which all that the function uses must go whole through it.
     """
     if not isinstance(destinations, torch.nn.Module | Mapping):
@@ -95,8 +108,14 @@ def trace(
         unfilled: list[str],
         boxes: dict[str, list[Box]],
         result: Any,
+        indirect: Container[str] = (),
     ) -> Trace:
-        layout = _layout_of(specs, targets, writes, untraced)
+        given = {
+            name: (shape, _buffers_for(name, shape, None if name in untraced else boxes.get(name)))
+            for name, (shape, _) in specs.items()
+            if name in untraced or name in indirect
+        }
+        layout = _layout_of(specs, targets, writes, {name: given[name][1] for name in given})
         written = {
             name: None if _covers(targets[name], own) else [write.place for write in own]
             for name, own in writes.items()
@@ -113,6 +132,7 @@ def trace(
             destinations,
             written,
             shapes,
+            given,
         )
 
     try:
@@ -137,17 +157,19 @@ def trace(
         if name not in recorder.computed and not _covers(tensor, recorder.writes.get(name, []))
     ]
 
-    if whole is None and untraced and used:
+    if whole is None and direct and untraced and used:
         alone = {name: specs[name] for name in untraced}
         if not _loads_alike(load_weights, alone, destinations, targets, recorder, writes):
             whole = "the function loads the untraced tensors only together with the others"
+    if whole is None and direct:
+        return finish(untraced, writes, unused, unfilled, boxes, result)
+    # What it passes over may be what makes it load the rest.
+    needed = {name: spec for name, spec in specs.items() if name in used or name in untraced}
+    if unused and not _loads_alike(load_weights, needed, destinations, targets, recorder, {}):
+        needed = specs
     if whole is not None:
-        # What it passes over may be what makes it load the rest.
-        needed = {name: spec for name, spec in specs.items() if name in used or name in untraced}
-        if unused and not _loads_alike(load_weights, needed, destinations, targets, recorder, {}):
-            needed = specs
-        untraced, writes = {name: untraced.get(name, whole) for name in needed}, {}
-    return finish(untraced, writes, unused, unfilled, boxes, result)
+        untraced = {name: untraced.get(name, whole) for name in needed}
+    return finish(untraced, {}, unused, unfilled, boxes, result, needed)
 
 
 def _record(
@@ -233,17 +255,24 @@ def _covers(target: torch.Tensor, writes: list[Write]) -> bool:
     return covers(tuple(target.shape), [write.place for write in writes])
 
 
+def _buffers_for(name: str, shape: tuple[int, ...], boxes: list[Box] | None) -> dict[str, Box]:
+    if boxes is None:
+        return {WHOLE + name: Box((0,) * len(shape), shape)}
+    return {f"box {index}:{name}": box for index, box in enumerate(dict.fromkeys(boxes))}
+
+
 def _layout_of(
     specs: Specs,
     targets: dict[str, torch.Tensor],
     writes: dict[str, list[Write]],
-    untraced: Iterable[str],
+    given: dict[str, dict[str, Box]],
 ) -> Layout:
     buffers = {name: tuple(targets[name].shape) for name in writes}
     pieces = [w.piece for own in writes.values() for w in dict.fromkeys(own) if w.piece]
-    for name in untraced:
-        shape = buffers[WHOLE + name] = specs[name][0]
-        pieces.append(Piece(name, (0,) * len(shape), shape, buffer=WHOLE + name))
+    for name, boxes in given.items():
+        for buffer, box in boxes.items():
+            buffers[buffer] = box.shape
+            pieces.append(Piece(name, box.offset, box.shape, buffer=buffer))
     used = {piece.tensor for piece in pieces}
     return Layout.build({n: spec for n, spec in specs.items() if n in used}, [(buffers, pieces)])
 

@@ -15,7 +15,7 @@ from tensorferry._layout_builder import Tensors
 from tensorferry.errors import InvalidArgument
 from tensorferry.torch.tracing import Trace, trace
 
-# A direct reload lets us write into the parameters. A layerwise one takes whole tensors.
+# A direct reload lets us write into the parameters. A layerwise one needs load_weights.
 _direct: Any = None
 if hasattr(reload, "start_reload"):
     _direct = importlib.import_module(f"{reload.__name__}.direct")
@@ -25,22 +25,20 @@ class Model:
     def __init__(self, module: Any, vllm_config: Any) -> None:
         self._module, self._config = module, vllm_config
 
-    def trace(self, tensors: Tensors, whole: str | None) -> tuple[Trace, list[str]]:
+    def trace(self, tensors: Tensors, direct: bool) -> tuple[Trace, list[str]]:
         """Also returns the parameters that these tensors would leave wholly or partly unloaded."""
+        whole = None
+        if self._config.parallel_config.enable_eplb:
+            whole = "the load balancer moves experts between workers"
         with self._as_constructed():
-            traced = trace(self._load_weights, tensors, self._module, whole=whole)
+            traced = trace(self._load_weights, tensors, self._module, direct=direct, whole=whole)
             return traced, self._needed(traced.unfilled)
 
-    def why_whole(self, is_starting: bool) -> str | None:
-        """The reason, if any, for which all tensors must go whole through `load_weights`."""
-        if self._config.parallel_config.enable_eplb:
-            return "the load balancer moves experts between workers"
-        if is_starting:
-            is_online = any(parameter.is_meta for parameter in self._module.parameters())
-            return "vLLM quantizes the weights as it loads them" if is_online else None
-        if _direct is None or not _direct.reloads_directly(self._module):
-            return "vLLM reloads this model layer by layer"
-        return None
+    def takes_direct_writes(self, is_starting: bool) -> bool:
+        """False where vLLM makes each layer's parameters only within `load_weights`."""
+        if is_starting:  # With online quantization, they are on the meta device.
+            return not any(parameter.is_meta for parameter in self._module.parameters())
+        return _direct is not None and bool(_direct.reloads_directly(self._module))
 
     def load(self, traced: Trace, buffers: Mapping[str, Any]) -> None:
         """Requires parameters as they are before vLLM's processing: at a start, or in a reload."""

@@ -206,7 +206,7 @@ class Receiver:
     def layout(self, **asked: Any) -> dict[str, Any]:
         request = self._completed(Request(**asked))
         described = _staging.run(self._stager.describe(request))
-        traced, _ = self._model.trace(_staging.without(described, request.ignore), whole=None)
+        traced, _ = self._model.trace(_staging.without(described, request.ignore), direct=True)
         return {"layout": traced.layout._layout.to_json()}
 
     def _completed(self, request: Request) -> Request:

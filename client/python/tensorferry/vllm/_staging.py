@@ -134,17 +134,17 @@ class Stager:
         return function(client)
 
     def _plan_for(self, described: Description, ignore: Sequence[str], is_starting: bool) -> Plan:
-        whole = self._model.why_whole(is_starting)
-        key = dict(described), described.tied, list(ignore), whole
+        direct = self._model.takes_direct_writes(is_starting)
+        key = dict(described), described.tied, list(ignore), direct
         if self._plan is None or self._plan[0] != key:
-            self._plan = key, self._make_plan(described, ignore, whole)
+            self._plan = key, self._make_plan(described, ignore, direct)
         return self._plan[1]
 
-    def _make_plan(self, described: Description, ignore: Sequence[str], whole: str | None) -> Plan:
+    def _make_plan(self, described: Description, ignore: Sequence[str], direct: bool) -> Plan:
         what = f"version {described.version.version} of {described.version.model!r}"
         tensors = without(described, ignore)
         try:
-            traced, unfilled = self._model.trace(tensors, whole)
+            traced, unfilled = self._model.trace(tensors, direct)
         except Exception as error:
             raise InvalidArgument(
                 f"vLLM's model does not load {what} ({type(error).__name__}: {error}); publish the "

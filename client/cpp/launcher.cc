@@ -1,17 +1,14 @@
 #include "client/cpp/launcher.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <ctime>
 #include <fstream>
-#include <vector>
+#include <optional>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "core/text.h"
 #include "kernels/checksum/checksum.h"
 
@@ -82,20 +79,21 @@ bool HasStartedTooFew(const std::string& process_count, int rank_count) {
   return absl::SimpleAtoi(process_count, &count) && count < std::max(rank_count, 2);
 }
 
-std::string FirstLine(const char* path) {
-  std::string line;
-  std::getline(std::ifstream(path), line);
-  return line;
-}
+}  // namespace
 
 // Containers on one kernel have its boot id, and each its own loopback.
 std::string OwnHost() {
+  std::string boot_id;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot_id);
   struct stat network = {};
   stat("/proc/self/ns/net", &network);
-  return absl::StrCat(FirstLine("/proc/sys/kernel/random/boot_id"), "/", network.st_ino);
+  return absl::StrCat(boot_id, "/", network.st_ino);
 }
 
-}  // namespace
+std::string OwnVariable(const char* name) {
+  const char* const value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
 
 LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count) {
   if (!variables("TORCHELASTIC_RUN_ID").empty()) return OfTorchrun(variables, host);
@@ -112,28 +110,7 @@ LaunchId LaunchFrom(const Variables& variables, const std::string& host, int ran
 
 LaunchId OwnLaunch(int rank_count) {
   static const auto* const kHost = new std::string(OwnHost());
-  const auto variable = [](const char* name) -> std::string {
-    const char* const value = std::getenv(name);
-    return value == nullptr ? "" : value;
-  };
-  return LaunchFrom(variable, *kHost, rank_count);
-}
-
-std::optional<absl::Duration> ProcessAge() {
-  // "PID (NAME) STATE ...". The name may hold spaces and parentheses. See proc(5).
-  constexpr size_t kStartTimeAfterName = 19;
-  const std::string line = FirstLine("/proc/self/stat");
-  const std::vector<std::string> fields =
-      absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
-  int64_t ticks = 0;
-  if (fields.size() <= kStartTimeAfterName ||
-      !absl::SimpleAtoi(fields[kStartTimeAfterName], &ticks)) {
-    return std::nullopt;
-  }
-  timespec now = {};
-  clock_gettime(CLOCK_BOOTTIME, &now);
-  return std::max(absl::DurationFromTimespec(now) - absl::Seconds(ticks) / sysconf(_SC_CLK_TCK),
-                  absl::ZeroDuration());
+  return LaunchFrom(OwnVariable, *kHost, rank_count);
 }
 
 }  // namespace ferry::internal

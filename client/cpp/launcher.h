@@ -2,10 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 
-#include "absl/time/time.h"
 #include "client/cpp/weights.h"
 
 namespace ferry::internal {
@@ -20,8 +18,7 @@ LaunchId LaunchFrom(const Variables& variables, const std::string& host, int ran
 
 // The same for this process.
 LaunchId OwnLaunch(int rank_count);
-
-// Since the process was forked, to within a clock tick. Nullopt without /proc.
-std::optional<absl::Duration> ProcessAge();
+std::string OwnHost();
+std::string OwnVariable(const char* name);
 
 }  // namespace ferry::internal

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "absl/time/clock.h"
+#include "client/cpp/own_process.h"
 #include "core/text.h"
 #include "gtest/gtest.h"
 
@@ -125,13 +126,16 @@ TEST(LauncherTest, AnyBytesMakeValidAndDistinctNames) {
   EXPECT_NE(name, NameOf(With(Torchrun(), {{"TORCHELASTIC_RUN_ID", junk + "2"}})));
 }
 
-TEST(ProcessAgeTest, CountsFromTheFork) {
+TEST(OwnProcessTest, AForkHasItsOwnIdAndAge) {
+  const uint64_t parent_id = OwnProcess().value_or(Process()).id;
+  EXPECT_EQ(OwnProcess().value_or(Process{1}).id, parent_id);
   const absl::Time before = absl::Now();
   const pid_t child = fork();
   if (child == 0) {
-    const absl::Duration age = ProcessAge().value_or(absl::InfiniteDuration());
+    const auto [id, age] = OwnProcess().value_or(Process{parent_id});
     const absl::Duration ticks = absl::Milliseconds(20);
-    _exit(age > absl::ZeroDuration() && age <= absl::Now() - before + ticks ? 0 : 1);
+    _exit(id != parent_id && age > absl::ZeroDuration() && age <= absl::Now() - before + ticks ? 0
+                                                                                               : 1);
   }
   int status = -1;
   ASSERT_EQ(waitpid(child, &status, 0), child);

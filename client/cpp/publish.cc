@@ -1,5 +1,8 @@
+#include <atomic>
+
 #include "client/cpp/conveyor.h"
 #include "client/cpp/launcher.h"
+#include "client/cpp/own_process.h"
 #include "client/cpp/staging.h"
 #include "client/cpp/weight_sync.h"
 #include "core/text.h"
@@ -35,8 +38,29 @@ absl::Status CheckOptions(const std::string& model, const PublishOptions& option
   return CheckPackingOptions(options);
 }
 
-v1::Call PublishCall(const std::string& model, const PublishOptions& options,
-                     const LaunchId& launch) {
+// What tells one attempt of a launch from the next; see server/weights/runs.h.
+absl::Status DescribeProcess(v1::PublishRequest& request) {
+  // The agent counts only at the first publish, which gives the process its place in an attempt.
+  static std::atomic<bool> has_published = false;
+  if (const std::optional<TorchrunWorker> worker = OwnTorchrunWorker()) {
+    if (!has_published && worker->HasLostItsAgent()) {
+      return MismatchError(
+          "the torchrun agent that started this process has ended, and a later launch may have the "
+          "same name; stop this process, or give run= a name that is new for each launch",
+          {request.rank()});
+    }
+    has_published = true;
+    *request.mutable_worker_age() = ToProto(worker->age);
+  }
+  if (const std::optional<Process> process = OwnProcess()) {
+    request.set_process_id(process->id);
+    *request.mutable_process_age() = ToProto(process->age);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Call> PublishCall(const std::string& model, const PublishOptions& options,
+                                     const LaunchId& launch) {
   v1::Call call;
   v1::PublishRequest& request = *call.mutable_publish();
   request.set_model(model);
@@ -45,9 +69,7 @@ v1::Call PublishCall(const std::string& model, const PublishOptions& options,
   request.set_rank_count(options.size);
   request.set_run(options.run);
   request.set_launch(launch.name);
-  if (const auto age = launch.is_reused ? ProcessAge() : std::nullopt) {
-    *request.mutable_process_age() = ToProto(*age);
-  }
+  if (launch.is_reused) FERRY_RETURN_IF_ERROR(DescribeProcess(request));
   request.set_guest(options.guest);
   request.set_keep(options.keep);
   request.set_metadata(options.metadata);
@@ -88,7 +110,7 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_RETURN_IF_ERROR(conveyor.Open(shard));
   FERRY_RETURN_IF_ERROR(conveyor.Run());
 
-  call = PublishCall(model, options, launch);
+  FERRY_ASSIGN_OR_RETURN(call, PublishCall(model, options, launch));
   call.mutable_publish()->set_packed_layout(packing->packed_layout);
   v1::TensorRef ref;
   Staging staging(stager_);  // Orders it behind the copies in the caller's stream.

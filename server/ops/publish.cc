@@ -50,6 +50,8 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   offer.set_publisher_id(client.id());
   if (request.has_process_age()) {
     *offer.mutable_process_age() = request.process_age();
+    offer.set_process_id(request.process_id() != 0 ? request.process_id() : client.id());
+    if (request.has_worker_age()) *offer.mutable_worker_age() = request.worker_age();
     *offer.mutable_publisher_age() = ToDurationProto(EventLoop::Clock::now() - client.connected());
   }
   offer.set_metadata(request.metadata());

@@ -86,8 +86,10 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   for (const auto& [member_id, session] : sessions_) {
     if (!news.drops().empty()) Tell(member_id, {news});
   }
-  for (auto& [name, nodes] : missed_nodes_) nodes.erase(hello.member().name());
-  std::erase_if(missed_nodes_, [](const auto& entry) { return entry.second.empty(); });
+  for (auto* const by_model : {&missed_nodes_, &unreached_nodes_}) {
+    for (auto& [name, nodes] : *by_model) nodes.erase(hello.member().name());
+    std::erase_if(*by_model, [](const auto& entry) { return entry.second.empty(); });
+  }
   for (auto& [name, model] : models_) {
     if (model.silent_nodes.erase(hello.member().name())) model.user_ids.insert(hello.member().id());
   }
@@ -236,11 +238,10 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     drops_.Add(*update.add_drops() = drop);
   } else {
     *update.mutable_uncache() = drop;
-    dropping->response =
-        missed_nodes_.contains(name)
-            ? MissedHoldersError(name)
-            : absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
-                                  " is not there; list the versions to see what is");
+    dropping->response = absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
+                                             " is not there; list the versions to see what is");
+    if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);
+    if (unreached_nodes_.contains(name)) dropping->silent_nodes = unreached_nodes_.at(name);
   }
   dropping->unanswered_count = static_cast<int>(sessions_.size());
   for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
@@ -254,8 +255,9 @@ void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_i
   if (!dropping.missed_nodes.empty() && !dropping.is_on_own_disk) {
     missed_nodes_[dropping.name].merge(dropping.missed_nodes);
     dropping.response = MissedHoldersError(dropping.name);
-  } else if (!dropping.silent_nodes.empty() && dropping.response.ok()) {
+  } else if (!dropping.silent_nodes.empty()) {
     dropping.response = SilentNodeError(dropping.name, *dropping.silent_nodes.begin());
+    unreached_nodes_[dropping.name].merge(dropping.silent_nodes);
   }
   step.after.Reply(std::move(dropping.reply), std::move(dropping.response));
 }

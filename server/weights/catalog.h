@@ -154,6 +154,9 @@ class Catalog {
   DropLog drops_;
   // The nodes that drops have missed with no record on this daemon's disk, until they are back.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
+  // Likewise the silent nodes that drops have missed, so that a repeated drop fails as the first
+  // did.
+  std::map<ModelName, std::set<std::string>> unreached_nodes_;
 };
 
 }  // namespace ferry::server

@@ -184,6 +184,14 @@ void History::Review(Updates updates, Instant now) {
   for (auto& [member_id, update] : updates) tell_(member_id, std::move(name_.WriteTo(update)));
 }
 
+// A guest may publish while the coordinator has yet to hear of the trainer's versions.
+int History::keep() const {
+  for (const CommittedVersion& version : versions_ | std::views::values | std::views::reverse) {
+    if (version.manifest().keep() > 0) return version.manifest().keep();
+  }
+  return kDefaultKeep;
+}
+
 void History::StartSaving(Updates& updates, Instant now) {
   const auto all = versions_ | std::views::values | std::views::reverse;
   if (std::ranges::any_of(all, &CommittedVersion::IsBeingWritten)) return;
@@ -277,6 +285,9 @@ History::Match History::Find(const Query& query) const {
     if ((is_whole || (!selector.whole() && (is_cached || version.HasAnySource()))) &&
         std::ranges::count(query.request.failed_attempt_ids(), version.AttemptId()) == 0) {
       match.found = version.ToFound();
+      // A daemon that is not back yet may have the version of a later run that left this one
+      // behind.
+      match.newer_may_return |= WaitsForLabel(selector) && !position.is_of_this_coordinator;
       return match;
     }
     if (is_whole) continue;

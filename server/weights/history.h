@@ -97,7 +97,7 @@ class History {
   void Review(Updates updates, Instant now);
   void StartSaving(Updates& updates, Instant now);
   void LetGo(Updates& updates);
-  int keep() const { return std::max(newest()->manifest().keep(), 1); }
+  int keep() const;
 
   const ModelName name_;
   const uint64_t coordinator_id_;

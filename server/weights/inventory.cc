@@ -225,6 +225,9 @@ bool Inventory::FillIn(Queued& queued, Instant now) {
     if (offer.has_process_age()) {
       *offer.mutable_process_age() = ToDurationProto(PeriodOf(offer.process_age()) + age);
       *offer.mutable_publisher_age() = ToDurationProto(PeriodOf(offer.publisher_age()) + age);
+      if (offer.has_worker_age()) {
+        *offer.mutable_worker_age() = ToDurationProto(PeriodOf(offer.worker_age()) + age);
+      }
       offer.set_run_key(publisher.run_keys[{pending.name, offer.launch()}]);
     }
     if (publisher.ended) *offer.mutable_ended_ago() = ToDurationProto(now - *publisher.ended);

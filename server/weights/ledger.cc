@@ -126,9 +126,8 @@ v1::Manifest Ledger::ManifestOf(const Pending& pending, uint64_t id) const {
   const v1::ShardOffer& first = pending.shards.begin()->second.offer;
   v1::Manifest manifest;
   const CommittedVersion* const newest = history_.newest();
-  manifest.set_keep(first.keep() > 0    ? first.keep()
-                    : newest != nullptr ? newest->manifest().keep()
-                                        : kDefaultKeep);
+  manifest.set_keep(first.keep() > 0 || newest == nullptr ? first.keep()
+                                                          : newest->manifest().keep());
   manifest.set_coordinator_id(coordinator_id_);
   for (const std::string& run : runs_.Recent()) manifest.add_runs(run);
   v1::VersionInfo& info = *manifest.mutable_info();
@@ -147,6 +146,7 @@ v1::Manifest Ledger::ManifestOf(const Pending& pending, uint64_t id) const {
     shard.set_id(arrival.offer.shard_id());
     shard.set_layout_id(arrival.offer.layout_id());
     shard.set_holder(holder->second);
+    if (NeedsAttempt(arrival.offer)) shard.set_process_id(arrival.offer.process_id());
   }
   return manifest;
 }
@@ -255,7 +255,10 @@ absl::Status Ledger::OnReport(const v1::CatalogRequest::Report& report, const v1
                               Instant now) {
   const bool was_known = history_.Has(report.version_id());
   FERRY_RETURN_IF_ERROR(history_.OnReport(report, holder, now));
-  if (was_known || !history_.Has(report.version_id())) return absl::OkStatus();
+  if (was_known || !history_.Has(report.version_id())) {
+    runs_.RestoreRanks(report.manifest());
+    return absl::OkStatus();
+  }
   // Another holder may have missed the commit, and have offered its shard again.
   for (Pending& pending : pending_) {
     std::erase_if(pending.shards, [&](const auto& entry) {

@@ -11,8 +11,9 @@ constexpr size_t kMostEnded = 4096;
 constexpr size_t kMostEndedInManifest = 16;
 
 // torchrun's agents pass a barrier just before they start their workers, and stop them before they
-// start others. So a stale worker is one whose agent the rest have given up on. That takes 15 s
-// from its last heartbeat, which came at most 5 s before the worker started.
+// start others. A worker whose agent has ended finds that out itself. What is left is one whose
+// agent the rest have given up on, 15 s after a heartbeat that came at most 5 s before the worker
+// started.
 constexpr std::chrono::seconds kMostStartSkew(10);
 
 absl::Status FencedError(const v1::ShardOffer& offer) {
@@ -49,7 +50,12 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
     current_.admits_newcomers = is_newcomer;
   }
   if (NeedsAttempt(offer)) current_.launch = offer.launch();
-  current_.last_start = std::max(current_.last_start, now - PeriodOf(offer.process_age()));
+  const Instant started = now - PeriodOf(offer.process_age());
+  current_.last_start = std::max(current_.last_start, started);
+  if (offer.has_worker_age()) {
+    current_.last_worker_start =
+        std::max(current_.last_worker_start, now - PeriodOf(offer.worker_age()));
+  }
   current_.last_connection =
       std::max(current_.last_connection, now - PeriodOf(offer.publisher_age()));
   if (std::exchange(current_.rank_count, offer.rank_count()) != offer.rank_count()) {
@@ -57,7 +63,7 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
   }
   RankSlot& slot = current_.ranks[offer.rank()];
   const uint64_t predecessor = slot.publisher_id;
-  slot = {offer.publisher_id(), holder_id, /*has_ended=*/false, std::min(slot.first_taken, now)};
+  slot = {offer.publisher_id(), holder_id, /*has_ended=*/false, offer.process_id(), started};
   if (offer.has_ended_ago()) {
     OnPublisherEnded(offer.publisher_id(), offer.publisher_died(),
                      now - PeriodOf(offer.ended_ago()));
@@ -65,44 +71,40 @@ absl::StatusOr<bool> Runs::Admit(const v1::ShardOffer& offer, uint64_t holder_id
   return predecessor != 0 && predecessor != offer.publisher_id();
 }
 
-// The processes of one attempt live side by side, and have a rank each. So a publisher is of a
-// later attempt if it started long after them or after one had exited, or connected after one had
-// died, or if its rank is taken. A process that was running when its rank was first taken may only
-// have reconnected.
+// The processes of one attempt have a rank each, and live side by side: none starts after another
+// has exited, or connects after another has died. If a newcomer cannot be of the current attempt,
+// the older of the two is fenced.
 absl::StatusOr<std::string> Runs::AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
                                             Instant now) const {
-  const auto is_in = [&](const Run& run) {
-    const auto slot = run.ranks.find(offer.rank());
-    return run.launch == offer.launch() && slot != run.ranks.end() &&
-           slot->second.publisher_id == offer.publisher_id();
-  };
-  if (is_in(current_)) return current_.key;
-  if (is_in(previous_)) return previous_.key;
-
+  for (const Run* const run : {&current_, &previous_}) {
+    const auto slot = run->ranks.find(offer.rank());
+    if (run->launch == offer.launch() && slot != run->ranks.end() &&
+        slot->second.process_id == offer.process_id()) {
+      return run->key;
+    }
+  }
+  const std::string new_key = absl::StrFormat("%s#%016x", KeyOf(offer), unused_id);
   const Instant started = now - PeriodOf(offer.process_age());
-  const bool is_current = current_.launch == offer.launch();
-  const bool was_displaced =
-      !is_current && previous_.launch == offer.launch() && started < previous_ended_;
-  const bool was_outlived =
-      is_current && offer.has_ended_ago() && offer.rank_count() > 1 &&
-      now - PeriodOf(offer.ended_ago()) <
-          (offer.publisher_died() ? current_.last_connection : current_.last_start);
-  const auto earlier = previous_.ranks.find(offer.rank());
-  const bool was_in_previous = previous_.launch == offer.launch() &&
-                               earlier != previous_.ranks.end() &&
-                               started < earlier->second.first_taken;
-  const bool is_older = is_current && started + kMostStartSkew < current_.last_start;
-  if (was_displaced || was_outlived || was_in_previous || is_older) return FencedError(offer);
+  if (current_.launch != offer.launch()) {
+    if (previous_.launch == offer.launch() && started < previous_ended_) return FencedError(offer);
+    return new_key;
+  }
 
   const auto slot = current_.ranks.find(offer.rank());
-  const bool is_free = slot == current_.ranks.end() ||
-                       (slot->second.has_ended && started < slot->second.first_taken);
-  if (is_current && current_.admits_newcomers && is_free && started < current_.first_exit &&
-      started - kMostStartSkew < current_.last_start &&
-      now - PeriodOf(offer.publisher_age()) < current_.first_death) {
-    return current_.key;
+  const bool is_taken = slot != current_.ranks.end();
+  const bool has_skew = offer.has_worker_age() && current_.last_worker_start != Instant::min();
+  const Period skew =
+      has_skew ? now - PeriodOf(offer.worker_age()) - current_.last_worker_start : Period();
+  const bool was_outlived =
+      offer.has_ended_ago() && offer.rank_count() > 1 &&
+      now - PeriodOf(offer.ended_ago()) <
+          (offer.publisher_died() ? current_.last_connection : current_.last_start);
+  if ((is_taken && started < slot->second.started) || was_outlived || skew < -kMostStartSkew) {
+    return FencedError(offer);
   }
-  return absl::StrFormat("%s#%016x", KeyOf(offer), unused_id);
+  const bool is_later = is_taken || skew > kMostStartSkew || started >= current_.first_exit ||
+                        now - PeriodOf(offer.publisher_age()) >= current_.first_death;
+  return current_.admits_newcomers && !is_later ? current_.key : new_key;
 }
 
 bool Runs::has_live_publisher() const {
@@ -124,12 +126,24 @@ void Runs::Restore(const v1::Manifest& newest) {
   for (const std::string& key : newest.runs()) {
     if (key != own) End(key);
   }
-  if (own == current_.key) return;
+  if (own == current_.key) return RestoreRanks(newest);
   // A run that publishes now, and that the version knows nothing of, began after it.
   if (has_had_offer_ && !HasEnded(current_.key)) return End(own);
   Begin(own, Instant::min());
   ended_.erase(own);
   std::erase(ended_in_order_, own);
+  RestoreRanks(newest);
+}
+
+void Runs::RestoreRanks(const v1::Manifest& manifest) {
+  if (RunKeyOf(manifest) != current_.key) return;
+  for (int rank = 0; rank < manifest.shards_size(); ++rank) {
+    const uint64_t process_id = manifest.shards(rank).process_id();
+    if (process_id == 0) return;
+    current_.launch = manifest.info().run();
+    current_.rank_count = manifest.shards_size();
+    current_.ranks.try_emplace(rank, RankSlot{.has_ended = true, .process_id = process_id});
+  }
 }
 
 std::vector<int> Runs::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when) {

@@ -6,7 +6,8 @@
 //   launch:NAME#ATTEMPT   the same, where the launcher keeps the name when it restarts the job
 //   client:ID             a publisher of size 1 with neither
 //
-// The coordinator makes up ATTEMPT for the first rank that comes, and all later offers repeat it.
+// An *attempt* has one process for each rank. The coordinator makes up ATTEMPT for the first that
+// comes, and all its later offers repeat it.
 #pragma once
 
 #include <deque>
@@ -37,6 +38,8 @@ class Runs {
   std::vector<std::string> Recent() const;
   // Takes the newest version that a restarted coordinator has heard of so far.
   void Restore(const v1::Manifest& newest);
+  // Takes any version, for the processes of the current attempt. One from a disk names none.
+  void RestoreRanks(const v1::Manifest& manifest);
 
   // A publisher that was connected before this coordinator started, and still is.
   void Announce(uint64_t publisher_id, uint64_t holder_id) { announced_[publisher_id] = holder_id; }
@@ -49,7 +52,8 @@ class Runs {
     uint64_t publisher_id = 0;
     uint64_t holder_id = 0;
     bool has_ended = false;
-    Instant first_taken = kNever;
+    uint64_t process_id = 0;
+    Instant started = Instant::min();
   };
   struct Run {
     std::string key;
@@ -61,6 +65,7 @@ class Runs {
     bool admits_newcomers = false;
     Instant last_start = Instant::min();  // Of its processes.
     Instant first_exit = kNever;
+    Instant last_worker_start = Instant::min();
     Instant last_connection = Instant::min();  // Of their clients.
     Instant first_death = kNever;
   };

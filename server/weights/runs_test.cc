@@ -22,7 +22,13 @@ class RunsTest : public testing::Test {
   static v1::ShardOffer Launched(int rank, uint64_t publisher, seconds age = seconds(100)) {
     v1::ShardOffer offer = Named("", rank, publisher);
     offer.set_launch("job");
-    *offer.mutable_process_age() = ToDurationProto(age);
+    offer.set_process_id(publisher);
+    *offer.mutable_process_age() = *offer.mutable_worker_age() = ToDurationProto(age);
+    return offer;
+  }
+
+  static v1::ShardOffer Reconnected(v1::ShardOffer offer) {
+    offer.set_publisher_id(offer.publisher_id() + 100);
     return offer;
   }
 
@@ -46,7 +52,7 @@ TEST_F(RunsTest, ANewRunFencesTheOldOneForGood) {
 
 TEST_F(RunsTest, ARankThatIsTakenBeginsANewAttemptAndFencesTheStaleOnes) {
   const std::string first = Admit(Launched(0, 1));
-  EXPECT_EQ(Admit(Launched(1, 2)), first);
+  EXPECT_EQ(Admit(Launched(1, 2, seconds(110))), first);
   const std::string second = Admit(Launched(1, 3, seconds(5)));
   EXPECT_NE(second, first);
   EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
@@ -58,7 +64,7 @@ TEST_F(RunsTest, AfterADeathOnlyClientsThatWereConnectedJoin) {
     runs_ = {};
     const std::string first = Admit(Launched(0, 1));
     runs_.OnPublisherEnded(1, /*has_died=*/true, now_);
-    v1::ShardOffer second = Launched(1, 2);
+    v1::ShardOffer second = Launched(1, 2, seconds(110));
     *second.mutable_publisher_age() = ToDurationProto(seconds(connected_for));
     EXPECT_EQ(Admit(second) == first, connected_for > 10);
   }
@@ -75,7 +81,7 @@ TEST_F(RunsTest, ADeadPublishersLateShardDoesNotFenceALiveRun) {
 TEST_F(RunsTest, AfterACleanExitOnlyProcessesThatWereRunningJoin) {
   const std::string first = Admit(Launched(0, 1));
   runs_.OnPublisherEnded(1, /*has_died=*/false, now_);
-  EXPECT_EQ(Admit(Launched(0, 2)), first) << "it has connected again";
+  EXPECT_EQ(Admit(Reconnected(Launched(0, 1))), first);
   EXPECT_NE(Admit(Launched(1, 3, seconds(5))), first);
 }
 
@@ -91,7 +97,33 @@ TEST_F(RunsTest, AStaleRankThatConnectsAgainJoinsNoRelaunch) {
   Admit(Launched(0, 1, seconds(1)));
   Admit(Launched(1, 2, seconds(11)));
   Admit(Launched(0, 3, seconds(9)));
-  EXPECT_EQ(Admit(Launched(1, 4, seconds(31))), "fenced");
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2, seconds(31)))), "fenced");
+}
+
+TEST_F(RunsTest, OnlyTorchrunsOwnStartsNeedBeCloseInTime) {
+  for (const bool has_agents : {false, true}) {
+    runs_ = {};
+    v1::ShardOffer first = Launched(0, 1);
+    v1::ShardOffer late = Launched(1, 2, seconds(110));
+    *late.mutable_process_age() = ToDurationProto(seconds(1));
+    if (!has_agents) first.clear_worker_age();
+    if (!has_agents) late.clear_worker_age();
+    const std::string key = Admit(first);
+    EXPECT_EQ(Admit(late), key);
+  }
+}
+
+TEST_F(RunsTest, ARestartedCoordinatorKnowsAnAttemptsProcessesFromItsVersion) {
+  const std::string key = Admit(Launched(0, 1));
+  v1::Manifest manifest;
+  manifest.add_runs(key);
+  manifest.mutable_info()->set_run("job");
+  for (const uint64_t process_id : {1, 2}) manifest.add_shards()->set_process_id(process_id);
+  runs_ = {};
+  runs_.Restore(manifest);
+  EXPECT_FALSE(runs_.has_live_publisher());
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), key);
+  EXPECT_NE(Admit(Launched(0, 3)), key);
 }
 
 TEST_F(RunsTest, ARestartedCoordinatorTellsAStaleRankFromARelaunch) {

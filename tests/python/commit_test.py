@@ -140,6 +140,32 @@ def test_a_reader_that_waits_for_a_step_does_not_get_the_one_that_a_fenced_run_l
         assert (got.run, got.bytes_received) == ("second", 0)
 
 
+def test_a_stored_step_is_not_taken_for_the_awaited_one_before_the_other_nodes_are_back():
+    with Fleet(2, "--peer_timeout=60s", saves=True) as (hub, other):
+        publish([hub.connect()], "m", filled(11), 11, run="first")
+        publish([other.connect()], "m", filled(10), 10, run="second")
+        eventually(lambda: all(version.on_disk for version in hub.connect().versions("m")))
+        other.kill()
+        hub.restart()
+        assert_has(client := hub.connect(), "m", 11, version=11)
+        with pytest.raises(ferry.Timeout, match="no version 11 of its current run"):
+            client.fetch("m", version=11, newer_than=0, timeout=0.1)
+
+
+def test_ferry_publish_keeps_the_history_of_a_node_that_is_not_back_yet(folder):
+    safetensors.numpy.save_file({"w": np.ones(4)}, os.fspath(folder / "model.safetensors"))
+    with Fleet(2) as (hub, other):
+        trainer = other.connect()
+        for step in 1, 2, 3:
+            publish([trainer], "m", filled(step), step, keep=5)
+        with frozen(other.pid):
+            hub.restart()
+            for label in 100, 101:
+                command(hub, "publish", "m", folder, f"--version={label}")
+        client = hub.connect()
+        eventually(lambda: [v.version for v in client.versions("m")] == [1, 2, 3, 100, 101])
+
+
 def test_a_cached_step_is_not_taken_for_the_awaited_one_while_the_current_run_is_unknown():
     with Fleet(3) as (hub, trainers, engines):
         trainer, reader = trainers.connect(), engines.connect()

@@ -115,8 +115,9 @@ def test_a_silent_node_fails_only_the_drops_of_what_it_may_have():
             client.drop("other")  # By its end, the engine's node has been given up.
             publish([client], 2)
             client.drop("m", 2)
-            with pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
-                client.drop("m", 1)
+            for _ in range(2):
+                with pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
+                    client.drop("m", 1)
         eventually(lambda: engine.status()["weights"]["copy_count"] == "0")
 
 

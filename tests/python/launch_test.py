@@ -225,6 +225,37 @@ def test_two_torchrun_agents_recover_from_a_restart(cluster, reader, model, fold
     assert newest(reader, model) == [2, 2]
 
 
+ORPHAN = """
+import os, sys, time, numpy as np, tensorferry as ferry
+parent = os.getppid()
+print("started", flush=True)
+deadline = time.monotonic() + 60
+while os.getppid() == parent and time.monotonic() < deadline:
+    time.sleep(0.01)
+try:
+    shard = ferry.Shard(np.ones(1), (2,), (int(os.environ["RANK"]),))
+    ferry.connect().publish(sys.argv[1], {"w": shard}, 1, int(os.environ["RANK"]), 2, timeout=0)
+except ferry.Error as error:
+    print(repr(error))
+"""
+
+
+def test_a_worker_whose_agent_was_killed_cannot_join_a_relaunch(cluster, model, folder, stack):
+    (folder / "job.py").write_text(ORPHAN)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--rdzv-backend=c10d"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
+    command += ["--local-addr=127.0.0.1", f"--log-dir={folder}", folder / "job.py", model]
+    agents = [
+        stack.enter_context(started(command, FERRY_ADDRESS=cluster.addresses[0])) for _ in range(2)
+    ]
+    for agent in agents:
+        assert agent.stdout.readline() == "started\n"
+    for agent in agents:
+        agent.kill()
+        assert "Mismatch('the torchrun agent that started this" in agent.stdout.read()
+
+
 def test_the_cluster_check_needs_no_launcher():
     with ferry.LocalCluster() as own, contextlib.ExitStack() as stack:
         command = [sys.executable, "examples/cluster_check.py"]

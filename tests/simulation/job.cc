@@ -33,6 +33,7 @@ std::shared_ptr<Job> Job::Launch(Cluster& cluster, const Job* previous) {
     offer.set_rank(rank);
     offer.set_layout_id(rank % layout_count);
     offer.set_publisher_id(world.NewId());
+    offer.set_process_id(offer.publisher_id());
     int node = world.Below(kNodeCount);
     for (int i = 0; i < kNodeCount && cluster.daemons[node] == nullptr; ++i) {
       node = (node + 1) % kNodeCount;

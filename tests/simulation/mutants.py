@@ -12,8 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 MUTANTS = {
     "a stale rank and a relaunch make one version": (
         "runs.cc",
-        "current_.admits_newcomers && is_free",
-        "(current_.admits_newcomers || is_free)",
+        "current_.admits_newcomers && !is_later",
+        "(current_.admits_newcomers || !is_later)",
     ),
     "after a clock jump, a version is erased for its serial": (
         "history.cc",

@@ -167,6 +167,9 @@ CHANGES = {
     ),
     "a further module": lambda m: setattr(m.lm_head, "probe", torch.nn.Linear(2, 2)),
     "a further buffer": lambda m: m.model.register_buffer("count", torch.ones(2)),
+    "a transpose": lambda m: setattr(
+        weight := m.model.layers[0].self_attn.q_proj.weight, "data", weight.data.t()
+    ),
     "a cast": lambda m: m.bfloat16(),
     "a larger vocabulary": lambda m: m.resize_token_embeddings(512, mean_resizing=False),
 }
@@ -229,8 +232,31 @@ def test_merged_weights_are_pefts_own(
     torch.testing.assert_close(as_torch(reader.fetch(model)), expected, atol=1e-6, rtol=1e-5)
 
 
-def test_an_adapter_that_peft_has_merged_or_disabled_is_not_added(trainer, reader, model):
+def test_the_adapter_that_travels_is_the_one_that_is_active_now(trainer, reader, model, tmp_path):
     whole = adapted("qwen3")
+    whole.add_adapter("other", copy.deepcopy(whole.peft_config["default"]))
+    publisher = Publisher(whole, model, client=trainer)
+    publisher.publish(1).wait(PATIENCE)
+    whole.set_adapter("other")
+    publisher.publish(2).wait(PATIENCE)
+    whole.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "other/adapter_model.safetensors")
+    assert_same(as_torch(reader.fetch(model)), saved)
+
+    layer = whole.base_model.model.model.layers[0].self_attn.q_proj
+    layer.set_scale("other", 0.5)
+    with pytest.raises(ferry.InvalidArgument, match="its scale"):
+        publisher.publish(3)
+    layer.set_scale("other", 1)
+    publisher.publish(3).wait(PATIENCE)
+    whole.base_model.model.lm_head.requires_grad_(True)
+    with pytest.raises(ferry.InvalidArgument, match="is trained beside"):
+        publisher.publish(4)
+
+
+def test_an_adapter_that_peft_has_merged_or_disabled_is_not_added(trainer, reader, model):
+    whole = adapted("qwen3", modules_to_save=["lm_head"])
+    whole.base_model.model.lm_head.modules_to_save["default"].weight.data.mul_(2)
     merged = as_saved(copy.deepcopy(whole).merge_and_unload())
     publisher = Publisher(whole, model, client=trainer, merge=True)
     publisher.publish(1).wait(PATIENCE)
@@ -284,5 +310,7 @@ def test_each_rank_keeps_its_share_of_a_stream(workers, cluster, reader, model):
 def test_a_model_with_no_values_is_refused(trainer, model):
     with pytest.raises(ferry.InvalidArgument, match="is on the meta device"):
         Publisher(new_model("llama").to("meta"), model, client=trainer).publish(1)
+    with pytest.raises(ferry.InvalidArgument, match="pairs"):
+        Publisher(None, model, client=trainer).publish(1, [torch.ones(2)])
     with pytest.raises(ferry.InvalidArgument, match="has 'w' twice"):
         Publisher(None, model, client=trainer).publish(1, [("w", torch.ones(1))] * 2)

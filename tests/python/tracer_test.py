@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -153,6 +154,11 @@ def by_assignment(engine, tensors):
     engine.q = torch.nn.Parameter(tensors["flag"])
 
 
+def on_a_thread(engine, tensors):
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(lambda: engine.p.data.copy_(tensors["w"]))
+
+
 def by_the_old_value(engine, tensors):
     engine.p.copy_(tensors["w"].t() if engine.p.sum() > 0 else tensors["w"])
 
@@ -166,6 +172,9 @@ def by_the_old_value(engine, tensors):
         (lambda e, t: setattr(e.p, "data", t["w"]), ".data"),
         (by_assignment, "assigns a tensor to 'q'"),
         (by_the_old_value, "reads 'p' before it writes it"),
+        (on_a_thread, "on another thread"),
+        (lambda e, t: vars(e).setdefault("kept", {}).update(flag=t["flag"]), "keeps a tensor"),
+        (lambda e, t: e.p.copy_(t["w"].t_()), "shape in place"),
         (only_in_pairs, "only together with the others"),
     ],
 )

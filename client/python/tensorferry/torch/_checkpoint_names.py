@@ -76,7 +76,8 @@ def _element_count(weights: list[LocalWeight]) -> int:
 
 
 def _as_saved(model: Any, weights: list[LocalWeight]) -> dict[str, Any]:
-    lazies = {w.name: Lazy.named(w.name, w.shape, w.local.dtype) for w in weights}
+    recorder = Recorder({})
+    lazies = {w.name: Lazy.named(recorder.census, w.name, w.shape, w.local.dtype) for w in weights}
     if not _is_transformers(model):
         return lazies
     try:
@@ -84,7 +85,7 @@ def _as_saved(model: Any, weights: list[LocalWeight]) -> dict[str, Any]:
     except ModuleNotFoundError:
         raise InvalidArgument("Publisher needs transformers 5; upgrade transformers") from None
     try:
-        with Recorder({}).watching():
+        with recorder.watching():
             return dict(loading.revert_weight_conversion(model, lazies))
     except NeedsValues as stop:
         raise _computed_error("some tensors") from stop

@@ -4,11 +4,13 @@
 below autograd, where all of Python's many spellings have become a few.
 """
 
+import gc
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorferry import _strided
 from tensorferry._piece import Piece
@@ -40,6 +42,20 @@ class NeedsValues(Exception):
     """What follows depends on the values of a tensor, so a trace cannot go on."""
 
 
+class Census:
+    """The lazy tensors of one trace."""
+
+    def __init__(self) -> None:
+        self.tensors: list[weakref.ref[Lazy]] = []
+        self.has_escaped = False
+        """An op has met one of them where no recorder watched, as on another thread."""
+
+    def has_survivors(self) -> bool:
+        if any(ref() is not None for ref in self.tensors):
+            gc.collect()
+        return any(ref() is not None for ref in self.tensors)
+
+
 class Part(NamedTuple):
     """A lazy tensor, narrowed by each (axis, start, length), has the elements of `view`.
 
@@ -53,6 +69,7 @@ class Part(NamedTuple):
 
 
 class Lazy(torch.Tensor):
+    census: Census
     origins: frozenset[Hashable]
     """All that its values depend on."""
     parts: list[Part] | None
@@ -65,6 +82,7 @@ class Lazy(torch.Tensor):
     @staticmethod
     def __new__(
         cls: type["Lazy"],
+        census: Census,
         like: torch.Tensor,
         origins: frozenset[Hashable],
         parts: list[Part] | None,
@@ -74,12 +92,14 @@ class Lazy(torch.Tensor):
         with torch.inference_mode(False):  # Or it could not be a view of an earlier one.
             self: Lazy = cls._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device="cpu")
         self.origins, self.parts, self.is_rounded = origins, parts, is_rounded
+        self.census = census
+        census.tensors.append(weakref.ref(self))
         return self
 
     @classmethod
-    def named(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> "Lazy":
+    def named(cls, census: Census, name: str, shape: Sequence[int], dtype: torch.dtype) -> "Lazy":
         whole = torch.empty(tuple(shape), dtype=dtype, device="meta")
-        return cls(whole, frozenset([name]), [Part(name, tuple(shape), whole)])
+        return cls(census, whole, frozenset([name]), [Part(name, tuple(shape), whole)])
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)} of {sorted(map(str, self.origins))}>"
@@ -94,7 +114,10 @@ class Lazy(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise RuntimeError("a traced tensor has no data, and was used after its trace had ended")
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Lazy):
+                leaf.census.has_escaped = True
+        raise RuntimeError("a traced tensor has no data, and was used outside its trace")
 
     def pieces_in(self, target: torch.Tensor, buffer: Side) -> Iterator[Piece]:
         """What `target.copy_(self)` would write. `buffer.start` is its offset in its storage.
@@ -150,7 +173,7 @@ def derive(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
 
     def made(like: torch.Tensor, view: torch.Tensor) -> Lazy:
-        return Lazy(like, first.origins, [part._replace(view=view)], first.is_rounded)
+        return Lazy(first.census, like, first.origins, [part._replace(view=view)], first.is_rounded)
 
     (part,), result = first.parts, run_on_meta(func, args, kwargs)
     if part.narrowings:
@@ -166,11 +189,11 @@ def derive(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _copy(source: Lazy, like: torch.Tensor) -> Lazy | None:
     if like.dtype == source.dtype:
-        return Lazy(like, source.origins, source.parts, source.is_rounded)
+        return Lazy(source.census, like, source.origins, source.parts, source.is_rounded)
     if source.is_rounded or not (like.is_floating_point() and source.is_floating_point()):
         return None
     is_exact = like.dtype.itemsize > source.dtype.itemsize and like.dtype.itemsize >= 4
-    return Lazy(like, source.origins, source.parts, not is_exact)
+    return Lazy(source.census, like, source.origins, source.parts, not is_exact)
 
 
 def _concatenate(tensors: Sequence[Any], dim: int = 0) -> Lazy | None:
@@ -184,4 +207,5 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> Lazy | None:
         parts += [part._replace(narrowings=(own, *part.narrowings)) for part in one.parts]
         start += one.shape[dim]
     origins = frozenset().union(*(one.origins for one in tensors))
-    return Lazy(torch.cat(list(map(on_meta, tensors)), dim), origins, parts, tensors[0].is_rounded)
+    like = torch.cat(list(map(on_meta, tensors)), dim)
+    return Lazy(tensors[0].census, like, origins, parts, tensors[0].is_rounded)

@@ -50,7 +50,9 @@ def unwrap(model: torch.nn.Module) -> Unwrapped:
         if kinds & {"DataParallel", "DeepSpeedEngine", "DistributedDataParallel"}:
             is_replicated |= "DistributedDataParallel" in kinds and _spans_world(model)
             model = model.module
-        elif "PeftModel" in kinds and not model.active_peft_config.is_prompt_learning:
+        elif "PeftMixedModel" in kinds or (
+            "PeftModel" in kinds and not model.active_peft_config.is_prompt_learning
+        ):
             model = model.base_model.model
         elif inner := _WRAPPED & model._modules.keys():
             model = model._modules[inner.pop()]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -49,6 +50,9 @@ def adapter_alone(
     for option in "alpha_pattern", "modules_to_save", "rank_pattern", "target_parameters":
         if getattr(config, option, None):
             raise _needs_merge(f"the adapter has {option}, which engines do not all honour")
+    scaling = config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
+    if not all(math.isclose(u.layer.scaling[u.adapter], scaling) for u in updates):
+        raise _needs_merge("its scale is no longer that of its config")
     renamed = [
         dataclasses.replace(w, name="base_model.model." + _without_adapter(w.name, adapters[0]))
         for w in weights
@@ -67,7 +71,6 @@ class Merger:
             self._updates.setdefault(update.target, []).append(update)
         self._given = {weight.name: weight for weight in weights}
         self._merged: dict[str, torch.Tensor] = {}
-        self._model, self._state = model, _state_of(model)
         self.weights = []
         """Under the base model's names."""
         identities = [weight.identity for weight in weights]
@@ -86,9 +89,10 @@ class Merger:
                 weight = dataclasses.replace(weight, local=merged)
             self.weights.append(dataclasses.replace(weight, name=name))
 
-    def is_stale(self) -> bool:
-        """Whether adapters have been switched, or merged by PEFT."""
-        return _state_of(self._model) != self._state
+    @property
+    def adapters(self) -> list[str]:
+        """Those that it adds."""
+        return sorted({update.adapter for own in self._updates.values() for update in own})
 
     @torch.no_grad()
     def merge(self) -> None:
@@ -129,9 +133,16 @@ class Merger:
         return wholes
 
 
-def _state_of(model: Any) -> list[Any]:
-    layers = (module for module in model.modules() if hasattr(module, "merged_adapters"))
-    return [(m.disable_adapters, *m.active_adapters, None, *m.merged_adapters) for m in layers]
+def state_of(model: Any) -> list[Any]:
+    """Changes when adapters are switched, disabled, scaled or merged, or other weights thawed."""
+    if not has_adapter(model):
+        return []
+    state: list[Any] = [parameter.requires_grad for parameter in model.parameters()]
+    for layer in model.modules():
+        if hasattr(layer, "merged_adapters"):
+            adapters = list(layer.active_adapters), list(layer.merged_adapters)
+            state.append((layer.disable_adapters, adapters, dict(getattr(layer, "scaling", {}))))
+    return state
 
 
 def _updates_of(model: Any) -> Iterator[Update]:
@@ -181,7 +192,8 @@ def _view(dense: torch.Tensor, block: Block) -> torch.Tensor:
 
 
 def _is_saved_copy(module: Any) -> bool:
-    return "modules_to_save" in module._modules and bool(module.active_adapters)
+    is_wrapper = "modules_to_save" in module._modules
+    return is_wrapper and bool(module.active_adapters) and not module.disable_adapters
 
 
 def _base_name(name: str, saved: dict[str, str]) -> str | None:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tensorferry import _strided
 from tensorferry._piece import Piece
 from tensorferry._strided import Axis, Box, Side
-from tensorferry.torch._lazy import Lazy, NeedsValues, aten, derive, on_meta, run_on_meta
+from tensorferry.torch._lazy import Census, Lazy, NeedsValues, aten, derive, on_meta, run_on_meta
 
 # They read only a tensor's shape and dtype.
 _FACTORIES = {
@@ -52,6 +52,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, destinations: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
+        self.census = Census()
         self.writes: dict[str, list[Write]] = {}
         self.computed: set[str] = set()
         """The destinations that have had any other write."""
@@ -106,6 +107,9 @@ class Recorder(TorchDispatchMode):
                     return result
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if any(isinstance(tensor, Lazy) for tensor in tensors):
+            if torch.Tag.inplace_view in func.tags:
+                op = func.overloadpacket.__name__
+                raise self._stopped(f"the function changes a tensor's shape in place, by {op}")
             if (result := derive(func, args, kwargs)) is not None:
                 return result
             if func is aten.copy_.default and self._record_copy(*args[:2]):
@@ -186,7 +190,9 @@ class Recorder(TorchDispatchMode):
             names = sorted(origin for origin in origins if isinstance(origin, str))
             what = repr(names[0]) if names else "a tensor that it has loaded"
             raise self._stopped(f"the function needs the values of {what} for {op}") from error
-        return tree_map_only(torch.Tensor, lambda like: Lazy(like, origins, None), result)
+        return tree_map_only(
+            torch.Tensor, lambda like: Lazy(self.census, like, origins, None), result
+        )
 
     def _stopped(self, reason: str) -> NeedsValues:
         self.stop = self.stop or NeedsValues(reason)

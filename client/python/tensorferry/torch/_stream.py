@@ -24,7 +24,10 @@ class StreamShare:
         """All ranks must see the same whole tensors. The result is valid until the next call."""
         earlier, self._buffers = self._buffers, {}
         state: dict[str, Any] = {}
-        for name, value in stream.items() if isinstance(stream, Mapping) else stream:
+        for entry in stream.items() if isinstance(stream, Mapping) else stream:
+            if not isinstance(entry, tuple | list) or len(entry) != 2:
+                raise refusal("an entry of the stream", type(entry), "give (name, tensor) pairs")
+            name, value = entry
             if name in state:
                 raise InvalidArgument(f"the stream has {name!r} twice; give each tensor once")
             if hasattr(value, "_local_tensor"):

@@ -12,7 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 _BATCH_MODULES = 128
-_PLACE = torch.Tensor.data_ptr, operator.attrgetter("dtype"), torch.Tensor.numel
+_PLACE = (
+    torch.Tensor.data_ptr,
+    operator.attrgetter("dtype"),
+    torch.Tensor.numel,
+    torch.Tensor.is_contiguous,
+)
 
 
 class Slot(NamedTuple):
@@ -24,7 +29,7 @@ class Slot(NamedTuple):
 
 
 def places(tensors: list[Any]) -> list[Any]:
-    """Changes if any of the tensors is cast, resized, or given other memory."""
+    """Changes if any of the tensors is cast, resized, transposed, or given other memory."""
     return [list(map(get, tensors)) for get in _PLACE]
 
 

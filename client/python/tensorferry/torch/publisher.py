@@ -123,8 +123,8 @@ class Publisher:
         binding, self._binding = self._binding, None
         if binding is None or binding.is_stale():
             binding = _Binding(self._model, self._merge, self._group, self._rank, self._size)
-            if not binding.metadata:
-                binding.metadata = self._describe(_local_weights.unwrap(self._model).model)
+            if "adapter_config" not in binding.metadata:
+                binding.metadata |= self._describe(_local_weights.unwrap(self._model).model)
         if binding.merger is not None:
             binding.merger.merge()
         self._binding = binding
@@ -153,6 +153,7 @@ class _Binding:
         self._found = _local_weights.ModelWeights(wrapped)
         # Held here, they would keep a model's old memory when the trainer offloads it.
         weights, self._found.weights = self._found.weights, []
+        self._model, self._adapters = model, _lora.state_of(model)
         self.merger = None
         self.metadata: dict[str, Any] = {}
         if _lora.has_adapter(model) and not merge:
@@ -160,7 +161,7 @@ class _Binding:
             model = None
         elif _lora.has_adapter(model):
             self.merger = _lora.Merger(model, weights, group)
-            weights = self.merger.weights
+            weights, self.metadata["merged_adapters"] = self.merger.weights, self.merger.adapters
         weights = _checkpoint_names.saved_weights(model, weights)
         for weight in weights:
             _check_has_values(weight)
@@ -174,7 +175,7 @@ class _Binding:
         self.state = BoundState({w.name: w.local for w in weights if w.name in needed})
 
     def is_stale(self) -> bool:
-        return self._found.have_moved() or (self.merger is not None and self.merger.is_stale())
+        return self._found.have_moved() or _lora.state_of(self._model) != self._adapters
 
 
 def _check_has_values(weight: _local_weights.LocalWeight) -> None:

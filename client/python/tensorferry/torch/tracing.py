@@ -180,19 +180,27 @@ def _record(
 ) -> tuple[Recorder, Any]:
     recorder = Recorder(targets)
 
-    def offer(lazies: list[tuple[str, Lazy]]) -> Iterator[tuple[str, torch.Tensor]]:
-        for recorder.loading, lazy in lazies:  # noqa: B020
-            yield recorder.loading, lazy
+    def offer() -> Iterator[tuple[str, torch.Tensor]]:
+        while lazies:
+            recorder.loading = lazies[-1][0]
+            yield lazies.pop()
 
-    lazies = [(name, Lazy.named(name, *spec)) for name, spec in specs.items()]
+    lazies = [(n, Lazy.named(recorder.census, n, *spec)) for n, spec in reversed(specs.items())]
     try:
         with _no_new_tensors(destinations), recorder.watching():
-            result = load_weights(offer(lazies))
-    except Exception:
-        if recorder.stop is None:  # A function may catch that, or raise another error for it.
+            result = load_weights(offer())
+    except Exception as error:
+        # A function may catch a stop, or raise another error for it.
+        if recorder.stop is None and not recorder.census.has_escaped:
+            vars(error).setdefault("__notes__", []).append(f"it took {recorder.loading!r} last")
             raise
     if recorder.stop is not None:
         raise recorder.stop
+    if recorder.census.has_escaped:
+        raise NeedsValues("the function uses a tensor on another thread")
+    lazies.clear()
+    if recorder.census.has_survivors():
+        raise NeedsValues("the function keeps a tensor")
     return recorder, result
 
 

@@ -134,6 +134,16 @@ def test_vllms_own_calls_are_enough(job):
     job.assert_at(job.step)
 
 
+def test_an_update_finishes_what_vllms_own_calls_have_left_undone(job):
+    job.update()
+    job.publish()
+    job.server.post("/pause")
+    job.server.post("/start_weight_update")
+    job.server.post("/update_weights", update_info={"model": job.name})
+    job.engines.update()
+    job.assert_at(job.step)
+
+
 def test_the_servers_layout_file_reshards_a_checkpoint_as_the_preset_does(job):
     job.update()
     file = job.folder / "layout.json"

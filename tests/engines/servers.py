@@ -107,7 +107,8 @@ class Server:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=120) as response:
-            return json.loads(response.read() or "null")
+            is_json = response.headers.get_content_type() == "application/json"
+            return json.load(response) if is_json else response.read()
 
     def generate(self, name="served", count=6):
         """Greedy tokens, and the log of the probability of each."""

@@ -41,9 +41,10 @@ def serve_versions(server, publisher, whole, model, tolerance=2e-3):
     "architecture, flags",
     [
         ("qwen3_moe", ["-tp=2"]),
-        ("qwen3_5", []),
-        ("qwen3_vl", []),
-        ("deepseek_v3", []),
+        ("qwen3_5", ["--language-model-only"]),
+        ("qwen3_vl", ["--language-model-only"]),
+        # With its CPU kernels, vLLM differs from transformers even on a checkpoint of this model.
+        ("deepseek_v3", ["-cc", '{"custom_ops": ["none"]}']),
         ("gemma3", []),
         ("gpt_oss", []),
         ("gpt2", []),
@@ -54,9 +55,8 @@ def test_a_server_starts_with_no_checkpoint_and_is_updated(
 ):
     whole = new_model(architecture)
     publisher = Publisher(whole, model, client=trainer)
-    with Server(
-        config_only(whole, tmp_path), fleet[2].address, *from_ferry(model), *flags
-    ) as server:
+    flags = [*from_ferry(model, ignore=["model.visual.*"]), *flags]
+    with Server(config_only(whole, tmp_path), fleet[2].address, *flags) as server:
         publisher.publish(0).wait()
         serve_versions(server, publisher, whole, model)
 
@@ -147,8 +147,30 @@ def test_an_adapter_travels_alone_and_its_base_can_change_too(fleet, trainer, mo
             server.assert_serves(whole, model, tolerance=0.15)
             assert server.get("/weight_info") == {"weight_version": str(version)}
         server.assert_serves(base, tolerance=0.15)
-        Publisher(whole, "merged-" + model, client=trainer, merge=True).publish(7).wait()
-        Engines([server.url], "merged-" + model).update()
+        engines = Engines([server.url], model)
+        server.post("/v1/unload_lora_adapter", lora_name=model)
+        engines.update()
+        server.assert_serves(whole, model, tolerance=0.15)
+
+        for module in "embed_tokens", "lm_head":
+            other = peft.get_peft_model(
+                new_model("llama"), peft.LoraConfig(target_modules=[module])
+            )
+            Publisher(other, module + model, client=trainer).publish(0).wait()
+            with pytest.raises(ferry.InvalidArgument, match=f"would ignore .*{module}"):
+                Engines([server.url], module + model).update()
+
+        Publisher(whole, model, client=trainer, merge=True).publish(7).wait()
+        engines.update()
+        server.assert_serves(whole, tolerance=0.15)
+        assert [one["id"] for one in server.get("/v1/models")["data"]] == ["served"]
+        with pytest.raises(ferry.InvalidArgument, match="have one merged"):
+            engines.update(1)
+
+        server.post("/collective_rpc", method="reload_weights")
+        server.post("/reset_prefix_cache")
+        server.assert_serves(base, tolerance=0.15)
+        engines.update()
         server.assert_serves(whole, tolerance=0.15)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import os
 import signal
 import sys
@@ -50,12 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     if arguments.command == "update":
-        try:
-            return int(
-                bool(engines.update(arguments.version, arguments.timeout, float("inf")).failed)
-            )
-        except Error:
-            return 1  # It has been logged.
+        return 1 if engines.update(arguments.version, arguments.timeout, math.inf).failed else 0
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())

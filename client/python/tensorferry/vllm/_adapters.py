@@ -15,12 +15,14 @@ from safetensors.torch import save_file
 from tensorferry.errors import PermissionDenied
 from tensorferry.vllm._staging import Request
 
+Key = tuple[str | None, str | None]  # A namespace and a model.
+
 
 class AdapterFolders:
     """The served adapter's folder stays, since vLLM reads it again after an eviction."""
 
     def __init__(self) -> None:
-        self._folders: dict[tuple[str | None, str | None], list[Path]] = {}
+        self._folders: dict[Key, list[Path]] = {}
         atexit.register(self._remove_all)
 
     def write(
@@ -42,12 +44,18 @@ class AdapterFolders:
     def newest(self, request: Request) -> str:
         return str(self._folders[request.namespace, request.model][-1])
 
+    def keys(self) -> list[Key]:
+        return list(self._folders)
+
     def remove_older(self, request: Request) -> None:
         folders = self._folders[request.namespace, request.model]
         while len(folders) > 1:
             shutil.rmtree(folders.pop(0), ignore_errors=True)
 
+    def remove(self, key: Key) -> None:
+        for folder in self._folders.pop(key):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _remove_all(self) -> None:
-        for folders in self._folders.values():
-            for folder in folders:
-                shutil.rmtree(folder, ignore_errors=True)
+        for key in self.keys():
+            self.remove(key)

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from vllm.lora.layers import BaseLayerWithLoRA, LogitsProcessorWithLoRA
+from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise, meta
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from tensorferry._layout_builder import Tensors
 from tensorferry.errors import InvalidArgument
@@ -58,12 +61,41 @@ class Model:
             self.load(traced, buffers)
             reload.finalize_layerwise_reload(self._module, self._config.model_config)
 
-    def check_takes_adapters(self) -> None:
+    def check_takes_adapter(self, names: list[str]) -> None:
         if self._config.lora_config is None:
             raise InvalidArgument(
                 "the version is a LoRA adapter; start the server from its base model with "
                 "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, or publish with merge=True"
             )
+        if (ignored := next(self._without_lora(names), None)) is not None:
+            raise InvalidArgument(
+                f"the server would ignore the adapter's {ignored!r}; start it with LoRA for that "
+                "module, as by --enable-lora-embedding-modules, or publish with merge=True"
+            )
+
+    def _without_lora(self, names: list[str]) -> Iterator[str]:
+        """Those of an adapter's tensors whose modules this worker has, with no room for LoRA."""
+        modules = dict(self._module.named_modules(remove_duplicate=False))
+        fused_in = {
+            part: whole
+            for module in modules.values()
+            for whole, parts in (getattr(module, "packed_modules_mapping", None) or {}).items()
+            for part in parts
+        }
+        # A head's adapter is applied where the logits are made.
+        adapts_head = any(
+            isinstance(module, LogitsProcessorWithLoRA) for module in modules.values()
+        )
+        mapper = getattr(self._module, "hf_to_vllm_mapper", None)
+        for name in names:
+            path = parse_fine_tuned_lora_name(name, mapper)[0]
+            last = path.rpartition(".")[2]
+            fused = path.removesuffix(last) + fused_in.get(last, last)
+            module = modules.get(path, modules.get(fused))
+            if module is None or isinstance(module, PPMissingLayer):
+                continue
+            if not (adapts_head if last == "lm_head" else isinstance(module, BaseLayerWithLoRA)):
+                yield name
 
     def _load_weights(self, weights: Any) -> Any:
         return self._module.load_weights(weights)  # vLLM replaces the method, to track the loads.

@@ -19,7 +19,7 @@ from tensorferry import errors
 from tensorferry._strided import covers
 from tensorferry.errors import Error, InvalidArgument, NotFound, Unavailable
 from tensorferry.vllm import _staging
-from tensorferry.vllm._adapters import AdapterFolders
+from tensorferry.vllm._adapters import AdapterFolders, Key
 from tensorferry.vllm._model import Model
 from tensorferry.vllm._staging import Request, Staged, Stager, Steps, logger
 from tensorferry.weights import Version
@@ -83,8 +83,9 @@ class Receiver:
         self._defaults = Request(None, None, [], None)
         self._job: Job | None = None
         # By namespace and model, the serial that is served. There is one base, and any adapters.
-        self._held: dict[tuple[str | None, str | None], int] = {}
+        self._held: dict[Key, int] = {}
         self._base: Request | None = None
+        self._base_has_adapters = False
         self._is_torn = False
         # Until a driver has finished, the server may be paused, or report another version.
         self._is_settled = False
@@ -98,9 +99,12 @@ class Receiver:
         return receiver
 
     @staticmethod
-    def close_any(module: Any) -> None:
-        if (receiver := vars(module).get("_ferry_receiver")) is not None:
-            receiver._stager.close()
+    def find(module: Any) -> "Receiver | None":
+        receiver: Receiver | None = vars(module).get("_ferry_receiver")
+        return receiver
+
+    def close(self) -> None:
+        self._stager.close()
 
     def start(
         self,
@@ -130,17 +134,24 @@ class Receiver:
 
     def update(self, request: Request) -> None:
         """All the steps at once, for a caller that has paused the server and prepared nothing."""
+        self._is_settled = False
         staged = self._stage_together(self._completed(request), is_starting=False)
         if staged.adapter_config is not None:
             raise InvalidArgument(f"{request.model!r} is a LoRA adapter; load it with Engines")
+        if self._outdated_adapters(self._completed(request), staged):
+            raise InvalidArgument("an adapter must be unloaded for this version; use Engines")
         self.apply("")
         self._job = None
 
     def reload(self) -> None:
         """Writes the served version again."""
-        request = self._base or self._defaults
-        self._held.pop((request.namespace, request.model), None)
-        self.update(request)
+        self.forget_weights()
+        self.update(self._base or self._defaults)
+
+    def forget_weights(self) -> None:
+        """They are about to be overwritten or discarded."""
+        if self._base is not None:
+            self._held.pop((self._base.namespace, self._base.model), None)
 
     def prepare(self, id: str, **asked: Any) -> dict[str, Any]:
         if self._job is None or self._job.id != id:
@@ -149,12 +160,14 @@ class Receiver:
             self._begin(id, self._completed(Request(**asked)), is_starting=False)
         if (states := self._agree(block=False)) is None:
             return {"is_ready": False}
-        assert states[0].version is not None and self._job is not None
+        assert states[0].version is not None
+        is_adapter = self._prepared(id)[1].adapter_config is not None
         if is_done := self._is_settled and not any(state.is_new for state in states):
             self._job = None
         return {
             "is_ready": True,
             "is_done": is_done,
+            "is_adapter": is_adapter,
             "version": states[0].version.version,
             "serial": states[0].version.serial,
             "received_bytes": sum(state.received_bytes for state in states),
@@ -173,7 +186,7 @@ class Receiver:
             raise Unavailable(f"version {staged.version.version} has been replaced; update again")
         self._is_settled = False
         if staged.adapter_config is None:
-            return {}
+            return {"unload": [name for _, name in self._outdated_adapters(job.request, staged)]}
         if staged.buffers:
             self._adapters.write(job.request, id, staged.adapter_config, staged.buffers)
         return {"adapter_path": self._adapters.newest(job.request)}
@@ -182,8 +195,7 @@ class Receiver:
         job, staged = self._prepared(id)
         if staged.plan is not None:
             self._is_torn = True
-            if self._base is not None:
-                self._held.pop((self._base.namespace, self._base.model), None)
+            self.forget_weights()
             self._model.reload(staged.plan.trace, staged.buffers)
             self._is_torn = False
             self._note(job.request, staged)
@@ -201,6 +213,11 @@ class Receiver:
             if is_applied and job.staged is not None and job.staged.adapter_config is not None:
                 self._held[job.request.namespace, job.request.model] = job.staged.version.serial
                 self._adapters.remove_older(job.request)
+            elif is_applied and job.staged is not None:
+                for key in self._outdated_adapters(job.request, job.staged):
+                    self._adapters.remove(key)
+                    if key != (job.request.namespace, job.request.model):
+                        self._held.pop(key, None)
         return {}
 
     def layout(self, **asked: Any) -> dict[str, Any]:
@@ -208,6 +225,11 @@ class Receiver:
         described = _staging.run(self._stager.describe(request))
         traced, _ = self._model.trace(_staging.without(described, request.ignore), direct=True)
         return {"layout": traced.layout._layout.to_json()}
+
+    def _outdated_adapters(self, request: Request, base: Staged) -> list[Key]:
+        """Those that the new base replaces by name, or has in its weights already."""
+        own = request.namespace, request.model
+        return [key for key in self._adapters.keys() if key == own or base.has_merged_adapters]
 
     def _completed(self, request: Request) -> Request:
         """With what the server was started with."""
@@ -243,6 +265,7 @@ class Receiver:
                 newest = max(versions, key=lambda version: version.serial)
                 if all(version.serial == newest.serial for version in versions):
                     self._check_all_is_used(job)
+                    self._check_base_takes(job)
                     job.is_agreed = True
                     return states
                 if job.restarts == _MOST_RESTARTS:
@@ -281,6 +304,14 @@ class Receiver:
                 )
         self._accounted = plan
 
+    def _check_base_takes(self, job: Job) -> None:
+        assert job.staged is not None
+        if job.staged.adapter_config is not None and self._base_has_adapters:
+            raise InvalidArgument(
+                f"{job.request.model!r} is an adapter, and the served weights have one merged into "
+                "them; update the server to the base model first"
+            )
+
     def _prepared(self, id: str) -> tuple[Job, Staged]:
         job = self._job
         if job is None or job.id != id or job.staged is None or not job.is_agreed:
@@ -289,6 +320,7 @@ class Receiver:
 
     def _note(self, request: Request, staged: Staged) -> None:
         self._base = request._replace(version=staged.version.version)
+        self._base_has_adapters = staged.has_merged_adapters
         self._held[request.namespace, request.model] = staged.version.serial
         logger.info(
             "Loaded version %d of %r: %d bytes, of which %d came from other nodes",

@@ -21,6 +21,9 @@ from tensorferry.vllm.plugin import WORKER_METHOD
 _POLL_SECONDS = 0.002, 0.1
 # Of the calls that undo a failed update, which may find the server frozen.
 _CLEAN_UP_SECONDS = 10.0
+_MOST_RETRIES = 5
+# A socket takes no infinite timeout.
+_LONGEST_SECONDS = 1e9
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Server:
 
     def update(self, asked: dict[str, Any], timeout: float) -> Served:
         """`asked` has the fields of _staging.Request."""
+        for _ in range(_MOST_RETRIES if asked["version"] is None else 0):
+            with contextlib.suppress(NotFound):  # Later commits have pushed the chosen version out.
+                return self._update(asked, timeout)
+        return self._update(asked, timeout)
+
+    def _update(self, asked: dict[str, Any], timeout: float) -> Served:
         id, deadline = uuid.uuid4().hex, time.monotonic() + timeout
         is_applied = False
         try:
@@ -55,8 +64,10 @@ class Server:
             self._settle(id, is_applied)
             raise
         paused_at = resumed_at = 0.0
-        if not ready["is_done"]:
+        if not ready["is_done"] or (ready["is_adapter"] and not self._serves(asked, deadline)):
             try:
+                if json.loads(self._send("/is_sleeping", None, deadline))["is_sleeping"]:
+                    raise Unavailable(f"{self.url} is asleep; wake it, and update again")
                 pinned = asked | {"version": ready["version"]}
                 found = self._call("confirm", deadline, id=id, serial=ready["serial"], **pinned)[0]
                 paused_at = time.monotonic()
@@ -81,6 +92,11 @@ class Server:
             least, most = _POLL_SECONDS
             time.sleep(min(max((time.monotonic() - started) / 20, least), most))
 
+    def _serves(self, asked: dict[str, Any], deadline: float) -> bool:
+        """Anyone may have unloaded an adapter, and the workers do not hear of that."""
+        models = json.loads(self._send("/v1/models", None, deadline))["data"]
+        return any(model["id"] == asked["model"] for model in models)
+
     def _switch(
         self, id: str, model: str, label: int, found: dict[str, Any], timeout: float
     ) -> None:
@@ -93,6 +109,9 @@ class Server:
                 with contextlib.suppress(NotFound):  # Older releases report no version.
                     self._post("/update_weight_version", {"new_version": str(label)}, deadline)
             else:
+                for name in found["unload"]:
+                    with contextlib.suppress(NotFound):
+                        self._post("/v1/unload_lora_adapter", {"lora_name": name}, deadline)
                 self._start(deadline)
                 self._post("/update_weights", {"update_info": {"id": id}}, deadline)
                 self._post("/finish_weight_update", {"weight_version": str(label)}, deadline)
@@ -148,14 +167,15 @@ class Server:
         return answers
 
     def _post(self, path: str, body: dict[str, Any], deadline: float) -> bytes:
-        request = urllib.request.Request(
-            self._root + path, json.dumps(body).encode(), self._headers
-        )
+        return self._send(path, json.dumps(body).encode(), deadline)
+
+    def _send(self, path: str, body: bytes | None, deadline: float) -> bytes:
+        request = urllib.request.Request(self._root + path, body, self._headers)
         where = f"{self.url}: {path.partition('?')[0]}"
         try:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
-            with urllib.request.urlopen(request, timeout=left) as response:
+            with urllib.request.urlopen(request, timeout=min(left, _LONGEST_SECONDS)) as response:
                 return bytes(response.read())
         except urllib.error.HTTPError as error:
             kind = NotFound if error.code == http.HTTPStatus.NOT_FOUND else Error

@@ -60,8 +60,15 @@ class Staged:
 
     @property
     def adapter_config(self) -> Any:
+        return self._entry("adapter_config")
+
+    @property
+    def has_merged_adapters(self) -> bool:
+        return bool(self._entry("merged_adapters"))
+
+    def _entry(self, key: str) -> Any:
         metadata = self.version.metadata
-        return metadata.get("adapter_config") if isinstance(metadata, dict) else None
+        return metadata.get(key) if isinstance(metadata, dict) else None
 
 
 class Stager:
@@ -84,7 +91,7 @@ class Stager:
                         f"{request.model!r} is a LoRA adapter; start from its base model's "
                         "checkpoint with --enable-lora, and let Engines load the adapter"
                     )
-                self._model.check_takes_adapters()
+                self._model.check_takes_adapter(list(described))
                 plan = None
             else:
                 plan = self._plan_for(described, request.ignore, is_starting)
@@ -146,9 +153,10 @@ class Stager:
         try:
             traced, unfilled = self._model.trace(tensors, direct)
         except Exception as error:
+            said = "; ".join([repr(error), *getattr(error, "__notes__", ())])
             raise InvalidArgument(
-                f"vLLM's model does not load {what} ({type(error).__name__}: {error}); publish the "
-                "served model under its checkpoint's names, or leave tensors out with ignore"
+                f"vLLM's model does not load {what} ({said}); publish the served model, with its "
+                "checkpoint's names and shapes, or leave tensors out with ignore"
             ) from error
         if unfilled := [name for name in unfilled if not _matches(ignore, name)]:
             raise InvalidArgument(

@@ -5,12 +5,14 @@ the process that drives an update dies between two calls, the weights are all ol
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.distributed.weight_transfer import base
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tensorferry.errors import Error, InvalidArgument
 from tensorferry.vllm._receiver import Receiver
@@ -33,6 +35,17 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     """In place of all these: the update that `Engines` has prepared."""
 
 
+def _noting_lost_weights(method: str) -> Callable[..., Any]:
+    """vLLM tells no transfer engine when one of its own calls replaces or discards the weights."""
+
+    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if (receiver := Receiver.find(wrapper.worker.get_model())) is not None:
+            receiver.forget_weights()
+        return getattr(wrapper.worker, method)(*args, **kwargs)
+
+    return call
+
+
 class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
@@ -42,6 +55,8 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         super().__init__(config, *others)
         # Before 0.25, an engine is given only the parallel config.
         self._vllm_config = getattr(self, "vllm_config", None)
+        for method in "reload_weights", "sleep":
+            setattr(WorkerWrapperBase, method, _noting_lost_weights(method))
 
     def answer(self, vllm_config: Any, text: str) -> dict[str, Any]:
         """A call of `Engines`. Errors are returned, since vLLM's HTTP errors lose their kind."""
@@ -82,7 +97,8 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         self._receiver().check_whole()
 
     def shutdown(self) -> None:
-        Receiver.close_any(self.model)
+        if (receiver := Receiver.find(self.model)) is not None:
+            receiver.close()
 
     @staticmethod
     def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:

@@ -41,7 +41,7 @@ def serve_versions(server, publisher, whole, model, tolerance=2e-3):
     "architecture, flags",
     [
         ("qwen3_moe", ["-tp=2"]),
-        ("qwen3_5", ["--language-model-only"]),
+        ("qwen3_5", ["--language-model-only", "--dtype=bfloat16"]),  # Its CPU kernel's only dtype.
         ("qwen3_vl", ["--language-model-only"]),
         # With its CPU kernels, vLLM differs from transformers even on a checkpoint of this model.
         ("deepseek_v3", ["-cc", '{"custom_ops": ["none"]}']),
@@ -58,7 +58,8 @@ def test_a_server_starts_with_no_checkpoint_and_is_updated(
     flags = [*from_ferry(model, ignore=["model.visual.*"]), *flags]
     with Server(config_only(whole, tmp_path), fleet[2].address, *flags) as server:
         publisher.publish(0).wait()
-        serve_versions(server, publisher, whole, model)
+        tolerance = 0.15 if "--dtype=bfloat16" in flags else 2e-3
+        serve_versions(server, publisher, whole, model, tolerance)
 
 
 def test_pipeline_stages_that_began_from_a_checkpoint_take_only_their_layers(

@@ -30,8 +30,8 @@ ROUTING = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_
 ROUTING |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }

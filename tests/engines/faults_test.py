@@ -144,6 +144,16 @@ def test_an_update_finishes_what_vllms_own_calls_have_left_undone(job):
     job.assert_at(job.step)
 
 
+def test_a_sleeping_server_is_refused_and_then_given_its_weights_again(job):
+    job.update()
+    job.server.post("/sleep?level=2")
+    with pytest.raises(ferry.Unavailable, match="asleep"):
+        job.engines.update()
+    job.server.post("/wake_up")
+    assert job.engines.update().served[job.server.url].paused_seconds > 0
+    job.assert_at(job.step)
+
+
 def test_the_servers_layout_file_reshards_a_checkpoint_as_the_preset_does(job):
     job.update()
     file = job.folder / "layout.json"

@@ -66,8 +66,6 @@ class Server:
         paused_at = resumed_at = 0.0
         if not ready["is_done"] or (ready["is_adapter"] and not self._serves(asked, deadline)):
             try:
-                if json.loads(self._send("/is_sleeping", None, deadline))["is_sleeping"]:
-                    raise Unavailable(f"{self.url} is asleep; wake it, and update again")
                 pinned = asked | {"version": ready["version"]}
                 found = self._call("confirm", deadline, id=id, serial=ready["serial"], **pinned)[0]
                 paused_at = time.monotonic()

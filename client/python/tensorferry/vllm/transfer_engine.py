@@ -14,7 +14,7 @@ from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.distributed.weight_transfer import base
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from tensorferry.errors import Error, InvalidArgument
+from tensorferry.errors import Error, InvalidArgument, Unavailable
 from tensorferry.vllm._receiver import Receiver
 from tensorferry.vllm._staging import Request
 
@@ -35,12 +35,11 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     """In place of all these: the update that `Engines` has prepared."""
 
 
-def _noting_lost_weights(method: str) -> Callable[..., Any]:
+def _overheard(method: str) -> Callable[..., Any]:
     """vLLM tells no transfer engine when one of its own calls replaces or discards the weights."""
 
     def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if (receiver := Receiver.find(wrapper.worker.get_model())) is not None:
-            receiver.forget_weights()
+        getattr(wrapper.worker.weight_transfer_engine, "on_" + method)(*args, **kwargs)
         return getattr(wrapper.worker, method)(*args, **kwargs)
 
     return call
@@ -55,8 +54,20 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         super().__init__(config, *others)
         # Before 0.25, an engine is given only the parallel config.
         self._vllm_config = getattr(self, "vllm_config", None)
-        for method in "reload_weights", "sleep":
-            setattr(WorkerWrapperBase, method, _noting_lost_weights(method))
+        self._is_asleep = False
+        for method in "reload_weights", "sleep", "wake_up":
+            setattr(WorkerWrapperBase, method, _overheard(method))
+
+    def on_reload_weights(self, *_: Any, **__: Any) -> None:
+        if (receiver := Receiver.find(self.model)) is not None:
+            receiver.forget_weights()
+
+    def on_sleep(self, *_: Any, **__: Any) -> None:
+        self.on_reload_weights()
+        self._is_asleep = True
+
+    def on_wake_up(self, tags: list[str] | None = None) -> None:
+        self._is_asleep &= tags is not None and "weights" not in tags
 
     def answer(self, vllm_config: Any, text: str) -> dict[str, Any]:
         """A call of `Engines`. Errors are returned, since vLLM's HTTP errors lose their kind."""
@@ -69,6 +80,8 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
             try:
                 if call not in ("prepare", "settle", "layout"):
                     raise InvalidArgument(f"there is no call {call!r}; use one release everywhere")
+                if call == "prepare":
+                    self._check_awake()
                 return dict(getattr(self._receiver(), call)(**arguments))
             except Error as error:
                 return {"error": str(error), "kind": type(error).__name__}
@@ -80,6 +93,7 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
         pass
 
     def receive_weights(self, update_info: UpdateInfo, load_weights: Any = None) -> None:
+        self._check_awake()
         receiver = self._receiver()
         with set_current_vllm_config(receiver.vllm_config):
             if update_info.id is not None:
@@ -104,6 +118,10 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
     def trainer_send_weights(iterator: Any, trainer_args: Any) -> None:
         """Abstract in older releases."""
         raise InvalidArgument("nothing is sent to vLLM; publish with tensorferry.torch.Publisher")
+
+    def _check_awake(self) -> None:
+        if self._is_asleep:
+            raise Unavailable("the server is asleep; wake its weights, and update again")
 
     def _receiver(self) -> Receiver:
         return Receiver.of(self.model, self._vllm_config or get_current_vllm_config())

@@ -95,8 +95,8 @@ absl::Status CopyIntervalsHere(internal::Stager& stager, const Array& whole, con
 }
 
 // Dense, and on the same device as `like`. A GPU's is in the daemon's memory.
-absl::StatusOr<Array> NewArray(const Client& client, const Array& like, const Shape& shape) {
-  if (!like.gpu) return Array::Allocate(like.dtype, shape);
+absl::StatusOr<Array> NewArray(const Client& client, const Array& like, Shape shape) {
+  if (!like.gpu) return Array::Allocate(like.dtype, std::move(shape));
   FERRY_ASSIGN_OR_RETURN(const Tensor tensor, client.Empty(shape, like.dtype, {like.device()}));
   FERRY_ASSIGN_OR_RETURN(const Mapping mapping, tensor.Map());
   return Array{.data = mapping.data(),

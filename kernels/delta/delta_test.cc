@@ -26,7 +26,8 @@ TEST_P(DeltaTest, TheFormatIsAGapAndAWord) {
   Bytes delta(100);
   delta.resize(EncodeDelta(before.data(), after.data(), 1000, absl::MakeSpan(delta)).value());
   const std::vector<int> expected = {1, 0, 7, 0x80 + 300 % 128, 300 / 128, 9, 0};
-  EXPECT_TRUE(std::ranges::equal(delta, expected, {}, std::to_integer<int>));
+  const auto as_int = [](std::byte byte) { return std::to_integer<int>(byte); };
+  EXPECT_TRUE(std::ranges::equal(delta, expected, {}, as_int));
 }
 
 TEST_P(DeltaTest, RestoresAnyLengthAtAnyDensity) {

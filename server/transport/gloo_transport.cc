@@ -18,11 +18,9 @@
 #include "core/unique_fd.h"
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
-#include "gloo/transport/tcp/context.h"
-#include "gloo/transport/tcp/device.h"
-#include "gloo/transport/tcp/pair.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/resolver.h"
+#include "server/transport/gloo_listening.h"
 
 namespace ferry::server {
 namespace {
@@ -50,14 +48,14 @@ absl::Status OnLink(int node, Work work) {
 
 // Gloo's own thread reads the sockets, and throws at bytes that make no sense, which would end the
 // process. This ends only the link.
-class GuardedPair : public tcp::Pair {
+class GuardedPair : public gloo_listening::Pair {
  public:
-  using tcp::Pair::Pair;
+  using gloo_listening::Pair::Pair;
   ~GuardedPair() override { close(); }  // So that no event comes to half of an object.
 
   void handleEvents(int events) override {
     try {
-      tcp::Pair::handleEvents(events);
+      gloo_listening::Pair::handleEvents(events);
     } catch (const std::exception& error) {
       const std::lock_guard lock(m_);
       if (state_ != CLOSED) signalException(error.what());
@@ -85,7 +83,9 @@ class GuardedContext : public tcp::Context {
   using tcp::Context::Context;
 
   std::unique_ptr<gloo::transport::Pair>& createPair(int node) override {
-    return pairs_[node] = std::make_unique<GuardedPair>(this, device_.get(), node, getTimeout());
+    auto pair = std::make_unique<GuardedPair>(this, device_.get(), node, getTimeout());
+    pair->Listen();
+    return pairs_[node] = std::move(pair);
   }
 };
 
@@ -208,7 +208,7 @@ std::shared_ptr<gloo::transport::Device> NewDevice(const std::string& host, Traf
   const auto make = [&] {
     const sched_param none = {};
     if (traffic == Traffic::kBulk) pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
-    return tcp::CreateDevice(host.c_str());
+    return std::make_shared<gloo_listening::Device>(tcp::CreateDeviceAttr(host.c_str()));
   };
   return traffic == Traffic::kBulk ? std::async(std::launch::async, make).get() : make();
 }

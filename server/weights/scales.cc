@@ -82,8 +82,9 @@ class Slicer {
     Wanted scales = {{.shape = parts.shape}};
     for (const auto& [index, source] : found) {
       const size_t axis_count = tensors_[source.first].shape.size();
-      Piece& piece = scales.pieces.emplace_back(
-          Piece{.tensor = source.first, .box = {Index(axis_count), Index(axis_count, 1)}});
+      Piece& piece = scales.pieces.emplace_back();
+      piece.tensor = source.first;
+      piece.box = {Index(axis_count), Index(axis_count, 1)};
       if (axis_count > 0) piece.box.offset[0] = source.second;
       piece.position = BoxesOfRange(Box::Whole(parts.shape), {index, index + 1})[0].offset;
     }

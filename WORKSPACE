@@ -1,19 +1,22 @@
 workspace(name = "tensorferry")
 
-# Bazel downloads nothing: `./dev` installs every library first.
+# Bazel downloads nothing: `./dev setup` installs every library first.
 
 load("//bazel:cuda_toolkit.bzl", "cuda_toolkit")
 load("//bazel:system.bzl", "system_folder", "system_library", "system_program")
 
-local_repository(
-    name = "rules_cc",
-    path = "bazel/native_rules",
-)
-
-local_repository(
-    name = "rules_java",
-    path = "bazel/native_rules",
-)
+[
+    local_repository(
+        name = name,
+        path = "bazel/native_rules",
+    )
+    for name in [
+        "bazel_skylib",
+        "rules_cc",
+        "rules_java",
+        "rules_python",
+    ]
+]
 
 system_library(
     name = "absl",
@@ -89,9 +92,11 @@ system_library(
     modules = ["protobuf"],
 )
 
+# As headers only: Debian's libspdlog needs a newer libstdc++ than the wheels may.
 system_library(
     name = "spdlog",
-    modules = ["spdlog"],
+    defines = ["SPDLOG_FMT_EXTERNAL"],
+    modules = ["fmt"],
 )
 
 system_library(

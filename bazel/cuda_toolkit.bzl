@@ -1,25 +1,20 @@
 """Finds the CUDA toolkit. The build takes only nvcc and headers from it, and links nothing."""
 
-def _find_home(ctx):
-    home = ctx.os.environ.get("FERRY_CUDA_HOME")
-    if home:
-        return None if home == "none" else home
-    nvcc = ctx.which("nvcc")
-    return str(nvcc.realpath.dirname.dirname) if nvcc else None
-
 def _cuda_toolkit(ctx):
-    home = _find_home(ctx)
+    home = ctx.os.environ.get("FERRY_CUDA_HOME")
+    if not home:
+        fail("This clone is not set up. Run ./dev setup, once.")
     version = ""
-    if home:
+    if home != "none":
         nvcc = home + "/bin/nvcc"
         if "sm_100" not in ctx.execute([nvcc, "--list-gpu-code"]).stdout:
-            fail("{} is missing, or older than CUDA 12.8. Run ./dev cuda, or set FERRY_CUDA_HOME=none.".format(nvcc))
+            fail("{} is missing, or older than CUDA 12.8. Run ./dev setup, without FERRY_CUDA_HOME.".format(nvcc))
         version = ctx.execute([nvcc, "--version"]).stdout
         ctx.symlink(home + "/include", "include")
 
         # With the version in the script, an upgrade invalidates cached kernels.
         ctx.file("nvcc", "#!/bin/sh\n# {}\nexec '{}' \"$@\"\n".format(hash(version), nvcc.replace("'", "'\\''")))
-    ctx.file("toolkit.bzl", "HAVE_CUDA = {}\n".format(bool(home)))
+    ctx.file("toolkit.bzl", "HAVE_CUDA = {}\n".format(home != "none"))
     ctx.file("BUILD.bazel", """exports_files(["nvcc"])
 
 cc_library(
@@ -31,7 +26,7 @@ cc_library(
 """)
 
 cuda_toolkit = repository_rule(
-    doc = "The toolkit in $FERRY_CUDA_HOME, which may be `none`; or else that of the nvcc on PATH.",
+    doc = "The toolkit in $FERRY_CUDA_HOME, which may be `none`.",
     implementation = _cuda_toolkit,
     environ = ["FERRY_CUDA_HOME"],
     local = True,

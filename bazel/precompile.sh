@@ -9,7 +9,7 @@ flags=(-std=c++20 -fPIC -fstack-protector -fno-omit-frame-pointer -ffunction-sec
   -fdata-sections -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=1 -DNDEBUG)
 read -ra gmock_flags < <(pkg-config --cflags gmock)
 
-versions=$(dpkg-query --show g++-12 libc6-dev libabsl-dev libprotobuf-dev libgmock-dev)
+versions=$(g++ --version && dpkg-query --show libc6-dev libabsl-dev libprotobuf-dev libgmock-dev)
 folder=$1/headers-$(cat - "$headers"/*.h <<<"$versions ${flags[*]}" | sha256sum | cut -c1-12)
 
 # precompile NAME OPTIMIZATION
@@ -26,6 +26,10 @@ flags+=("${gmock_flags[@]}")
 precompile test -O1
 wait $!
 
-ours='^//(client/(cli|cpp)|core|model|plan|proto|server|tests/(conformance|faults|fuzz|gpu|harness|programs|simulation))[/:]'
-echo "--per_file_copt=$ours,-_test\\.cc\$@-include,$folder/product.h"
+ours='^//(client/(cli|cpp)|core|model|plan|proto|server|tests/(conformance|faults|gpu|harness|programs|simulation))[/:]'
+# GCC 14 takes a precompiled header only at the level of optimization that it was made with.
+at_o1='(_test|\.grpc\.pb|in_process_cluster)\.cc$'
+# With 1 GiB to fill first, GCC seldom stops to collect its garbage.
+echo "--cxxopt=--param=ggc-min-heapsize=1048576"
+echo "--per_file_copt=$ours,-$at_o1@-include,$folder/product.h"
 echo "--per_file_copt=_test\\.cc\$@-include,$folder/test.h"

@@ -35,3 +35,8 @@ def ferry_proto(name, imports = [], service_visibility = None):
             deps = [":" + name, "@grpc"],
             **_generate(name + "_grpc", proto, files, ".grpc.pb", plugin)
         )
+
+def all_generated(name):
+    """The files of every `ferry_proto` above this call, for editors."""
+    rules = [rule for rule in native.existing_rules() if rule.endswith("_sources")]
+    native.filegroup(name = name, srcs = rules)

@@ -5,7 +5,7 @@ def _pkg_config(ctx, option):
         return []
     result = ctx.execute(["pkg-config", option] + ctx.attr.modules)
     if result.return_code != 0:
-        fail("{}Run ./dev build, which installs what is missing.".format(result.stderr))
+        fail("{}Run ./dev setup, which installs what is missing.".format(result.stderr))
     return [word for word in result.stdout.replace("\n", " ").split(" ") if word]
 
 def _system_library(ctx):
@@ -51,8 +51,8 @@ system_library = repository_rule(
 
 def _system_program(ctx):
     path = ctx.os.environ.get(ctx.attr.variable)
-    if not path:
-        fail("${} does not name a program. Run ./dev lint, which sets it.".format(ctx.attr.variable))
+    if not path or not ctx.path(path).exists:
+        fail("{} is not installed. Run ./dev lint, which installs it.".format(ctx.name))
     ctx.file("run", "#!/bin/sh\nexec '{}' \"$@\"\n".format(path.replace("'", "'\\''")))
     ctx.file("BUILD.bazel", "exports_files([\"run\"])\n")
 
@@ -60,19 +60,21 @@ system_program = repository_rule(
     doc = "A script `run` that starts the program whose path is in an environment variable.",
     implementation = _system_program,
     attrs = {"variable": attr.string(mandatory = True)},
+    environ = ["FERRY_CLANG_TIDY"],
     local = True,
 )
 
 def _system_folder(ctx):
     path = ctx.os.environ.get(ctx.attr.variable)
-    if not path:
-        fail("${} does not name a folder. Build with ./dev, which sets it.".format(ctx.attr.variable))
+    if not path or not ctx.path(path).exists:
+        fail("This clone is not set up: {} is missing. Run ./dev setup, once.".format(ctx.name))
     for entry in ctx.path(path).readdir():
         ctx.symlink(entry, entry.basename)
-    ctx.symlink(ctx.attr.build_file, "BUILD.bazel")
+    ctx.template("BUILD.bazel", ctx.attr.build_file, {"@FOLDER@": ctx.path(path).basename})
 
 system_folder = repository_rule(
-    doc = "The folder whose path is in an environment variable, with a BUILD file of ours.",
+    doc = "The folder whose path is in an environment variable, with a BUILD file of ours, " +
+          "in which @FOLDER@ stands for the folder's name.",
     implementation = _system_folder,
     attrs = {
         "build_file": attr.label(mandatory = True),

@@ -1,10 +1,15 @@
 """Runs clang-tidy as a build action, so that an unchanged file costs nothing."""
 
+load(":unified.bzl", "UnifiedInfo")
+
 def _tidy(target, ctx):
     if CcInfo not in target or "no-tidy" in ctx.rule.attr.tags:
         return []
     context = target[CcInfo].compilation_context
-    sources = [file for file in getattr(ctx.rule.files, "srcs", []) if file.extension == "cc"]
+    sources = []
+    for src in getattr(ctx.rule.attr, "srcs", []):
+        files = src[UnifiedInfo].sources if UnifiedInfo in src else src.files.to_list()
+        sources += [file for file in files if file.extension == "cc"]
 
     flags = ["-std=c++20", "-DNDEBUG"] + ["-D" + define for define in context.defines.to_list()]
     flags += ["-iquote", "."]

@@ -7,7 +7,7 @@ cache=~/.cache/tensorferry
 [[ ! -s $cache/ca.pem ]] || export PIP_CERT=$cache/ca.pem
 ./dev cuda
 ./dev build
-./dev package
+./dev package /usr/bin/python3
 install -D --strip -t "$1/bin" .dev/bin/ferryd .dev/bin/ferry
 install -D -m 644 -t "$1/wheels" .dev/dist/*.whl
 

@@ -55,13 +55,8 @@ image() {
 
 # test_deployment PYTEST_ARGUMENT...
 test_deployment() {
-  local tools=$cache/deploy-tools venv
-  if [[ ! -x $tools/bin/kube-apiserver ]]; then
-    command -v micromamba >/dev/null ||
-      fail "install micromamba; Debian has no API server of Kubernetes, and conda-forge has"
-    micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge \
-      kubernetes-client=1.34 kubernetes-server=1.34 etcd docker-compose
-  fi
+  local tools venv
+  tools=$(conda_environment deploy-tools kubernetes-client=1.34 kubernetes-server=1.34 etcd docker-compose)
   install_packages bubblewrap systemd
   venv=$(environment test)
   build_with_buildah

@@ -1,45 +1,62 @@
 #!/usr/bin/env bash
-# Installs what ./dev package has left in the folder `$1` as a user would, away from the checkout,
-# and runs it. Then does the same with pip's own build of the last commit.
+# check.sh DIST OLD_SYSTEM PYTHON...
+#
+# Installs what ./dev package has left in DIST as a user would, away from the checkout, and runs it.
+# OLD_SYSTEM is a conda prefix with glibc 2.34 and GCC 11's libraries, and each PYTHON one with a Python.
 set -euo pipefail
 
-dist=$1
+dist=$1 old_system=$2 pythons=("${@:3}")
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 scratch=$(mktemp -d /tmp/ferry-package-XXXXXX)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset FERRY_ADDRESS PYTHONPATH
-export FERRY_SOCKET=$scratch/ferryd.sock FERRY_EXIT_WHEN_IDLE=1s
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
 
 expect() {
-  local wanted=$1 got
-  shift
-  got=$(timeout 120 "$@")
-  [[ $got == "$wanted" ]] && return
-  echo "$* printed '$got', and not '$wanted'" >&2
-  return 1
+  local got
+  got=$("${@:2}")
+  [[ $got == "$1" ]] || fail "${*:2} printed '$got', and not '$1'"
 }
 
-# Any Linux has these. The rest must come from the wheel, though this machine has them too.
-check_libraries() {
-  local foreign
-  foreign=$(ldd "$1"/lib/python3*/site-packages/tensorferry/{_native.so,bin/*} | grep '=>' |
-    grep -vE "=> $1/|\s(libc|libm|libz|libgcc_s|libstdc\+\+|libatomic)\.so" || true)
-  [[ -z $foreign ]] && return
-  echo "the wheel needs libraries that it lacks: $foreign" >&2
-  return 1
+# Any Linux has these libraries, so the wheels may rely on them, and on nothing else of this machine's.
+# copy_libraries SYSTEM FOLDER...: makes the root folder SYSTEM, from the first folder that has each.
+copy_libraries() {
+  local name
+  mkdir -p "$1/lib64"
+  for name in ld-linux-x86-64.so.2 lib{c,m}.so.6 lib{dl,resolv}.so.2 libpthread.so.0 \
+    lib{rt,util,z,gcc_s}.so.1 libstdc++.so.6; do
+    cp -L "$(find "${@:2}" -maxdepth 1 -name "$name" -print -quit)" "$1/lib64"
+  done
 }
 
+# in_system SYSTEM PYTHON COMMAND...: runs the command, never as root, where there is only SYSTEM, the
+# Python and its environment.
+in_system() {
+  local as_user=() venv=$scratch/${2##*/}
+  ((EUID != 0)) || as_user=(/lib64/setpriv --reuid=65534 --regid=65534 --clear-groups)
+  timeout 300 bwrap --die-with-parent --unshare-pid --clearenv --setenv LD_LIBRARY_PATH /lib64 \
+    --setenv HOME /tmp --setenv PATH "$venv/bin" --proc /proc --dev /dev --perms 1777 --tmpfs /tmp \
+    --perms 1777 --tmpfs /dev/shm --ro-bind "$1/lib64" /lib64 --dir /etc --ro-bind /etc/hosts /etc/hosts \
+    --dir "$2" --ro-bind "$2" "$2" --dir "$venv" --ro-bind "$venv" "$venv" --chdir "$venv" \
+    "${as_user[@]}" "${@:3}"
+}
+
+# check_wheel SYSTEM PYTHON
 check_wheel() {
-  local venv=$scratch/$1
-  echo "== pip install $2"
-  /usr/bin/python3 -m venv "$venv"
-  "$venv/bin/pip" install --quiet "$2"
-  check_libraries "$venv"
-  timeout 300 "$venv/bin/ferry" demo
-  awk '/^```/ { if (inside) exit; inside = /python/; next } inside' "$root/README.md" >readme.py
-  # Each has a socket of its own, or it might find the other's daemon.
-  FERRY_SOCKET=$venv.sock expect "[6. 6. 6. 6.]" "$venv/bin/python" readme.py
+  local venv=$scratch/${2##*/}
+  echo "== $("$2/bin/python" --version), with the libraries of $1"
+  "$2/bin/python" -m venv --without-pip "$venv"
+  "$2/bin/pip" --python "$venv/bin/python" install --quiet numpy
+  "$2/bin/pip" --python "$venv/bin/python" install --quiet --no-index --find-links "$dist" tensorferry
+  awk '/^## From Python/ { found = 1 } found && /^```/ { if (inside) exit; inside = 1; next } inside' \
+    "$root/README.md" >"$venv/readme.py"
+  in_system "$scratch/$1" "$2" ferry demo | tail -n 1
+  expect "[6. 6. 6. 6.]" in_system "$scratch/$1" "$2" python readme.py
 }
 
 check_tarball() {
@@ -49,10 +66,17 @@ check_tarball() {
   read -ra flags < <(PKG_CONFIG_PATH=tensorferry-cpp/lib/pkgconfig pkg-config --cflags --libs tensorferry)
   cp "$root/examples/all_gather.cc" .
   g++ -std=c++20 all_gather.cc "${flags[@]}" -o all_gather
-  PATH=$scratch/tensorferry-cpp/bin:$PATH expect 0 ./all_gather 0 1
+  PATH=$scratch/tensorferry-cpp/bin:$PATH FERRY_SOCKET=$scratch/ferryd.sock FERRY_EXIT_WHEN_IDLE=1s \
+    expect 0 timeout 120 ./all_gather 0 1
 }
 
-check_wheel wheel "$(echo "$dist"/*.whl)"
+for wheel in "$dist"/*.whl; do
+  [[ $wheel =~ manylinux_2_([0-9]+) ]] && ((BASH_REMATCH[1] <= 34)) ||
+    fail "$wheel needs more than glibc 2.34; build it on Debian 12, and see auditwheel show"
+done
+copy_libraries this-system /usr/lib/x86_64-linux-gnu
+copy_libraries glibc-2.34 "$old_system"/{x86_64-conda-linux-gnu/sysroot/lib64,lib} /usr/lib/x86_64-linux-gnu
+check_wheel glibc-2.34 "${pythons[0]}"
+for python in "${pythons[@]:1}"; do check_wheel this-system "$python"; done
 check_tarball
-check_wheel git "git+file://$root"
 echo "the packages work"

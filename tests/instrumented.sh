@@ -4,15 +4,14 @@
 # run_instrumented COMMAND ARGUMENT...: Bazel with Clang, in an output folder of its own.
 run_instrumented() (
   install_packages clang-19 libclang-rt-19-dev llvm-19
-  export CC=/usr/bin/clang-19
   # shellcheck disable=SC2034
   bazel_startup=(--output_base="$cache/instrumented-$(sha256sum <<<"$root" | cut -c1-12)" --max_idle_secs=600)
   require_cuda
-  run_bazel "$@"
+  run_bazel "$1" --repo_env=CC=/usr/bin/clang-19 --noenable_platform_specific_config "${@:2}"
 )
 
 sanitize() {
-  local status=0 reports=$root/.dev/sanitizer-reports venv promtool reporting options
+  local status=0 reports=$root/.dev/sanitizer-reports reporting options
   rm -rf "$reports"
   mkdir -p "$reports"
   # Reports go to files, or those of a daemon that a test has killed or ignored would be missed.
@@ -25,12 +24,9 @@ sanitize() {
     //... || status=1
   # An uninstrumented Python cannot load an instrumented module, so only its daemons are.
   install -D "$root/.dev/instrumented-bin/server/ferryd" "$root/.dev/sanitized/ferryd"
-  use_system_python
-  require_cuda
-  venv=$(environment test)
-  promtool=$(promtool)
-  run_bazel test "${options[@]}" --test_env=FERRY_TEST_PYTHON="$venv/bin/python" \
-    --test_env=FERRY_TEST_PROMTOOL="$promtool" --test_env=FERRY_TEST_DAEMON="$root/.dev/sanitized/ferryd" \
+  prepare_build
+  prepare_tests
+  run_bazel test "${options[@]}" --test_env=FERRY_TEST_DAEMON="$root/.dev/sanitized/ferryd" \
     //tests/python:{operating,package,reliability,weights}_test || status=1
   # Debian's gRPC and Gloo are not instrumented, so TSan would miss their locks.
   run_instrumented test --config=tsan "${options[@]}" --build_tests_only --test_tag_filters=tsan \

@@ -38,7 +38,7 @@ python3 -m tarfile --create modules.tar.xz "${modules[@]}"
 rm "${modules[@]}"
 
 size=$(du -sm --apparent-size . | cut -f1)
-echo "$bundle: $size MiB, for Python" "${modules[@]}" | sed -E 's/[^ ]*cpython-3([0-9]+)[^ ]*/3.\1/g'
+echo "$bundle: $size MiB, for Python" "${modules[@]}" | sed -E 's/[^ ]*cpython-3([0-9]+)[^ ]*/3.\1/g; s/[^ ]*abi3[^ ]*/3.12+/'
 ((size < 60)) || {
   echo "that is past the limit of 60 MiB; name fewer Pythons" >&2
   exit 1

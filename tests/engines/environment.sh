@@ -75,7 +75,7 @@ vllm_venv() {
     sed "1s|.*|#!$2/bin/python|" "$shared/bin/$program" >"$2/bin/$program"
     chmod +x "$2/bin/$program"
   done
-  "$2/bin/pip" install --quiet --no-deps --force-reinstall "$root"/.dev/dist/*.whl \
+  "$2/bin/pip" install --quiet --no-deps --force-reinstall "$root"/.dev/wheel/*.whl \
     "$root/tests/engines/cpu_platform"
 }
 

@@ -29,6 +29,13 @@ void DestroyDropped() {
   }
 }
 
+// Whether this is one of Python's threads, outside WithoutGil(). The stable ABI cannot ask for the
+// GIL's holder.
+bool IsRunningPython() {
+  return suspended == nullptr && Py_IsInitialized() != 0 &&
+         PyGILState_GetThisThreadState() != nullptr;
+}
+
 void Suspend() { suspended = PyEval_SaveThread(); }
 
 void Resume() {
@@ -97,7 +104,7 @@ bool FreeGpuCache() { return AskPython<bool>("tensorferry._gpu_cache", "free"); 
 
 std::shared_ptr<void> DroppableAnywhere(std::shared_ptr<void> needs_gil) {
   return {new Dropped{std::move(needs_gil)}, [](Dropped* entry) {
-            if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) return delete entry;
+            if (IsRunningPython()) return delete entry;
             while (!dropped.compare_exchange_weak(entry->next, entry)) continue;
           }};
 }

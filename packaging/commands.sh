@@ -69,7 +69,7 @@ build_wheel() {
 }
 
 package() {
-  local check=false pythons python source=$root dist=$root/.dev/dist
+  local check=false pythons python source=$root dist=$root/.dev/dist work=$root/.dev/packaging
   if [[ ${1:-} == --check ]]; then
     (($# == 1)) || fail "package --check tries every Python, and takes no ${*:2}"
     check=true
@@ -77,16 +77,19 @@ package() {
   fi
   choose_pythons "$@"
   build_quietly //packaging:tensorferry-cpp
-  rm -rf "$dist"
-  install -D -m 644 -t "$dist" "$root/.dev/bazel-bin/packaging/tensorferry-cpp.tar.gz"
+  rm -rf "$work"
+  install -D -m 644 -t "$work/dist" "$root/.dev/bazel-bin/packaging/tensorferry-cpp.tar.gz"
   # If all is committed, the first wheel is built as `pip install git+URL` would, which tests that too.
   ! $check || [[ -n $(git -C "$root" status --porcelain) ]] || source=git+file://$root
   for python in "${pythons[@]}"; do
     echo "dev: building the wheel for $("$python" --version)" >&2
-    "$(environment wheel)/bin/pip" --python "$python" wheel --quiet --no-deps --no-cache-dir \
-      --wheel-dir "$dist" "$source"
+    "$python" -m venv --clear "$work/venv"
+    "$work/venv/bin/pip" wheel --quiet --no-deps --no-cache-dir --wheel-dir "$work/dist" "$source"
     source=$root
   done
+  rm -rf "$dist"
+  mv "$work/dist" "$dist"
+  rm -rf "$work"
   ls "$dist"/*
   ! $check || check_packages
 }

@@ -92,11 +92,9 @@ system_library(
     modules = ["protobuf"],
 )
 
-# As headers only: Debian's libspdlog needs a newer libstdc++ than the wheels may.
 system_library(
     name = "spdlog",
-    defines = ["SPDLOG_FMT_EXTERNAL"],
-    modules = ["fmt"],
+    modules = ["spdlog"],
 )
 
 system_library(

@@ -24,7 +24,7 @@ CMD ["python3", "/cluster_check.py"]
 FROM ${BASE} AS runtime
 RUN apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-       libfmt9 libgloo0 libgrpc++1.51 libhwy1 libprometheus-cpp-core1.0 libssl3 libxxhash0 \
+       libgloo0 libgrpc++1.51 libhwy1 libprometheus-cpp-core1.0 libspdlog1.10 libssl3 libxxhash0 \
        >/dev/null \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/* \

@@ -20,6 +20,7 @@ def build_wheel(
     # auditwheel runs patchelf, which lies beside an interpreter that may not be on PATH.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["AUDITWHEEL_LD_LIBRARY_PATH"] = scratch  # The hook puts changed libraries there.
         plain, repaired = Path(scratch, hatchling.build_wheel(scratch)), Path(scratch, "repaired")
         repair = subprocess.run(
             [sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", repaired, plain],

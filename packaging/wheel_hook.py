@@ -1,6 +1,7 @@
 """Has Hatchling put the compiled files in the wheel."""
 
 import importlib.metadata
+import os
 import platform
 import re
 import shutil
@@ -11,19 +12,33 @@ from pathlib import Path
 from typing import Any
 
 import nanobind
+import old_libstdcxx
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-def add_notices(compiled: Path) -> None:
-    """Adds the copyright files of all that the programs link, or were compiled with."""
-    programs = [compiled / "_native.so", *(compiled / "bin").iterdir()]
+def libraries_of(programs: list[Path]) -> set[Path]:
     linked = subprocess.check_output(["ldd", *programs], text=True)
-    patterns = {f"*/{name}" for name in re.findall(r"(\S+) => /", linked)}
+    return {Path(path) for path in re.findall(r"=> (/\S+)", linked)}
+
+
+def suit_old_libstdcxx(programs: list[Path], libraries: set[Path]) -> None:
+    """A library that changes goes where wheel_backend.py has auditwheel look first."""
+    for program in programs:
+        program.write_bytes(old_libstdcxx.rebound(program.read_bytes()))
+    for library in libraries:
+        content = library.read_bytes()
+        if (rebound := old_libstdcxx.rebound(content)) != content:
+            Path(os.environ["AUDITWHEEL_LD_LIBRARY_PATH"], library.name).write_bytes(rebound)
+
+
+def add_notices(compiled: Path, libraries: set[Path]) -> None:
+    """Adds the copyright files of all that the programs link, or were compiled with."""
+    patterns = [f"*/{library.name}" for library in libraries]
     owners = subprocess.check_output(["dpkg-query", "--search", *patterns], text=True)
     packages = {line.split(":")[0] for line in owners.splitlines()}
     notices = compiled / "notices"
     notices.mkdir()
-    for package in packages | {"libcli11-dev", "libspdlog-dev", "nlohmann-json3-dev"}:
+    for package in packages | {"libcli11-dev", "nlohmann-json3-dev"}:
         shutil.copyfile(f"/usr/share/doc/{package}/copyright", notices / package)
     licence = importlib.metadata.distribution("nanobind").read_text("licenses/LICENSE")
     assert licence is not None
@@ -44,7 +59,10 @@ class WheelHook(BuildHookInterface):
         command = ["bash", Path(self.root, "dev"), "wheel-files", compiled, *python]
         if subprocess.call(command) != 0:
             raise SystemExit("cannot build the compiled files; the cause is above")
-        add_notices(compiled)
+        programs = [compiled / "_native.so", *(compiled / "bin").iterdir()]
+        libraries = libraries_of(programs)
+        suit_old_libstdcxx(programs, libraries)
+        add_notices(compiled, libraries)
         build_data["tag"] = f"{python_tag()}-linux_{platform.machine()}"
         build_data["pure_python"] = False
         build_data["force_include"][str(compiled)] = "tensorferry"

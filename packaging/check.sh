@@ -71,7 +71,7 @@ check_tarball() {
 }
 
 for wheel in "$dist"/*.whl; do
-  [[ $wheel =~ manylinux_2_([0-9]+) ]] && ((BASH_REMATCH[1] <= 34)) ||
+  [[ $wheel =~ manylinux_2_([0-9]+) && ${BASH_REMATCH[1]} -le 34 ]] ||
     fail "$wheel needs more than glibc 2.34; build it on Debian 12, and see auditwheel show"
 done
 copy_libraries this-system /usr/lib/x86_64-linux-gnu

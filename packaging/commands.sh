@@ -27,7 +27,7 @@ choose_pythons() {
   install_packages python3-dev python3-venv
   pythons=("$@")
   for python in "$@"; do
-    python_headers "$python" >/dev/null && "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    [[ $(python_headers "$python") == */python3.[1-9][0-9] ]] ||
       fail "$python is no Python 3.10 or later with headers"
   done
   (($# == 0)) || return 0

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import nanobind
-import old_libstdcxx
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+import old_libstdcxx
 
 
 def libraries_of(programs: list[Path]) -> set[Path]:
@@ -55,9 +56,8 @@ class WheelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.scratch = tempfile.TemporaryDirectory()
         compiled = Path(self.scratch.name, "compiled")
-        python = Path(nanobind.__file__).parent, sysconfig.get_path("include")
-        command = ["bash", Path(self.root, "dev"), "wheel-files", compiled, *python]
-        if subprocess.call(command) != 0:
+        folders = compiled, Path(nanobind.__file__).parent, Path(sysconfig.get_path("include"))
+        if subprocess.call(["bash", Path(self.root, "dev"), "wheel-files", *folders]) != 0:
             raise SystemExit("cannot build the compiled files; the cause is above")
         programs = [compiled / "_native.so", *(compiled / "bin").iterdir()]
         libraries = libraries_of(programs)

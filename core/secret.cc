@@ -1,7 +1,10 @@
 #include "core/secret.h"
 
+#include <unistd.h>
 #include <algorithm>
-#include <random>
+
+#include <cerrno>
+#include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -11,8 +14,12 @@
 
 namespace ferry {
 uint64_t RandomId() {
-  std::random_device source("getentropy");
-  return std::uniform_int_distribution<uint64_t>(1)(source);
+  // Not through std::random_device, which has this source only from GCC 12's libstdc++.
+  uint64_t id = 0;
+  while (id == 0) {
+    if (getentropy(&id, sizeof(id)) != 0) throw std::system_error(errno, std::generic_category());
+  }
+  return id;
 }
 
 std::string RandomSecret() { return absl::StrFormat("%016x%016x", RandomId(), RandomId()); }

@@ -38,7 +38,8 @@ copy_libraries() {
 # Python and its environment.
 in_system() {
   local as_user=() venv=$scratch/${2##*/}
-  ((EUID != 0)) || as_user=(/lib64/setpriv --reuid=65534 --regid=65534 --clear-groups)
+  ((EUID != 0)) || as_user=(python -c 'import os, sys
+os.setgroups([]); os.setgid(65534); os.setuid(65534); os.execvp(sys.argv[1], sys.argv[1:])')
   timeout 300 bwrap --die-with-parent --unshare-pid --clearenv --setenv LD_LIBRARY_PATH /lib64 \
     --setenv HOME /tmp --setenv PATH "$venv/bin" --proc /proc --dev /dev --perms 1777 --tmpfs /tmp \
     --perms 1777 --tmpfs /dev/shm --ro-bind "$1/lib64" /lib64 --dir /etc --ro-bind /etc/hosts /etc/hosts \
@@ -46,7 +47,7 @@ in_system() {
     "${as_user[@]}" "${@:3}"
 }
 
-# check_wheel SYSTEM PYTHON
+# check_wheel SYSTEM PYTHON ITS_C_LIBRARY
 check_wheel() {
   local venv=$scratch/${2##*/}
   echo "== $("$2/bin/python" --version), with the libraries of $1"
@@ -55,6 +56,8 @@ check_wheel() {
   "$2/bin/pip" --python "$venv/bin/python" install --quiet --no-index --find-links "$dist" tensorferry
   awk '/^## From Python/ { found = 1 } found && /^```/ { if (inside) exit; inside = 1; next } inside' \
     "$root/README.md" >"$venv/readme.py"
+  expect "True $3" in_system "$scratch/$1" "$2" python -c \
+    'import os; print(os.getuid() != 0, os.confstr("CS_GNU_LIBC_VERSION"))'
   in_system "$scratch/$1" "$2" ferry demo | tail -n 1
   expect "[6. 6. 6. 6.]" in_system "$scratch/$1" "$2" python readme.py
 }
@@ -76,7 +79,7 @@ for wheel in "$dist"/*.whl; do
 done
 copy_libraries this-system /usr/lib/x86_64-linux-gnu
 copy_libraries glibc-2.34 "$old_system"/{x86_64-conda-linux-gnu/sysroot/lib64,lib} /usr/lib/x86_64-linux-gnu
-check_wheel glibc-2.34 "${pythons[0]}"
-for python in "${pythons[@]:1}"; do check_wheel this-system "$python"; done
+check_wheel glibc-2.34 "${pythons[0]}" "glibc 2.34"
+for python in "${pythons[@]:1}"; do check_wheel this-system "$python" "$(getconf GNU_LIBC_VERSION)"; done
 check_tarball
 echo "the packages work"

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <system_error>
@@ -55,10 +56,17 @@ class GuardedPair : public gloo_listening::Pair {
 
   void handleEvents(int events) override {
     try {
-      gloo_listening::Pair::handleEvents(events);
+      if (!failure_) gloo_listening::Pair::handleEvents(events);
     } catch (const std::exception& error) {
-      const std::lock_guard lock(m_);
-      if (state_ != CLOSED) signalException(error.what());
+      failure_ = error.what();
+    }
+    if (!failure_) return;
+    // close() holds the lock while it waits for this thread, so waiting for the lock would
+    // deadlock. A socket that is shut down keeps bringing this thread back.
+    if (const std::unique_lock lock(m_, std::try_to_lock); !lock) {
+      shutdown(fd_, SHUT_RDWR);
+    } else if (state_ != CLOSED) {
+      signalException(*failure_);
     }
   }
 
@@ -76,6 +84,9 @@ class GuardedPair : public gloo_listening::Pair {
     state_ = next;
     cv_.notify_all();
   }
+
+ private:
+  std::optional<std::string> failure_;  // Only Gloo's thread uses this.
 };
 
 class GuardedContext : public tcp::Context {

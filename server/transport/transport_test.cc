@@ -113,6 +113,20 @@ TEST(GlooTransportTest, AResetBeforeTheAcceptBreaksOnlyTheLink) {
   }
 }
 
+TEST(GlooTransportTest, AnAbortDuringARefusedConnectionLeavesTheThreadWorking) {
+  const TransportFactory factory = GlooTransportFactory("127.0.0.1");
+  const std::shared_ptr<Transport> keeps_the_thread = Must(factory(0, 2));
+  for (int i = 0; i < 50; ++i) {
+    const std::shared_ptr<Transport> transport = Must(factory(0, 2)), gone = Must(factory(1, 2));
+    const std::vector<std::string> addresses = {"", gone->Addresses()[0]};
+    gone->Abort();
+    auto connecting = std::async(std::launch::async, &Transport::Connect, transport, addresses);
+    connecting.wait_for(std::chrono::microseconds(500 * i));
+    transport->Abort();
+    EXPECT_FALSE(connecting.get().ok());
+  }
+}
+
 TEST(GlooTransportTest, NamesTheFlagWhenItCannotListen) {
   // An address that is reserved for documentation. Nothing is sent to it.
   EXPECT_THAT(GlooTransportFactory("192.0.2.1")(0, 2),

@@ -4,6 +4,7 @@
 # Ubuntu has this file too, with the name of the Debian that it was made from.
 check_system() {
   local release name
+  [[ $root != *[[:space:]]* ]] || fail "Bazel cannot work in a path with spaces; move '$root'"
   release=$(cat /etc/debian_version 2>/dev/null || true)
   [[ ! $release =~ ^1[23](\.|$) ]] || return 0
   name=$(sed -n 's/^PRETTY_NAME="\(.*\)"/\1/p' /etc/os-release 2>/dev/null || uname -s)
@@ -61,14 +62,15 @@ environment() {
 # conda_environment NAME PACKAGE...: prints the folder of one from conda-forge. All clones share it.
 conda_environment() {
   local folder=$cache/$1
-  if [[ ! -e $folder/complete ]]; then
-    command -v micromamba >/dev/null || fail "install micromamba, to get ${*:2} from conda-forge"
+  mkdir -p "$cache"
+  (
+    flock 9
+    [[ ! -e $folder/complete ]] || exit 0
     echo "dev: installing ${*:2}" >&2
     rm -rf "$folder"
     micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-      "${@:2}" >&2 || fail "cannot install ${*:2}"
-    touch "$folder/complete"
-  fi
+      "${@:2}" >&2 && touch "$folder/complete"
+  ) 9>"$folder.lock" || fail "cannot get ${*:2} from conda-forge; that needs micromamba on PATH"
   echo "$folder"
 }
 
@@ -104,6 +106,7 @@ fetch_cuda() {
   venv=$(environment cuda)
   packages=$(echo "$venv"/lib/python3*/site-packages/nvidia)
   ln -sf "$packages/nccl/include/nccl.h" "$packages/cu13/include"
+  unset is_configured
 }
 
 # For the tests, which compile every kernel, and whose simulator needs NCCL's header too.
@@ -117,7 +120,8 @@ print_bazelrc() {
   cuda=$(cuda_home)
   python=$(readlink /usr/bin/python3 || echo python3)
   echo "# What is particular to this machine. ./dev rewrites this file."
-  rc build --disk_cache="$cache/bazel" --repo_env=CC="${CC:-gcc}" --repo_env=FERRY_CUDA_HOME="$cuda" \
+  rc build --disk_cache="$cache/bazel"
+  rc common --repo_env=CC="${CC:-gcc}" --repo_env=FERRY_CUDA_HOME="$cuda" \
     --repo_env=FERRY_CLANG_TIDY="$(environment_folder lint)/bin/clang-tidy" \
     --repo_env=FERRY_NANOBIND="$(environment_folder wheel)/lib/$python/site-packages/nanobind" \
     --repo_env=FERRY_PYTHON_HEADERS="/usr/include/$python"
@@ -136,6 +140,7 @@ print_bazelrc() {
 
 # Installs the compiler and the libraries, and writes .dev/bazelrc, which .bazelrc imports.
 configure_bazel() {
+  [[ ! -v is_configured ]] || return 0
   local packages text
   mapfile -t packages <"$root/bazel/build-packages.txt"
   install_packages "${packages[@]}"
@@ -143,6 +148,7 @@ configure_bazel() {
   mkdir -p "$root/.dev"
   echo "$text" >"$root/.dev/bazelrc.$BASHPID"
   mv "$root/.dev/bazelrc.$BASHPID" "$root/.dev/bazelrc"
+  is_configured=true
 }
 
 bazel_startup=()
@@ -194,6 +200,7 @@ write_compile_commands() {
 }
 
 setup() {
+  (($# == 0)) || fail "setup takes no arguments, and not $*"
   prepare_build
   prepare_tests
   write_compile_commands

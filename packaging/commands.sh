@@ -68,40 +68,46 @@ build_wheel() {
     'import wheel_backend; wheel_backend.build_wheel(".dev/wheel")')
 }
 
+# pip_wheel PYTHON SOURCE FOLDER: builds the wheel as that Python's `pip install SOURCE` would.
+pip_wheel() {
+  echo "dev: building the wheel for $("$1" --version) from $2" >&2
+  "$1" -m venv --clear "$3.venv"
+  "$3.venv/bin/pip" wheel --quiet --no-deps --no-cache-dir --wheel-dir "$3" "$2"
+}
+
+# package SOURCE PYTHON...: the first wheel is built from SOURCE, and the others from the working tree.
 package() {
-  local check=false pythons python source=$root dist=$root/.dev/dist work=$root/.dev/packaging
-  if [[ ${1:-} == --check ]]; then
-    (($# == 1)) || fail "package --check tries every Python, and takes no ${*:2}"
-    check=true
-    shift
-  fi
-  choose_pythons "$@"
+  local pythons python source=$1 work=$root/.dev/packaging
+  choose_pythons "${@:2}"
   build_quietly //packaging:tensorferry-cpp
   rm -rf "$work"
   install -D -m 644 -t "$work/dist" "$root/.dev/bazel-bin/packaging/tensorferry-cpp.tar.gz"
-  # If all is committed, the first wheel is built as `pip install git+URL` would, which tests that too.
-  ! $check || [[ -n $(git -C "$root" status --porcelain) ]] || source=git+file://$root
   for python in "${pythons[@]}"; do
-    echo "dev: building the wheel for $("$python" --version)" >&2
-    "$python" -m venv --clear "$work/venv"
-    "$work/venv/bin/pip" wheel --quiet --no-deps --no-cache-dir --wheel-dir "$work/dist" "$source"
+    pip_wheel "$python" "$source" "$work/dist"
     source=$root
   done
-  rm -rf "$dist"
-  mv "$work/dist" "$dist"
+  rm -rf "$root/.dev/dist"
+  mv "$work/dist" "$root/.dev/dist"
   rm -rf "$work"
-  ls "$dist"/*
-  ! $check || check_packages
+  ls "$root"/.dev/dist/*
 }
 
 check_packages() {
-  local release folders=()
-  install_packages bubblewrap
+  local release changes folders=()
+  changes=$(git -C "$root" status --porcelain) || fail "package --check needs a git clone"
+  install_packages bubblewrap python3-dev python3-venv
+  folders+=("$(conda_environment glibc-2.34 sysroot_linux-64=2.34 libstdcxx-ng=11 libgcc-ng=11)")
   for release in "${wheel_pythons[@]}" 3.13; do
     folders+=("$(conda_environment "python-$release" "python=$release" pip)")
   done
-  "$root/packaging/check.sh" "$root/.dev/dist" \
-    "$(conda_environment glibc-2.34 sysroot_linux-64=2.34 libstdcxx-ng=11 libgcc-ng=11)" "${folders[@]}"
+  # The last commit must build from its URL. If nothing has changed since, that is one of the wheels.
+  if [[ -z $changes ]]; then
+    package "git+file://$root"
+  else
+    pip_wheel /usr/bin/python3 "git+file://$root" "$root/.dev/packaging/committed"
+    package "$root"
+  fi
+  "$root/packaging/check.sh" "$root/.dev/dist" "${folders[@]}"
 }
 
 gpu_bundle() {

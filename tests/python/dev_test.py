@@ -1,6 +1,7 @@
 """The script ./dev: what it says on a system that cannot build, and how it counts tests."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -40,6 +41,15 @@ def test_a_system_that_cannot_build_is_told_what_can(tmp_path, debian_version, n
     assert refused.stderr.startswith(f"dev: cannot build on {name}:")
     assert "Debian 12 or 13" in refused.stderr and "glibc 2.34" in refused.stderr
     assert dev_on(tmp_path, debian_version, name, "help").returncode == 0
+
+
+def test_a_path_with_spaces_is_refused_before_anything_is_installed(tmp_path):
+    clone = tmp_path / "my clone"
+    (clone / "bazel").mkdir(parents=True)
+    for name in "dev", "bazel/setup.sh":
+        shutil.copy(name, clone / name)
+    refused = subprocess.run([clone / "dev", "setup"], capture_output=True, text=True, timeout=60)
+    assert refused.returncode == 1 and f"spaces; move '{clone}'" in refused.stderr
 
 
 def count(folder, status):

@@ -13,9 +13,9 @@ python_headers() {
 
 # Prints the path of a Python of release `$1`: an installed one, or else conda-forge's.
 find_python() {
-  local python
+  local python pyenv=${PYENV_ROOT:-~/.pyenv}
   for python in "/usr/bin/python$1" "$(command -v "python$1" || true)" \
-    "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python; do
+    "$pyenv/versions/$1".*/bin/python; do
     python_headers "$python" >/dev/null && echo "$python" && return
   done
   python=$(conda_environment "python-$1" "python=$1" pip) && echo "$python/bin/python"

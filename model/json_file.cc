@@ -1,10 +1,10 @@
 #include "model/json_file.h"
 
 #include "absl/strings/strip.h"
-#include "core/file.h"
 #include "core/limits.h"
+#include "core/os/file.h"
+#include "core/os/text_file.h"
 #include "core/text.h"
-#include "core/text_file.h"
 #include "nlohmann/json.hpp"
 
 namespace ferry {

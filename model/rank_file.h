@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/layout.h"
-#include "core/staged_folder.h"
+#include "core/os/staged_folder.h"
 #include "model/layout_spec.h"
 
 namespace ferry {

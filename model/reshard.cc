@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/name_patterns.h"
-#include "core/staged_folder.h"
+#include "core/os/staged_folder.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"
 #include "model/layout_file.h"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "core/file.h"
 #include "core/layout.h"
+#include "core/os/file.h"
 
 namespace ferry {
 

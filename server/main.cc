@@ -10,13 +10,13 @@
 #include <cstdlib>
 
 #include "absl/time/clock.h"
-#include "core/unique_fd.h"
-#include "server/advertised.h"
-#include "server/detach.h"
-#include "server/flags.h"
+#include "core/os/unique_fd.h"
+#include "server/process/advertised.h"
+#include "server/process/detach.h"
+#include "server/process/flags.h"
+#include "server/process/systemd.h"
 #include "server/runtime/log.h"
 #include "server/server.h"
-#include "server/systemd.h"
 
 namespace ferry::server {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "server/comm/ccl/ccl_backends.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 #include "server/options.h"
 #include "server/weights/weights.h"
 

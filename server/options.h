@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "core/address.h"
 #include "core/limits.h"
-#include "core/tls.h"
+#include "core/os/tls.h"
 
 namespace ferry::server {
 

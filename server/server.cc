@@ -4,10 +4,11 @@
 
 #include "core/status.h"
 #include "core/text.h"
-#include "server/advertised.h"
+#include "server/diagnostics/metrics.h"
 #include "server/memory/host_memory.h"
-#include "server/metrics.h"
 #include "server/node_parts.h"
+#include "server/process/advertised.h"
+#include "server/process/socket_lock.h"
 #include "server/rpc/daemon_keys.h"
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
@@ -16,7 +17,6 @@
 #include "server/rpc/ring_server.h"
 #include "server/rpc/services.h"
 #include "server/runtime/log.h"
-#include "server/socket_lock.h"
 #include "server/transport/gloo_transport.h"
 
 namespace ferry::server {

@@ -8,8 +8,8 @@
 #include "client/cli/any_daemon.h"
 #include "client/cli/commands.h"
 #include "core/address.h"
+#include "core/os/unix_socket.h"
 #include "core/text.h"
-#include "core/unix_socket.h"
 #include "core/wire.h"
 
 namespace ferry::cli {

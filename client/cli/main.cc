@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/cli/demo_trainer.h"
-#include "core/secret.h"
+#include "client/cli/demo/demo_trainer.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "core/version.h"
 

@@ -3,7 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/dtype_name.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "model/checkpoint_files.h"
 #include "model/json_file.h"

@@ -1,6 +1,6 @@
 // The client's calls to the Planner service.
 #include "client/cpp/client.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/internal/rpc/connection.h"
 #include "core/text.h"
 #include "plan/transfer_wire.h"
 

@@ -1,5 +1,5 @@
 #include "client/cpp/client.h"
-#include "client/cpp/weight_sync.h"
+#include "client/cpp/internal/weights/weight_sync.h"
 #include "core/text.h"
 #include "plan/transfer_wire.h"
 

@@ -2,9 +2,9 @@
 
 #include <atomic>
 
-#include "client/cpp/connection.h"
-#include "client/cpp/launch.h"
-#include "client/cpp/staging.h"
+#include "client/cpp/internal/rpc/connection.h"
+#include "client/cpp/internal/rpc/launch.h"
+#include "client/cpp/internal/staging/staging.h"
 #include "core/text.h"
 #include "core/wire.h"
 

@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/cpp/embedded_daemon.h"
-#include "core/secret.h"
+#include "client/cpp/internal/rpc/embedded_daemon.h"
+#include "core/os/secret.h"
 
 namespace ferry {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "core/os/subprocess.h"
 #include "core/status.h"
-#include "core/subprocess.h"
 
 namespace ferry {
 

@@ -1,8 +1,8 @@
 #include "client/cpp/task.h"
 
 #include "absl/time/clock.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/launch.h"
+#include "client/cpp/internal/rpc/connection.h"
+#include "client/cpp/internal/rpc/launch.h"
 
 namespace ferry {
 

@@ -1,7 +1,7 @@
 #include "client/cpp/tensor.h"
 
-#include "client/cpp/connection.h"
-#include "client/cpp/handle.h"
+#include "client/cpp/internal/memory/handle.h"
+#include "client/cpp/internal/rpc/connection.h"
 #include "core/text.h"
 #include "core/wire.h"
 

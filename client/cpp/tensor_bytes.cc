@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <deque>
 
-#include "client/cpp/connection.h"
-#include "client/cpp/handle.h"
+#include "client/cpp/internal/memory/handle.h"
+#include "client/cpp/internal/rpc/connection.h"
 #include "client/cpp/tensor.h"
 #include "core/limits.h"
 

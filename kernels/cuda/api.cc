@@ -1,7 +1,7 @@
 #include "kernels/cuda/api.h"
 
 #include "absl/strings/str_cat.h"
-#include "core/shared_library.h"
+#include "core/os/shared_library.h"
 
 namespace ferry::cuda {
 

@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "core/os/unique_fd.h"
 #include "core/status.h"
-#include "core/unique_fd.h"
 
 namespace ferry::cuda {
 

@@ -1,5 +1,5 @@
 // Stands in for driver.cc where the build has no CUDA toolkit.
-#include "core/shared_library.h"
+#include "core/os/shared_library.h"
 #include "kernels/cuda/gpu.h"
 
 namespace ferry::cuda {

@@ -12,7 +12,7 @@ programs=(server/ferryd client/cli/ferry tests/harness/trainer_main
 for program in "${programs[@]}"; do install -D ".dev/bazel-bin/$program" "$bundle/$program"; done
 find "$package" -name '*.py' -exec cp --parents -t "$bundle" {} +
 cp --parents -t "$bundle" tests/bench/gpu_bench.py \
-  tests/python/{conftest,harness,own_gpu,gpu_test,gpu_train,torch_gpu_test}.py
+  tests/python/{conftest,support/harness,gpu/*}.py
 install packaging/gpu_bundle/run "$bundle"
 
 cd "$bundle"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "server/runtime/log.h"

@@ -4,7 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "core/limits.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "server/cluster/group_errors.h"

@@ -10,8 +10,8 @@
 
 #include "absl/time/clock.h"
 #include "core/address.h"
+#include "core/os/unique_fd.h"
 #include "core/text.h"
-#include "core/unique_fd.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/resolver.h"
 

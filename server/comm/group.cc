@@ -9,7 +9,7 @@
 #include "core/wire.h"
 #include "server/comm/cargo.h"
 #include "server/comm/ccl/ccl_communicator.h"
-#include "server/comm/host_communicator.h"
+#include "server/comm/host/host_communicator.h"
 #include "server/comm/links.h"
 #include "server/runtime/log.h"
 #include "server/transport/metered_transport.h"

@@ -1,6 +1,6 @@
 #include "server/comm/group_registry.h"
 
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "server/cluster/roster.h"

@@ -7,8 +7,8 @@
 #include <stop_token>
 #include <string>
 
+#include "core/os/unique_fd.h"
 #include "core/status.h"
-#include "core/unique_fd.h"
 #include "server/device/device_id.h"
 #include "server/device/kernel.h"
 

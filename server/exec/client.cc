@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 
 namespace ferry::server {
 

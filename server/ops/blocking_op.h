@@ -4,7 +4,7 @@
 #include <stop_token>
 
 #include "server/exec/op.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 #include "server/ops/operands.h"
 #include "server/weights/weights.h"
 

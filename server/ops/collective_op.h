@@ -6,8 +6,8 @@
 #include "absl/functional/function_ref.h"
 #include "proto/groups.pb.h"
 #include "server/exec/op.h"
+#include "server/node.h"
 #include "server/ops/collective_call.h"
-#include "server/ops/node.h"
 
 namespace ferry::server {
 

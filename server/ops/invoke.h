@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "proto/types.pb.h"
 #include "server/exec/scheduler.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 
 namespace ferry::server {
 

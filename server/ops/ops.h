@@ -10,7 +10,7 @@
 
 #include "proto/clients.pb.h"
 #include "server/exec/op.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 
 namespace ferry::server::ops {
 

@@ -2,8 +2,7 @@
 
 #include "core/text.h"
 #include "core/version.h"
-#include "server/cluster/test_port.h"
-#include "server/ops/status.h"
+#include "server/diagnostics/survey.h"
 #include "server/weights/weights.h"
 
 namespace ferry::server {
@@ -29,22 +28,6 @@ void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply
         response.set_link_tag(*link_tag);
         reply(std::move(response));
       });
-}
-
-absl::StatusOr<v1::PeerResponse> Inspect(Node& node, const v1::PeerRequest::Inspect& request) {
-  if (request.member_id() != node.cluster.self().id()) {
-    return absl::UnavailableError("another daemon has its address");
-  }
-  v1::PeerResponse response;
-  if (request.part() == v1::PeerRequest::Inspect::PART_TRACE) {
-    *response.mutable_trace() = node.op_log.Trace();
-  } else if (request.part() == v1::PeerRequest::Inspect::PART_TEST_PORT) {
-    FERRY_ASSIGN_OR_RETURN(*response.mutable_test_port(),
-                           OpenTestPort(node.setup.advertised_ip, node.loop));
-  } else {
-    *response.mutable_status() = DescribeNode(node);
-  }
-  return response;
 }
 
 PeerReply WithModels(Node& node, PeerReply reply) {
@@ -81,7 +64,7 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
   } else if (request.has_weights()) {
     return ServeWeights(node, request.weights(), std::move(reply));
   } else if (request.has_inspect()) {
-    return reply(Inspect(node, request.inspect()));
+    return reply(InspectSelf(node, request.inspect()));
   } else if (request.has_list_members()) {
     return node.cluster.Serve(request, WithModels(node, std::move(reply)));
   } else {

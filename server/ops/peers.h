@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/ops/node.h"
+#include "server/node.h"
 
 namespace ferry::server {
 

@@ -1,7 +1,7 @@
 #include "core/wire.h"
 #include "server/ops/blocking_op.h"
 #include "server/ops/ops.h"
-#include "server/weights/pages.h"
+#include "server/weights/common/pages.h"
 
 namespace ferry::server::ops {
 namespace {

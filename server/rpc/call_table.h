@@ -1,7 +1,7 @@
 #pragma once
 
 #include "proto/clients.pb.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 
 namespace ferry::server {
 

@@ -1,5 +1,5 @@
 #include "absl/strings/strip.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/wire.h"
 #include "server/rpc/call_table.h"
 #include "server/rpc/grpc_port.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/tls.h"
+#include "core/os/tls.h"
 
 namespace ferry::server {
 

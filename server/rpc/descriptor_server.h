@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "core/unique_fd.h"
-#include "core/unix_socket.h"
+#include "core/os/unique_fd.h"
+#include "core/os/unix_socket.h"
 #include "server/exec/client_registry.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/ring_server.h"

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/tls.h"
+#include "core/os/tls.h"
 #include "server/memory/budget.h"
 #include "server/rpc/listener.h"
 

@@ -2,7 +2,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "grpc/grpc.h"
 
 namespace ferry::server {

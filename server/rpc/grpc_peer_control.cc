@@ -8,7 +8,7 @@
 #include "absl/time/clock.h"
 #include "core/address.h"
 #include "core/limits.h"
-#include "core/secret.h"
+#include "core/os/secret.h"
 #include "core/wire.h"
 #include "grpcpp/create_channel.h"
 #include "proto/peer.grpc.pb.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/tls.h"
+#include "core/os/tls.h"
 #include "server/cluster/peer_control.h"
 
 namespace ferry::server {

@@ -11,8 +11,8 @@
 #include <map>
 #include <set>
 
+#include "core/os/unix_socket.h"
 #include "core/text.h"
-#include "core/unix_socket.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/log.h"
 #include "server/runtime/resolver.h"

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/address.h"
-#include "core/unique_fd.h"
+#include "core/os/unique_fd.h"
 #include "server/runtime/event_loop.h"
 
 namespace ferry::server {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "core/ring.h"
+#include "core/os/ring.h"
 #include "server/rpc/submit_port.h"
 
 namespace ferry::server {

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "core/spin.h"
+#include "core/os/spin.h"
 #include "server/rpc/submit_stream.h"
 
 namespace ferry::server {

@@ -6,8 +6,8 @@
 #include <thread>
 #include <vector>
 
-#include "core/ring.h"
-#include "server/ops/node.h"
+#include "core/os/ring.h"
+#include "server/node.h"
 #include "server/rpc/ring_port.h"
 
 namespace ferry::server {

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "proto/clients.pb.h"
-#include "server/ops/node.h"
+#include "server/node.h"
 #include "server/rpc/submit_port.h"
 
 namespace ferry::server {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "core/unique_fd.h"
+#include "core/os/unique_fd.h"
 
 namespace ferry::server {
 namespace {

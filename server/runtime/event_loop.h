@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "absl/time/time.h"
+#include "core/os/unique_fd.h"
 #include "core/status.h"
-#include "core/unique_fd.h"
 
 namespace ferry::server {
 

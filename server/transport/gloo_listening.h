@@ -13,7 +13,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "core/unique_fd.h"
+#include "core/os/unique_fd.h"
 #include "gloo/transport/tcp/context.h"
 #include "gloo/transport/tcp/device.h"
 #include "gloo/transport/tcp/pair.h"

@@ -15,8 +15,8 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "core/os/unique_fd.h"
 #include "core/text.h"
-#include "core/unique_fd.h"
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
 #include "server/runtime/descriptor_limit.h"

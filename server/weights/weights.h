@@ -1,8 +1,8 @@
 #pragma once
 
-#include "server/weights/catalog_service.h"
-#include "server/weights/fetcher.h"
-#include "server/weights/shard_server.h"
+#include "server/weights/catalog/catalog_service.h"
+#include "server/weights/fetch/fetcher.h"
+#include "server/weights/transfer/shard_server.h"
 
 namespace ferry::server {
 

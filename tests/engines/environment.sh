@@ -88,7 +88,7 @@ test_engines() {
   engines_venv
   vllm_venv "$vllm_oldest" "$root/.dev/engines-oldest"
   cd "$root" || exit
-  PYTHONPATH=$root/tests/python .dev/engines/bin/python -m pytest -p no:cacheprovider -ra \
+  PYTHONPATH=$root/tests/python/support .dev/engines/bin/python -m pytest -p no:cacheprovider -ra \
     "${@:-tests/engines}"
 }
 

@@ -4,7 +4,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "core/unix_socket.h"
+#include "core/os/unix_socket.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "server/in_process_cluster.h"
 #include "server/ops/peers.h"

@@ -7,10 +7,10 @@
 #include "model/safetensors.h"
 #include "plan/transfer_wire.h"
 #include "server/in_process_cluster.h"
-#include "server/weights/history.h"
-#include "server/weights/parcel.h"
-#include "server/weights/stored_manifest.h"
-#include "server/weights/version_layout.h"
+#include "server/weights/catalog/history.h"
+#include "server/weights/common/version_layout.h"
+#include "server/weights/disk/stored_manifest.h"
+#include "server/weights/transfer/parcel.h"
 #include "tests/fuzz/targets.h"
 
 namespace ferry::fuzz {

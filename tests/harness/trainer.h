@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/subprocess.h"
+#include "core/os/subprocess.h"
 #include "tests/harness/cluster.h"
 #include "tests/harness/gather_case.h"
 

@@ -2,7 +2,7 @@
 # Runs pytest on the given files, against the package that Bazel has built.
 set -euo pipefail
 
-export PYTHONPATH=$PWD/client/python:$PWD/tests/python:$PWD/tests/chaos
+export PYTHONPATH=$PWD/client/python:$PWD/tests/python/support:$PWD/tests/chaos
 export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1
 if [[ ! -e $(dirname "${FERRY_TEST_PYTHON:-}")/../complete ]]; then
   echo "the tests' Python environment is not installed; run ./dev setup" >&2

@@ -3,8 +3,8 @@
 #include <deque>
 #include <memory>
 
-#include "server/weights/catalog.h"
-#include "server/weights/inventory.h"
+#include "server/weights/catalog/catalog.h"
+#include "server/weights/store/inventory.h"
 #include "tests/simulation/oracle.h"
 
 namespace ferry::simulation {

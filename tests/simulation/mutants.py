@@ -11,32 +11,32 @@ ROOT = Path(__file__).resolve().parents[2]
 # For each fault: a file in server/weights, the code there that prevents it, and what replaces that.
 MUTANTS = {
     "a stale rank and a relaunch make one version": (
-        "runs.cc",
+        "catalog/runs.cc",
         "current_.admits_newcomers && !is_later",
         "(current_.admits_newcomers || !is_later)",
     ),
     "after a clock jump, a version is erased for its serial": (
-        "history.cc",
+        "catalog/history.cc",
         "!later->IsBeingWritten() && later->Follows(version)",
         "!later->IsBeingWritten()",
     ),
     "an older version is erased before the newer is verified": (
-        "committed_version.cc",
+        "catalog/committed_version.cc",
         "DiskOf(part) == v1::DISK_STATE_VERIFIED",
         "DiskOf(part) >= v1::DISK_STATE_UNVERIFIED",
     ),
     "SIGTERM loses the last commit": (
-        "inventory.cc",
+        "store/inventory.cc",
         "is_draining_ = has_state_dir_;",
         "",
     ),
     "a dropped version comes back": (
-        "drop_log.cc",
+        "common/drop_log.cc",
         "if (!is_new) return false;",
         "drops.clear(); if (is_new) return true;",
     ),
     "replicas do not serve": (
-        "committed_version.cc",
+        "catalog/committed_version.cc",
         "return std::ranges::any_of(replicas,",
         "return std::ranges::all_of(replicas,",
     ),

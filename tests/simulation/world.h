@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
-#include "server/weights/instant.h"
-#include "server/weights/versions.h"
+#include "server/weights/common/instant.h"
+#include "server/weights/common/versions.h"
 
 namespace ferry::simulation {
 

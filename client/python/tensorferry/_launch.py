@@ -1,4 +1,4 @@
-"""The launch that torch.distributed gives a publisher. client/cpp/launcher.h has the others."""
+"""The launch that torch.distributed gives a publisher. The C++ launcher.h has the others."""
 
 import os
 import sys

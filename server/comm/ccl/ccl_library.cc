@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "core/shared_library.h"
+#include "core/os/shared_library.h"
 #include "core/text.h"
 
 namespace ferry::server {

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/limits.h"
-#include "core/pages.h"
+#include "core/os/pages.h"
 #include "kernels/cast/cast.h"
 #include "kernels/copy/copy.h"
 #include "kernels/fp8/fp8.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "core/spin.h"
+#include "core/os/spin.h"
 
 namespace ferry::server {
 namespace {

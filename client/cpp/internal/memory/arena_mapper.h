@@ -1,0 +1,70 @@
+// Internal: maps a local daemon's arenas into this process.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "client/cpp/internal/memory/sealed_views.h"
+#include "core/os/unique_fd.h"
+#include "core/status.h"
+#include "kernels/cuda/gpu.h"
+#include "proto/clients.pb.h"
+
+namespace ferry::internal {
+
+class Handle;
+
+// A tensor's bytes in this process.
+struct Pinned {
+  std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
+  int64_t size = 0;
+  std::weak_ptr<Handle> handle;
+  cuda::Gpu* gpu = nullptr;  // Null on the host.
+};
+
+// Keeps arenas mapped for as long as the daemon pools them, so that a recycled tensor costs no page
+// faults. Safe to use from several threads.
+class ArenaMapper {
+ public:
+  // Also has the daemon watch this process.
+  static absl::StatusOr<std::unique_ptr<ArenaMapper>> Attach(const std::string& socket_path,
+                                                             const std::string& client_secret);
+
+  // The pinned bytes. The pointer keeps them mapped. Read-only ones get a copy-on-write
+  // mapping of their own each time, since not every library heeds a read-only flag.
+  absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);
+
+  // The same on a GPU. No stream may still use the bytes when the pointer is dropped.
+  absl::StatusOr<std::shared_ptr<std::byte>> MapOnGpu(const v1::PinResponse& pin, cuda::Gpu& gpu);
+
+  // Holds a tensor's pin between uses, which saves a round trip each time. The cache is here and
+  // not in the tensor, so that Close() can empty it.
+  void Retain(std::shared_ptr<const Pinned> pinned);
+  void Release(const Pinned& pinned);
+
+  // The retained tensor that has the byte at this address, or null.
+  std::shared_ptr<const Pinned> Find(uintptr_t address);
+
+  // Unmaps what no one is viewing.
+  void Close();
+
+ private:
+  explicit ArenaMapper(UniqueFd socket) : socket_(std::move(socket)) {}
+
+  absl::StatusOr<UniqueFd> RequestArena(uint64_t arena_id);
+  void ForgetDropped(const v1::PinResponse& pin);
+  absl::StatusOr<std::shared_ptr<std::byte>> MapRange(uint64_t arena_id, int64_t offset,
+                                                      int64_t size, int flags);
+
+  std::mutex mutex_;
+  UniqueFd socket_;
+  std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
+  SealedViews sealed_views_;
+  std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_;
+  std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
+};
+
+}  // namespace ferry::internal

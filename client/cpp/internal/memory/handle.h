@@ -1,0 +1,54 @@
+// Internal: what all copies and views of one Tensor share.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "client/cpp/internal/rpc/connection.h"
+#include "proto/types.pb.h"
+
+namespace ferry::internal {
+
+// Frees the daemon's tensor when destroyed. Safe to use from several threads.
+class Handle : public std::enable_shared_from_this<Handle> {
+ public:
+  Handle(std::shared_ptr<Connection> connection, v1::TensorInfo info)
+      : connection_(std::move(connection)), id_(info.id()), info_(std::move(info)) {}
+  ~Handle();
+
+  Connection& connection() const { return *connection_; }
+  uint64_t id() const { return id_; }
+  v1::TensorInfo info();
+
+  // Requires a local daemon. Bytes on a GPU that the program views stay until its work on them has
+  // ended. Of those that only the library uses, it must know that itself.
+  enum class User { kProgram, kLibrary };
+  absl::StatusOr<Pinned> Pin(User user);
+
+  // For a read-only tensor that has many views: all that are mapped at one time share a mapping.
+  void ShareMappings();
+
+  // Null unless its bytes have been pinned, and may be written.
+  std::shared_ptr<const Pinned> retained_pin();
+
+  // After a move, which may have given the tensor other storage.
+  void Update(v1::TensorInfo info);
+
+  absl::Status Free();
+
+ private:
+  void Unpin();
+
+  const std::shared_ptr<Connection> connection_;
+  const uint64_t id_;
+
+  std::mutex mutex_;  // Never held while waiting for the daemon.
+  v1::TensorInfo info_;
+  std::weak_ptr<const Pinned> pinned_;
+  int64_t detach_count_ = 0;  // How often the handle has lost its storage.
+  bool freed_ = false;
+  std::optional<std::weak_ptr<std::byte>> shared_mapping_;
+};
+
+}  // namespace ferry::internal

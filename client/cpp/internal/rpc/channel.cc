@@ -1,0 +1,182 @@
+#include "client/cpp/internal/rpc/channel.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "core/address.h"
+#include "core/limits.h"
+#include "core/os/secret.h"
+#include "core/text.h"
+#include "grpcpp/create_channel.h"
+#include "proto/clients.grpc.pb.h"
+#include "proto/node.grpc.pb.h"
+#include "proto/planner.grpc.pb.h"
+
+namespace ferry::internal {
+namespace {
+
+grpc::ChannelArguments ChannelArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A shared connection would pass one client's failure, and its back-off, on to the next.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kSilenceLimit.count() / 3);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kSilenceLimit.count() * 2 / 3);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return arguments;
+}
+
+absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address) {
+  // A server that is shutting down cancels the calls that it has not taken.
+  if (status.error_code() == grpc::StatusCode::UNAVAILABLE ||
+      status.error_code() == grpc::StatusCode::CANCELLED) {
+    return absl::UnavailableError(absl::StrFormat(
+        "no daemon answers at %s (%s); check that ferryd runs there%s", Quote(address),
+        status.error_message(),
+        address.starts_with("unix:")
+            ? ""
+            : ", and that both have TLS or neither, and trust each other's certificates"));
+  }
+  if (status.error_code() == grpc::StatusCode::PERMISSION_DENIED) {
+    return absl::PermissionDeniedError(
+        absl::StrFormat("the daemon at %s needs the token that is in its --token_file; name a copy "
+                        "in FERRY_TOKEN_FILE",
+                        Quote(address)));
+  }
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+void AddToken(grpc::ClientContext& context, const std::string& token) {
+  if (!token.empty()) context.AddMetadata(kTokenKey, kTokenPrefix + token);
+}
+
+class GrpcCallStream : public CallStream {
+ public:
+  GrpcCallStream(const std::shared_ptr<grpc::Channel>& channel, const std::string& token,
+                 const std::string& client_secret)
+      : stub_(channel) {
+    AddToken(context_, token);
+    context_.AddMetadata(kClientKey, client_secret);
+    stream_ = stub_.Submit(&context_);
+  }
+
+  bool Write(const v1::SubmitRequest& request) override { return stream_->Write(request); }
+  void ReadAll(Deliver deliver) override {
+    for (v1::SubmitResponse response; stream_->Read(&response);) deliver(response);
+  }
+  void CloseWrites() override { stream_->WritesDone(); }
+  void Cancel() override { context_.TryCancel(); }
+
+  std::string Finish() override { return stream_->Finish().error_message(); }
+
+ private:
+  v1::Clients::Stub stub_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::SubmitRequest, v1::SubmitResponse>> stream_;
+};
+
+}  // namespace
+
+absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token,
+                                      const TlsFiles& tls, Interrupter interrupter) {
+  // A fork has none of gRPC's threads, and shares its poller, so it would take the parent's events.
+  static const pid_t first_user = getpid();
+  if (getpid() != first_user) {
+    return InvalidArgument(
+        "this process is a fork of process %d, which had connected already, and so it cannot; "
+        "start it with exec or spawn, or fork before connecting",
+        first_user);
+  }
+  if (!token.empty()) FERRY_RETURN_IF_ERROR(CheckToken(token));
+  Channel channel;
+  channel.address_ = address;
+  channel.token_ = token;
+  channel.interrupter_ = std::move(interrupter);
+  std::string target;
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
+    FERRY_RETURN_IF_ERROR(CheckSocketPath(path));
+    channel.socket_path_ = std::string(path);
+    target = GrpcTargetOfSocket(path);
+  } else if (const absl::StatusOr<HostPort> host_port = HostPort::Parse(address); host_port.ok()) {
+    target = "dns:///" + host_port->ToString();
+    FERRY_ASSIGN_OR_RETURN(const TlsKeys keys, TlsKeys::Read(tls));
+    if (!tls.empty()) credentials = grpc::SslCredentials({keys.ca, keys.key, keys.cert});
+  } else {
+    return InvalidArgument("%s is not an address; write unix:PATH or HOST:PORT", Quote(address));
+  }
+  channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
+  return channel;
+}
+
+template <typename Stub, typename Response, typename Start, typename Request>
+absl::StatusOr<Response> Channel::Unary(Start start, const Request& request) const {
+  grpc::ClientContext context;
+  AddToken(context, token_);
+  context.set_deadline(std::chrono::system_clock::now() + kSilenceLimit);
+  Response response;
+  grpc::Status status;
+  grpc::CompletionQueue queue;
+  Stub stub(channel_);
+  const auto call = (stub.*start)(&context, request, &queue);
+  call->Finish(&response, &status, &status);
+
+  absl::Status interruption;
+  void* tag = nullptr;
+  bool ok = false;
+  const auto period = absl::ToChronoMilliseconds(Interrupter::kPeriod);
+  while (queue.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + period) ==
+         grpc::CompletionQueue::TIMEOUT) {
+    interruption.Update(interrupter_.Check());
+    if (!interruption.ok()) context.TryCancel();
+  }
+  FERRY_RETURN_IF_ERROR(interruption);
+  FERRY_RETURN_IF_ERROR(FromGrpcStatus(status, address_));
+  return response;
+}
+
+absl::StatusOr<v1::PlanReshapeResponse> Channel::PlanReshape(
+    const v1::ReshapeRequest& request) const {
+  return Unary<v1::Planner::Stub, v1::PlanReshapeResponse>(&v1::Planner::Stub::AsyncPlanReshape,
+                                                           request);
+}
+
+absl::StatusOr<v1::PlanTransferResponse> Channel::PlanTransfer(
+    const v1::PlanTransferRequest& request) const {
+  return Unary<v1::Planner::Stub, v1::PlanTransferResponse>(&v1::Planner::Stub::AsyncPlanTransfer,
+                                                            request);
+}
+
+absl::StatusOr<v1::CanReshapeResponse> Channel::CanReshape(
+    const v1::ReshapeRequest& request) const {
+  return Unary<v1::Planner::Stub, v1::CanReshapeResponse>(&v1::Planner::Stub::AsyncCanReshape,
+                                                          request);
+}
+
+absl::StatusOr<v1::NodeStatus> Channel::GetStatus(const v1::GetStatusRequest& request) const {
+  return Unary<v1::Node::Stub, v1::NodeStatus>(&v1::Node::Stub::AsyncGetStatus, request);
+}
+
+absl::StatusOr<v1::Trace> Channel::GetTrace(const v1::GetTraceRequest& request) const {
+  return Unary<v1::Node::Stub, v1::Trace>(&v1::Node::Stub::AsyncGetTrace, request);
+}
+
+absl::StatusOr<v1::Diagnosis> Channel::Diagnose() const {
+  return Unary<v1::Node::Stub, v1::Diagnosis>(&v1::Node::Stub::AsyncDiagnose,
+                                              v1::DiagnoseRequest());
+}
+
+absl::StatusOr<v1::ConnectResponse> Channel::Connect(const v1::ConnectRequest& request) const {
+  return Unary<v1::Clients::Stub, v1::ConnectResponse>(&v1::Clients::Stub::AsyncConnect, request);
+}
+
+std::unique_ptr<CallStream> Channel::Submit(const std::string& client_secret) const {
+  return std::make_unique<GrpcCallStream>(channel_, token_, client_secret);
+}
+
+}  // namespace ferry::internal

@@ -1,0 +1,37 @@
+// Internal: the arrays that a client's unfinished ops are still to write.
+#pragma once
+
+#include <future>
+#include <list>
+#include <mutex>
+
+#include "client/cpp/internal/rpc/interrupter.h"
+#include "core/array.h"
+
+namespace ferry::internal {
+
+// The daemon orders the ops on its tensors, but it cannot see a staged output being copied back.
+// Safe to use from several threads.
+class Claims {
+ private:
+  struct Claim {
+    Array array;
+    Extent extent;
+    std::shared_future<void> released;
+  };
+
+ public:
+  using Id = std::list<Claim>::iterator;
+
+  Id Add(const Array& array, std::shared_future<void> released);
+  void Remove(Id id);
+
+  // Waits for those that share a byte with `array`.
+  absl::Status Await(const Array& array, const Interrupter& interrupter, absl::Duration timeout);
+
+ private:
+  std::mutex mutex_;
+  std::list<Claim> claims_;
+};
+
+}  // namespace ferry::internal

@@ -1,0 +1,62 @@
+// Internal: the part of an op's Staging that is on one device.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "client/cpp/internal/staging/stager.h"
+
+namespace ferry::internal {
+
+enum class Use { kRead, kWrite, kReadAndWrite };
+
+// Its arrays share one buffer in the daemon. On a GPU it also orders the op with the caller's
+// stream, even if it has no array.
+class StagingArea {
+ public:
+  struct Staged {
+    Array array;
+    Use use;
+    v1::TensorRef* ref;
+    int64_t offset = 0;  // In the buffer.
+    std::optional<Tensor> slot;
+  };
+
+  // `gpu` is null for the host. The stager must outlive this.
+  StagingArea(Stager& stager, cuda::Gpu* gpu) : stager_(stager), gpu_(gpu) {}
+  StagingArea(const StagingArea&) = delete;
+  ~StagingArea();
+
+  std::vector<Staged>& staged() { return staged_; }
+  const std::shared_ptr<Lane>& lane() const { return lane_; }
+
+  // Gives each array its slot.
+  absl::Status Allocate();
+
+  // On a GPU, the copies go in the caller's stream, and `task` is to wait for them.
+  absl::Status CopyIn(v1::TaskOptions& task);
+
+  // Once the daemon has recorded the lane's `done`: queues the copies back behind that.
+  absl::Status CopyBackWhenDone();
+
+  // Once the op has succeeded. When it returns, the outputs are in their arrays.
+  absl::Status Finish();
+
+ private:
+  absl::Status QueueCopiesBack();
+  void StopWaitingForTheDaemon();
+
+  Stager& stager_;
+  cuda::Gpu* const gpu_;
+  std::vector<Staged> staged_;
+  std::optional<Stager::Buffer> buffer_;
+  std::shared_ptr<Lane> lane_;  // Until the GPU is known to have done our copies.
+  bool copying_back_ = false;
+};
+
+// Copy between a host array and a tensor of as many bytes, after earlier ops on the tensor.
+absl::Status Upload(const Array& array, const Tensor& tensor);
+absl::Status Download(const Tensor& tensor, const Array& array);
+
+}  // namespace ferry::internal

@@ -1,0 +1,304 @@
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cpp/internal/memory/handle.h"
+#include "client/cpp/internal/weights/conveyor.h"
+#include "client/cpp/internal/weights/weight_sync.h"
+#include "client/cpp/internal/weights/wish.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace ferry::internal {
+namespace {
+
+constexpr absl::Duration kTransferTimeout = absl::Seconds(600);
+
+// Between two agreements of a group that waits for a version, in which it would miss a lost rank.
+constexpr absl::Duration kWaitingSpell = absl::Milliseconds(500);
+
+// For a rank that comes late, beyond the fetch's timeout. Past that the group ends, and a short
+// timeout is meant for the version.
+constexpr absl::Duration kArrivalGrace = absl::Seconds(5);
+
+// How a step has gone on one rank of a group.
+struct Report {
+  int64_t code = 0;
+  uint64_t serial = 0;
+  uint64_t id = 0;
+  bool has_lost_bytes = false;
+  std::array<char, 487> message = {};
+};
+
+// How it has gone on all. Only the text of `status` differs between the ranks.
+struct Agreement {
+  absl::Status status;
+  bool is_unavailable = false;  // Wherever it failed.
+  Report newest;                // With an id of 0 if some rank has no version yet.
+};
+
+Agreement Agree(const Group& group, const absl::StatusOr<v1::VersionInfo>& outcome,
+                std::optional<absl::Duration> timeout) {
+  Report own = {outcome.status().raw_code()};
+  if (outcome.ok())
+    own = {0, outcome->serial(), outcome->id(), !outcome->unavailable_reason().empty()};
+  outcome.status().message().copy(own.message.data(), own.message.size() - 1);
+  std::vector<Report> all(group.size());
+  const auto as_array = [](Report* reports, int64_t count) {
+    return Array{.data = reports, .shape = {count * int64_t{sizeof(Report)}}};
+  };
+  const absl::Status gathered =
+      group.AllGather(as_array(all.data(), group.size()), as_array(&own, 1), {.timeout = timeout})
+          .status();
+  if (!gathered.ok()) return {gathered};
+  const auto failed = std::ranges::find_if(all, &Report::code);
+  if (failed == all.end()) {
+    if (std::ranges::count(all, 0, &Report::id) > 0) return {};
+    return {.newest = std::ranges::max(all, {}, &Report::serial)};
+  }
+  const bool is_unavailable = std::ranges::all_of(all, [](const Report& report) {
+    return report.code == 0 || report.code == static_cast<int>(absl::StatusCode::kUnavailable);
+  });
+  if (!outcome.ok()) return {outcome.status(), is_unavailable};
+  const auto rank = static_cast<int>(failed - all.begin());
+  failed->message.back() = '\0';
+  return {WithRanksAtFault({static_cast<absl::StatusCode>(failed->code),
+                            absl::StrCat("rank ", rank, ": ",
+                                         Printable(failed->message.data(), sizeof(Report)))},
+                           {rank}),
+          is_unavailable};
+}
+
+}  // namespace
+
+// One call of Fetch(). All that can fail comes before Finish().
+class WeightSync::Fetching {
+ public:
+  Fetching(WeightSync& sync, const std::string& model, const FetchOptions& options)
+      : sync_(sync), connection_(*sync.stager_->connection()), model_(model), options_(options) {}
+
+  absl::Status Prepare() {
+    if (!options_.refusal.empty()) return absl::InvalidArgumentError(options_.refusal);
+    FERRY_RETURN_IF_ERROR(CheckName("model name", model_));
+    FERRY_ASSIGN_OR_RETURN(const int rank, CheckFetchOptions(options_));
+    request_.set_model(model_);
+    v1::VersionSelector& selector = *request_.mutable_selector();
+    if (options_.version) selector.set_version(*options_.version);
+    if (options_.newer_than) selector.set_newer_than(*options_.newer_than);
+    *selector.mutable_wait() = ToProto(options_.timeout);
+    const std::vector<int> ties = options_.into ? FindTies(*options_.into) : std::vector<int>();
+    FERRY_ASSIGN_OR_RETURN(wish_, sync_.wishes_.Get(model_, Wish::KeyOf(options_, ties, rank), [&] {
+      return Wish::Of(options_, ties, rank);
+    }));
+    return absl::OkStatus();
+  }
+
+  v1::Call Call() const {
+    v1::Call call;
+    *call.mutable_fetch() = request_;
+    *call.mutable_fetch()->mutable_want() = wish_->want;
+    return call;
+  }
+
+  // All the group's ranks bring the same version, or all fail.
+  absl::Status BringTogether(const Client& client, const absl::Status& prepared) {
+    const Group& group = *options_.group;
+    std::optional<absl::Duration> arrival;
+    if (options_.timeout > absl::ZeroDuration()) arrival = options_.timeout + kArrivalGrace;
+    FERRY_RETURN_IF_ERROR(
+        Agree(group, prepared.ok() ? absl::StatusOr<v1::VersionInfo>(v1::VersionInfo()) : prepared,
+              arrival)
+            .status);
+    for (bool whole = false;; whole = true) {
+      Agreement chosen;
+      while (chosen.status.ok() && chosen.newest.id == 0) chosen = AgreeOn(FindForASpell(whole));
+      FERRY_RETURN_IF_ERROR(chosen.status);
+      const Agreement brought = BringItOrAnother(client, chosen.newest);
+      // A group that waits for a version goes on waiting if the one that is there has lost bytes.
+      if (!brought.is_unavailable || !chosen.newest.has_lost_bytes || !options_.newer_than) {
+        return brought.status;
+      }
+    }
+  }
+
+  // With an id of 0, the daemon chooses.
+  absl::StatusOr<v1::VersionInfo> Bring(const Client& client, uint64_t id) {
+    v1::Call call = Call();
+    call.mutable_fetch()->mutable_selector()->set_id(id);
+    if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
+    *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
+    conveyor_.reset();
+    fetched_.bytes_.reset();
+    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
+    const v1::FetchResponse& response = result.fetch();
+    const Tensor bytes(sync_.stager_->connection(), response.tensor());
+    bytes.handle_->ShareMappings();
+    fetched_.info_ = response.version();
+    fetched_.bytes_received_ += response.received_bytes();
+    fetched_.bytes_ = bytes;
+    FERRY_ASSIGN_OR_RETURN(fetched_.contents_,
+                           sync_.contents_.Get(model_, response.packed_layout(), [&] {
+                             return Contents::Parse(response.packed_layout(), bytes.nbytes());
+                           }));
+    FERRY_RETURN_IF_ERROR(options_.into ? Aim(client) : MoveToDevice(client));
+    return fetched_.info_;
+  }
+
+  absl::StatusOr<Fetched> Finish() && {
+    if (conveyor_) {
+      FERRY_RETURN_IF_ERROR(conveyor_->Run());
+      fetched_.bytes_.reset();
+    }
+    return std::move(fetched_);
+  }
+
+ private:
+  absl::Duration Left() const { return std::max(deadline_ - absl::Now(), absl::ZeroDuration()); }
+
+  // A rank waits for the others for as long as their own calls may take.
+  Agreement AgreeOn(const absl::StatusOr<v1::VersionInfo>& outcome) const {
+    return Agree(*options_.group, outcome, Left() + kTransferTimeout + kArrivalGrace);
+  }
+
+  absl::StatusOr<v1::VersionInfo> Find(absl::Duration wait, bool whole = false,
+                                       uint64_t older_than = 0) const {
+    v1::Call call;
+    v1::FindVersionRequest& request = *call.mutable_find_version();
+    request.set_model(model_);
+    *request.mutable_selector() = request_.selector();
+    *request.mutable_selector()->mutable_wait() = ToProto(wait);
+    request.mutable_selector()->set_whole(whole);
+    request.mutable_selector()->set_older_than(older_than);
+    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
+    return result.find_version().version();
+  }
+
+  // The version is empty if there is none yet, and still time.
+  absl::StatusOr<v1::VersionInfo> FindForASpell(bool whole) const {
+    const absl::Duration left = Left();
+    if (!options_.newer_than || left <= kWaitingSpell) return Find(left, whole);
+    absl::StatusOr<v1::VersionInfo> found = Find(kWaitingSpell, whole);
+    const bool may_come =
+        absl::IsDeadlineExceeded(found.status()) || absl::IsUnavailable(found.status());
+    return may_come ? v1::VersionInfo() : found;
+  }
+
+  // If some rank cannot have a version, all go on to the one that has replaced it, or else to the
+  // one before it.
+  Agreement BringItOrAnother(const Client& client, Report version) {
+    const Agreement first = AgreeOn(Bring(client, version.id));
+    std::set<uint64_t> tried;
+    uint64_t oldest = version.serial;
+    for (Agreement brought = first; !brought.status.ok();
+         brought = AgreeOn(Bring(client, version.id))) {
+      if (!brought.is_unavailable) return version.serial > oldest ? brought : first;
+      tried.insert(version.id);
+      oldest = std::min(oldest, version.serial);
+      Agreement next = AgreeOn(Find(absl::ZeroDuration()));
+      if (!next.status.ok() || tried.contains(next.newest.id)) {
+        next = AgreeOn(Find(absl::ZeroDuration(), /*whole=*/false, oldest));
+      }
+      if (!next.status.ok()) return first;
+      version = next.newest;
+    }
+    return {};
+  }
+
+  absl::Status MoveToDevice(const Client& client) {
+    if (options_.device == "cpu") return absl::OkStatus();
+    FERRY_ASSIGN_OR_RETURN(const Tensor moved, client.Empty(fetched_.bytes_->shape(), DType::kUInt8,
+                                                            {options_.device}));
+    FERRY_RETURN_IF_ERROR(client.Copy(*fetched_.bytes_, moved));
+    fetched_.bytes_ = moved;
+    return absl::OkStatus();
+  }
+
+  absl::Status Aim(const Client& client) {
+    conveyor_.emplace(client, *sync_.stager_, Conveyor::Direction::kOut);
+    const Contents& contents = *fetched_.contents_;
+    for (const auto& [entry, name, first_tied, is_optional] : wish_->writes) {
+      const auto found = contents.index_of_name.find(name);
+      if (found == contents.index_of_name.end()) {
+        if (is_optional) continue;
+        return UnexpectedContentsError();
+      }
+      const Weight& weight = (*options_.into)[entry];
+      const TensorSpec& buffer = contents.buffers[found->second];
+      const int64_t offset = contents.offsets[found->second];
+      if (buffer.dtype != DTypeOf(weight.tensor) ||
+          ElementCount(buffer.shape) != CountOf(weight.tensor)) {
+        return UnexpectedContentsError();
+      }
+      if (first_tied) {
+        const int first = contents.index_of_name.at(wish_->writes[*first_tied].buffer);
+        FERRY_RETURN_IF_ERROR(CheckEqual(first, found->second));
+      } else if (absl::Status added = conveyor_->Add(weight.tensor, offset, buffer.dtype);
+                 !added.ok()) {
+        return Annotate(added, Quote(weight.name));
+      }
+    }
+    return conveyor_->Open(*fetched_.bytes_);
+  }
+
+  // Of two buffers that `into` ties, and that the version may not.
+  absl::Status CheckEqual(int first, int second) const {
+    const Contents& contents = *fetched_.contents_;
+    const int64_t size = contents.buffers[first].bytes();
+    const std::array offsets = {contents.offsets[first], contents.offsets[second]};
+    std::array<std::string, 2> parts;
+    for (int64_t done = 0; offsets[0] != offsets[1] && done < size; done += std::ssize(parts[0])) {
+      for (size_t i = 0; i < parts.size(); ++i) {
+        parts[i].resize(std::min(size - done, 16 * kMiB));
+        FERRY_ASSIGN_OR_RETURN(const Tensor part,
+                               fetched_.bytes_->View(offsets[i] + done, {std::ssize(parts[i])}));
+        FERRY_RETURN_IF_ERROR(part.Read(parts[i].data(), std::ssize(parts[i])));
+      }
+      if (parts[0] == parts[1]) continue;
+      return InvalidArgument(
+          "%s and %s share their memory here, and differ in version %d; untie them",
+          Quote(contents.buffers[first].name), Quote(contents.buffers[second].name),
+          fetched_.info_.version());
+    }
+    return absl::OkStatus();
+  }
+
+  static absl::Status UnexpectedContentsError() {
+    return absl::DataLossError("the daemon's copy does not have the tensors that were asked for");
+  }
+
+  WeightSync& sync_;
+  Connection& connection_;
+  const std::string& model_;
+  const FetchOptions& options_;
+  const absl::Time deadline_ = absl::Now() + options_.timeout;
+  v1::FetchRequest request_;
+  std::shared_ptr<const Wish> wish_;
+  Fetched fetched_;
+  std::optional<Conveyor> conveyor_;
+};
+
+absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::string& model,
+                                          const FetchOptions& options) {
+  Fetching fetching(*this, model, options);
+  const absl::Status prepared = fetching.Prepare();
+  if (options.group) {
+    FERRY_RETURN_IF_ERROR(fetching.BringTogether(client, prepared));
+  } else {
+    FERRY_RETURN_IF_ERROR(prepared);
+    FERRY_RETURN_IF_ERROR(fetching.Bring(client, 0).status());
+  }
+  return std::move(fetching).Finish();
+}
+
+absl::StatusOr<Task> WeightSync::Prefetch(const std::string& model, const FetchOptions& options) {
+  Fetching fetching(*this, model, options);
+  FERRY_RETURN_IF_ERROR(fetching.Prepare());
+  v1::Call call = fetching.Call();
+  call.mutable_fetch()->set_prefetch(true);
+  return StartTask(std::move(call));
+}
+
+}  // namespace ferry::internal

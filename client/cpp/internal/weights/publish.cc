@@ -1,0 +1,129 @@
+#include <atomic>
+
+#include "client/cpp/internal/staging/staging.h"
+#include "client/cpp/internal/weights/conveyor.h"
+#include "client/cpp/internal/weights/launcher.h"
+#include "client/cpp/internal/weights/own_process.h"
+#include "client/cpp/internal/weights/weight_sync.h"
+#include "core/text.h"
+#include "core/wire.h"
+
+namespace ferry::internal {
+namespace {
+
+// Has no name if `run` is given, or if a lone rank is its own run.
+absl::StatusOr<LaunchId> FindLaunch(const PublishOptions& options) {
+  if (!options.run.empty()) return LaunchId();
+  const LaunchId launch = options.launch ? *options.launch : OwnLaunch(options.size);
+  FERRY_RETURN_IF_ERROR(CheckName("launch", launch.name));
+  if (!launch.name.empty() || options.size <= 1) return launch;
+  return InvalidArgument(
+      "the size is %d, and nothing says which job these ranks belong to, so two jobs' shards could "
+      "mix; give run= a name that is the same on all ranks and new for each launch, or initialize "
+      "torch.distributed, or start each rank with torchrun, srun or Open MPI's mpirun",
+      options.size);
+}
+
+absl::Status CheckOptions(const std::string& model, const PublishOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckName("model name", model));
+  FERRY_RETURN_IF_ERROR(CheckName("run", options.run));
+  FERRY_RETURN_IF_ERROR(CheckName("device", options.device));
+  if (options.keep < (options.guest ? 0 : 1)) {
+    return InvalidArgument("keep is %d; give 1 or more", options.keep);
+  }
+  if (std::ssize(options.metadata) > kMaxMetadataBytes || !IsUtf8(options.metadata)) {
+    return InvalidArgument("the metadata has %d bytes; give up to %s of UTF-8 text",
+                           options.metadata.size(), FormatSize(kMaxMetadataBytes));
+  }
+  return CheckPackingOptions(options);
+}
+
+// What tells one attempt of a launch from the next; see server/weights/catalog/runs.h.
+absl::Status DescribeProcess(v1::PublishRequest& request) {
+  // The agent counts only at the first publish, which gives the process its place in an attempt.
+  static std::atomic<bool> has_published = false;
+  if (const std::optional<TorchrunWorker> worker = OwnTorchrunWorker()) {
+    if (!has_published && worker->HasLostItsAgent()) {
+      return MismatchError(
+          "the torchrun agent that started this process has ended, and a later launch may have the "
+          "same name; stop this process, or give run= a name that is new for each launch",
+          {request.rank()});
+    }
+    has_published = true;
+    *request.mutable_worker_age() = ToProto(worker->age);
+  }
+  if (const std::optional<Process> process = OwnProcess()) {
+    request.set_process_id(process->id);
+    *request.mutable_process_age() = ToProto(process->age);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Call> PublishCall(const std::string& model, const PublishOptions& options,
+                                     const LaunchId& launch) {
+  v1::Call call;
+  v1::PublishRequest& request = *call.mutable_publish();
+  request.set_model(model);
+  request.set_version(options.version);
+  request.set_rank(options.rank);
+  request.set_rank_count(options.size);
+  request.set_run(options.run);
+  request.set_launch(launch.name);
+  if (launch.is_reused) FERRY_RETURN_IF_ERROR(DescribeProcess(request));
+  request.set_guest(options.guest);
+  request.set_keep(options.keep);
+  request.set_metadata(options.metadata);
+  *request.mutable_commit_timeout() = ToProto(options.timeout);
+  return call;
+}
+
+}  // namespace
+
+absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string& model,
+                                         const StateDict& state, const PublishOptions& options) {
+  FERRY_RETURN_IF_ERROR(CheckOptions(model, options));
+  FERRY_ASSIGN_OR_RETURN(const LaunchId launch, FindLaunch(options));
+  Connection& connection = *stager_->connection();
+  FERRY_RETURN_IF_ERROR(connection.CheckProcess());
+  FERRY_RETURN_IF_ERROR(connection.late_errors().Take());
+  FERRY_RETURN_IF_ERROR(connection.publishes().CheckBeforePublish(model, options.version));
+  const std::vector<int> ties = FindTies(state);
+  FERRY_ASSIGN_OR_RETURN(const auto packing,
+                         packings_.Get(model, Packing::KeyOf(state, ties, options),
+                                       [&] { return Packing::Of(state, ties, options); }));
+  Conveyor conveyor(client, *stager_, Conveyor::Direction::kIn);
+  for (const auto [entry, offset, dtype] : packing->slots) {
+    if (absl::Status added = conveyor.Add(state[entry].tensor, offset, dtype); !added.ok()) {
+      return Annotate(added, Quote(state[entry].name));
+    }
+  }
+
+  v1::Call call;
+  v1::ReserveShardRequest& reserve = *call.mutable_reserve_shard();
+  reserve.set_model(model);
+  reserve.set_rank(options.rank);
+  reserve.set_size_bytes(packing->size_bytes);
+  reserve.set_keep(options.keep);
+  FERRY_ASSIGN_OR_RETURN(*reserve.mutable_device(), connection.gpus().DaemonName(options.device));
+  FERRY_ASSIGN_OR_RETURN(const v1::Result reserved, connection.Call(std::move(call)));
+  const Tensor shard(stager_->connection(), reserved.reserve_shard().tensor());
+  FERRY_RETURN_IF_ERROR(conveyor.Open(shard));
+  FERRY_RETURN_IF_ERROR(conveyor.Run());
+
+  FERRY_ASSIGN_OR_RETURN(call, PublishCall(model, options, launch));
+  call.mutable_publish()->set_packed_layout(packing->packed_layout);
+  v1::TensorRef ref;
+  Staging staging(stager_);  // Orders it behind the copies in the caller's stream.
+  staging.Add(shard, Use::kRead, ref);
+  FERRY_RETURN_IF_ERROR(staging.Commit(*call.mutable_publish()->mutable_task()));
+  call.mutable_publish()->set_tensor_id(ref.id());
+  FERRY_ASSIGN_OR_RETURN(const v1::Result published, connection.Call(std::move(call)));
+  FERRY_RETURN_IF_ERROR(staging.Finish());
+
+  v1::Call wait;
+  wait.mutable_wait_task()->set_task_id(published.publish().commit_task_id());
+  return StartTask(std::move(wait),
+                   connection.publishes().Add(model, options.version, options.rank, options.size));
+}
+
+}  // namespace ferry::internal

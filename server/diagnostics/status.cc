@@ -1,0 +1,118 @@
+#include "server/diagnostics/status.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <ctime>
+#include <fstream>
+
+#include "core/text.h"
+#include "core/version.h"
+#include "core/wire.h"
+#include "server/runtime/waiting.h"
+#include "server/weights/weights.h"
+
+namespace ferry::server {
+namespace {
+
+void DescribeProcess(v1::NodeStatus& status) {
+  int64_t total_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> total_pages >> resident_pages;
+  status.set_resident_bytes(resident_pages * sysconf(_SC_PAGESIZE));
+
+  timespec cpu_time = {};
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu_time);
+  *status.mutable_cpu_time() = ToProto(absl::DurationFromTimespec(cpu_time));
+}
+
+void DescribeGpu(const cuda::Gpu& gpu, v1::NodeStatus::Gpu& status) {
+  status.set_device(gpu.info().device);
+  status.set_uuid(gpu.info().uuid);
+  status.set_model(Printable(gpu.info().model, 256));
+  status.set_failure(ToProto(gpu.failure()).message());
+}
+
+void AddCluster(Node& node, const absl::StatusOr<v1::PeerResponse>& listed,
+                v1::NodeStatus& status) {
+  if (!listed.ok()) return status.set_coordinator_error(ToProto(listed.status()).message());
+  if (std::ranges::count(listed->members(), status.member_id(), &v1::Member::id) == 0) {
+    const absl::Status outcome = node.cluster.join_outcome();
+    return status.set_coordinator_error(
+        "this daemon has not been admitted" +
+        (outcome.ok() ? " again" : ": " + ToProto(outcome).message()));
+  }
+  *status.mutable_members() = listed->members();
+  *status.mutable_lost_members() = listed->lost_members();
+  *status.mutable_models() = listed->models();
+  node.weights.catalog().Describe(*status.mutable_models());  // If it is the coordinator.
+  MeasureLag(status.models(), *status.mutable_weights());
+}
+
+}  // namespace
+
+v1::NodeStatus DescribeNode(Node& node) {
+  v1::NodeStatus status;
+  status.set_name(node.cluster.self().name());
+  status.set_member_id(node.cluster.self().id());
+  status.set_version(kVersion);
+  status.set_thread_count(node.threads.thread_count());
+  *status.mutable_weights() = node.weights.Describe();
+  for (const std::shared_ptr<Client>& client : node.clients.All()) {
+    for (auto& fetched : *status.mutable_weights()->mutable_fetched()) {
+      const bool is_its_own = fetched.namespace_() == client->options().name_space;
+      if (is_its_own && client->HasFetched(fetched.model())) fetched.set_has_reader(true);
+    }
+    status.set_client_count(status.client_count() + 1);
+    status.set_tensor_count(status.tensor_count() + client->tensors().size());
+    status.set_open_task_count(status.open_task_count() + client->tasks().open_task_count());
+  }
+  for (const MemoryManager::Usage& usage : node.memory.usage()) {
+    v1::NodeStatus::Memory& memory = *status.add_memory();
+    memory.set_device(usage.device.ToString());
+    memory.set_limit_bytes(usage.limit_bytes);
+    memory.set_used_bytes(usage.used_bytes);
+    memory.set_reserved_bytes(usage.reserved_bytes);
+  }
+  node.groups.Describe(status);
+  node.op_log.Describe(status);
+  for (const CudaDevice* device : node.gpus.opened())
+    DescribeGpu(device->gpu(), *status.add_gpus());
+  status.set_directory_entry_count(node.cluster.directory_size() + node.weights.catalog().size());
+  DescribeProcess(status);
+  status.set_is_draining(node.is_draining);
+  status.set_metrics_address(node.setup.metrics_address);
+  return status;
+}
+
+void GetStatus(Node& node, Reply<v1::NodeStatus> reply) {
+  v1::PeerRequest request;
+  request.mutable_list_members();
+  node.cluster.AskCoordinator(std::move(request), kStatusPatience,
+                              [&node, status = DescribeNode(node), reply = std::move(reply)](
+                                  const absl::StatusOr<v1::PeerResponse>& response) mutable {
+                                AddCluster(node, response, status);
+                                reply(std::move(status));
+                              });
+}
+
+v1::NodeStatus AwaitStatus(Node& node) {
+  const Outcome<absl::StatusOr<v1::NodeStatus>> status;
+  GetStatus(node, status.Setter());
+  return *status.Await({});
+}
+
+void MeasureLag(const google::protobuf::RepeatedPtrField<v1::ModelStatus>& newest,
+                v1::NodeStatus::Weights& weights) {
+  for (v1::NodeStatus::Weights::Fetched& fetched : *weights.mutable_fetched()) {
+    const auto model = std::ranges::find_if(newest, [&](const v1::ModelStatus& one) {
+      return one.name() == fetched.model() && one.namespace_() == fetched.namespace_();
+    });
+    if (model == newest.end() || model->serial() <= fetched.serial()) continue;
+    int64_t lag = 0;  // The numbers are any that a trainer likes.
+    if (__builtin_sub_overflow(model->version(), fetched.version(), &lag)) lag = 0;
+    fetched.set_lag(std::max<int64_t>(lag, 1));
+  }
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,26 @@
+// What one daemon finds out by asking the others. Each function blocks.
+#pragma once
+
+#include <vector>
+
+#include "server/node.h"
+
+namespace ferry::server {
+
+// Those that `status` lists. Or with no coordinator: this one, and those in its groups.
+std::vector<v1::Member> KnownMembers(Node& node, const v1::NodeStatus& status);
+
+// This daemon's answer to an Inspect().
+absl::StatusOr<v1::PeerResponse> InspectSelf(Node& node, const v1::PeerRequest::Inspect& request);
+
+// Asks all at once.
+std::vector<absl::StatusOr<v1::PeerResponse>> Inspect(Node& node,
+                                                      absl::Span<const v1::Member> members,
+                                                      v1::PeerRequest::Inspect::Part part);
+
+// With NodeStatus.cluster.
+v1::NodeStatus SurveyCluster(Node& node);
+
+absl::StatusOr<v1::Trace> GetTrace(Node& node, uint64_t member_id);
+
+}  // namespace ferry::server

@@ -1,0 +1,457 @@
+#include "server/weights/catalog/catalog.h"
+
+#include "core/limits.h"
+
+namespace ferry::server {
+namespace {
+
+using Request = v1::CatalogRequest;
+
+constexpr size_t kPageBytes = 16 * kMiB;
+
+// A daemon that holds no version knows only the serial of its last Hello. If that is ahead of this
+// coordinator's clock, the last coordinator may have gone on from there by this much.
+constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
+
+absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
+
+absl::Status SilentNodeError(const ModelName& name, const std::string& node) {
+  return absl::UnavailableError(absl::StrFormat(
+      "the drop of %s has not reached node %s, which is silent and may still serve its own copy; "
+      "all others have dropped it, so bring that node back, or make sure that it is down",
+      name.ToString(), Quote(node)));
+}
+
+}  // namespace
+
+Catalog::Catalog(Options options, Hooks hooks)
+    : options_(options),
+      hooks_(std::move(hooks)),
+      last_serial_(kLowestSerial),
+      last_id_(options.member_id / 2) {
+  NoteSerial(options.last_serial);
+}
+
+void Catalog::NoteSerial(uint64_t serial) {
+  if (serial <= kHighestSerial) last_serial_ = std::max(last_serial_, serial);
+}
+
+void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
+  if (is_stopped_) return step.after.Reply(std::move(reply), StoppedError());
+  // Its own daemon's Hello brings the drops that were on its disk, so nothing may come before that.
+  if (settled_at_ == kNever && request.hello().member().id() != options_.member_id) {
+    return step.after.Reply(std::move(reply), absl::UnavailableError("it is still starting"));
+  }
+  if (request.last_serial() > last_serial_) NoteSerial(request.last_serial() + kUnseenCommits);
+  if ((request.has_offer() || request.has_drop()) && step.now < settled_at_) {
+    held_until_settled_.emplace_back(request, std::move(reply));
+    return;
+  }
+
+  const ModelName name = ModelName::Of(request);
+  if (request.has_hello()) {
+    step.after.Reply(std::move(reply), Greet(request, step));
+  } else if (request.has_list()) {
+    step.after.Reply(std::move(reply), List(name, request.list().page_token()));
+  } else if (request.has_drop()) {
+    Drop(name, request.drop(), std::move(reply), step);
+  } else if (request.has_find()) {
+    const Request::Find& find = request.find();
+    // The reader has seen that serial, unless it has made it up. That must not use them all up.
+    if (const uint64_t seen = find.selector().newer_than(); seen < kHighestSerial / 2) {
+      NoteSerial(seen);
+    }
+    ModelOf(name).readers.push_back({find, std::move(reply), step.now + PeriodOf(find.hold()),
+                                     step.now + PeriodOf(find.selector().wait())});
+  } else {
+    step.after.Reply(std::move(reply), Record(request, step));
+  }
+  Review(name, step);
+}
+
+absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step step) {
+  const Request::Hello& hello = request.hello();
+  if (settled_at_ == kNever) {
+    settled_at_ = step.now + options_.settling;
+    rebuilt_at_ = step.now + options_.rebuilding;
+  }
+  v1::CatalogUpdate news;
+  for (const v1::Drop& drop : hello.drops()) {
+    NoteSerial(drop.serial());
+    if (!drops_.Add(drop)) continue;
+    *news.add_drops() = drop;
+    ModelOf(ModelName::Of(drop)).ledger.Apply(drop, step.now);
+    Review(ModelName::Of(drop), step);
+  }
+  for (const auto& [member_id, session] : sessions_) {
+    if (!news.drops().empty()) Tell(member_id, {news});
+  }
+  for (auto* const by_model : {&missed_nodes_, &unreached_nodes_}) {
+    for (auto& [name, nodes] : *by_model) nodes.erase(hello.member().name());
+    std::erase_if(*by_model, [](const auto& entry) { return entry.second.empty(); });
+  }
+  for (auto& [name, model] : models_) {
+    if (model.silent_nodes.erase(hello.member().name())) model.user_ids.insert(hello.member().id());
+  }
+
+  const auto [entry, is_new] =
+      sessions_.try_emplace(hello.member().id(), hello.member(), hello.has_state_dir());
+  Session& session = entry->second;
+  if (is_new) {
+    member_ids_[session.id = ++last_id_] = session.member.id();
+    step.after.Add([this, member = session.member] { hooks_.watch(member); });
+  }
+  session.last_sequence = std::max(session.last_sequence, request.sequence());
+  v1::WeightsResponse response;
+  response.set_session_id(session.id);
+  response.set_last_serial(last_serial_);
+  drops_.CopyTo(*response.mutable_drops());
+  return response;
+}
+
+absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step step) {
+  v1::WeightsResponse response;
+  const auto member_id = member_ids_.find(request.session_id());
+  if (member_id == member_ids_.end()) {
+    response.set_needs_hello(true);
+    return response;
+  }
+  Session& session = sessions_.at(member_id->second);
+  if (request.sequence() <= session.last_sequence) {
+    return absl::UnavailableError("a later try has overtaken this one");
+  }
+  session.last_sequence = request.sequence();
+
+  const ModelName name = ModelName::Of(request);
+  ModelOf(name).user_ids.insert(session.member.id());
+  Ledger& ledger = ModelOf(name).ledger;
+  if (request.has_publisher_lives()) {
+    ledger.Announce(request.publisher_lives().publisher_id(), session.member.id());
+  } else if (request.has_offer()) {
+    FERRY_ASSIGN_OR_RETURN(*response.mutable_run_key(),
+                           Offer(name, request.offer(), session, step));
+  } else if (request.has_withdraw()) {
+    ledger.Withdraw(request.withdraw().shard_id());
+  } else if (request.has_publisher_ended()) {
+    ledger.OnPublisherEnded(request.publisher_ended(), step.now);
+  } else if (request.has_cached()) {
+    ledger.OnCached(request.cached().version_id(), session.member);
+  } else if (const Request::Report& report = request.report(); !drops_.Lists(report.version_id())) {
+    const v1::Manifest& manifest = report.manifest();
+    NoteSerial(manifest.info().serial());
+    response.set_set_aside(
+        report.has_manifest() && manifest.coordinator_id() != options_.member_id &&
+        drops_.Covers(name, manifest.info().version(), manifest.info().serial()));
+    if (!response.set_aside()) {
+      FERRY_RETURN_IF_ERROR(ledger.OnReport(report, session.member, step.now));
+    }
+  }
+  return response;
+}
+
+absl::StatusOr<std::string> Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer,
+                                           Session& session, Step step) {
+  if (offer.rank() < 0 || offer.rank() >= offer.rank_count() || offer.rank_count() > kMaxRanks) {
+    return InvalidArgument("the offer is malformed");
+  }
+  if (std::exchange(session.last_shard_id, offer.shard_id()) == offer.shard_id()) {
+    return session.last_run_key;
+  }
+  const bool was_dropped = offer.has_first_offered_after() &&
+                           drops_.Covers(name, offer.version(), offer.first_offered_after());
+  Ledger::Admission admission = ModelOf(name).ledger.Offer(
+      {offer, session.member, session.has_state_dir, was_dropped}, ++last_id_, step.now);
+  if (admission.complete) hooks_.check(name, *admission.complete);
+  return session.last_run_key = admission.run_key;
+}
+
+void Catalog::OnChecked(const ModelName& name, uint64_t version_id,
+                        const absl::StatusOr<Ledger::Contents>& contents, Step step) {
+  Ledger& ledger = ModelOf(name).ledger;
+  if (drops_.Lists(version_id)) {
+    ledger.Conclude(version_id, absl::AbortedError("it was dropped"), 0, step.now);
+  } else {
+    ledger.Conclude(version_id, contents, ++last_serial_, step.now);
+  }
+  Review(name, step);
+}
+
+absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
+                                                  const std::string& page_token) const {
+  v1::ListCursor cursor;
+  if (!cursor.ParseFromString(page_token)) {
+    return InvalidArgument("the page token is malformed; give the last next_page_token, or none");
+  }
+  const ModelName first = {name.name_space, std::max(name.model, cursor.model())};
+  const History::Position last = {cursor.is_of_this_coordinator(), cursor.serial(), cursor.id()};
+  v1::WeightsResponse response;
+  size_t bytes = 0;
+  for (auto model = models_.lower_bound(first); model != models_.end(); ++model) {
+    const ModelName& own = model->first;
+    if (own.name_space != name.name_space || (!name.model.empty() && own != name)) break;
+    const History::Versions& versions = model->second.ledger.history().versions();
+    auto next = own.model == cursor.model() ? versions.upper_bound(last) : versions.begin();
+    for (; next != versions.end(); ++next) {
+      bytes += (*response.add_versions() = next->second.Describe()).ByteSizeLong();
+      if (bytes < kPageBytes) continue;
+      cursor.set_model(own.model);
+      cursor.set_is_of_this_coordinator(next->first.is_of_this_coordinator);
+      cursor.set_serial(next->first.serial);
+      cursor.set_id(next->first.id);
+      response.set_next_page_token(cursor.SerializeAsString());
+      return response;
+    }
+  }
+  return response;
+}
+
+// Any daemon may have a cached copy, so all are told, and the answer waits for each. A holder that
+// does not answer learns of the drop from its next Hello, so this daemon's disk must have it. One
+// that is only cut off goes on serving its own node until then, so the drop fails.
+void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request,
+                   WeightsReply reply, Step step) {
+  const auto label = request.has_version() ? std::optional(request.version()) : std::nullopt;
+  const auto dropping = std::make_shared<Dropping>(name, v1::WeightsResponse(), std::move(reply));
+  v1::Drop drop;
+  name.WriteTo(drop).set_serial(++last_serial_);
+  if (label) drop.set_version(*label);
+  size_t bytes = 0;
+  Model& model = ModelOf(name);
+  dropping->user_ids = model.user_ids;
+  for (const CommittedVersion& version : model.ledger.Drop(label, step.now)) {
+    drop.add_version_ids(version.info().id());
+    for (const auto& [node, serial] : model.silent_nodes) {
+      if (!label || version.info().serial() <= serial) dropping->silent_nodes.insert(node);
+    }
+    v1::VersionInfo& info = *dropping->response->add_versions() = version.Describe();
+    if ((bytes += info.ByteSizeLong()) > kPageBytes) info.clear_metadata();
+    for (const auto& [member_id, holding] : version.holdings()) {
+      dropping->holder_ids.insert(member_id);
+    }
+    for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
+  }
+  if (!label) model.silent_nodes.clear();
+  drop.set_missed_a_holder(!dropping->missed_nodes.empty());
+
+  v1::CatalogUpdate update;
+  if (!drop.version_ids().empty()) {
+    drops_.Add(*update.add_drops() = drop);
+  } else {
+    *update.mutable_uncache() = drop;
+    dropping->response = absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
+                                             " is not there; list the versions to see what is");
+    if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);
+    if (unreached_nodes_.contains(name)) dropping->silent_nodes = unreached_nodes_.at(name);
+  }
+  dropping->unanswered_count = static_cast<int>(sessions_.size());
+  for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
+}
+
+void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step) {
+  if (may_have_it && dropping.holder_ids.contains(session.member.id())) {
+    dropping.missed_nodes.insert(session.member.name());
+  }
+  if (--dropping.unanswered_count > 0) return;
+  if (!dropping.missed_nodes.empty() && !dropping.is_on_own_disk) {
+    missed_nodes_[dropping.name].merge(dropping.missed_nodes);
+    dropping.response = MissedHoldersError(dropping.name);
+  } else if (!dropping.silent_nodes.empty()) {
+    dropping.response = SilentNodeError(dropping.name, *dropping.silent_nodes.begin());
+    unreached_nodes_[dropping.name].merge(dropping.silent_nodes);
+  }
+  step.after.Reply(std::move(dropping.reply), std::move(dropping.response));
+}
+
+absl::Status Catalog::MissedHoldersError(const ModelName& name) const {
+  return absl::UnavailableError(absl::StrFormat(
+      "the drop of %s is not durable: it is no longer served, but node %s did not remove it, and "
+      "the coordinator could not record that on a disk; bring that node back before the "
+      "coordinator restarts, or give the coordinator a --state_dir",
+      name.ToString(), Quote(*missed_nodes_.at(name).begin())));
+}
+
+void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
+  // A daemon that has been lost says what it has with its next Hello.
+  const auto session = sessions_.find(member_id);
+  if (session == sessions_.end()) return;
+  outgoing.update.set_session_id(session->second.id);
+  outgoing.update.set_sequence(++last_id_);
+  session->second.outbox.push_back(std::move(outgoing));
+  have_news_.insert(member_id);
+}
+
+void Catalog::Flush(Step step) {
+  for (const uint64_t member_id : std::exchange(have_news_, {})) {
+    const auto found = sessions_.find(member_id);
+    if (found == sessions_.end() || found->second.outbox.empty()) continue;
+    Session& session = found->second;
+    if (std::exchange(session.is_sending, true)) continue;
+    step.after.Add([this, member = session.member, update = session.outbox.front().update] {
+      hooks_.send(member, update);
+    });
+  }
+}
+
+bool Catalog::IsDue(uint64_t member_id, uint64_t sequence) const {
+  const auto session = sessions_.find(member_id);
+  return session != sessions_.end() && !session->second.outbox.empty() &&
+         session->second.outbox.front().update.sequence() == sequence;
+}
+
+void Catalog::OnDelivered(uint64_t member_id, uint64_t sequence,
+                          const absl::StatusOr<v1::WeightsResponse>& answer, Step step) {
+  if (!IsDue(member_id, sequence)) return;
+  Session& session = sessions_.at(member_id);
+  if (const std::shared_ptr<Dropping>& dropping = session.outbox.front().dropping) {
+    if (member_id == options_.member_id && answer.ok()) {
+      dropping->is_on_own_disk = answer->has_recorded_drops();
+    }
+    Settle(*dropping, session, !answer.ok() || answer->has_dropped_files(), step);
+  }
+  session.outbox.pop_front();
+  session.is_sending = false;
+  have_news_.insert(member_id);
+  Flush(step);
+}
+
+void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool may_be_alive,
+                           Step step) {
+  const auto lost = sessions_.extract(member_id);
+  if (!lost) return;
+  const Session& session = lost.mapped();
+  member_ids_.erase(session.id);
+  for (const Outgoing& outgoing : session.outbox) {
+    if (outgoing.dropping == nullptr) continue;
+    if (may_be_alive && outgoing.dropping->user_ids.contains(member_id)) {
+      outgoing.dropping->silent_nodes.insert(session.member.name());
+    }
+    Settle(*outgoing.dropping, session, session.has_state_dir || may_be_alive, step);
+  }
+  const History::Loss loss = {
+      member_id, absl::StrFormat("node %s was lost: %s", Quote(session.member.name()), cause),
+      session.has_state_dir, may_be_alive};
+  for (auto next = models_.begin(); next != models_.end();) {
+    auto& [name, model] = *next++;
+    if (model.user_ids.erase(member_id) && may_be_alive) {
+      model.silent_nodes[session.member.name()] = last_serial_;
+    }
+    model.ledger.OnMemberLost(loss, step.now);
+    Review(name, step);
+  }
+}
+
+Catalog::Model& Catalog::ModelOf(const ModelName& name) {
+  if (const auto known = models_.find(name); known != models_.end()) return known->second;
+  const auto tell = [this](uint64_t member_id, v1::CatalogUpdate update) {
+    Tell(member_id, {std::move(update)});
+  };
+  return models_.try_emplace(name, Ledger(name, options_.member_id, tell)).first->second;
+}
+
+// Answers the readers that need wait no longer, and sets the alarm for the next deadline.
+void Catalog::Review(ModelName name, Step step) {
+  Model& model = ModelOf(name);
+  alarms_.erase({model.alarm, name});
+  model.alarm = model.ledger.Tick(step.now);
+  model.readers.remove_if([&](Reader& reader) { return Answer(reader, model, step); });
+  if (model.readers.empty() && model.ledger.is_blank()) {
+    models_.erase(name);
+  } else if (model.alarm != kNever) {
+    alarms_.emplace(model.alarm, name);
+  }
+  Flush(step);
+}
+
+bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
+  const Instant now = step.now;
+  Ledger::Finding finding = model.ledger.Find(reader.request, drops_);
+  // A job that resumed from an older version would lose steps without a word.
+  const bool is_premature = now < settled_at_ || (finding.newer_may_return && now < rebuilt_at_);
+  // Until the daemons have told of the current run, the label may be one that it has left behind.
+  if (is_premature && finding.found && WaitsForLabel(reader.request.selector())) {
+    finding.found.reset();
+  }
+  const bool may_come = finding.is_worth_waiting || now < rebuilt_at_;
+  const bool may_improve = (finding.found ? is_premature : may_come) && now < reader.waits_until;
+  if ((finding.is_imminent || may_improve) && now < reader.held_until) {
+    for (const Instant time : {reader.held_until, reader.waits_until, settled_at_, rebuilt_at_}) {
+      if (time > now) model.alarm = std::min(model.alarm, time);
+    }
+    return false;
+  }
+  v1::WeightsResponse answer;
+  const bool asks_again =
+      may_improve || (finding.is_imminent && !finding.found && now < reader.waits_until);
+  if (!asks_again && finding.found) {
+    *answer.mutable_found() = *std::move(finding.found);
+    if (const v1::Member& asker = reader.request.asker(); sessions_.contains(asker.id())) {
+      model.user_ids.insert(asker.id());
+    } else {
+      model.silent_nodes[asker.name()] = last_serial_;
+    }
+  }
+  if (!asks_again && !answer.has_found()) *answer.mutable_refusal() = ToProto(finding.otherwise);
+  step.after.Reply(std::move(reader.reply), std::move(answer));
+  return true;
+}
+
+Instant Catalog::next_tick() const {
+  return std::min(alarms_.empty() ? kNever : alarms_.begin()->first,
+                  held_until_settled_.empty() ? kNever : settled_at_);
+}
+
+void Catalog::Tick(Step step) {
+  if (step.now >= settled_at_) {
+    for (auto& [request, reply] : std::exchange(held_until_settled_, {})) {
+      Serve(request, std::move(reply), step);
+    }
+  }
+  while (!alarms_.empty() && alarms_.begin()->first <= step.now) {
+    Review(alarms_.begin()->second, step);
+  }
+}
+
+bool Catalog::has_undelivered() const {
+  return std::ranges::any_of(sessions_,
+                             [](const auto& entry) { return !entry.second.outbox.empty(); });
+}
+
+const CommittedVersion* Catalog::NewestOf(const ModelName& name) const {
+  const auto model = models_.find(name);
+  return model == models_.end() ? nullptr : model->second.ledger.history().newest();
+}
+
+void Catalog::Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) const {
+  for (const auto& [name, model] : models_) {
+    const History& history = model.ledger.history();
+    if (history.newest() == nullptr) continue;
+    const v1::VersionInfo newest = history.newest()->Describe();
+    v1::ModelStatus& status = *models.Add();
+    status.set_namespace_(name.name_space);
+    status.set_name(name.model);
+    status.set_version(newest.version());
+    status.set_serial(newest.serial());
+    status.set_size_bytes(newest.size_bytes());
+    status.set_unavailable_reason(newest.unavailable_reason());
+    status.set_on_disk(newest.on_disk());
+    status.set_version_count(static_cast<int>(history.versions().size()));
+  }
+}
+
+void Catalog::Stop(Step step) {
+  is_stopped_ = true;
+  const auto fail = [&](WeightsReply& reply) {
+    if (reply) step.after.Reply(std::exchange(reply, nullptr), StoppedError());
+  };
+  for (auto& [request, reply] : std::exchange(held_until_settled_, {})) fail(reply);
+  for (auto& [name, model] : models_) {
+    for (Reader& reader : std::exchange(model.readers, {})) fail(reader.reply);
+  }
+  for (auto& [member_id, session] : std::exchange(sessions_, {})) {
+    for (Outgoing& outgoing : session.outbox) {
+      if (outgoing.dropping != nullptr) fail(outgoing.dropping->reply);
+    }
+  }
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,162 @@
+// The coordinator's part in weight sync. It keeps nothing that the other daemons cannot tell it
+// again.
+//
+// One publish, from end to end: each rank's daemon sends an offer. With the last, the model's
+// Ledger has a complete version, and `check` compares its shards. OnChecked() commits it under the
+// next serial, and `send` brings that to each holder, with what to save and what to free. A
+// reader's Find, held until then, is answered with the manifest.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <set>
+
+#include "proto/node.pb.h"
+#include "server/runtime/deferred.h"
+#include "server/weights/catalog/ledger.h"
+
+namespace ferry::server {
+
+// A state machine with no thread, clock, lock or socket, for one caller at a time. CatalogService
+// runs it in the daemon, and tests/simulation under faults.
+class Catalog {
+ public:
+  struct Options {
+    uint64_t member_id = 0;  // Of its own daemon.
+    // Its serials come after this, and after any that it is told of.
+    uint64_t last_serial = 0;
+    // From its own daemon's Hello, it commits and drops nothing for `settling`, so that the others
+    // can say what they have. For `rebuilding`, readers wait for holders that are known to be
+    // missing.
+    Period settling = {};
+    Period rebuilding = {};
+  };
+  struct Hooks {
+    // Answered with OnMemberLost(), if it ever is.
+    std::function<void(const v1::Member&)> watch;
+    // Answered with OnDelivered(), once the member has. Until then it is repeated while IsDue().
+    std::function<void(const v1::Member&, const v1::CatalogUpdate&)> send;
+    // Answered later with OnChecked(), in order for each model. To keep that order it is called at
+    // once, and not through `after`.
+    std::function<void(const ModelName&, const v1::Manifest&)> check;
+  };
+  // The time of an event. Hooks and replies go to `after`, to run once the caller has unlocked.
+  struct Step {
+    Instant now;
+    Deferred& after;
+  };
+
+  Catalog(Options options, Hooks hooks);
+
+  void Serve(const v1::CatalogRequest& request, WeightsReply reply, Step step);
+  void OnChecked(const ModelName& name, uint64_t version_id,
+                 const absl::StatusOr<Ledger::Contents>& contents, Step step);
+  bool IsDue(uint64_t member_id, uint64_t sequence) const;
+  void OnDelivered(uint64_t member_id, uint64_t sequence,
+                   const absl::StatusOr<v1::WeightsResponse>& answer, Step step);
+  // `may_be_alive` if it has only fallen silent.
+  void OnMemberLost(uint64_t member_id, const std::string& cause, bool may_be_alive, Step step);
+
+  // Tick() is due at next_tick().
+  Instant next_tick() const;
+  void Tick(Step step);
+
+  // Whether some daemon has yet to hear of a commit, or of anything else.
+  bool has_undelivered() const;
+  void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) const;
+  // Null if the model has no version.
+  const CommittedVersion* NewestOf(const ModelName& name) const;
+  const DropLog& drops() const { return drops_; }
+  // The models that it keeps anything for.
+  int64_t size() const { return std::ssize(models_); }
+
+  // Fails whatever waits, now and later.
+  void Stop(Step step);
+
+ private:
+  // A drop that waits for the daemons' answers.
+  struct Dropping {
+    ModelName name;
+    absl::StatusOr<v1::WeightsResponse> response;
+    WeightsReply reply;
+    int unanswered_count = 0;
+    std::set<uint64_t> holder_ids;
+    std::set<std::string> missed_nodes;  // Holders that may still have a version.
+    bool is_on_own_disk = false;
+    std::set<uint64_t> user_ids;
+    std::set<std::string> silent_nodes;  // They may be alive, and serve what they have.
+  };
+  struct Outgoing {
+    v1::CatalogUpdate update;
+    std::shared_ptr<Dropping> dropping;
+  };
+  struct Session {
+    v1::Member member;
+    bool has_state_dir = false;
+    uint64_t id = 0;
+    uint64_t last_sequence = 0;
+    // So that an offer which is repeated is not judged again.
+    uint64_t last_shard_id = 0;
+    std::string last_run_key;
+    std::deque<Outgoing> outbox;
+    bool is_sending = false;
+  };
+  struct Reader {
+    v1::CatalogRequest::Find request;
+    WeightsReply reply;
+    Instant held_until;
+    Instant waits_until;
+  };
+  struct Model {
+    Ledger ledger;
+    std::list<Reader> readers;
+    Instant alarm = kNever;
+    // The daemons that have published or fetched it, and so can serve it with no coordinator.
+    std::set<uint64_t> user_ids;
+    // Those of them that have fallen silent, by name, with the last serial that they can have.
+    std::map<std::string, uint64_t> silent_nodes;
+  };
+
+  absl::StatusOr<v1::WeightsResponse> Greet(const v1::CatalogRequest& request, Step step);
+  absl::StatusOr<v1::WeightsResponse> Record(const v1::CatalogRequest& request, Step step);
+  absl::StatusOr<std::string> Offer(const ModelName& name, const v1::ShardOffer& offer,
+                                    Session& session, Step step);
+  absl::StatusOr<v1::WeightsResponse> List(const ModelName& name,
+                                           const std::string& page_token) const;
+  void Drop(const ModelName& name, const v1::DropVersionsRequest& request, WeightsReply reply,
+            Step step);
+  void Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step);
+  absl::Status MissedHoldersError(const ModelName& name) const;
+  void NoteSerial(uint64_t serial);
+
+  Model& ModelOf(const ModelName& name);
+  void Tell(uint64_t member_id, Outgoing outgoing);
+  void Review(ModelName name, Step step);
+  bool Answer(Reader& reader, Model& model, Step step) const;
+  void Flush(Step step);
+
+  const Options options_;
+  const Hooks hooks_;
+  Instant settled_at_ = kNever;
+  Instant rebuilt_at_ = kNever;
+  bool is_stopped_ = false;
+  uint64_t last_serial_;
+  uint64_t last_id_;  // For sessions, attempts and updates.
+
+  std::map<uint64_t, Session> sessions_;     // By member.
+  std::map<uint64_t, uint64_t> member_ids_;  // By session.
+  std::set<uint64_t> have_news_;             // Members.
+  std::vector<std::pair<v1::CatalogRequest, WeightsReply>> held_until_settled_;
+  std::map<ModelName, Model> models_;
+  std::set<std::pair<Instant, ModelName>> alarms_;
+  DropLog drops_;
+  // The nodes that drops have missed with no record on this daemon's disk, until they are back.
+  std::map<ModelName, std::set<std::string>> missed_nodes_;
+  // Likewise the silent nodes that drops have missed, so that a repeated drop fails as the first
+  // did.
+  std::map<ModelName, std::set<std::string>> unreached_nodes_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <mutex>
+
+#include "server/runtime/strand.h"
+#include "server/weights/catalog/catalog.h"
+#include "server/weights/catalog/version_check.h"
+
+namespace ferry::server {
+
+// Runs the Catalog in the daemon: gives it a lock, the time, timers, and calls to the other
+// daemons. Any thread may use it, and no method blocks.
+class CatalogService {
+ public:
+  CatalogService(const Peers& peers, LayoutStore& layouts, EventLoop& loop, BlockingPool& blocking)
+      : peers_(peers), loop_(loop), blocking_(blocking), checker_(peers, layouts) {}
+
+  void Serve(const v1::CatalogRequest& request, WeightsReply reply);
+
+  void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models);
+  // The models that it keeps anything for.
+  int64_t size();
+  // Whether a version is being checked, or a holder has yet to hear of one.
+  bool IsBusy();
+
+  // Fails whatever waits, now and later.
+  void Stop();
+
+ private:
+  struct Checks {
+    Strand strand;
+    int count = 0;
+  };
+
+  void Update(absl::FunctionRef<void(Catalog&, Catalog::Step)> change);
+  void Watch(const v1::Member& member);
+  void Send(const v1::Member& member, const v1::CatalogUpdate& update);
+  // These need the lock.
+  void Start();
+  void Check(const ModelName& name, const v1::Manifest& manifest);
+
+  const Peers& peers_;
+  EventLoop& loop_;
+  BlockingPool& blocking_;
+  VersionChecker checker_;
+  std::stop_source stopping_;
+
+  std::mutex mutex_;
+  std::optional<Catalog> catalog_;  // From the first call, by when the daemon has its address.
+  Instant alarm_time_ = kNever;
+  EventLoop::Timer alarm_;
+  // For each model that has any, so that versions commit in the order in which they became
+  // complete.
+  std::map<ModelName, Checks> checks_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,148 @@
+#include "server/weights/catalog/committed_version.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/text.h"
+#include "kernels/checksum/checksum.h"
+
+namespace ferry::server {
+namespace {
+
+// A reader asks each of them what it has.
+constexpr size_t kMostCaches = 64;
+
+}  // namespace
+
+CommittedVersion::CommittedVersion(ManifestPointer manifest) : manifest_(std::move(manifest)) {
+  std::map<uint64_t, std::set<int>> by_layout;
+  for (const v1::Manifest::Shard& shard : manifest_->shards()) {
+    by_layout[shard.layout_id()].insert(shard.holder());
+  }
+  std::set<std::vector<int>> distinct;
+  for (const auto& [layout, parts] : by_layout) distinct.emplace(parts.begin(), parts.end());
+  replica_sets_.assign(distinct.begin(), distinct.end());
+  for (const v1::Member& holder : manifest_->holders()) {
+    parts_.push_back(
+        {.absence = "node " + Quote(holder.name()) + " has not come back with it",
+         .disk = manifest_->wants_saving() ? v1::DISK_STATE_UNKNOWN : v1::DISK_STATE_NONE});
+  }
+}
+
+bool CommittedVersion::Follows(const CommittedVersion& other) const {
+  return std::ranges::count(manifest_->follows(), other.info().id()) > 0;
+}
+
+void CommittedVersion::Hold(int part, const v1::Member& member, v1::DiskState disk) {
+  const auto [holding, is_new] = holdings_.try_emplace(member.id(), part, member);
+  holding->second.disk = disk;
+  if (is_new) parts_[part].member_ids.push_back(member.id());
+  parts_[part].is_unheard = false;
+}
+
+void CommittedVersion::Release(uint64_t member_id, const std::string& reason, v1::DiskState disk,
+                               bool may_return) {
+  const auto holding = holdings_.extract(member_id);
+  if (!holding) return;
+  Part& part = parts_[holding.mapped().part];
+  std::erase(part.member_ids, member_id);
+  part.absence = reason;
+  part.disk = disk;
+  part.may_return = may_return;
+}
+
+void CommittedVersion::NoteCache(const v1::Member& member) {
+  if (caches_.size() < kMostCaches) caches_.emplace(member.id(), member);
+}
+
+v1::DiskState CommittedVersion::DiskOf(const Part& part) const {
+  v1::DiskState best = part.member_ids.empty() ? part.disk : v1::DISK_STATE_NONE;
+  for (const uint64_t id : part.member_ids) best = std::max(best, holdings_.at(id).disk);
+  return best;
+}
+
+bool CommittedVersion::IsCoveredBy(absl::FunctionRef<bool(const Part&)> counts) const {
+  return std::ranges::all_of(replica_sets_, [&](const std::vector<int>& replicas) {
+    return std::ranges::any_of(replicas, [&](int part) { return counts(parts_[part]); });
+  });
+}
+
+bool CommittedVersion::IsWhole() const {
+  return IsCoveredBy([](const Part& part) { return !part.member_ids.empty(); });
+}
+
+bool CommittedVersion::MayBecomeWhole() const {
+  return IsCoveredBy([](const Part& part) { return !part.member_ids.empty() || part.is_unheard; });
+}
+
+bool CommittedVersion::IsBeingWritten() const {
+  return std::ranges::any_of(
+      holdings_, [](const auto& entry) { return entry.second.disk == v1::DISK_STATE_WRITING; });
+}
+
+bool CommittedVersion::IsVerified() const {
+  return IsCoveredBy([&](const Part& part) {
+    return !part.member_ids.empty() && DiskOf(part) == v1::DISK_STATE_VERIFIED;
+  });
+}
+
+bool CommittedVersion::MayBeStored() const {
+  return IsCoveredBy([&](const Part& part) { return DiskOf(part) != v1::DISK_STATE_NONE; });
+}
+
+bool CommittedVersion::CanBeStored() const {
+  return IsCoveredBy([](const Part& part) {
+    return !part.member_ids.empty() || part.disk >= v1::DISK_STATE_UNVERIFIED;
+  });
+}
+
+std::vector<std::string> CommittedVersion::AwaitedNodes() const {
+  std::vector<std::string> names;
+  for (int index = 0; const Part& part : parts_) {
+    const std::string& name = manifest_->holders(index++).name();
+    if (part.member_ids.empty() && part.may_return) names.push_back(name);
+  }
+  return names;
+}
+
+std::string CommittedVersion::UnavailableReason() const {
+  for (const std::vector<int>& replicas : replica_sets_) {
+    const auto is_absent = [&](int part) { return parts_[part].member_ids.empty(); };
+    if (std::ranges::all_of(replicas, is_absent)) return parts_[replicas[0]].absence;
+  }
+  return "";
+}
+
+v1::VersionInfo CommittedVersion::Describe() const {
+  v1::VersionInfo described = info();
+  described.set_unavailable_reason(UnavailableReason());
+  described.set_on_disk(std::ranges::all_of(
+      parts_, [&](const Part& part) { return DiskOf(part) >= v1::DISK_STATE_UNVERIFIED; }));
+  return described;
+}
+
+uint64_t CommittedVersion::AttemptId() const {
+  std::vector<uint64_t> ids = {info().id(), IsWhole() ? 0 : caches_.size()};
+  for (const auto& [id, holding] : holdings_) ids.push_back(id);
+  return ChecksumOfValues<uint64_t>(ids);
+}
+
+v1::Found CommittedVersion::ToFound() const {
+  v1::Found found;
+  v1::Manifest& manifest = *found.mutable_manifest() = *manifest_;
+  *manifest.mutable_info() = Describe();
+  manifest.clear_follows();
+  for (int index = 0; const Part& part : parts_) {
+    if (part.member_ids.empty()) {
+      found.add_absent_holders(index);
+    } else {
+      *manifest.mutable_holders(index) = holdings_.at(part.member_ids.back()).member;
+    }
+    ++index;
+  }
+  for (const auto& [id, member] : caches_) *found.add_caches() = member;
+  found.set_attempt_id(AttemptId());
+  return found;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "server/weights/common/instant.h"
+#include "server/weights/common/versions.h"
+
+namespace ferry::server {
+
+// The coordinator's record of one version: which daemons have which part, and where.
+//
+// A *part* is all the shards of one of the manifest's holders. Shards with the same layout are
+// replicas, so a version may be whole with some parts absent.
+class CommittedVersion {
+ public:
+  // A daemon that has a part now. Two may have the same, if a --state_dir was copied.
+  struct Holding {
+    int part = 0;
+    v1::Member member;
+    v1::DiskState disk = v1::DISK_STATE_NONE;
+    bool is_shelved = false;  // It has been told to free the memory.
+  };
+
+  // All parts start absent. Requires shards whose holders are in range.
+  explicit CommittedVersion(ManifestPointer manifest);
+
+  const v1::Manifest& manifest() const { return *manifest_; }
+  const v1::VersionInfo& info() const { return manifest_->info(); }
+  bool Follows(const CommittedVersion& other) const;
+
+  // By member.
+  std::map<uint64_t, Holding>& holdings() { return holdings_; }
+  const std::map<uint64_t, Holding>& holdings() const { return holdings_; }
+
+  void Hold(int part, const v1::Member& member, v1::DiskState disk);
+  // `disk` is what the daemon has left on its disk, and `may_return` whether it can come back with
+  // the part.
+  void Release(uint64_t member_id, const std::string& reason, v1::DiskState disk, bool may_return);
+  void NoteCache(const v1::Member& member);
+  void ForgetCache(uint64_t member_id) { caches_.erase(member_id); }
+
+  // Every byte is on some daemon that is here.
+  bool IsWhole() const;
+  // It would be whole with the daemons that this coordinator has yet to hear from.
+  bool MayBecomeWhole() const;
+  bool HasAnySource() const { return !holdings_.empty() || !caches_.empty(); }
+  bool IsBeingWritten() const;
+  // Every byte is on the disk of a daemon that is here, and has been read back.
+  bool IsVerified() const;
+  // The disks, with those of absent daemons, may have every byte.
+  bool MayBeStored() const;
+  // The same, once the daemons that are here have written their parts.
+  bool CanBeStored() const;
+  // The names of the absent daemons that can come back with a part.
+  std::vector<std::string> AwaitedNodes() const;
+
+  // Empty while it is whole.
+  std::string UnavailableReason() const;
+  v1::VersionInfo Describe() const;
+  uint64_t AttemptId() const;
+  v1::Found ToFound() const;
+
+  // A later run has gone back to a step at or before this one.
+  bool is_abandoned = false;
+  Instant next_save = Instant::min();  // After one has failed.
+  // Keeps the layouts here, for readers whose holders have died.
+  std::shared_ptr<const void> layout;
+
+ private:
+  struct Part {
+    std::vector<uint64_t> member_ids;  // In `holdings_`.
+    // The rest is for when there are none.
+    std::string absence;
+    v1::DiskState disk = v1::DISK_STATE_NONE;
+    bool is_unheard = true;
+    bool may_return = true;
+  };
+
+  v1::DiskState DiskOf(const Part& part) const;
+  bool IsCoveredBy(absl::FunctionRef<bool(const Part&)> counts) const;
+
+  ManifestPointer manifest_;
+  std::vector<std::vector<int>> replica_sets_;  // For each layout, the parts that have it.
+  std::vector<Part> parts_;
+  std::map<uint64_t, Holding> holdings_;
+  std::map<uint64_t, v1::Member> caches_;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,151 @@
+#include "server/weights/catalog/runs.h"
+
+#include "gtest/gtest.h"
+
+namespace ferry::server {
+namespace {
+
+using std::chrono::seconds;
+
+class RunsTest : public testing::Test {
+ protected:
+  static v1::ShardOffer Named(const std::string& run, int rank, uint64_t publisher) {
+    v1::ShardOffer offer;
+    offer.set_run(run);
+    offer.set_rank(rank);
+    offer.set_rank_count(2);
+    offer.set_publisher_id(publisher);
+    return offer;
+  }
+
+  // As torchrun starts them: every attempt has the same name.
+  static v1::ShardOffer Launched(int rank, uint64_t publisher, seconds age = seconds(100)) {
+    v1::ShardOffer offer = Named("", rank, publisher);
+    offer.set_launch("job");
+    offer.set_process_id(publisher);
+    *offer.mutable_process_age() = *offer.mutable_worker_age() = ToDurationProto(age);
+    return offer;
+  }
+
+  static v1::ShardOffer Reconnected(v1::ShardOffer offer) {
+    offer.set_publisher_id(offer.publisher_id() + 100);
+    return offer;
+  }
+
+  // The key of the offer's run, or "fenced". Ten seconds pass first.
+  std::string Admit(const v1::ShardOffer& offer) {
+    now_ += seconds(10);
+    return runs_.Admit(offer, /*holder_id=*/1, ++last_id_, now_).ok() ? runs_.current() : "fenced";
+  }
+
+  Runs runs_;
+  Instant now_ = Instant() + std::chrono::hours(1);
+  uint64_t last_id_ = 0;
+};
+
+TEST_F(RunsTest, ANewRunFencesTheOldOneForGood) {
+  EXPECT_EQ(Admit(Named("a", 0, 1)), "run:a");
+  EXPECT_EQ(Admit(Named("a", 0, 2)), "run:a") << "a new process may replace a rank";
+  EXPECT_EQ(Admit(Named("b", 1, 3)), "run:b");
+  EXPECT_EQ(Admit(Named("a", 1, 4)), "fenced");
+}
+
+TEST_F(RunsTest, ARankThatIsTakenBeginsANewAttemptAndFencesTheStaleOnes) {
+  const std::string first = Admit(Launched(0, 1));
+  EXPECT_EQ(Admit(Launched(1, 2, seconds(110))), first);
+  const std::string second = Admit(Launched(1, 3, seconds(5)));
+  EXPECT_NE(second, first);
+  EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
+  EXPECT_EQ(Admit(Launched(0, 4, seconds(15))), second);
+}
+
+TEST_F(RunsTest, AfterADeathOnlyClientsThatWereConnectedJoin) {
+  for (const int connected_for : {5, 15}) {
+    runs_ = {};
+    const std::string first = Admit(Launched(0, 1));
+    runs_.OnPublisherEnded(1, /*has_died=*/true, now_);
+    v1::ShardOffer second = Launched(1, 2, seconds(110));
+    *second.mutable_publisher_age() = ToDurationProto(seconds(connected_for));
+    EXPECT_EQ(Admit(second) == first, connected_for > 10);
+  }
+}
+
+TEST_F(RunsTest, ADeadPublishersLateShardDoesNotFenceALiveRun) {
+  Admit(Named("new", 0, 2));
+  v1::ShardOffer late = Named("old", 0, 1);
+  late.mutable_ended_ago();
+  EXPECT_EQ(Admit(late), "fenced");
+  EXPECT_EQ(Admit(Named("new", 1, 3)), "run:new");
+}
+
+TEST_F(RunsTest, AfterACleanExitOnlyProcessesThatWereRunningJoin) {
+  const std::string first = Admit(Launched(0, 1));
+  runs_.OnPublisherEnded(1, /*has_died=*/false, now_);
+  EXPECT_EQ(Admit(Reconnected(Launched(0, 1))), first);
+  EXPECT_NE(Admit(Launched(1, 3, seconds(5))), first);
+}
+
+TEST_F(RunsTest, AStaleRankThatHasNeverPublishedJoinsNoRelaunchInEitherOrder) {
+  const std::string stale = Admit(Launched(1, 1));
+  EXPECT_NE(Admit(Launched(0, 2, seconds(5))), stale);
+  runs_ = {};
+  Admit(Launched(0, 2, seconds(5)));
+  EXPECT_EQ(Admit(Launched(1, 1)), "fenced");
+}
+
+TEST_F(RunsTest, AStaleRankThatConnectsAgainJoinsNoRelaunch) {
+  Admit(Launched(0, 1, seconds(1)));
+  Admit(Launched(1, 2, seconds(11)));
+  Admit(Launched(0, 3, seconds(9)));
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2, seconds(31)))), "fenced");
+}
+
+TEST_F(RunsTest, OnlyTorchrunsOwnStartsNeedBeCloseInTime) {
+  for (const bool has_agents : {false, true}) {
+    runs_ = {};
+    v1::ShardOffer first = Launched(0, 1);
+    v1::ShardOffer late = Launched(1, 2, seconds(110));
+    *late.mutable_process_age() = ToDurationProto(seconds(1));
+    if (!has_agents) first.clear_worker_age();
+    if (!has_agents) late.clear_worker_age();
+    const std::string key = Admit(first);
+    EXPECT_EQ(Admit(late), key);
+  }
+}
+
+TEST_F(RunsTest, ARestartedCoordinatorKnowsAnAttemptsProcessesFromItsVersion) {
+  const std::string key = Admit(Launched(0, 1));
+  v1::Manifest manifest;
+  manifest.add_runs(key);
+  manifest.mutable_info()->set_run("job");
+  for (const uint64_t process_id : {1, 2}) manifest.add_shards()->set_process_id(process_id);
+  runs_ = {};
+  runs_.Restore(manifest);
+  EXPECT_FALSE(runs_.has_live_publisher());
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), key);
+  EXPECT_NE(Admit(Launched(0, 3)), key);
+}
+
+TEST_F(RunsTest, ARestartedCoordinatorTellsAStaleRankFromARelaunch) {
+  v1::ShardOffer stale = Launched(0, 1);
+  stale.set_run_key(Admit(stale));
+  runs_ = {};
+  EXPECT_EQ(Admit(stale), stale.run_key());
+  EXPECT_NE(Admit(Launched(1, 2)), stale.run_key());
+  EXPECT_EQ(Admit(stale), "fenced");
+}
+
+TEST_F(RunsTest, AManifestFencesAStaleRunThatGotInFirst) {
+  Admit(Named("old", 0, 1));
+  Admit(Named("new", 0, 2));
+  v1::Manifest manifest;
+  for (const std::string& key : runs_.Recent()) manifest.add_runs(key);
+  runs_ = {};
+  EXPECT_EQ(Admit(Named("old", 0, 1)), "run:old");
+  runs_.Restore(manifest);
+  EXPECT_EQ(Admit(Named("old", 0, 1)), "fenced");
+  EXPECT_EQ(Admit(Named("new", 0, 2)), "run:new");
+}
+
+}  // namespace
+}  // namespace ferry::server

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <stop_token>
+
+#include "server/weights/catalog/ledger.h"
+#include "server/weights/common/layout_store.h"
+#include "server/weights/common/replicas.h"
+
+namespace ferry::server {
+
+// What the coordinator makes sure of before a version commits: its ranks agree on each tensor,
+// leave no gap, have some bytes, and have the same bytes wherever they overlap. Any thread may use
+// it.
+class VersionChecker {
+ public:
+  VersionChecker(const Peers& peers, LayoutStore& layouts)
+      : peers_(peers), layouts_(layouts), checks_(8, layouts.memo_bytes()) {}
+
+  // Blocks, to ask the holders.
+  absl::StatusOr<Ledger::Contents> Check(const v1::Manifest& manifest, const std::stop_token& stop);
+
+ private:
+  absl::StatusOr<ReplicaCheck::Digests> Ask(const v1::Manifest& manifest,
+                                            const ReplicaCheck::Requests& requests,
+                                            const std::stop_token& stop) const;
+
+  const Peers& peers_;
+  LayoutStore& layouts_;
+  Memo<ReplicaCheck> checks_;
+};
+
+}  // namespace ferry::server

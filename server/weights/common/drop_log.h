@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "proto/stored.pb.h"
+#include "server/weights/common/model_name.h"
+
+namespace ferry::server {
+
+// Whether the drop is of this label, and came after this serial. It covers versions that it does
+// not list too, since a coordinator that has restarted knows nothing of those on absent daemons.
+bool Covers(const v1::Drop& drop, const ModelName& name, int64_t label, uint64_t serial);
+
+// The drops that a daemon has heard of. All daemons keep them, and the coordinator merges their
+// logs, so a drop holds for as long as any of them remembers it.
+class DropLog {
+ public:
+  // It keeps this many that missed a holder, and as many others. The oldest go first.
+  static constexpr size_t kCapacity = 1024;
+
+  // False if it has the drop already, or has no room for one so old.
+  bool Add(const v1::Drop& drop);
+
+  bool Lists(uint64_t version_id) const { return ids_.contains(version_id); }
+  bool Covers(const ModelName& name, int64_t label, uint64_t serial) const;
+
+  uint64_t last_serial() const { return last_serial_; }
+  void CopyTo(google::protobuf::RepeatedPtrField<v1::Drop>& drops) const;
+
+ private:
+  using BySerial = std::map<std::pair<uint64_t, ModelName>, v1::Drop>;
+
+  BySerial complete_;
+  BySerial missed_a_holder_;
+  std::multiset<uint64_t> ids_;
+  uint64_t last_serial_ = 0;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "server/weights/common/instant.h"
+#include "server/weights/common/versions.h"
+
+namespace ferry::server {
+
+// One reader's search for a version that it can fetch. It offers the newest that may be had, and
+// after each failure the next. While the coordinator is down, it goes by what its own node has,
+// unless it waits for a label: only a coordinator knows which run is the current one.
+//
+// A state machine with no thread, clock, lock or socket, for one caller at a time.
+class VersionSearch {
+ public:
+  // InvalidArgument if `newer_than` is no serial.
+  static absl::Status Check(const v1::VersionSelector& selector);
+
+  VersionSearch(ModelName name, v1::VersionSelector selector, Period peer_timeout, Instant now);
+
+  // The model's versions on this node, with none that has been dropped.
+  struct Local {
+    std::vector<ManifestPointer> cached;
+    std::vector<ManifestPointer> held;
+    v1::Member self;
+    uint64_t last_serial = 0;
+    bool has_unconfirmed = false;  // On the disk, and not in `held`.
+  };
+  v1::CatalogRequest NextRequest(const Local& local, Instant now) const;
+
+  // A version to try, or nothing if it is to ask again: after a pause, if the coordinator has not
+  // answered. An error ends the search.
+  absl::StatusOr<std::optional<v1::Found>> OnAnswer(absl::StatusOr<v1::WeightsResponse> answer,
+                                                    const Local& local, Instant now);
+
+  // The last version could not be fetched. An error ends the search.
+  absl::Status OnFailed(const v1::Found& found, const absl::Status& error, Instant now);
+
+ private:
+  std::optional<v1::Found> FindHere(const Local& local) const;
+
+  const ModelName name_;
+  const v1::VersionSelector selector_;
+  const Period peer_timeout_;
+  const Instant start_;
+  Instant deadline_;
+  std::vector<uint64_t> failed_attempt_ids_;
+  absl::Status first_failure_;
+  uint64_t failed_serial_ = 0;  // Of that version.
+};
+
+}  // namespace ferry::server

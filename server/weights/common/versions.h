@@ -1,0 +1,63 @@
+// What the coordinator, holders and readers all need to say of versions.
+#pragma once
+
+#include <memory>
+
+#include "proto/peer_weights.pb.h"
+#include "server/weights/common/model_name.h"
+
+namespace ferry::server {
+
+using WeightsReply = Reply<v1::WeightsResponse>;
+using ManifestPointer = std::shared_ptr<const v1::Manifest>;
+
+// Serials lie between these, so that no step, token count or time in nanoseconds is taken for one.
+inline constexpr uint64_t kLowestSerial = 1'000'000'000'000'000;
+inline constexpr uint64_t kHighestSerial = 100 * kLowestSerial;
+
+inline constexpr int kDefaultKeep = 2;
+
+inline bool Selects(const v1::VersionSelector& selector, uint64_t id, int64_t label,
+                    uint64_t serial) {
+  return (!selector.has_version() || label == selector.version()) &&
+         (selector.id() == 0 || id == selector.id()) && serial > selector.newer_than() &&
+         (selector.older_than() == 0 || serial < selector.older_than());
+}
+
+inline bool Selects(const v1::VersionSelector& selector, const v1::VersionInfo& info) {
+  return Selects(selector, info.id(), info.version(), info.serial());
+}
+
+// Such a reader wants the step that the trainer is about to publish.
+inline bool WaitsForLabel(const v1::VersionSelector& selector) {
+  return selector.has_version() && selector.has_newer_than();
+}
+
+// Whether the offer's launcher keeps its name over restarts, so that its run is one attempt of it.
+inline bool NeedsAttempt(const v1::ShardOffer& offer) {
+  return offer.has_process_age() && offer.run().empty() && !offer.launch().empty() &&
+         !offer.guest();
+}
+
+inline absl::string_view RunKeyOf(const v1::Manifest& manifest) {
+  return manifest.runs().empty() ? absl::string_view() : *manifest.runs().rbegin();
+}
+
+// Whether a run that has gone on with `label` has left the earlier version behind: a job that
+// resumes from step 10 abandons the step 11 of the run before it.
+inline bool Abandons(absl::string_view run_key, int64_t label, const v1::Manifest& earlier) {
+  return run_key != RunKeyOf(earlier) && label <= earlier.info().version();
+}
+
+inline absl::Status DidNotCommitError(const ModelName& name, int64_t label,
+                                      const absl::Status& cause) {
+  return Annotate(cause, name.ToString(label) + " did not commit");
+}
+
+inline absl::Status LacksShardError(const ModelName& name, const v1::VersionInfo& info) {
+  return absl::UnavailableError(absl::StrFormat("%s lacks a shard, since %s; publish again",
+                                                name.ToString(info.version()),
+                                                info.unavailable_reason()));
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,286 @@
+#include "server/weights/fetch/copy_job.h"
+
+#include <algorithm>
+
+#include "core/wire.h"
+#include "kernels/checksum/checksum.h"
+#include "server/weights/common/pages.h"
+
+namespace ferry::server {
+namespace {
+
+absl::Status NoSourceError() {
+  return absl::UnavailableError("some of its bytes are on no node that answers");
+}
+
+}  // namespace
+
+CopyJob::Context::Context(SupplierServices services, LayoutStore& layouts, CopyCache& copies,
+                          int64_t parcel_bytes)
+    : services(std::move(services)),
+      layouts(layouts),
+      copies(copies),
+      parcel_bytes(parcel_bytes),
+      targets(16, layouts.memo_bytes()),
+      plans(16, layouts.memo_bytes()),
+      routes(32, layouts.memo_bytes()) {}
+
+int64_t CopyJob::Context::Legs::footprint() const {
+  int64_t bytes = 0;
+  for (const Leg& leg : legs) {
+    bytes += std::ssize(leg.serialized_order) +
+             std::ssize(leg.landings) * int64_t{sizeof(Tile) + sizeof(Landing)};
+  }
+  return bytes;
+}
+
+// Notes that its node has failed, so that the next go can do without it.
+class CopyJob::TrackedSupplier : public Supplier {
+ public:
+  TrackedSupplier(CopyJob& job, int node, std::unique_ptr<Supplier> inner)
+      : job_(job), node_(node), inner_(std::move(inner)) {}
+
+  absl::Status AwaitPinned(const std::stop_token& stop) override {
+    return Track(inner_->AwaitPinned(stop), stop);
+  }
+  absl::StatusOr<std::vector<float>> Measure(const Leg& leg, const std::stop_token& stop) override {
+    auto magnitudes = inner_->Measure(leg, stop);
+    FERRY_RETURN_IF_ERROR(Track(magnitudes.status(), stop));
+    return magnitudes;
+  }
+  absl::StatusOr<int64_t> Deliver(const Leg& leg, const Delivery& delivery,
+                                  const std::stop_token& stop) override {
+    auto received = inner_->Deliver(leg, delivery, stop);
+    FERRY_RETURN_IF_ERROR(Track(received.status(), stop));
+    return received;
+  }
+
+ private:
+  absl::Status Track(const absl::Status& outcome, const std::stop_token& stop) const {
+    const std::lock_guard lock(job_.mutex_);
+    if (!outcome.ok() && !stop.stop_requested()) job_.failed_nodes_.insert(node_);
+    return outcome;
+  }
+
+  CopyJob& job_;
+  const int node_;
+  const std::unique_ptr<Supplier> inner_;
+};
+
+CopyJob::CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
+                 absl::Duration timeout, std::stop_token stop)
+    : context_(context),
+      name_(std::move(name)),
+      found_(std::move(found)),
+      want_(want),
+      timeout_(timeout),
+      stop_(std::move(stop)),
+      nodes_(found_.manifest().holders().begin(), found_.manifest().holders().end()),
+      absent_nodes_(found_.absent_holders().begin(), found_.absent_holders().end()) {}
+
+absl::StatusOr<CopyCache::Pointer> CopyJob::Prepare() {
+  pass_on_stop_.reset();
+  interrupted_ = {};
+  pass_on_stop_.emplace(stop_, [this] { interrupted_.request_stop(); });
+  if (stop_.stop_requested()) return StoppedWaitingError();
+  const v1::VersionInfo& info = found_.manifest().info();
+  FERRY_ASSIGN_OR_RETURN(version_, context_.layouts.Of(found_, stop_));
+  target_key_ = ChecksumOfValues<uint64_t>({version_->id}, Target::KeyOf(want_, info.metadata()));
+  const auto resolve = [&]() -> absl::StatusOr<SlimTarget> {
+    FERRY_ASSIGN_OR_RETURN(Target target, Target::Resolve(want_, *version_, info.metadata()));
+    target.layout.tensors = std::vector<TensorSpec>();
+    return SlimTarget{std::move(target)};
+  };
+  FERRY_ASSIGN_OR_RETURN(target_, context_.targets.Get(target_key_, resolve));
+  if (auto copy = context_.copies.Find(name_, info.id(), target_->id)) return copy;
+
+  FERRY_RETURN_IF_ERROR(Plan());
+  for (CopyCache::Pointer& copy : context_.copies.CopiesOf(name_)) {
+    if (!may_use_base_ || copy->target->id != target_->id) continue;
+    if (base_ && base_->manifest->info().serial() > copy->manifest->info().serial()) continue;
+    base_ = std::move(copy);
+  }
+  PinSources();
+  return nullptr;
+}
+
+// From the shards that are left; or with the cluster's cached copies; or from this node's own,
+// which can also serve where they have been cast or quantized just as this one is to be.
+absl::Status CopyJob::Plan() {
+  const absl::Status from_shards = PlanWith(absent_nodes_, {});
+  if (from_shards.ok() || absent_nodes_.empty()) return from_shards;
+  if (const std::vector<CopySource> copies = ListCopies();
+      !copies.empty() && PlanWith(absent_nodes_, copies).ok()) {
+    return absl::OkStatus();
+  }
+  const std::vector<CopyCache::Pointer> siblings = Siblings();
+  if (siblings.empty()) return NoSourceError();
+  FERRY_RETURN_IF_ERROR(PlanWith({}, {}));
+  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
+  const auto is_absent = [&](const Leg& leg) { return absent_nodes_.contains(leg.node); };
+  return std::ranges::any_of(route->legs, is_absent) ? NoSourceError() : absl::OkStatus();
+}
+
+absl::Status CopyJob::PlanWith(const std::set<int>& absent_nodes,
+                               const std::vector<CopySource>& copies) {
+  const int self = NodeOf(context_.services.peers.cluster().self());
+  std::vector<uint64_t> key = {static_cast<uint64_t>(self), absent_nodes.size()};
+  key.insert(key.end(), absent_nodes.begin(), absent_nodes.end());
+  source_ids_.clear();
+  for (const v1::Manifest::Shard& shard : found_.manifest().shards()) {
+    source_ids_.push_back(shard.id());
+  }
+  for (const auto& [node, offer] : copies) {
+    key.insert(key.end(), {static_cast<uint64_t>(node), source_ids_.emplace_back(offer.id())});
+  }
+  plan_key_ = ChecksumOfValues<uint64_t>(key, target_key_);
+  const auto make = [&]() -> absl::StatusOr<CopyPlan> {
+    std::shared_ptr<const VersionLayout> sources = version_;
+    if (!absent_nodes.empty() || !version_->per_rank_tensors.empty()) {
+      FERRY_ASSIGN_OR_RETURN(VersionLayout reachable, Reachable(*version_, absent_nodes, copies));
+      sources = std::make_shared<const VersionLayout>(std::move(reachable));
+    }
+    return CopyPlan::Make(std::move(sources), *target_, self);
+  };
+  FERRY_ASSIGN_OR_RETURN(plan_, context_.plans.Get(plan_key_, make));
+  return absl::OkStatus();
+}
+
+std::vector<CopySource> CopyJob::ListCopies() {
+  const Peers& peers = context_.services.peers;
+  std::set<int> nodes = {NodeOf(peers.cluster().self())};
+  for (const v1::Member& cache : found_.caches()) nodes.insert(NodeOf(cache));
+  v1::WeightsRequest request;
+  request.set_list_copies(found_.manifest().info().id());
+  std::map<int, Outcome<absl::StatusOr<v1::WeightsResponse>>> answers;
+  for (const int node : nodes) {
+    if (failed_nodes_.contains(node)) continue;
+    peers.Call(nodes_[node], request, peers.cluster().peer_timeout(), answers[node].Setter());
+  }
+  std::vector<CopySource> copies;
+  for (const auto& [node, answer] : answers) {
+    const absl::StatusOr<v1::WeightsResponse> listed = answer.Await(stop_);
+    if (!listed.ok()) continue;
+    for (const v1::CopyOffer& offer : listed->copies()) copies.push_back({node, offer});
+  }
+  return copies;
+}
+
+int CopyJob::NodeOf(const v1::Member& member) {
+  const auto node = std::ranges::find(nodes_, member.id(), &v1::Member::id) - nodes_.begin();
+  if (node == std::ssize(nodes_)) nodes_.push_back(member);
+  return static_cast<int>(node);
+}
+
+void CopyJob::PinSources() {
+  const SupplierServices& services = context_.services;
+  const std::vector<RankLayout>& ranks = plan_->version->layout.ranks;
+  const int shard_count = found_.manifest().shards_size();
+  std::map<int, v1::SessionRequest::Pin> pins;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const int node = ranks[rank].node;
+    if (!std::ranges::binary_search(plan_->source_nodes, node) ||
+        (rank < shard_count && absent_nodes_.contains(node))) {
+      continue;
+    }
+    v1::SessionRequest::Pin::Shard& wanted = *pins[node].add_shards();
+    wanted.set_rank(rank);
+    wanted.set_id(source_ids_[rank]);
+    if (base_ && node != plan_->node && rank < base_->manifest->shards_size()) {
+      wanted.set_base_id(base_->manifest->shards(rank).id());
+    }
+  }
+  for (auto& [node, pin] : pins) {
+    *pin.mutable_reader() = services.peers.cluster().self();
+    *pin.mutable_timeout() = ToProto(timeout_);
+    suppliers_[node] = std::make_unique<TrackedSupplier>(
+        *this, node,
+        node == plan_->node
+            ? NewLocalSupplier(services, pin, [source = interrupted_] { source.request_stop(); })
+            : NewRemoteSupplier(services, nodes_[node], pin));
+  }
+}
+
+std::vector<CopyCache::Pointer> CopyJob::Siblings() const {
+  std::vector<CopyCache::Pointer> siblings = context_.copies.CopiesOf(name_);
+  std::erase_if(siblings, [&](const CopyCache::Pointer& copy) {
+    return copy->version_id() != found_.manifest().info().id();
+  });
+  std::ranges::sort(siblings, {}, [](const auto& copy) { return copy->target->id; });
+  return siblings;
+}
+
+absl::StatusOr<std::shared_ptr<const CopyJob::Context::Legs>> CopyJob::RouteWith(
+    const std::vector<CopyCache::Pointer>& siblings) const {
+  std::vector<const Target*> targets;
+  uint64_t key = plan_key_;
+  for (const CopyCache::Pointer& copy : siblings) {
+    key = ChecksumOfValues<uint64_t>({targets.emplace_back(copy->target.get())->id}, key);
+  }
+  return context_.routes.Get(key, [&]() -> absl::StatusOr<Context::Legs> {
+    FERRY_ASSIGN_OR_RETURN(std::vector<Leg> legs, Route(*plan_, targets, context_.parcel_bytes));
+    return Context::Legs{std::move(legs)};
+  });
+}
+
+absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
+  if (interrupted_.stop_requested()) return StoppedWaitingError();
+  const v1::Manifest& manifest = found_.manifest();
+  if (auto copy = context_.copies.Find(name_, manifest.info().id(), target_->id)) return copy;
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
+
+  std::vector<CopyCache::Pointer> siblings = Siblings();
+  Sources their_bytes;
+  for (int index = 0; const CopyCache::Pointer& copy : siblings) {
+    their_bytes[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
+  }
+  suppliers_[Leg::kSiblings] = NewSiblingSupplier(context_.services, std::move(their_bytes));
+  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
+  for (const Leg& leg : route->legs) {
+    if (!suppliers_.contains(leg.node)) return NoSourceError();
+  }
+  FERRY_ASSIGN_OR_RETURN(received_bytes_, Assemble(*target_, route->legs, suppliers_, storage->data,
+                                                   base_ ? base_->storage->data : nullptr,
+                                                   context_.services.blocking, interruption()));
+  siblings.clear();  // Or the cache would take them all to be in use.
+  return context_.copies.Add(
+      {name_, std::make_shared<v1::Manifest>(manifest), version_, target_, std::move(storage)});
+}
+
+absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
+  absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *target_);
+  if (!storage.ok() && base_ != nullptr) {
+    // The base may be this node's only copy, so it does not go for a fetch that is bound to fail.
+    for (const auto& [node, supplier] : suppliers_) {
+      FERRY_RETURN_IF_ERROR(supplier->AwaitPinned(interruption()));
+    }
+    base_ = nullptr;
+    storage = context_.copies.Allocate(name_, *target_);
+  }
+  if (!storage.ok() || !(*storage)->fresh) return storage;
+  FERRY_RETURN_IF_ERROR(FaultInAndWait(**storage, interruption()));
+  return storage;
+}
+
+absl::Status CopyJob::Recover(const absl::Status& given) {
+  suppliers_.clear();
+  const bool had_base = std::exchange(base_, nullptr) != nullptr;
+  if (stop_.stop_requested()) return StoppedWaitingError();
+  const absl::Status error =
+      interrupted_.stop_requested() ? Annotate(ShardGoneError(), "this node") : given;
+  // Go again without a delta: the base may be damaged, or have been evicted for a publish.
+  if (had_base && (absl::IsDataLoss(error) || IsShardGone(error))) {
+    may_use_base_ = false;
+    failed_nodes_ = known_failed_nodes_;
+    return absl::OkStatus();
+  }
+  first_error_.Update(error);
+  const bool is_of_a_source = absl::IsUnavailable(error) || absl::IsDataLoss(error);
+  if (!is_of_a_source) return error;
+  if (failed_nodes_ == known_failed_nodes_) return first_error_;
+  known_failed_nodes_ = failed_nodes_;
+  absent_nodes_.insert(failed_nodes_.begin(), failed_nodes_.end());
+  return absl::OkStatus();
+}
+
+}  // namespace ferry::server

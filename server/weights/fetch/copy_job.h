@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <stop_token>
+
+#include "server/weights/common/layout_store.h"
+#include "server/weights/fetch/assembly.h"
+#include "server/weights/spec/reachable.h"
+#include "server/weights/store/copy_cache.h"
+
+namespace ferry::server {
+
+// Brings one version of what a reader wants into this node's cache: Prepare(), and then Fill() in
+// its turn. After an error it may go again without the source that failed. Both steps block. For
+// one thread at a time.
+class CopyJob {
+ public:
+  // What the jobs of a daemon share. Any thread may use it.
+  struct Context {
+    Context(SupplierServices services, LayoutStore& layouts, CopyCache& copies,
+            int64_t parcel_bytes);
+
+    struct Legs {
+      int64_t footprint() const;
+
+      std::vector<Leg> legs;
+    };
+
+    const SupplierServices services;
+    LayoutStore& layouts;
+    CopyCache& copies;
+    const int64_t parcel_bytes;
+    Memo<SlimTarget> targets;
+    Memo<CopyPlan> plans;
+    Memo<Legs> routes;
+  };
+
+  // `want` must outlive it. Pins on other nodes last no longer than `timeout`.
+  CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
+          absl::Duration timeout, std::stop_token stop);
+
+  const v1::Found& found() const { return found_; }
+  int64_t received_bytes() const { return received_bytes_; }
+
+  // Gives the copy if it is there already. Otherwise it gives null, and has pinned its sources, so
+  // that the version cannot be retired before its turn.
+  absl::StatusOr<CopyCache::Pointer> Prepare();
+  // Requested if the fetch is stopped, or the trainer needs the pinned shards' room.
+  std::stop_token interruption() const { return interrupted_.get_token(); }
+  absl::StatusOr<CopyCache::Pointer> Fill();
+
+  // Takes the error of either step, and lets go of the sources. Passes if it is worth another go.
+  absl::Status Recover(const absl::Status& error);
+
+ private:
+  class TrackedSupplier;
+
+  absl::Status Plan();
+  absl::Status PlanWith(const std::set<int>& absent_nodes, const std::vector<CopySource>& copies);
+  std::vector<CopySource> ListCopies();
+  int NodeOf(const v1::Member& member);
+  void PinSources();
+  std::vector<CopyCache::Pointer> Siblings() const;
+  absl::StatusOr<std::shared_ptr<const Context::Legs>> RouteWith(
+      const std::vector<CopyCache::Pointer>& siblings) const;
+  absl::StatusOr<std::shared_ptr<Storage>> Allocate();
+
+  Context& context_;
+  const ModelName name_;
+  const v1::Found found_;
+  const v1::Want& want_;
+  const absl::Duration timeout_;
+  const std::stop_token stop_;
+
+  std::shared_ptr<const VersionLayout> version_;
+  std::shared_ptr<const SlimTarget> target_;
+  uint64_t target_key_ = 0;
+
+  // The manifest's holders and shards, and after them the cached copies that stand in for some.
+  std::vector<v1::Member> nodes_;
+  std::vector<uint64_t> source_ids_;
+  std::set<int> absent_nodes_;        // Their shards are not to be had.
+  std::mutex mutex_;                  // Guards `failed_nodes_` while suppliers run.
+  std::set<int> failed_nodes_;        // Nor are their copies.
+  std::set<int> known_failed_nodes_;  // Those that had failed before this go.
+  absl::Status first_error_;
+
+  uint64_t plan_key_ = 0;
+  std::shared_ptr<const CopyPlan> plan_;
+  bool may_use_base_ = true;
+  CopyCache::Pointer base_;  // For deltas.
+  std::stop_source interrupted_;
+  std::optional<std::stop_callback<std::function<void()>>> pass_on_stop_;
+  Suppliers suppliers_;
+  int64_t received_bytes_ = 0;
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,188 @@
+#include "server/weights/fetch/fetcher.h"
+
+#include "kernels/checksum/checksum.h"
+#include "server/weights/common/version_search.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr int kMostPlansAtOnce = 8;
+constexpr int kMostFillsAtOnce = 8;
+
+}  // namespace
+
+// Drives a VersionSearch. All its steps run on `lookups_`, and so do its replies.
+class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
+ public:
+  Lookup(Fetcher& fetcher, const ModelName& name, const v1::VersionSelector& selector,
+         std::stop_token stop)
+      : fetcher_(fetcher),
+        peers_(fetcher.context_.services.peers),
+        name_(name),
+        stop_(std::move(stop)),
+        search_(name, selector, absl::ToChronoNanoseconds(peers_.cluster().peer_timeout()),
+                EventLoop::Clock::now()) {}
+
+  // `failure` is that of `tried`, the version that it gave last.
+  void Next(Reply<v1::Found> reply, v1::Found tried = {}, absl::Status failure = {}) {
+    fetcher_.lookups_.Run([this, self = shared_from_this(), reply = std::move(reply),
+                           tried = std::move(tried), failure = std::move(failure)]() mutable {
+      reply_ = std::move(reply);
+      self_ = self;
+      if (!failure.ok()) failure = search_.OnFailed(tried, failure, EventLoop::Clock::now());
+      if (!failure.ok()) return Finish(failure);
+      on_stop_.emplace(stop_, Later([this] { Finish(StoppedWaitingError()); }));
+      Ask();
+    });
+  }
+
+ private:
+  // A callback for any thread, which runs `step` unless the wait has ended by then.
+  std::function<void()> Later(std::function<void()> step) {
+    return [&strand = fetcher_.lookups_, weak = weak_from_this(), step = std::move(step)] {
+      strand.Run([weak, step] {
+        if (const std::shared_ptr<Lookup> self = weak.lock(); self && self->reply_) step();
+      });
+    };
+  }
+
+  VersionSearch::Local Local() const {
+    VersionSearch::Local local = {fetcher_.context_.copies.ManifestsOf(name_)};
+    fetcher_.context_.services.store.AddTo(name_, local);
+    return local;
+  }
+
+  void Ask() {
+    const auto answer = std::make_shared<absl::StatusOr<v1::WeightsResponse>>();
+    peers_.CallCoordinator(ForCatalog(search_.NextRequest(Local(), EventLoop::Clock::now())),
+                           peers_.cluster().peer_timeout(),
+                           [answer, go_on = Later([this, answer] {
+                                      OnAnswer(std::move(*answer));
+                                    })](absl::StatusOr<v1::WeightsResponse> given) {
+                             *answer = std::move(given);
+                             go_on();
+                           });
+  }
+
+  void OnAnswer(absl::StatusOr<v1::WeightsResponse> answer) {
+    const bool was_answered = answer.ok();
+    absl::StatusOr<std::optional<v1::Found>> found =
+        search_.OnAnswer(std::move(answer), Local(), EventLoop::Clock::now());
+    if (!found.ok()) return Finish(found.status());
+    if (found->has_value()) return Finish(**std::move(found));
+    if (was_answered) return Ask();
+    fetcher_.loop_.After(kRetryPause, Later([this] { Ask(); }));
+  }
+
+  void Finish(absl::StatusOr<v1::Found> found) {
+    on_stop_.reset();
+    const std::shared_ptr<Lookup> self = std::move(self_);
+    std::exchange(reply_, nullptr)(std::move(found));
+  }
+
+  Fetcher& fetcher_;
+  const Peers& peers_;
+  const ModelName name_;
+  const std::stop_token stop_;
+  VersionSearch search_;
+  // While it waits.
+  Reply<v1::Found> reply_;
+  std::shared_ptr<Lookup> self_;
+  std::optional<std::stop_callback<std::function<void()>>> on_stop_;
+};
+
+// One call of Fetch(). Each step hands it to the next, so one thread has it at a time.
+class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
+ public:
+  Fetching(Fetcher& fetcher, const ModelName& name, const v1::VersionSelector& selector,
+           v1::Want want, absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply)
+      : fetcher_(fetcher),
+        name_(name),
+        want_(std::move(want)),
+        timeout_(timeout),
+        stop_(stop),
+        reply_(std::move(reply)),
+        lookup_(std::make_shared<Lookup>(fetcher, name, selector, stop)) {}
+
+  void Search(const absl::Status& failure = {}) {
+    v1::Found tried = job_ ? job_->found() : v1::Found();
+    job_.reset();
+    activity_ = nullptr;
+    lookup_->Next(
+        [self = shared_from_this()](absl::StatusOr<v1::Found> found) {
+          if (!found.ok()) return self->reply_(found.status());
+          self->activity_ = self->fetcher_.activity_;
+          self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found), self->want_,
+                             self->timeout_, self->stop_);
+          self->Prepare();
+        },
+        std::move(tried), failure);
+  }
+
+ private:
+  void Prepare() {
+    fetcher_.planning_.Run(0, stop_, [this, self = shared_from_this()] {
+      absl::StatusOr<CopyCache::Pointer> copy = job_->Prepare();
+      if (!copy.ok() || *copy != nullptr) return Conclude(std::move(copy));
+      // Fills of one model take turns, so that each can use what those before it have received.
+      const uint64_t model = ChecksumOfText(name_.model, ChecksumOfText(name_.name_space)) | 1;
+      fetcher_.filling_.Run(model, job_->interruption(), [this, self] { Conclude(job_->Fill()); });
+    });
+  }
+
+  void Conclude(absl::StatusOr<CopyCache::Pointer> copy) {
+    if (!copy.ok()) {
+      const absl::Status error = job_->Recover(copy.status());
+      return error.ok() ? Prepare() : Search(error);
+    }
+    Fetched fetched = {job_->found().manifest().info(), *std::move(copy), job_->received_bytes()};
+    // The copy is in the cache by now, so a drop either finds it there or is known here.
+    if (!fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
+      v1::Drop drop;
+      drop.set_version(fetched.info.version());
+      drop.add_version_ids(fetched.info.id());
+      fetched.copy = nullptr;
+      fetcher_.context_.copies.Drop(drop);
+      return Search(absl::UnavailableError("it has been dropped"));
+    }
+    job_.reset();
+    reply_(std::move(fetched));
+  }
+
+  Fetcher& fetcher_;
+  const ModelName name_;
+  const v1::Want want_;
+  const absl::Duration timeout_;
+  const std::stop_token stop_;
+  Reply<Fetched> reply_;
+  const std::shared_ptr<Lookup> lookup_;
+  std::shared_ptr<void> activity_;
+  std::optional<CopyJob> job_;
+};
+
+Fetcher::Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts,
+                 CopyCache& copies, int64_t parcel_bytes)
+    : context_(std::move(services), layouts, copies, parcel_bytes),
+      loop_(loop),
+      lookups_(context_.services.blocking),
+      planning_(context_.services.blocking, kMostPlansAtOnce),
+      filling_(context_.services.blocking, kMostFillsAtOnce) {}
+
+void Fetcher::Find(const ModelName& name, const v1::VersionSelector& selector,
+                   const std::stop_token& stop, Reply<v1::Found> reply) {
+  std::make_shared<Lookup>(*this, name, selector, stop)
+      ->Next([this, stop, reply = std::move(reply)](absl::StatusOr<v1::Found> found) mutable {
+        planning_.Run(0, stop, [reply = std::move(reply), found = std::move(found)]() mutable {
+          reply(std::move(found));
+        });
+      });
+}
+
+void Fetcher::Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
+                    absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply) {
+  std::make_shared<Fetching>(*this, name, selector, std::move(want), timeout, stop,
+                             std::move(reply))
+      ->Search();
+}
+
+}  // namespace ferry::server

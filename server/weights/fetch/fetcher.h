@@ -1,0 +1,49 @@
+// The reader's side of weight sync. One fetch, from end to end: a VersionSearch asks the
+// coordinator, which holds the call until there is a version. A CopyJob then plans the copy and
+// pins its sources, waits for the model's turn, and fills it. If the version cannot be had, the
+// search goes on to the next. A fetch has a thread only while it plans or fills.
+#pragma once
+
+#include <memory>
+#include <stop_token>
+
+#include "server/runtime/work_queue.h"
+#include "server/weights/fetch/copy_job.h"
+
+namespace ferry::server {
+
+// Any thread may use it, and no method blocks. A stop request ends a call with Cancelled.
+class Fetcher {
+ public:
+  Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
+          int64_t parcel_bytes);
+
+  // The version that a fetch would try first. `reply` may block.
+  void Find(const ModelName& name, const v1::VersionSelector& selector, const std::stop_token& stop,
+            Reply<v1::Found> reply);
+
+  struct Fetched {
+    v1::VersionInfo info;
+    CopyCache::Pointer copy;
+    int64_t received_bytes = 0;
+  };
+  // Pins on other nodes last no longer than `timeout`.
+  void Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
+             absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply);
+
+  // Not while it only waits for a version.
+  bool is_busy() const { return activity_.use_count() > 1; }
+
+ private:
+  class Lookup;
+  class Fetching;
+
+  CopyJob::Context context_;
+  EventLoop& loop_;
+  const Strand lookups_;
+  WorkQueue planning_;
+  WorkQueue filling_;
+  const std::shared_ptr<void> activity_ = std::make_shared<char>();
+};
+
+}  // namespace ferry::server

@@ -1,0 +1,33 @@
+// The scales of a wanted buffer that is FP8, whether we convert it or it was published so.
+#pragma once
+
+#include <vector>
+
+#include "server/weights/spec/quantization_config.h"
+#include "server/weights/spec/wanted.h"
+
+namespace ferry::server {
+
+// Without blocks, vLLM has a scale for each *part* of a fused matrix, such as its Q, K and V.
+struct PartScales {
+  // Requires a buffer of two or more dimensions. InvalidArgument if the reader's own buffer for the
+  // scales does not fit.
+  static absl::StatusOr<PartScales> Of(const Wanted& wanted);
+
+  Shape shape;
+  int64_t per_matrix = 1;
+  // The first row of each part but the first. If empty, all of a matrix's scales are the same.
+  std::vector<int64_t> cuts;
+};
+
+// Adds the published scales of the buffers that are codes, cut and fused as those are, unless they
+// are wanted already. InvalidArgument if that cannot be done, and `want` does not ignore them.
+absl::StatusOr<std::vector<Wanted>> WithPublishedScales(std::vector<Wanted> wanted,
+                                                        const v1::Want& want,
+                                                        const VersionLayout& version,
+                                                        const QuantizationConfig& config);
+
+// For a reader whose buffer for the scales is not `needed`.
+absl::Status MisfitScalesError(const Wanted& wanted, const TensorSpec& needed);
+
+}  // namespace ferry::server

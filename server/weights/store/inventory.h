@@ -1,0 +1,171 @@
+// What one daemon has of weight sync, as records: its pending shards, its parts of committed
+// versions, and the drops that it knows of. It tells the coordinator of them, and turns the
+// coordinator's updates into actions. A version leaves the disk only when an update says so.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "server/weights/common/drop_log.h"
+#include "server/weights/common/version_search.h"
+
+namespace ferry::server {
+
+// A state machine with no thread, clock, lock or socket, for one caller at a time. ShardStore runs
+// it in the daemon, with the bytes, and tests/simulation under faults.
+class Inventory {
+ public:
+  // This daemon's part of a committed version.
+  struct Part {
+    std::vector<uint64_t> ShardIds() const;
+
+    ModelName name;
+    ManifestPointer manifest;
+    int holder = 0;  // In the manifest's.
+  };
+  // For the caller to do, in this order.
+  struct Actions {
+    enum class Files { kStay, kErase, kSetAside };
+    struct Release {
+      Part part;
+      Files files = Files::kStay;
+      bool is_dropped = false;  // Fetches that read it must stop.
+    };
+    std::vector<Release> releases;  // Their memory can go.
+    std::vector<v1::Drop> drops;    // The cached copies that they cover must go.
+    bool must_record_drops = false;
+    std::vector<Part> saves;  // Each is answered with OnSaved().
+    // How publishes have ended, by shard. The memory of one that has failed can go.
+    std::vector<std::pair<uint64_t, absl::Status>> outcomes;
+  };
+
+  Inventory(v1::Member self, bool has_state_dir)
+      : self_(std::move(self)), has_state_dir_(has_state_dir) {}
+
+  // What was on the disk, before anything else. A part is then answered with OnVerified().
+  void Load(Part part);
+  void Load(const v1::Drop& drop);
+  void NoteSerial(uint64_t serial) { last_serial_ = std::max(last_serial_, serial); }
+
+  // A shard is pending from Add() until its outcome, and is offered once it is Ready().
+  void Add(const ModelName& name, v1::ShardOffer offer, Instant now);
+  void Ready(uint64_t shard_id);
+  Actions Fail(uint64_t shard_id, const absl::Status& error);
+  // So that a publisher that never waits for its tasks still learns that its run is over.
+  absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
+  void OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death, Instant now);
+
+  struct Backlog {
+    int count = 0;
+    Instant oldest = kNever;
+    bool is_stuck = false;  // There is no reason to think that they will commit soon.
+  };
+  Backlog BacklogOf(const ModelName& name, int rank) const;
+  // Gives up all but the newest `count` of a rank's pending shards, or asks the coordinator to.
+  Actions TrimBacklog(const ModelName& name, int rank, int count);
+
+  void OnSaved(uint64_t version_id, const absl::Status& outcome);
+  Actions OnVerified(uint64_t version_id, const absl::Status& outcome);
+  void OnCached(const ModelName& name, const v1::VersionInfo& info);
+  // The daemon is shutting down, and so may the coordinator be. From now on it saves unasked.
+  Actions Drain();
+
+  // The coordinator may have forgotten this daemon.
+  void Rejoin() { needs_hello_ = true; }
+  bool has_news() const { return needs_hello_ || (session_id_ != 0 && !outbox_.empty()); }
+  // Each request is answered with OnAnswer() before the next is taken. After Unavailable, pause.
+  std::optional<v1::CatalogRequest> NextRequest(Instant now);
+  Actions OnAnswer(const absl::StatusOr<v1::WeightsResponse>& answer);
+  // Unavailable if it is of another session.
+  absl::StatusOr<Actions> Hear(const v1::CatalogUpdate& update);
+
+  const DropLog& drops() const { return drops_; }
+  // Adds the versions that may be served with no coordinator, and takes out the cached ones that
+  // have been dropped. A version that was on the disk counts only once a coordinator has heard of
+  // it, since it may have been dropped while this daemon was down.
+  void AddTo(const ModelName& name, VersionSearch::Local& local) const;
+  std::vector<uint64_t> VersionIdsOf(const ModelName& name) const;
+  // For each model whose last publish here did not commit.
+  const std::map<ModelName, std::string>& failures() const { return failures_; }
+
+ private:
+  struct Publisher {
+    std::set<ModelName> models;
+    bool is_only_guest = true;
+    std::map<std::pair<ModelName, std::string>, std::string> run_keys;  // By launch too.
+    std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;  // And by run.
+    std::optional<Instant> ended;
+    std::string cause_of_death;
+  };
+  struct Pending {
+    ModelName name;
+    v1::ShardOffer offer;
+    std::shared_ptr<Publisher> publisher;
+    Instant published;
+    uint64_t number = 0;  // In the order of publishing.
+    bool is_ready = false;
+    bool was_sent = false;  // So only a coordinator can say that it has not committed.
+    bool is_withdrawn = false;
+    // When it was first sent.
+    uint64_t first_session_id = 0;
+    uint64_t first_serial = 0;
+  };
+  struct Version {
+    Part part;
+    bool is_in_memory = false;
+    v1::DiskState disk = v1::DISK_STATE_NONE;
+    absl::Status save_error;
+    bool is_confirmed = false;   // By a coordinator, since this daemon started.
+    bool is_known = false;       // To the session's coordinator, so a report needs no manifest.
+    bool was_announced = false;  // With its manifest, in this session.
+    bool is_saved_unasked = false;
+  };
+  // Offers and most reports are filled in only as they are sent, so that they are not stale.
+  using News = v1::CatalogRequest;
+  struct Queued {
+    News news;
+    Instant time;  // Of a publisher's end.
+  };
+
+  void Enqueue(const ModelName& name, News news);
+  void EnqueueOffer(const Pending& pending);
+  void EnqueueReport(const Version& version);
+  void EnqueueGone(const Version& version, v1::DiskState disk, const absl::Status& error);
+  bool FillIn(Queued& queued, Instant now);
+  void BeginSession(uint64_t session_id);
+  std::vector<const Pending*> PendingInOrder() const;
+
+  void Fail(uint64_t shard_id, const absl::Status& error, Actions& actions);
+  void Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions);
+  void Save(Version& version, Actions& actions);
+  void Shelve(Version& version, Actions& actions);
+  void Remove(uint64_t version_id, Actions::Files files, bool is_dropped, Actions& actions);
+  void Learn(const v1::Drop& drop, Actions& actions);
+  void Uncache(const v1::Drop& drop, Actions& actions);
+
+  const v1::Member self_;
+  const bool has_state_dir_;
+  bool is_draining_ = false;
+  uint64_t last_serial_ = 0;
+  DropLog drops_;
+
+  std::map<uint64_t, std::shared_ptr<Publisher>> publishers_;  // The live ones.
+  std::map<uint64_t, Pending> pending_;                        // By shard.
+  uint64_t published_count_ = 0;
+  std::map<uint64_t, Version> versions_;
+  std::deque<std::pair<ModelName, uint64_t>> cached_;  // The last few versions.
+  std::map<ModelName, std::string> failures_;
+
+  bool needs_hello_ = false;
+  bool is_unanswered_ = false;  // The last request was.
+  uint64_t session_id_ = 0;
+  uint64_t sent_sequence_ = 0;
+  uint64_t heard_sequence_ = 0;
+  std::deque<Queued> outbox_;
+  Queued in_flight_;
+};
+
+}  // namespace ferry::server

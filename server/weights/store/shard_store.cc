@@ -1,0 +1,455 @@
+#include "server/weights/store/shard_store.h"
+
+#include "absl/time/clock.h"
+#include "core/os/secret.h"
+#include "core/rounding.h"
+#include "server/runtime/log.h"
+#include "server/weights/common/pages.h"
+#include "server/weights/common/replicas.h"
+#include "server/weights/disk/stored_manifest.h"
+
+namespace ferry::server {
+namespace {
+
+using Actions = Inventory::Actions;
+using Clock = EventLoop::Clock;
+
+// For others to let go of memory, once they have been asked to.
+constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
+constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
+
+// A rank's pending shards: at most, and while the node's take over a quarter of its memory.
+constexpr int kMostPending = 4;
+constexpr int kMostPendingWhenLarge = 2;
+// How old one must be before it is given up, in case the trainer is merely quick.
+constexpr std::chrono::seconds kPatienceForCommit(1);
+
+void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
+  constexpr int64_t kPerChunk = kMiB / kCheckedBytes;
+  const int64_t count = DivideRoundingUp(shard->storage->size, kCheckedBytes);
+  shard->checksums.resize(count);
+  HeldShard& held = *shard;
+  threads.ParallelFor(
+      DivideRoundingUp(count, kPerChunk),
+      [&held, count](int64_t chunk) {
+        TakeChecksums(held.bytes(), chunk * kPerChunk, std::min(count, (chunk + 1) * kPerChunk),
+                      held.checksums.data());
+      },
+      [shard = std::move(shard), done = std::move(done)]() mutable {
+        std::exchange(shard, nullptr)->ready.Set(absl::OkStatus());
+        done(absl::OkStatus());
+      });
+}
+
+}  // namespace
+
+ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copies,
+                       MemoryManager& memory, ThreadPool& threads, BlockingPool& blocking)
+    : peers_(peers),
+      copies_(copies),
+      memory_(memory),
+      threads_(threads),
+      blocking_(blocking),
+      outbox_(blocking),
+      archive_(layouts, memory, blocking,
+               {[this](uint64_t id, const absl::Status& outcome) {
+                  Note([&](Inventory& own) { own.OnSaved(id, outcome); });
+                },
+                [this](uint64_t id, const absl::Status& outcome) {
+                  Update([&](Inventory& own) { return own.OnVerified(id, outcome); });
+                }}) {}
+
+Inventory& ShardStore::inventory() {
+  if (!inventory_) inventory_.emplace(peers_.cluster().self(), archive_.is_open());
+  return *inventory_;
+}
+
+absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
+  const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
+  FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
+  inventory().NoteSerial(found.last_serial);
+  for (const v1::Drop& drop : found.drops.drops()) inventory().Load(drop);
+  for (const v1::StoredVersion& stored : found.versions) {
+    const auto manifest = std::make_shared<v1::Manifest>(FromStored(stored));
+    *manifest->mutable_holders(stored.holder()) = peers_.cluster().self();
+    inventory().Load({ModelName::Of(stored), manifest, stored.holder()});
+  }
+  if (!found.versions.empty()) {
+    LogInfo("found %d versions in %s", found.versions.size(), Quote(state_dir));
+  }
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Berth> ShardStore::BerthOf(Client& client, const ModelName& name, int rank) {
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const auto [publisher, is_new] = publishers_.try_emplace(client.id(), Strand(blocking_));
+  if (is_new) {
+    after.Add([this, &client] {
+      client.AddEndHook([this, id = client.id()](const std::string& cause) {
+        OnPublisherEnded(id, cause == kDisconnected ? "" : cause);
+      });
+    });
+  }
+  if (const auto own = publisher->second.berths.find({name, rank});
+      own != publisher->second.berths.end()) {
+    return own->second;
+  }
+  // A publisher that is being replaced may linger.
+  for (auto& [id, other] : publishers_) {
+    if (auto berth = other.berths.extract({name, rank})) after.Add([freed = std::move(berth)] {});
+  }
+  // A berth only saves time, so one can go when a client asks for too many.
+  if (auto& berths = publisher->second.berths; berths.size() >= kMaxSeats) {
+    after.Add([freed = berths.extract(berths.begin())] {});
+  }
+  return publisher->second.berths[{name, rank}] = std::make_shared<Berth>(memory_.host_budget());
+}
+
+void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death) {
+  const std::lock_guard lock(mutex_);
+  auto ended = publishers_.extract(id);
+  const Strand intake = ended.mapped().intake;
+  intake.Run([this, ended = std::move(ended), cause_of_death] {
+    Note([&](Inventory& own) { own.OnPublisherEnded(ended.key(), cause_of_death, Clock::now()); });
+  });
+}
+
+absl::StatusOr<Berth::Taken> ShardStore::Reserve(Client& client, const std::string& model, int rank,
+                                                 int64_t bytes, int keep,
+                                                 const std::stop_token& stop) {
+  const ModelName name = {client.options().name_space, model};
+  const std::shared_ptr<Berth> berth = BerthOf(client, name, rank);
+  const bool may_fit = bytes <= memory_.host_budget().limit();
+  if (may_fit) FERRY_RETURN_IF_ERROR(BoundBacklog(name, rank, bytes, stop));
+  absl::StatusOr<Berth::Taken> taken = berth->Take(client.tensors(), bytes, keep);
+  if (absl::IsResourceExhausted(taken.status()) && may_fit && MakeRoom(name, rank)) {
+    const absl::Time deadline = absl::Now() + kPatienceForRoom;
+    while (absl::IsResourceExhausted(taken.status()) && absl::Now() < deadline) {
+      FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
+      taken = berth->Take(client.tensors(), bytes, keep);
+    }
+  }
+  FERRY_RETURN_IF_ERROR(Annotate(taken.status(), "cannot publish " + name.ToString()));
+  return taken;
+}
+
+absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t bytes,
+                                      const std::stop_token& stop) {
+  for (bool must_wait = false;; must_wait = false) {
+    Update([&](Inventory& own) {
+      const Inventory::Backlog backlog = own.BacklogOf(name, rank);
+      if (backlog.count < kMostPendingWhenLarge) return Actions();
+      int64_t pending_bytes = bytes;
+      for (const auto& [id, entry] : entries_) {
+        if (entry.on_outcome) pending_bytes += entry.shard->storage->size;
+      }
+      const bool is_large = pending_bytes > memory_.host_budget().limit() / 4;
+      const int most = is_large ? kMostPendingWhenLarge : kMostPending;
+      must_wait = backlog.count >= most && !backlog.is_stuck &&
+                  Clock::now() < backlog.oldest + kPatienceForCommit;
+      return must_wait ? Actions() : own.TrimBacklog(name, rank, most - 1);
+    });
+    if (!must_wait) return absl::OkStatus();
+    FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
+  }
+}
+
+// Returns whether some may come free.
+bool ShardStore::MakeRoom(const ModelName& name, int rank) {
+  bool may_come = false;
+  Deferred after;
+  Update([&](Inventory& own) {
+    for (const uint64_t id : own.VersionIdsOf(name)) {
+      for (auto& [its_rank, shard] : archive_.Unload(id)) {  // It can be read again.
+        after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+        may_come = true;
+      }
+    }
+    for (const auto& [its_name, retired] : retired_) {
+      std::shared_ptr<HeldShard> shard = its_name == name ? retired.lock() : nullptr;
+      if (shard == nullptr) continue;
+      after.Add([shard = std::move(shard)]() mutable {
+        std::exchange(shard, nullptr)->evicted.request_stop();
+      });
+      may_come = true;
+    }
+    bool has_live_publisher = false;
+    for (const auto& [id, entry] : entries_) {
+      if (entry.name != name || !entry.on_outcome) continue;
+      may_come = true;  // Its commit would retire another.
+      has_live_publisher |= entry.rank == rank && publishers_.contains(entry.publisher_id);
+    }
+    const bool may_commit = has_live_publisher && !own.BacklogOf(name, rank).is_stuck;
+    return may_commit ? Actions() : own.TrimBacklog(name, rank, 0);
+  });
+  return may_come;
+}
+
+absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication& publication) {
+  const std::lock_guard lock(mutex_);
+  return inventory().CheckNotFenced({client.options().name_space, publication.model},
+                                    publication.offer);
+}
+
+void ShardStore::Publish(Client& client, Publication publication, Done done) {
+  const ModelName name = {client.options().name_space, publication.model};
+  v1::ShardOffer& offer = publication.offer;
+  const uint64_t id = RandomId();
+  offer.set_shard_id(id);
+  offer.set_layout_id(publication.layout->id);
+  auto shard = std::make_shared<HeldShard>(
+      HeldShard{publication.layout,
+                BerthOf(client, name, offer.rank())->Lend(std::move(publication.storage))});
+
+  const Join both(std::move(done));
+  const std::lock_guard lock(mutex_);
+  const auto publisher = publishers_.find(client.id());
+  if (publisher == publishers_.end())
+    return both.Add(ClientEndedError("it did so as it published"));
+  entries_[id] = {shard,       name,        offer.rank(),
+                  client.id(), both.Part(), std::move(publication.charge)};
+  inventory().Add(name, std::move(offer), Clock::now());
+  publisher->second.intake.Run([this, id, shard = std::move(shard),
+                                on_gpu = std::move(publication.on_gpu),
+                                part = both.Part()]() mutable {
+    TakeIn(id, std::move(shard), std::move(on_gpu), std::move(part));
+  });
+}
+
+void ShardStore::TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard,
+                        std::shared_ptr<Storage> on_gpu, Done done) {
+  absl::Status copied;
+  if (on_gpu != nullptr) {
+    copied = RunAndWait(*on_gpu->device,
+                        CopyKernel{{{on_gpu->data, {shard->storage->data}, on_gpu->size}}}, {});
+  }
+  on_gpu = nullptr;
+  if (!copied.ok()) {
+    Update([&](Inventory& own) { return own.Fail(id, copied); });
+    return done(copied);
+  }
+  // The version need not wait for the checksums. Its readers do.
+  Note([&](Inventory& own) { own.Ready(id); });
+  ChecksumInParallel(threads_, std::move(shard), std::move(done));
+}
+
+void ShardStore::Update(absl::FunctionRef<Actions(Inventory&)> change) {
+  const Outcome<absl::Status> erased;
+  Actions actions;
+  {
+    const Join erasing(erased.Setter());
+    Deferred after;  // Frees the memory, and only then tells the trainer.
+    const std::lock_guard lock(mutex_);
+    actions = change(inventory());
+    for (const Actions::Release& release : actions.releases) Release(release, erasing, after);
+    for (const v1::Drop& drop : actions.drops) Uncache(drop, after);
+    for (const Inventory::Part& part : actions.saves) Save(part);
+    for (const auto& [id, outcome] : actions.outcomes) Settle(id, outcome, after);
+    if (inventory().has_news() && !std::exchange(is_sending_, true)) {
+      outbox_.Run([this] { SendNews(); });
+    }
+  }
+  if (actions.must_record_drops) RecordDrops();
+  if (std::ranges::any_of(actions.releases, &Actions::Release::is_dropped)) {
+    has_dropped_files_ |= !erased.Await(stopping_.get_token()).ok();
+  }
+}
+
+void ShardStore::Note(absl::FunctionRef<void(Inventory&)> change) {
+  Update([&](Inventory& own) {
+    change(own);
+    return Actions();
+  });
+}
+
+void ShardStore::RecordDrops() {
+  v1::StoredDrops stored;
+  std::unique_lock lock(mutex_);
+  inventory().drops().CopyTo(*stored.mutable_drops());
+  lock.unlock();
+  has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
+}
+
+void ShardStore::SendNews() {
+  const std::stop_token stop = stopping_.get_token();
+  while (!stop.stop_requested()) {
+    std::unique_lock lock(mutex_);
+    std::optional<v1::CatalogRequest> request = inventory().NextRequest(Clock::now());
+    is_sending_ = request.has_value();
+    lock.unlock();
+    if (!request) return;
+    const bool may_bring_drops = request->has_hello() || request->has_report();
+    const auto answer = peers_.AskCoordinator(ForCatalog(*std::move(request)), stop);
+    if (stop.stop_requested()) return;
+    {
+      std::unique_lock dropping(drop_mutex_, std::defer_lock);
+      if (may_bring_drops) dropping.lock();
+      Update([&](Inventory& own) { return own.OnAnswer(answer); });
+    }
+    if (!answer.ok()) Pause(kRetryPause, stop).IgnoreError();
+  }
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& update) {
+  std::unique_lock dropping(drop_mutex_, std::defer_lock);
+  if (!update.drops().empty()) dropping.lock();
+  absl::Status heard;
+  Update([&](Inventory& own) {
+    absl::StatusOr<Actions> actions = own.Hear(update);
+    heard = actions.status();
+    return std::move(actions).value_or(Actions());
+  });
+  FERRY_RETURN_IF_ERROR(heard);
+  v1::WeightsResponse response;
+  response.set_has_recorded_drops(dropping && has_recorded_drops_);
+  response.set_has_dropped_files(dropping && has_dropped_files_);
+  return response;
+}
+
+void ShardStore::Release(const Actions::Release& release, const Join& erasing, Deferred& after) {
+  const uint64_t version_id = release.part.manifest->info().id();
+  std::vector<std::shared_ptr<HeldShard>> shards;
+  for (const uint64_t id : release.part.ShardIds()) {
+    auto entry = entries_.extract(id);
+    if (!entry) continue;
+    shards.push_back(std::move(entry.mapped().shard));
+    if (Done& done = entry.mapped().on_outcome) after.Reply(std::move(done), absl::OkStatus());
+  }
+  for (auto& [rank, shard] : archive_.Unload(version_id)) shards.push_back(std::move(shard));
+  for (std::shared_ptr<HeldShard>& shard : shards) {
+    if (release.is_dropped) after.Add([evicted = shard->evicted] { evicted.request_stop(); });
+    Retire(release.part.name, std::move(shard), after);
+  }
+  if (release.files == Actions::Files::kSetAside) archive_.SetAside(version_id);
+  if (release.files != Actions::Files::kErase) return;
+  after.Add([this, version_id, part = erasing.Part()]() mutable {
+    archive_.Erase(version_id, std::move(part));
+  });
+}
+
+void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after) {
+  std::erase_if(retired_, [](const auto& entry) { return entry.second.expired(); });
+  retired_.emplace_back(name, shard);
+  after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
+}
+
+void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
+  after.Add([this, drop] { copies_.Drop(drop); });
+  if (!drop.has_version()) FreeBerths(ModelName::Of(drop), after);
+}
+
+void ShardStore::FreeBerths(const ModelName& name, Deferred& after) {
+  for (auto& [id, publisher] : publishers_) {
+    std::erase_if(publisher.berths, [&](auto& berth) {
+      if (berth.first.first == name) after.Add([freed = berth.second]() mutable { freed = {}; });
+      return berth.first.first == name;
+    });
+  }
+}
+
+void ShardStore::Save(const Inventory::Part& part) {
+  VersionFolder::Shards shards;
+  for (int rank = 0; rank < part.manifest->shards_size(); ++rank) {
+    const v1::Manifest::Shard& shard = part.manifest->shards(rank);
+    if (shard.holder() != part.holder) continue;
+    if (const auto entry = entries_.find(shard.id()); entry != entries_.end()) {
+      shards[rank] = entry->second.shard;
+      continue;
+    }
+    return blocking_.Run([this, id = part.manifest->info().id()] {
+      Note([&](Inventory& own) { own.OnSaved(id, ShardGoneError()); });
+    });
+  }
+  archive_.Save(ToStored(part.name, *part.manifest, part.holder), std::move(shards));
+}
+
+void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after) {
+  const auto entry = entries_.find(shard_id);
+  if (entry == entries_.end() || !entry->second.on_outcome) return;
+  Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
+  if (!outcome.ok()) {
+    const ModelName name = entry->second.name;
+    Retire(name, std::move(entry->second.shard), after);
+    entries_.erase(entry);
+    // A model that has nothing here has no claim to room for its next versions.
+    const auto is_its = [&](const auto& other) { return other.second.name == name; };
+    if (std::ranges::none_of(entries_, is_its)) FreeBerths(name, after);
+  }
+  after.Reply(std::move(on_outcome), outcome);
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& request) {
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.find(request.shard_id());
+  if (entry == entries_.end()) return ShardGoneError();
+  const std::shared_ptr<HeldShard> shard = entry->second.shard;
+  lock.unlock();
+  FERRY_ASSIGN_OR_RETURN(const auto digests, TakeDigests(request, *shard->layout, shard->bytes()));
+  v1::WeightsResponse response;
+  response.mutable_digests()->Add(digests.begin(), digests.end());
+  return response;
+}
+
+void ShardStore::Rejoin() {
+  Note([](Inventory& own) { own.Rejoin(); });
+}
+
+void ShardStore::AwaitSent(absl::Duration patience) {
+  const Outcome<absl::Status> sent;
+  outbox_.Run([sent] { sent.Set(absl::OkStatus()); });
+  sent.AwaitFor(patience).IgnoreError();
+}
+
+absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins) {
+  const std::lock_guard lock(mutex_);
+  const auto find = [this](uint64_t id) {
+    const auto entry = entries_.find(id);
+    return entry == entries_.end() ? nullptr : entry->second.shard;
+  };
+  for (const v1::SessionRequest::Pin::Shard& wanted : request.shards()) {
+    std::shared_ptr<HeldShard> shard = find(wanted.id());
+    if (shard == nullptr) shard = archive_.Load(wanted.id());
+    if (shard == nullptr) shard = copies_.AsShard(wanted.id());
+    if (shard == nullptr) return ShardGoneError();
+    pins.Add(wanted.rank(), std::move(shard), find(wanted.base_id()));
+  }
+  return absl::OkStatus();
+}
+
+void ShardStore::AddTo(const ModelName& name, VersionSearch::Local& local) {
+  const std::lock_guard lock(mutex_);
+  inventory().AddTo(name, local);
+}
+
+bool ShardStore::NoteCached(const ModelName& name, const v1::VersionInfo& info) {
+  bool is_dropped = false;
+  Note([&](Inventory& own) {
+    is_dropped = own.drops().Lists(info.id());
+    if (!is_dropped) own.OnCached(name, info);
+  });
+  return !is_dropped;
+}
+
+void ShardStore::Drain() {
+  Update([](Inventory& own) { return own.Drain(); });
+}
+
+void ShardStore::Stop() {
+  stopping_.request_stop();
+  archive_.Stop();
+}
+
+void ShardStore::Describe(v1::NodeStatus::Weights& status) {
+  archive_.Describe(status);
+  const std::lock_guard lock(mutex_);
+  status.set_shard_count(std::ssize(entries_));
+  for (const auto& [id, entry] : entries_) {
+    status.set_shard_bytes(status.shard_bytes() + entry.shard->storage->size);
+  }
+  for (const auto& [name, text] : inventory().failures()) {
+    status.add_publish_failures(Printable(text, 2000));
+  }
+}
+
+}  // namespace ferry::server

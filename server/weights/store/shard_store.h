@@ -1,0 +1,133 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "proto/node.pb.h"
+#include "server/exec/client.h"
+#include "server/runtime/join.h"
+#include "server/runtime/strand.h"
+#include "server/weights/common/peers.h"
+#include "server/weights/disk/archive.h"
+#include "server/weights/store/berth.h"
+#include "server/weights/store/copy_cache.h"
+#include "server/weights/store/inventory.h"
+
+namespace ferry::server {
+
+// The bytes of what has been published on this node: in memory, in the archive, or both. Its
+// Inventory decides what stays, whatever becomes of the publishers; this carries that out, and
+// carries the Inventory's calls to the coordinator. Any thread may use it.
+class ShardStore {
+ public:
+  ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copies, MemoryManager& memory,
+             ThreadPool& threads, BlockingPool& blocking);
+
+  // Once the daemon has its address, and before it joins its cluster. Blocks.
+  absl::Status OpenStateDir(const std::string& state_dir);
+
+  // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and takes
+  // room from readers of a retired version if it must.
+  absl::StatusOr<Berth::Taken> Reserve(Client& client, const std::string& model, int rank,
+                                       int64_t bytes, int keep, const std::stop_token& stop);
+
+  struct Publication {
+    std::string model;
+    v1::ShardOffer offer;  // With the fields that the request has, and the publisher.
+    std::shared_ptr<const ShardLayout> layout;
+    std::shared_ptr<Storage> storage;  // On the host.
+    std::shared_ptr<Storage> on_gpu;   // If set, the bytes have yet to be copied from there.
+    Budget::Charge charge;             // For all but its bytes.
+  };
+  absl::Status CheckNotFenced(const Client& client, const Publication& publication);
+
+  // Does not block. `done` is told whether the version has committed.
+  void Publish(Client& client, Publication publication, Done done);
+
+  // These block: the first only for a drop, until that has reached the disk.
+  absl::StatusOr<v1::WeightsResponse> Hear(const v1::CatalogUpdate& update);
+  absl::StatusOr<v1::WeightsResponse> Digest(const v1::DigestRequest& request);
+
+  // The coordinator has admitted this daemon, and knows nothing of it.
+  void Rejoin();
+  // Blocks until the coordinator has heard the news so far, or for `patience`.
+  void AwaitSent(absl::Duration patience);
+
+  // Of shards or cached copies. Unavailable if one is not here. A base need not be.
+  absl::Status Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins);
+
+  // Adds the versions that are held here, and takes out the cached ones that have been dropped.
+  void AddTo(const ModelName& name, VersionSearch::Local& local);
+  // False if the version has been dropped.
+  bool NoteCached(const ModelName& name, const v1::VersionInfo& info);
+
+  void Describe(v1::NodeStatus::Weights& status);
+  // Saves every committed version that is not on the disk, now and from now on.
+  void Drain();
+  bool IsSaving() { return archive_.IsWriting(); }
+  void Stop();
+
+ private:
+  struct Publisher {
+    Strand intake;  // Keeps its news in order, though a GPU's shard takes a while.
+    std::map<std::pair<ModelName, int>, std::shared_ptr<Berth>> berths;
+  };
+  struct Entry {
+    std::shared_ptr<HeldShard> shard;
+    ModelName name;
+    int rank = 0;
+    uint64_t publisher_id = 0;
+    Done on_outcome;  // Null once it has committed.
+    Budget::Charge charge;
+  };
+
+  std::shared_ptr<Berth> BerthOf(Client& client, const ModelName& name, int rank);
+  void OnPublisherEnded(uint64_t id, const std::string& cause_of_death);
+  absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,
+                            const std::stop_token& stop);
+  bool MakeRoom(const ModelName& name, int rank);
+  void TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
+              Done done);
+
+  // Runs `change` under the lock, carries out what it returns, and sends the inventory's news. If
+  // that includes drops, it blocks until they have reached the disk.
+  void Update(absl::FunctionRef<Inventory::Actions(Inventory&)> change);
+  void Note(absl::FunctionRef<void(Inventory&)> change);
+  void SendNews();
+  void RecordDrops();
+
+  // These need the lock.
+  Inventory& inventory();
+  void Release(const Inventory::Actions::Release& release, const Join& erasing, Deferred& after);
+  void Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after);
+  void Uncache(const v1::Drop& drop, Deferred& after);
+  void FreeBerths(const ModelName& name, Deferred& after);
+  void Save(const Inventory::Part& part);
+  void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after);
+
+  const Peers& peers_;
+  CopyCache& copies_;
+  MemoryManager& memory_;
+  ThreadPool& threads_;
+  BlockingPool& blocking_;
+  const Strand outbox_;
+  Archive archive_;
+  std::stop_source stopping_;
+
+  // Held from when a drop is heard of until it has reached the disk, so that a repeat of the
+  // coordinator's update is not answered sooner. Take it before `mutex_`.
+  std::mutex drop_mutex_;
+  bool has_recorded_drops_ = false;
+  bool has_dropped_files_ = false;
+
+  std::mutex mutex_;
+  std::optional<Inventory> inventory_;  // From its first use, by when the daemon has its address.
+  bool is_sending_ = false;
+  std::map<uint64_t, Publisher> publishers_;  // By client.
+  std::map<uint64_t, Entry> entries_;         // By shard.
+  // Shards that a fetch or a save may still be reading.
+  std::vector<std::pair<ModelName, std::weak_ptr<HeldShard>>> retired_;
+};
+
+}  // namespace ferry::server

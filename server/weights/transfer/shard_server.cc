@@ -1,0 +1,167 @@
+#include "server/weights/transfer/shard_server.h"
+
+#include "core/wire.h"
+#include "kernels/checksum/checksum.h"
+#include "server/weights/transfer/parcel.h"
+
+namespace ferry::server {
+
+void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
+  const uint64_t id = request.session_id();
+  if (request.has_pin() || request.has_close()) {
+    if (request.has_close()) CloseSoon(id);
+    const absl::Status opened = request.has_pin() ? Open(id, request.pin()) : absl::OkStatus();
+    return opened.ok() ? reply(v1::WeightsResponse()) : reply(opened);
+  }
+
+  Deferred after;
+  const std::lock_guard lock(mutex_);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return after.Reply(std::move(reply), ShardGoneError());
+  const std::shared_ptr<Session> session = found->second;
+  if (!request.has_link()) {
+    turns_.Run(0, session->closed.get_token(),
+               [this, session, request, reply = std::move(reply)]() mutable {
+                 absl::StatusOr<v1::WeightsResponse> response = TakeTurn(*session, request);
+                 const bool is_gone = !response.ok() && session->closed.stop_requested();
+                 reply(is_gone ? ShardGoneError() : std::move(response));
+               });
+  } else if (session->has_had_turn) {
+    blocking_.Run([this, id, session, link = request.link(), reply = std::move(reply)]() mutable {
+      reply(Link(id, *session, link));
+    });
+  } else if (session->early_links.size() < kMaxLanes) {
+    session->early_links.emplace_back(request.link(), std::move(reply));
+  } else {
+    after.Reply(std::move(reply), InvalidArgument("there is no such lane"));
+  }
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
+                                                          const v1::SessionRequest& request) {
+  if (session.closed.stop_requested()) return ShardGoneError();
+  if (request.has_measure()) return Measure(session, request.measure().order());
+  std::unique_lock lock(mutex_);
+  session.has_had_turn = true;
+  auto links = std::exchange(session.early_links, {});
+  lock.unlock();
+  for (auto& [link, reply] : links) reply(Link(request.session_id(), session, link));
+  FERRY_RETURN_IF_ERROR(Pull(session, request.pull()));
+  return v1::WeightsResponse();
+}
+
+absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& request) {
+  FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, FromProto(request.timeout()));
+  const auto close = [this, id] { CloseSoon(id); };
+  auto& sent = cluster_.traffic().Counter(request.reader().name(), TrafficMeter::Purpose::kWeights);
+  const std::shared_ptr<Session> session(
+      new Session{PinnedShards(close), request.reader().id(), sent});
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return absl::UnavailableError("it is shutting down");
+    FERRY_RETURN_IF_ERROR(store_.Pin(request, session->pins));
+    if (!sessions_.emplace(id, session).second)
+      return InvalidArgument("the session is open already");
+    session->deadline = loop_.After(timeout, close);
+  }
+  cluster_.liveness().Watch(request.reader(), id, [close](const std::string&) { close(); });
+  return absl::OkStatus();
+}
+
+// Closing a link takes some milliseconds, and freeing a shard may take more.
+void ShardServer::CloseSoon(uint64_t id) {
+  closing_.Run([this, id] { Close(id); });
+}
+
+void ShardServer::Close(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto entry = sessions_.extract(id);
+  if (!entry) return;
+  Session& session = *entry.mapped();
+  auto links = std::exchange(session.early_links, {});
+  lock.unlock();
+  for (auto& [link, reply] : links) reply(ShardGoneError());
+  loop_.Cancel(session.deadline);
+  cluster_.liveness().Unwatch(session.reader_id, id);
+  session.closed.request_stop();
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardServer::Link(uint64_t id, const Session& session,
+                                                      const v1::SessionRequest::Link& request) {
+  if (request.lane() < 0 || request.lane() >= kMaxLanes)
+    return InvalidArgument("there is no such lane");
+  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> link, new_transport_(kHolderEnd, 2));
+  v1::WeightsResponse response;
+  response.set_address(link->Addresses()[kReaderEnd]);
+  // If it fails, the reader tries again or closes the session.
+  blocking_.Run([=, linked = session.links[request.lane()], timeout = cluster_.peer_timeout(),
+                 stop = session.closed.get_token()] {
+    if (ConnectLink(*link, kHolderEnd, request.address(), id, timeout, stop).ok()) linked.Set(link);
+  });
+  return response;
+}
+
+absl::StatusOr<ShardServer::Work> ShardServer::Prepare(const Session& session,
+                                                       const std::string& order) {
+  Work work;
+  const auto parse = [&]() -> absl::StatusOr<ParsedOrder> {
+    FERRY_ASSIGN_OR_RETURN(Order parsed, Order::Parse(order));
+    return ParsedOrder{std::move(parsed)};
+  };
+  FERRY_ASSIGN_OR_RETURN(work.order, orders_.Get(ChecksumOfText(order), parse));
+  FERRY_ASSIGN_OR_RETURN(work.sources, session.pins.AwaitSources(session.closed.get_token()));
+  FERRY_RETURN_IF_ERROR(CheckWithin(*work.order, work.sources));
+  return work;
+}
+
+absl::StatusOr<v1::WeightsResponse> ShardServer::Measure(const Session& session,
+                                                         const std::string& order) {
+  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, order));
+  FERRY_ASSIGN_OR_RETURN(
+      const std::vector<float> magnitudes,
+      MeasureBlocks(*work.order, work.sources, blocking_, kMaxLanes, session.closed.get_token()));
+  v1::WeightsResponse response;
+  response.mutable_magnitudes()->Add(magnitudes.begin(), magnitudes.end());
+  response.set_magnitudes_checksum(ChecksumOfValues<float>(magnitudes));
+  return response;
+}
+
+absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest::Pull& request) {
+  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, request.order()));
+  const Order& order = *work.order;
+  const int lane_count = request.lane_count();
+  if (lane_count < 1 || lane_count > kMaxLanes || request.scales_size() != order.scale_count ||
+      (request.has_base() && request.base_scales_size() != order.scale_count)) {
+    return InvalidArgument("the pull is malformed");
+  }
+  const Scales scales = {request.scales(), request.base_scales()};
+  const uint64_t seed = scales.SeedWith(request.order());
+  const auto send = [&](int lane, const std::stop_token& stop) -> absl::Status {
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> link, session.links[lane].Await(stop));
+    const std::stop_callback abort(stop, [&] { link->Abort(); });
+    Packer packer(order, work.sources, scales);
+    for (size_t i = lane; i < order.parcels.size(); i += lane_count) {
+      FERRY_ASSIGN_OR_RETURN(const auto message,
+                             packer.Encode(order.parcels[i], seed, request.has_base()));
+      FERRY_RETURN_IF_ERROR(link->Transfer(
+          kParcelTag, {{kReaderEnd, message.data(), std::ssize(message)}}, {}, kNoTimeout));
+      sent_bytes_ += std::ssize(message);
+      session.sent_to_reader += std::ssize(message);
+    }
+    return absl::OkStatus();
+  };
+  return RunTogether(blocking_, lane_count, session.closed.get_token(), send);
+}
+
+bool ShardServer::IsBusy() {
+  const std::lock_guard lock(mutex_);
+  return !sessions_.empty();
+}
+
+void ShardServer::Stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  for (const auto& [id, session] : sessions_) CloseSoon(id);
+}
+
+}  // namespace ferry::server

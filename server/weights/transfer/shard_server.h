@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "server/runtime/memo.h"
+#include "server/runtime/work_queue.h"
+#include "server/weights/store/shard_store.h"
+#include "server/weights/transfer/link.h"
+
+namespace ferry::server {
+
+// Sends this node's shards to other daemons; SessionRequest in peer_weights.proto has the steps.
+// Any thread may use it.
+class ShardServer {
+ public:
+  ShardServer(Cluster& cluster, ShardStore& store, EventLoop& loop, BlockingPool& blocking,
+              TransportFactory new_transport, int64_t memo_bytes)
+      : cluster_(cluster),
+        store_(store),
+        loop_(loop),
+        blocking_(blocking),
+        new_transport_(std::move(new_transport)),
+        orders_(64, memo_bytes),
+        turns_(blocking, kMostOrdersAtOnce),
+        closing_(blocking) {}
+
+  // Does not block.
+  void Serve(const v1::SessionRequest& request, WeightsReply reply);
+
+  int64_t sent_bytes() const { return sent_bytes_; }
+  bool IsBusy();
+
+  // Ends all sessions, and admits no more.
+  void Stop();
+
+ private:
+  // Readers beyond these wait their turn, with no thread and no link, which bounds the staging
+  // memory and the threads.
+  static constexpr int kMostOrdersAtOnce = 8;
+
+  struct Session {
+    PinnedShards pins;
+    uint64_t reader_id = 0;
+    std::atomic<int64_t>& sent_to_reader;
+    EventLoop::Timer deadline;
+    std::stop_source closed;
+    std::array<Outcome<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
+    // The lock guards these: requests for links that have come before the first pull's turn.
+    bool has_had_turn = false;
+    std::vector<std::pair<v1::SessionRequest::Link, WeightsReply>> early_links;
+  };
+  struct ParsedOrder : Order {
+    int64_t footprint() const { return std::ssize(tiles) * int64_t{sizeof(Tile)}; }
+  };
+  struct Work {
+    std::shared_ptr<const Order> order;
+    Sources sources;
+  };
+
+  absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);
+  void CloseSoon(uint64_t id);
+  void Close(uint64_t id);
+  absl::StatusOr<v1::WeightsResponse> TakeTurn(Session& session, const v1::SessionRequest& request);
+  absl::StatusOr<v1::WeightsResponse> Link(uint64_t id, const Session& session,
+                                           const v1::SessionRequest::Link& request);
+  absl::StatusOr<Work> Prepare(const Session& session, const std::string& order);
+  absl::StatusOr<v1::WeightsResponse> Measure(const Session& session, const std::string& order);
+  absl::Status Pull(const Session& session, const v1::SessionRequest::Pull& request);
+
+  Cluster& cluster_;
+  ShardStore& store_;
+  EventLoop& loop_;
+  BlockingPool& blocking_;
+  const TransportFactory new_transport_;
+  Memo<ParsedOrder> orders_;
+  WorkQueue turns_;
+  const Strand closing_;
+  std::atomic<int64_t> sent_bytes_ = 0;
+
+  std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Session>> sessions_;
+  bool stopped_ = false;
+};
+
+}  // namespace ferry::server

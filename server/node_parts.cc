@@ -37,7 +37,7 @@ NodeParts::NodeParts(const ServerOptions& options, std::unique_ptr<EventLoop> lo
             blocking_, gpus_,   ccl_,     weights_, *loop_} {}
 
 absl::Status NodeParts::JoinCluster() {
-  const Outcome<absl::Status> joined;
+  const Future<absl::Status> joined;
   cluster_.Join(joined.Setter());
   const absl::Status status = joined.AwaitFor(kPatienceForCoordinator);
   // So that a reader who comes next finds the versions that were on the disk.

@@ -14,6 +14,7 @@
 #include "server/rpc/endpoint.h"
 #include "server/rpc/grpc_peer_control.h"
 #include "server/rpc/listener.h"
+#include "server/rpc/page_server.h"
 #include "server/rpc/ring_server.h"
 #include "server/rpc/services.h"
 #include "server/runtime/log.h"

@@ -22,7 +22,7 @@ class Gpu;
 }
 namespace internal {
 class Connection;
-class Conveyor;
+class BatchCopier;
 class Handle;
 class Stager;
 class Staging;
@@ -97,7 +97,7 @@ class Tensor {
  private:
   friend class Client;
   friend class Group;
-  friend class internal::Conveyor;
+  friend class internal::BatchCopier;
   friend class internal::WeightSync;
   friend class internal::Stager;
   friend class internal::Staging;

@@ -15,7 +15,7 @@ namespace ferry::server {
 namespace {
 
 // What a set of ranks called. Its size is fixed, so it can be received before anything is agreed.
-struct Ballot {
+struct Summary {
   static constexpr int kFieldCount = 7;
   using Call = std::array<int64_t, kFieldCount + kMaxDimensions>;
 
@@ -31,26 +31,26 @@ struct Ballot {
     return call;
   }
 
-  // Merging the same ballot twice does no harm.
-  void Merge(const Ballot& other) {
+  // Merging the same summary twice does no harm.
+  void Merge(const Summary& other) {
     closing |= other.closing;
-    lacks_cargo |= other.lacks_cargo;
+    lacks_payload |= other.lacks_payload;
     disputed |= other.disputed | static_cast<int32_t>(call != other.call);
   }
 
   int32_t closing = 0;
   int32_t disputed = 0;
-  int64_t lacks_cargo = 0;
+  int64_t lacks_payload = 0;
   Call call = {};
 };
 
-Ballot LocalBallot(absl::Span<const Vote> votes) {
-  if (votes.empty()) return {.closing = 1};
-  const auto differs = [&](const Vote& vote) {
-    return !vote.ok() || Ballot::Encode(*vote) != Ballot::Encode(*votes[0]);
+Summary LocalSummary(absl::Span<const CallSignature> signatures) {
+  if (signatures.empty()) return {.closing = 1};
+  const auto differs = [&](const CallSignature& signature) {
+    return !signature.ok() || Summary::Encode(*signature) != Summary::Encode(*signatures[0]);
   };
-  if (std::ranges::any_of(votes, differs)) return {.disputed = 1};
-  return {.call = Ballot::Encode(*votes[0])};
+  if (std::ranges::any_of(signatures, differs)) return {.disputed = 1};
+  return {.call = Summary::Encode(*signatures[0])};
 }
 
 template <typename T>
@@ -66,45 +66,45 @@ T TakeFront(absl::string_view& message) {
   return value;
 }
 
-// Disseminate(), with the cargo that a node has heard of behind its ballot. `cargo` starts with
-// this node's, and grows by those of the nodes before it in the ring.
-absl::Status CastBallots(const Placement& placement, Transport* transport, uint64_t tag,
-                         Ballot& ballot, std::vector<std::string>& cargo) {
-  const size_t largest = LargestCargo(placement);
+// Disseminate(), with the inline payloads that a node has heard of behind its summary. `payloads`
+// starts with this node's, and grows by those of the nodes before it in the ring.
+absl::Status MergeSummaries(const Placement& placement, Transport* transport, uint64_t tag,
+                            Summary& summary, std::vector<std::string>& payloads) {
+  const size_t largest = LargestInlinePayload(placement);
   for (int distance = 1; distance < placement.node_count(); distance *= 2) {
     const int count = std::min(distance, placement.node_count() - distance);
     std::string sent;
-    Append(ballot, sent);
-    for (int i = 0; i < count && ballot.lacks_cargo == 0; ++i) {
-      Append(cargo[i].size(), sent);
-      sent += cargo[i];
+    Append(summary, sent);
+    for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
+      Append(payloads[i].size(), sent);
+      sent += payloads[i];
     }
     // Room for whatever that node may have, since nothing has been agreed yet.
-    std::string received(sizeof(Ballot) + count * (sizeof(size_t) + largest), 0);
+    std::string received(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
     FERRY_RETURN_IF_ERROR(transport->Transfer(
         tag, {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent)}},
         {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
           /*may_be_shorter=*/true}},
         kNoTimeout));
     absl::string_view rest = received;
-    ballot.Merge(TakeFront<Ballot>(rest));
-    for (int i = 0; i < count && ballot.lacks_cargo == 0; ++i) {
+    summary.Merge(TakeFront<Summary>(rest));
+    for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
       const auto size = TakeFront<size_t>(rest);
       if (size > largest) return absl::DataLossError("a peer sent a bad length");
-      cargo.emplace_back(rest.substr(0, size));
+      payloads.emplace_back(rest.substr(0, size));
       rest.remove_prefix(size);
     }
   }
   return absl::OkStatus();
 }
 
-v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> votes) {
+v1::Dispute LocalDispute(const Placement& placement, absl::Span<const CallSignature> signatures) {
   v1::Dispute dispute;
-  for (size_t i = 0; i < votes.size(); ++i) {
+  for (size_t i = 0; i < signatures.size(); ++i) {
     v1::Dispute::Call& call = *dispute.add_calls();
-    call.set_description(votes[i].ok() ? votes[i]->ToString()
-                                       : Printable(votes[i].status().message(), 400));
-    call.set_refused(!votes[i].ok());
+    call.set_description(signatures[i].ok() ? signatures[i]->ToString()
+                                            : Printable(signatures[i].status().message(), 400));
+    call.set_refused(!signatures[i].ok());
     call.add_ranks(placement.local_ranks()[i]);
   }
   return dispute;
@@ -113,13 +113,13 @@ v1::Dispute LocalDispute(const Placement& placement, absl::Span<const Vote> vote
 // Tells each node what its ranks will be sent, and gives the first part that this node's do not
 // expect, if there is one.
 absl::StatusOr<v1::Dispute> FindMiscount(const Placement& placement, Transport* transport,
-                                         uint64_t tag, absl::Span<const Vote> votes) {
+                                         uint64_t tag, absl::Span<const CallSignature> signatures) {
   // By node, then by source rank, then by destination rank.
   std::vector<std::vector<int64_t>> outgoing(placement.node_count());
   for (int node = 0; node < placement.node_count(); ++node) {
-    for (const Vote& vote : votes) {
+    for (const CallSignature& signature : signatures) {
       for (const int rank : placement.ranks[node]) {
-        outgoing[node].push_back(vote->send_counts[rank]);
+        outgoing[node].push_back(signature->send_counts[rank]);
       }
     }
   }
@@ -137,12 +137,12 @@ absl::StatusOr<v1::Dispute> FindMiscount(const Placement& placement, Transport* 
   v1::Dispute dispute;
   for (int node = 0; node < placement.node_count(); ++node) {
     for (size_t i = 0; i < incoming[node].size(); ++i) {
-      const int source = placement.ranks[node][i / votes.size()];
-      const int64_t expected = votes[i % votes.size()]->receive_counts[source];
+      const int source = placement.ranks[node][i / signatures.size()];
+      const int64_t expected = signatures[i % signatures.size()]->receive_counts[source];
       if (incoming[node][i] == expected) continue;
       v1::Dispute::Miscount& miscount = *dispute.add_miscounts();
       miscount.set_source_rank(source);
-      miscount.set_destination_rank(placement.local_ranks()[i % votes.size()]);
+      miscount.set_destination_rank(placement.local_ranks()[i % signatures.size()]);
       miscount.set_sent_count(incoming[node][i]);
       miscount.set_expected_count(expected);
       return dispute;
@@ -201,29 +201,32 @@ absl::Status WordMismatch(const v1::Dispute& dispute) {
 
 }  // namespace
 
-size_t LargestCargo(const Placement& placement) { return 64 * kKiB / placement.node_count(); }
+size_t LargestInlinePayload(const Placement& placement) {
+  return 64 * kKiB / placement.node_count();
+}
 
-absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
-                              absl::Span<const Vote> votes, std::optional<std::string> cargo) {
-  Ballot ballot = LocalBallot(votes);
-  ballot.lacks_cargo = cargo ? 0 : 1;
+absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* transport,
+                                      uint64_t sequence, absl::Span<const CallSignature> signatures,
+                                      std::optional<std::string> payload) {
+  Summary summary = LocalSummary(signatures);
+  summary.lacks_payload = payload ? 0 : 1;
   std::vector<std::string> heard;
-  if (cargo) heard.push_back(*std::move(cargo));
-  FERRY_RETURN_IF_ERROR(CastBallots(placement, transport, sequence, ballot, heard));
-  if (ballot.closing != 0) return Verdict{.closing = true};
+  if (payload) heard.push_back(*std::move(payload));
+  FERRY_RETURN_IF_ERROR(MergeSummaries(placement, transport, sequence, summary, heard));
+  if (summary.closing != 0) return AgreementResult{.closing = true};
   v1::Dispute own;
-  if (ballot.disputed != 0) {
-    own = LocalDispute(placement, votes);
-  } else if (votes[0]->is_uneven()) {
-    FERRY_ASSIGN_OR_RETURN(own, FindMiscount(placement, transport, sequence, votes));
-    ballot.disputed = own.miscounts_size();
-    FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, ballot));
+  if (summary.disputed != 0) {
+    own = LocalDispute(placement, signatures);
+  } else if (signatures[0]->is_uneven()) {
+    FERRY_ASSIGN_OR_RETURN(own, FindMiscount(placement, transport, sequence, signatures));
+    summary.disputed = own.miscounts_size();
+    FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, summary));
   }
-  if (ballot.disputed == 0) {
-    Verdict agreed = {
-        .cargo = std::vector<std::string>(ballot.lacks_cargo == 0 ? placement.node_count() : 0)};
-    for (int distance = 0; distance < std::ssize(agreed.cargo); ++distance) {
-      agreed.cargo[placement.Neighbour(-distance)] = std::move(heard[distance]);
+  if (summary.disputed == 0) {
+    AgreementResult agreed = {.payloads = std::vector<std::string>(
+                                  summary.lacks_payload == 0 ? placement.node_count() : 0)};
+    for (int distance = 0; distance < std::ssize(agreed.payloads); ++distance) {
+      agreed.payloads[placement.Neighbour(-distance)] = std::move(heard[distance]);
     }
     return agreed;
   }
@@ -236,9 +239,9 @@ absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, 
       return absl::DataLossError("a peer sent a malformed dispute");
     }
   }
-  const bool miscounted = !all.miscounts().empty() && votes[0].ok();
-  return Verdict{.mismatch =
-                     miscounted ? WordMiscount(*votes[0], all.miscounts(0)) : WordMismatch(all)};
+  const bool miscounted = !all.miscounts().empty() && signatures[0].ok();
+  return AgreementResult{.mismatch = miscounted ? WordMiscount(*signatures[0], all.miscounts(0))
+                                                : WordMismatch(all)};
 }
 
 }  // namespace ferry::server

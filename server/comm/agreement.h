@@ -14,26 +14,26 @@
 namespace ferry::server {
 
 // What a rank called, or why its call was refused.
-using Vote = absl::StatusOr<Collective>;
+using CallSignature = absl::StatusOr<Collective>;
 
-struct Verdict {
+struct AgreementResult {
   // Some node is closing the group. All nodes have finished every earlier collective.
   bool closing = false;
   // OK if all ranks made the same call, and its parts are as long as their receivers expect.
   // Otherwise a Mismatch that says how they differ.
   absl::Status mismatch;
-  // By node, if there is no mismatch and every node has brought some.
-  std::vector<std::string> cargo;
+  // Each node's inline payload, if there is no mismatch and every node has brought one.
+  std::vector<std::string> payloads;
 };
 
-// The most bytes that a node may bring to an agreement; see cargo.h.
-size_t LargestCargo(const Placement& placement);
+// The most bytes that a node may bring to an agreement; see inline_payload.h.
+size_t LargestInlinePayload(const Placement& placement);
 
-// Blocks until every node has called it for this sequence number, and gives all the same verdict.
-// `votes` are by local rank; a node that is closing the group passes none. `transport` may be null
-// if there is only one node. An error is the transport's.
-absl::StatusOr<Verdict> Agree(const Placement& placement, Transport* transport, uint64_t sequence,
-                              absl::Span<const Vote> votes,
-                              std::optional<std::string> cargo = std::nullopt);
+// Blocks until every node has called it for this sequence number, and gives all the same result.
+// `signatures` are by local rank; a node that is closing the group passes none. `transport` may be
+// null if there is only one node. An error is the transport's.
+absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* transport,
+                                      uint64_t sequence, absl::Span<const CallSignature> signatures,
+                                      std::optional<std::string> payload = std::nullopt);
 
 }  // namespace ferry::server

@@ -7,9 +7,9 @@
 #include "core/limits.h"
 #include "core/text.h"
 #include "core/wire.h"
-#include "server/comm/cargo.h"
 #include "server/comm/ccl/ccl_communicator.h"
 #include "server/comm/host/host_communicator.h"
+#include "server/comm/inline_payload.h"
 #include "server/comm/links.h"
 #include "server/runtime/log.h"
 #include "server/transport/metered_transport.h"
@@ -49,7 +49,7 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
       placement_(std::move(placement)),
       peers_(services.cluster, std::move(epoch)),
       name_(peers_.GroupName()),
-      mailroom_(std::make_shared<Mailroom>(placement_, peers_, services)),
+      matcher_(std::make_shared<P2pMatcher>(placement_, peers_, services)),
       shared_results_(services.memory),
       on_closed_(std::move(on_closed)),
       seats_(placement_.local_ranks().size()) {}
@@ -84,13 +84,13 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
     FERRY_ASSIGN_OR_RETURN(
         transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
     transport = Metered(std::move(transport), peers_.epoch(), services_.cluster);
-    FERRY_ASSIGN_OR_RETURN(auto cargo_queue, services_.memory.host().NewQueue());
-    for_cargo_ =
-        NewHostCommunicator(Placement::OnOneNode(placement_.size), std::move(cargo_queue), nullptr);
+    FERRY_ASSIGN_OR_RETURN(auto inline_queue, services_.memory.host().NewQueue());
+    for_inline_ = NewHostCommunicator(Placement::OnOneNode(placement_.size),
+                                      std::move(inline_queue), nullptr);
   }
   communicators_[Backend::kGloo] =
       NewHostCommunicator(placement_, std::move(collective_queue), transport);
-  mailroom_->Open(std::move(mail_queue), transport, Aborter());
+  matcher_->Open(std::move(mail_queue), transport, Aborter());
   return transport;
 }
 
@@ -170,7 +170,8 @@ bool Group::IsAwaited(int seat) {
          std::ranges::max(seats_, {}, &Seat::next_sequence).next_sequence;
 }
 
-void Group::CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done) {
+void Group::Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuffers buffers,
+                   Done done) {
   {
     Deferred after;
     const std::lock_guard lock(mutex_);
@@ -181,12 +182,12 @@ void Group::CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers
     }
     Round& round = rounds_[sequence];
     if (round.arrived_count == 0) round.opening.time = EventLoop::Clock::now();
-    if (vote.ok() && !round.opening.kind) round.opening.kind = vote->kind;
-    round.votes.resize(seats_.size());
+    if (signature.ok() && !round.opening.kind) round.opening.kind = signature->kind;
+    round.signatures.resize(seats_.size());
     round.buffers.resize(seats_.size());
     round.callers.resize(seats_.size());
     round.arrived.resize(seats_.size());
-    round.votes[seat] = std::move(vote);
+    round.signatures[seat] = std::move(signature);
     round.buffers[seat] = std::move(buffers);
     round.callers[seat] = std::move(done);
     round.arrived[seat] = true;
@@ -201,7 +202,7 @@ void Group::Advance() {
   // Rounds may finish as they start. One loop serves them all, where recursion could go too deep.
   if (std::exchange(advancing_, true)) return;
   while (!busy_) {
-    Round round;  // With no votes, the last agreement.
+    Round round;  // With no signatures, the last agreement.
     if (HasEnded(current_)) {
       StartClosingWatchdog();
     } else {
@@ -229,10 +230,11 @@ void Group::StartClosingWatchdog() {
 
 void Group::Run(uint64_t sequence, Round round) {
   shared_results_.Forget(sequence);
-  absl::StatusOr<Verdict> verdict = Agree(placement_, transport_.get(), sequence, round.votes,
-                                          PackCargo(placement_, round.votes, round.buffers));
-  if (!verdict.ok()) return EndRounds(std::move(round.callers), verdict.status());
-  if (verdict->closing) {
+  absl::StatusOr<AgreementResult> result =
+      Agree(placement_, transport_.get(), sequence, round.signatures,
+            PackInlinePayload(placement_, round.signatures, round.buffers));
+  if (!result.ok()) return EndRounds(std::move(round.callers), result.status());
+  if (result->closing) {
     return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed it"));
   }
   auto done = [self = shared_from_this(), sequence,
@@ -243,12 +245,12 @@ void Group::Run(uint64_t sequence, Round round) {
         absl::StrFormat("ranks disagree on collective %d of %s", sequence, self->name_);
     self->Finish(std::move(callers), Annotate(outcome, context));
   };
-  if (!verdict->mismatch.ok()) return done(verdict->mismatch);
-  if (!verdict->cargo.empty()) {
-    return RunOnCargo(sequence, std::move(round), std::move(verdict->cargo), std::move(done));
+  if (!result->mismatch.ok()) return done(result->mismatch);
+  if (!result->payloads.empty()) {
+    return RunInline(sequence, std::move(round), std::move(result->payloads), std::move(done));
   }
 
-  const Collective& collective = *round.votes[0];
+  const Collective& collective = *round.signatures[0];
   std::unique_ptr<Communicator>& communicator = communicators_[collective.backend];
   if (communicator == nullptr) {
     communicator = NewCclCommunicator(*services_.ccl, peers_.epoch(), placement_, transport_);
@@ -257,15 +259,16 @@ void Group::Run(uint64_t sequence, Round round) {
                       std::move(done));
 }
 
-void Group::RunOnCargo(uint64_t sequence, Round round, std::vector<std::string> cargo, Done done) {
-  const Collective& collective = *round.votes[0];
+void Group::RunInline(uint64_t sequence, Round round, std::vector<std::string> payloads,
+                      Done done) {
+  const Collective& collective = *round.signatures[0];
   absl::StatusOr<std::vector<RankBuffers>> buffers =
-      UnpackCargo(placement_, collective, std::move(round.buffers), cargo);
+      UnpackInlinePayloads(placement_, collective, std::move(round.buffers), payloads);
   if (!buffers.ok()) return done(buffers.status());
   // Moving the vector leaves its strings where they are.
-  for_cargo_->Start(collective, sequence, *std::move(buffers), abort_.get_token(),
-                    [cargo = std::move(cargo), done = std::move(done)](
-                        absl::Status outcome) mutable { done(std::move(outcome)); });
+  for_inline_->Start(collective, sequence, *std::move(buffers), abort_.get_token(),
+                     [payloads = std::move(payloads), done = std::move(done)](
+                         absl::Status outcome) mutable { done(std::move(outcome)); });
 }
 
 void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
@@ -322,7 +325,7 @@ void Group::Close() {
   std::shared_ptr<Transport> transport = std::move(transport_);
   lock.unlock();
   peers_.Unwatch();
-  mailroom_->Close();
+  matcher_->Close();
   shared_results_.Close();
   communicators_.clear();
   transport.reset();
@@ -401,7 +404,7 @@ void Group::Leave(int seat, absl::string_view cause) {
   const int rank = placement_.local_ranks()[seat];
   Ending ending = {PeerLostError(
       absl::StrFormat("rank %d has left %s: %s; %s", rank, name_, cause, kGroupRemedy), {rank})};
-  const bool has_mail = !mailroom_->Withdraw(rank, ending.error);
+  const bool has_mail = !matcher_->Withdraw(rank, ending.error);
   {
     const std::lock_guard lock(mutex_);
     ++left_count_;
@@ -437,7 +440,7 @@ void Group::RepeatEnd() {
 
 // Returns whether it ends the epoch sooner than what was known.
 bool Group::Adopt(Ending ending, Deferred& after) {
-  after.Add([this, ending] { mailroom_->HearEnd(ending); });
+  after.Add([this, ending] { matcher_->HearEnd(ending); });
   // An abort, being nullopt, sorts before every sequence number.
   if (closed_ || (ending_ && ending_->from_sequence <= ending.from_sequence)) return false;
   if (HasEnded(current_)) ending.error = ending_->error;  // The first cause is the true one.

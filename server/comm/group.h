@@ -12,7 +12,7 @@
 #include "server/comm/communicator.h"
 #include "server/comm/epoch_peers.h"
 #include "server/comm/group_services.h"
-#include "server/comm/mailroom.h"
+#include "server/comm/p2p_matcher.h"
 #include "server/comm/placement.h"
 #include "server/comm/shared_results.h"
 #include "server/runtime/deferred.h"
@@ -21,7 +21,7 @@ namespace ferry::server {
 
 // One epoch of a group, on one node. A *seat* is an index into the node's ranks. Each seat numbers
 // its calls; the calls that share a number are a *round*. Rounds run one at a time and in order:
-// when all seats have voted, the nodes agree, and then the communicator moves the bytes.
+// when all seats have arrived, the nodes agree, and then the communicator moves the bytes.
 //
 // An epoch ends in one of two ways. An abort closes the links at once. When a rank merely leaves,
 // the rounds that it finished still finish elsewhere, and one last agreement releases any node that
@@ -41,19 +41,19 @@ class Group : public std::enable_shared_from_this<Group> {
   const v1::Epoch& epoch() const { return peers_.epoch(); }
   const Placement& placement() const { return placement_; }
   const std::string& name() const { return name_; }
-  Mailroom& mailroom() { return *mailroom_; }
+  P2pMatcher& matcher() { return *matcher_; }
   SharedResults& shared_results() { return shared_results_; }
   v1::NodeStatus::Group Describe();
   bool has_ended();
 
   // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
-  // followed by CastVote() or by Interrupt().
+  // followed by Arrive() or by Interrupt().
   absl::StatusOr<uint64_t> NextSequence(int seat);
   // Whether another seat has made the call that is this one's next.
   bool IsAwaited(int seat);
 
   // `done` is null for a refusal, since its rank does not wait for the others.
-  void CastVote(int seat, uint64_t sequence, Vote vote, RankBuffers buffers, Done done);
+  void Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuffers buffers, Done done);
 
   // A call was cancelled or missed its deadline. Unless its round has finished, the epoch is
   // aborted.
@@ -70,7 +70,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // If it has ended, tells the coordinator again.
   void RepeatEnd();
 
-  // The local ranks that have not voted in a round.
+  // The local ranks that have not arrived at a round.
   std::vector<int> LateRanks(uint64_t sequence);
 
  private:
@@ -81,7 +81,7 @@ class Group : public std::enable_shared_from_this<Group> {
   };
   struct Round {
     Opening opening;
-    std::vector<Vote> votes;
+    std::vector<CallSignature> signatures;
     std::vector<RankBuffers> buffers;
     std::vector<Done> callers;
     std::vector<bool> arrived;
@@ -98,7 +98,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void Link(Done on_ready);
   void Advance();
   void Run(uint64_t sequence, Round round);
-  void RunOnCargo(uint64_t sequence, Round round, std::vector<std::string> cargo, Done done);
+  void RunInline(uint64_t sequence, Round round, std::vector<std::string> payloads, Done done);
   void Finish(std::vector<Done> callers, const absl::Status& outcome);
   void EndRounds(std::vector<Done> callers, const absl::Status& symptom);
   void CloseIfUnused();
@@ -117,13 +117,13 @@ class Group : public std::enable_shared_from_this<Group> {
   const Placement placement_;
   EpochPeers peers_;
   const std::string name_;
-  const std::shared_ptr<Mailroom> mailroom_;
+  const std::shared_ptr<P2pMatcher> matcher_;
   SharedResults shared_results_;
   std::stop_source abort_;
   absl::AnyInvocable<void()> on_closed_;
   // Used only by whoever set `busy_`.
   std::map<Backend, std::unique_ptr<Communicator>> communicators_;
-  std::unique_ptr<Communicator> for_cargo_;
+  std::unique_ptr<Communicator> for_inline_;
 
   std::mutex mutex_;
   std::condition_variable ended_;
@@ -132,7 +132,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::map<uint64_t, Round> rounds_;  // Those that have not started.
   uint64_t current_ = 0;              // The first round that has not finished.
   bool busy_ = true;                  // Linking, running `current_`, or past the last round.
-  std::optional<Opening> running_;    // Of `current_`, once all seats have voted.
+  std::optional<Opening> running_;    // Of `current_`, once all seats have arrived.
   bool ready_ = false;
   bool advancing_ = false;
   bool rounds_over_ = false;

@@ -97,7 +97,7 @@ void GetStatus(Node& node, Reply<v1::NodeStatus> reply) {
 }
 
 v1::NodeStatus AwaitStatus(Node& node) {
-  const Outcome<absl::StatusOr<v1::NodeStatus>> status;
+  const Future<absl::StatusOr<v1::NodeStatus>> status;
   GetStatus(node, status.Setter());
   return *status.Await({});
 }

@@ -47,7 +47,7 @@ absl::StatusOr<v1::PeerResponse> InspectSelf(Node& node, const v1::PeerRequest::
 std::vector<absl::StatusOr<v1::PeerResponse>> Inspect(Node& node,
                                                       absl::Span<const v1::Member> members,
                                                       v1::PeerRequest::Inspect::Part part) {
-  std::vector<Outcome<absl::StatusOr<v1::PeerResponse>>> pending(members.size());
+  std::vector<Future<absl::StatusOr<v1::PeerResponse>>> pending(members.size());
   for (size_t i = 0; i < members.size(); ++i) {
     v1::PeerRequest request;
     request.set_protocol_version(kPeerProtocolVersion);

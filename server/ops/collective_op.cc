@@ -4,8 +4,8 @@
 
 #include "core/text.h"
 #include "server/comm/ccl/ccl_plan.h"
+#include "server/ops/host_staging.h"
 #include "server/ops/operands.h"
-#include "server/ops/stand_ins.h"
 
 namespace ferry::server {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 // A call's place in its group's order.
 struct Ticket {
   void Refuse(const absl::Status& reason) const {
-    seat.group->CastVote(seat.index, sequence, reason, {}, nullptr);
+    seat.group->Arrive(seat.index, sequence, reason, {}, nullptr);
   }
 
   Seat seat;
@@ -22,8 +22,8 @@ struct Ticket {
 };
 
 // Chooses what carries a call whose tensors are on a GPU. The choice depends only on what the ranks
-// must agree on anyway. Gives stand-ins if it is the host.
-absl::StatusOr<std::optional<StandIns>> Route(CclBackends& ccl, CollectiveCall& call) {
+// must agree on anyway. Gives host staging if it is the host.
+absl::StatusOr<std::optional<HostStaging>> Route(CclBackends& ccl, CollectiveCall& call) {
   if (call.device == nullptr || !call.device->id().is_gpu()) return std::nullopt;
   if (call.seat.gpu_backend != Backend::kGloo && CclServes(call.collective)) {
     FERRY_RETURN_IF_ERROR(ccl.Check(call.seat.gpu_backend));
@@ -36,7 +36,7 @@ absl::StatusOr<std::optional<StandIns>> Route(CclBackends& ccl, CollectiveCall& 
     FERRY_ASSIGN_OR_RETURN(
         shared, call.seat.group->shared_results().Take(call.sequence, call.writes[0].bytes()));
   }
-  return StandIns::Make(*call.client, *call.device, call.buffers, shared);
+  return HostStaging::Make(*call.client, *call.device, call.buffers, shared);
 }
 
 // Null if the call asks for none to be recorded.
@@ -81,13 +81,13 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
   FERRY_ASSIGN_OR_RETURN(ticket->sequence, seat.group->NextSequence(seat.index));
 
   CollectiveCall call = {caller.client, seat, ticket->sequence, {.kind = kind}};
-  std::optional<StandIns> stand_ins;
+  std::optional<HostStaging> staging;
   std::shared_ptr<SharedEvent> event;
   const absl::Status checked = [&]() -> absl::Status {
     // A library that refuses a call may not get as far as building that kind of request.
     FERRY_RETURN_IF_ERROR(CheckOptions(task, options));
     FERRY_RETURN_IF_ERROR(Annotate(check(call), NameOf(kind)));
-    FERRY_ASSIGN_OR_RETURN(stand_ins, Route(caller.node.ccl, call));
+    FERRY_ASSIGN_OR_RETURN(staging, Route(caller.node.ccl, call));
     FERRY_ASSIGN_OR_RETURN(event, PromiseEvent(options.record_event_id(), call));
     return absl::OkStatus();
   }();
@@ -110,9 +110,9 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                [ticket, collective = std::move(call.collective), buffers = std::move(call.buffers)](
                    const Launcher&, Done done) mutable {
                  ticket->used = true;
-                 ticket->seat.group->CastVote(ticket->seat.index, ticket->sequence,
-                                              std::move(collective), std::move(buffers),
-                                              std::move(done));
+                 ticket->seat.group->Arrive(ticket->seat.index, ticket->sequence,
+                                            std::move(collective), std::move(buffers),
+                                            std::move(done));
                },
            .interrupt =
                [ticket](const absl::Status& reason) {
@@ -121,7 +121,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                },
            .finish = std::move(finish),
            .label = {seat.group->name(), seat.rank(), seat.group->epoch().id(), ticket->sequence}};
-  if (stand_ins) std::move(*stand_ins).Surround(op);
+  if (staging) std::move(*staging).Surround(op);
   return op;
 }
 

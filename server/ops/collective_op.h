@@ -1,6 +1,6 @@
-// What all collectives share: each call takes a sequence number, and then votes, whatever happens.
-// A refusal that kept silent would leave the other ranks waiting, and pair every later call
-// wrongly.
+// What all collectives share: each call takes a sequence number, and then gives its signature or
+// its refusal to the group, whatever happens. A refusal that kept silent would leave the other
+// ranks waiting, and pair every later call wrongly.
 #pragma once
 
 #include "absl/functional/function_ref.h"

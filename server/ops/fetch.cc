@@ -46,11 +46,11 @@ absl::Status HandOver(const Caller& caller, absl::StatusOr<Fetcher::Fetched> fet
   *response.mutable_version() = fetched->info;
   response.set_received_bytes(fetched->received_bytes);
   if (is_prefetch) return absl::OkStatus();
-  if (std::ssize(copy->target->contents) > kMaxMessageBytes - kMiB) {
+  if (std::ssize(copy->resolved->contents) > kMaxMessageBytes - kMiB) {
     return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
                            FormatSize(kMaxMessageBytes - kMiB));
   }
-  response.set_packed_layout(copy->target->contents);
+  response.set_packed_layout(copy->resolved->contents);
   const Tensor bytes = {
       .shape = {copy->storage->size}, .storage = copy->storage, .read_only = true};
   FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, bytes));

@@ -59,7 +59,7 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   return offer;
 }
 
-// Hands the verdict to its task, whichever of the two comes first.
+// Hands the commit's result to its task, whichever of the two comes first.
 class Commit {
  public:
   void Settle(const absl::Status& outcome) {
@@ -105,7 +105,7 @@ absl::StatusOr<std::shared_ptr<Storage>> ReserveOnHost(const Caller& caller,
                                                        int64_t bytes, int keep,
                                                        const std::stop_token& stop) {
   FERRY_ASSIGN_OR_RETURN(
-      const Berth::Taken taken,
+      const ShardSlots::Taken taken,
       caller.node.weights.shards().Reserve(*caller.client, model, rank, bytes, keep, stop));
   if (taken.lacks_pages) FERRY_RETURN_IF_ERROR(FaultInAndWait(*taken.storage, stop));
   return taken.storage;
@@ -172,7 +172,7 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
       return taken;
     }
     weights.shards().Publish(*caller.client, std::move(publication),
-                             [commit](const absl::Status& verdict) { commit->Settle(verdict); });
+                             [commit](const absl::Status& result) { commit->Settle(result); });
     return absl::OkStatus();
   };
   absl::StatusOr<Op> op =

@@ -3,40 +3,40 @@
 #include <atomic>
 
 #include "server/ops/collective_op.h"
+#include "server/ops/host_staging.h"
 #include "server/ops/operands.h"
 #include "server/ops/ops.h"
-#include "server/ops/stand_ins.h"
 
 namespace ferry::server::ops {
 namespace {
 
 // A call's place on its route.
 struct Ticket {
-  void Start(Mailroom::Parcel parcel, Reply<int> reply) {
+  void Start(P2pMatcher::Payload payload, Reply<int> reply) {
     used = true;
-    group->mailroom().Start(post, std::move(parcel), std::move(reply));
+    group->matcher().Start(p2p_request, std::move(payload), std::move(reply));
   }
 
   std::shared_ptr<Group> group;
-  Mailroom::PostPtr post;
-  std::atomic<bool> used = false;  // The mailroom has heard of the call.
+  P2pMatcher::RequestPtr p2p_request;
+  std::atomic<bool> used = false;  // The matcher has heard of the call.
 };
 
-// A call's tensor, and how the mailroom gets at it.
+// A call's tensor, and how the matcher gets at it.
 struct Load {
   Tensor tensor;
-  Mailroom::Cargo cargo;
-  std::optional<StandIns> stand_ins;
+  P2pMatcher::Buffer buffer;
+  std::optional<HostStaging> staging;
 };
 
 template <typename Request>
 absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& request,
-                           const Mailroom::Route& route, bool is_send) {
+                           const P2pMatcher::Route& route, bool is_send) {
   FERRY_RETURN_IF_ERROR(CheckOptions(request.task(), request.collective()));
   if (request.collective().record_event_id() != 0) {
     return InvalidArgument("only a collective records an event; leave record_event_id out");
   }
-  if (route.source == Mailroom::kAnyRank && !IsSync(request.task())) {
+  if (route.source == P2pMatcher::kAnyRank && !IsSync(request.task())) {
     return InvalidArgument("only a sync_op can say who sent; set it, or give the source rank");
   }
   FERRY_ASSIGN_OR_RETURN(const Tensor tensor, Resolve(client, request.tensor(), "the tensor"));
@@ -46,26 +46,26 @@ absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& requ
   // NCCL's sends would have to take a place in the order of the collectives.
   const Placement& placement = seat.group->placement();
   const int peer = is_send ? route.destination : route.source;
-  if (peer != Mailroom::kAnyRank && placement.NodeOf(peer) == placement.self) {
-    load.cargo.gpu = &tensor.device();
+  if (peer != P2pMatcher::kAnyRank && placement.NodeOf(peer) == placement.self) {
+    load.buffer.gpu = &tensor.device();
     return load;
   }
   RankBuffers buffers;
   std::vector<Block>& blocks = is_send ? buffers.inputs : buffers.outputs;
   blocks = {BlockOf(tensor)};
-  FERRY_ASSIGN_OR_RETURN(load.stand_ins, StandIns::Make(client, tensor.device(), buffers));
-  load.cargo.data = blocks[0].data();
+  FERRY_ASSIGN_OR_RETURN(load.staging, HostStaging::Make(client, tensor.device(), buffers));
+  load.buffer.data = blocks[0].data();
   return load;
 }
 
 // `received` is null for a send.
 template <typename Request>
 absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request& request,
-                          const Mailroom::Route& route, v1::RecvResponse* received) {
+                          const P2pMatcher::Route& route, v1::RecvResponse* received) {
   const bool is_send = received == nullptr;
   const auto ticket = std::make_shared<Ticket>();
   ticket->group = seat.group;
-  FERRY_ASSIGN_OR_RETURN(ticket->post, seat.group->mailroom().Reserve(route, is_send));
+  FERRY_ASSIGN_OR_RETURN(ticket->p2p_request, seat.group->matcher().Reserve(route, is_send));
   absl::StatusOr<Load> load = Check(*caller.client, seat, request, route, is_send);
   if (!load.ok()) {
     const absl::Status refusal = Annotate(load.status(), is_send ? "send" : "recv");
@@ -77,9 +77,9 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
   Op op = {.stream = request.collective().use_calc_stream() ? StreamId::kCompute : StreamId::kNone,
            .timeout = seat.timeout,
            .start =
-               [ticket, cargo = load->cargo, received](const Launcher&, Done done) {
-                 ticket->Start(cargo, [received, done = std::move(done)](
-                                          const absl::StatusOr<int>& source) mutable {
+               [ticket, buffer = load->buffer, received](const Launcher&, Done done) {
+                 ticket->Start(buffer, [received, done = std::move(done)](
+                                           const absl::StatusOr<int>& source) mutable {
                    if (source.ok() && received != nullptr) received->set_source_rank(*source);
                    done(source.status());
                  });
@@ -87,7 +87,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
            .interrupt =
                [ticket](const absl::Status& reason) {
                  ticket->used = true;
-                 ticket->group->mailroom().Interrupt(ticket->post, reason);
+                 ticket->group->matcher().Interrupt(ticket->p2p_request, reason);
                },
            .finish =
                [ticket](const absl::Status& outcome) {
@@ -95,7 +95,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
                }};
   op.label = {seat.group->name(), seat.rank(), seat.group->epoch().id()};
   (is_send ? op.reads : op.writes).push_back(load->tensor);
-  if (load->stand_ins) std::move(*load->stand_ins).Surround(op);
+  if (load->staging) std::move(*load->staging).Surround(op);
   return op;
 }
 
@@ -112,7 +112,7 @@ absl::StatusOr<Op> Recv(const Caller& caller, v1::RecvRequest& request,
                         v1::RecvResponse& response) {
   FERRY_ASSIGN_OR_RETURN(const Seat seat, FindSeat(caller, request.collective()));
   FERRY_RETURN_IF_ERROR(CheckRank("recv: the source", request.source_rank(), seat));
-  const int source = request.has_source_rank() ? request.source_rank() : Mailroom::kAnyRank;
+  const int source = request.has_source_rank() ? request.source_rank() : P2pMatcher::kAnyRank;
   return MakeOp(caller, seat, request, {seat.rank(), request.tag(), source}, &response);
 }
 

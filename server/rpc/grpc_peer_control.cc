@@ -36,7 +36,7 @@ std::shared_ptr<v1::Peer::Stub> NewStub(
       grpc::CreateCustomChannel("dns:///" + address.ToString(), credentials, arguments));
 }
 
-absl::StatusOr<v1::PeerResponse> Outcome(OpenCall& call) {
+absl::StatusOr<v1::PeerResponse> AnswerOf(OpenCall& call) {
   switch (call.status.error_code()) {
     case grpc::StatusCode::OK:
       FERRY_RETURN_IF_ERROR(FromProto(call.response.error()));
@@ -69,7 +69,7 @@ struct GrpcPeerControl::State {
           stubs.erase(cached);
         }
       }
-      call->reply(Outcome(*call));
+      call->reply(AnswerOf(*call));
     }
   }
 

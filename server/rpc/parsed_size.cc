@@ -23,18 +23,22 @@ constexpr int64_t kObjectBytes = 64;
 constexpr int kLargeLayoutBytes = 16 << 10;
 
 template <typename Message>
-const FieldDescriptor* FieldOf(const char* name) {
-  return Message::descriptor()->FindFieldByName(name);
+const FieldDescriptor* FieldOf(int number) {
+  return Message::descriptor()->FindFieldByNumber(number);
 }
 
 // Null if the field holds no message.
 const Descriptor* MessageIn(const FieldDescriptor* field) {
   static const auto* const kSerialized =
       new absl::flat_hash_map<const FieldDescriptor*, const Descriptor*>{
-          {FieldOf<v1::PublishRequest>("packed_layout"), v1::PackedLayout::descriptor()},
-          {FieldOf<v1::Want>("layout"), v1::Layout::descriptor()},
-          {FieldOf<v1::SessionRequest::Measure>("order"), v1::TileOrder::descriptor()},
-          {FieldOf<v1::SessionRequest::Pull>("order"), v1::TileOrder::descriptor()}};
+          {FieldOf<v1::PublishRequest>(v1::PublishRequest::kPackedLayoutFieldNumber),
+           v1::PackedLayout::descriptor()},
+          {FieldOf<v1::Want>(v1::Want::kLayoutFieldNumber), v1::Layout::descriptor()},
+          {FieldOf<v1::SessionRequest::Measure>(
+               v1::SessionRequest::Measure::kReadRequestFieldNumber),
+           v1::TileList::descriptor()},
+          {FieldOf<v1::SessionRequest::Pull>(v1::SessionRequest::Pull::kReadRequestFieldNumber),
+           v1::TileList::descriptor()}};
   const auto serialized = kSerialized->find(field);
   return serialized == kSerialized->end() ? field->message_type() : serialized->second;
 }
@@ -83,7 +87,8 @@ class Counter {
 
  private:
   void CountDelimited(const FieldDescriptor* field, int depth) {
-    static const FieldDescriptor* const kWritten = FieldOf<v1::WriteRequest>("data");
+    static const FieldDescriptor* const kWritten =
+        FieldOf<v1::WriteRequest>(v1::WriteRequest::kDataFieldNumber);
     int size = 0;
     if (!input_.ReadVarintSizeAsInt(&size)) return;
     const int end = input_.CurrentPosition() + std::min(size, INT32_MAX / 2);

@@ -1,6 +1,6 @@
 #include "server/runtime/waiting.h"
 
-#include "server/runtime/join.h"
+#include "server/runtime/wait_group.h"
 
 namespace ferry::server {
 
@@ -16,16 +16,16 @@ absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token
                          absl::FunctionRef<absl::Status(int, const std::stop_token&)> work) {
   std::stop_source failed;
   const std::stop_callback pass_on(stop, [&] { failed.request_stop(); });
-  const auto run = [&](int index, const Join& join) {
+  const auto run = [&](int index, const WaitGroup& parts) {
     const absl::Status status = work(index, failed.get_token());
-    join.Add(status);
+    parts.Add(status);
     if (!status.ok()) failed.request_stop();
   };
-  const Outcome<absl::Status> all;
+  const Future<absl::Status> all;
   {
-    const Join join(all.Setter());
-    for (int i = 1; i < count; ++i) threads.Run([&run, i, join] { run(i, join); });
-    if (count > 0) run(0, join);
+    const WaitGroup parts(all.Setter());
+    for (int i = 1; i < count; ++i) threads.Run([&run, i, parts] { run(i, parts); });
+    if (count > 0) run(0, parts);
   }
   return all.Await({});
 }

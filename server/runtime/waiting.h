@@ -18,7 +18,7 @@ inline absl::Status StoppedWaitingError() { return absl::CancelledError("stopped
 
 // A Status or a StatusOr that is set once. Copies share it, and any thread may use it.
 template <typename Result>
-class Outcome {
+class Future {
  public:
   // Only the first counts.
   void Set(Result result) const {

@@ -7,7 +7,7 @@
 #include "model/safetensors.h"
 #include "plan/transfer_wire.h"
 #include "server/in_process_cluster.h"
-#include "server/weights/catalog/history.h"
+#include "server/weights/catalog/committed_versions.h"
 #include "server/weights/common/version_layout.h"
 #include "server/weights/disk/stored_manifest.h"
 #include "server/weights/transfer/parcel.h"
@@ -51,13 +51,13 @@ bool Merge(const std::string& input) {
 
 // What a reader may ask of a holder's shard.
 bool Pack(const std::string& input) {
-  const absl::StatusOr<server::Order> order = server::Order::Parse(input);
+  const absl::StatusOr<server::ReadRequest> read_request = server::ReadRequest::Parse(input);
   const std::vector<std::byte> shard(4096), base(4096, std::byte{1});
   const server::Sources sources = {{0, {shard, {}, base.data()}}};
-  if (!order.ok() || !CheckWithin(*order, sources).ok()) return false;
-  std::vector<float> scales(order->scale_count, 1);
-  server::Packer packer(*order, sources, {scales, scales});
-  for (const server::Order::Parcel& parcel : order->parcels) {
+  if (!read_request.ok() || !CheckWithin(*read_request, sources).ok()) return false;
+  std::vector<float> scales(read_request->scale_count, 1);
+  server::Packer packer(*read_request, sources, {scales, scales});
+  for (const server::ReadRequest::Parcel& parcel : read_request->parcels) {
     packer.Measure(parcel, scales.data());
     Expect(packer.Encode(parcel, 0, /*may_be_delta=*/true).ok(), "a checked order can be packed");
   }
@@ -82,7 +82,7 @@ std::vector<std::string> LayoutSeeds() {
                     .SerializeAsString(),
           "M" + FromText<v1::PackedLayout>("layout {" + tensor + flat + "} offsets_bytes: 64")
                     .SerializeAsString(),
-          "O" + FromText<v1::TileOrder>(R"(parcel_bytes: 512
+          "O" + FromText<v1::TileList>(R"(parcel_bytes: 512
               tiles {offset: 8 row_stride: 64 column_stride: 4 rows: 5 columns: 7 stored: DTYPE_FLOAT32 sent: DTYPE_BFLOAT16}
               tiles {row_stride: 2 column_stride: 40 rows: 9 columns: 6 stored: DTYPE_FLOAT16 sent: DTYPE_FLOAT8_E4M3FN block: 4})")
                     .SerializeAsString()};
@@ -112,15 +112,15 @@ bool Manifests(const std::string& input) {
   server::ParseDrops(text).IgnoreError();
   const absl::StatusOr<v1::StoredVersion> stored = server::ParseManifest(text);
   if (!stored.ok()) return false;
-  server::History history(server::ModelName::Of(*stored), ~stored->coordinator_id(),
-                          [](const auto&, const auto&) {});
+  server::CommittedVersions committed(server::ModelName::Of(*stored), ~stored->coordinator_id(),
+                                      [](const auto&, const auto&) {});
   v1::CatalogRequest::Report report;
   *report.mutable_manifest() = server::FromStored(*stored);
   report.set_version_id(stored->id());
   report.set_holder(stored->holder());
   report.set_disk(v1::DISK_STATE_VERIFIED);
-  Expect(history.OnReport(report, {}, {}).ok(), "it can be restored");
-  Expect(history.newest()->info().serial() == stored->serial(), "it is listed");
+  Expect(committed.OnReport(report, {}, {}).ok(), "it can be restored");
+  Expect(committed.newest()->info().serial() == stored->serial(), "it is listed");
   return true;
 }
 

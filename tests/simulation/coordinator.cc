@@ -84,7 +84,7 @@ void Daemon::Check(const v1::Manifest& manifest) {
   After(checks_end_at_ - world_.now(), [this, version_id = manifest.info().id()] {
     --check_count_;
     UpdateCatalog([&](Step step) {
-      catalog_->OnChecked(kModel, version_id, server::Ledger::Contents{1, 1}, step);
+      catalog_->OnChecked(kModel, version_id, server::ModelVersions::Contents{1, 1}, step);
     });
   });
 }

@@ -312,7 +312,7 @@ void Daemon::Search(const std::shared_ptr<Fetching>& fetching) {
       return After(was_answered ? Period() : kRetryPause, [this, fetching] { Search(fetching); });
     }
     After(world_.UpTo(40), [this, fetching, found = **found] {
-      const absl::Status copied = Copy(found);
+      const absl::Status copied = CachedCopy(found);
       if (copied.ok()) return Conclude(*fetching, found.manifest().info());
       const absl::Status end = fetching->search.OnFailed(found, copied, world_.now());
       end.ok() ? Search(fetching) : Conclude(*fetching, end);
@@ -320,7 +320,7 @@ void Daemon::Search(const std::shared_ptr<Fetching>& fetching) {
   });
 }
 
-absl::Status Daemon::Copy(const v1::Found& found) {
+absl::Status Daemon::CachedCopy(const v1::Found& found) {
   const v1::Manifest& manifest = found.manifest();
   const uint64_t version_id = manifest.info().id();
   const auto reach = [&](const v1::Member& member) {

@@ -64,7 +64,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
 
   server::VersionSearch::Local Local() const;
   void Search(const std::shared_ptr<Fetching>& fetching);
-  absl::Status Copy(const v1::Found& found);
+  absl::Status CachedCopy(const v1::Found& found);
   void Conclude(Fetching& fetching, const absl::StatusOr<v1::VersionInfo>& result);
 
   void StartCatalog();

@@ -11,12 +11,12 @@ ROOT = Path(__file__).resolve().parents[2]
 # For each fault: a file in server/weights, the code there that prevents it, and what replaces that.
 MUTANTS = {
     "a stale rank and a relaunch make one version": (
-        "catalog/runs.cc",
+        "catalog/fencing.cc",
         "current_.admits_newcomers && !is_later",
         "(current_.admits_newcomers || !is_later)",
     ),
     "after a clock jump, a version is erased for its serial": (
-        "catalog/history.cc",
+        "catalog/committed_versions.cc",
         "!later->IsBeingWritten() && later->Follows(version)",
         "!later->IsBeingWritten()",
     ),

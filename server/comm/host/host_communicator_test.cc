@@ -4,7 +4,7 @@
 #include <future>
 
 #include "server/comm/agreement.h"
-#include "server/comm/cargo.h"
+#include "server/comm/inline_payload.h"
 #include "server/device/cpu/cpu_device.h"
 #include "server/transport/memory_transport.h"
 #include "tests/harness/bytes.h"
@@ -161,7 +161,7 @@ TEST(HostCommunicatorTest, RunsEveryCollectiveOverAnyPlacement) {
   }
 }
 
-TEST(CargoTest, SmallInputsReachEveryNodeWithTheBallots) {
+TEST(InlinePayloadTest, SmallInputsReachEveryNodeDuringAgreement) {
   ThreadPool threads(2);
   const auto device = NewCpuDevice(threads);
   std::mt19937 random(15);
@@ -171,40 +171,42 @@ TEST(CargoTest, SmallInputsReachEveryNodeWithTheBallots) {
     for (const Collective::Kind kind : {kAllGather, kAllReduce, kBroadcast, kReduce}) {
       for (const int count : {0, 1, 200}) trials.emplace_back(kind, everywhere.size, count, random);
     }
-    OnEveryNode(
-        everywhere, [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
-          const auto alone = NewHostCommunicator(Placement::OnOneNode(placement.size),
-                                                 Must(device->NewQueue()), nullptr);
-          for (size_t i = 0; i < trials.size(); ++i) {
-            const Collective& collective = trials[i].collective();
-            const std::vector<Vote> votes(placement.local_ranks().size(), collective);
-            Verdict verdict;
-            trials[i].RunOn(placement, [&](const std::vector<RankBuffers>& buffers, Done done) {
-              verdict = Must(Agree(placement, transport.get(), i, votes,
-                                   PackCargo(placement, votes, buffers)));
-              ASSERT_EQ(verdict.cargo.size(), placement.node_count());
-              alone->Start(collective, i,
-                           Must(UnpackCargo(placement, collective, buffers, verdict.cargo)), {},
-                           std::move(done));
-            });
-          }
-          // One node's is too large, so no node may go on from the others'.
-          const std::vector<Vote> votes(placement.local_ranks().size(), Collective{kAllGather});
-          const auto cargo = placement.self == round % placement.node_count()
-                                 ? std::nullopt
-                                 : std::optional(std::string(LargestCargo(placement), 'x'));
-          EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, votes, cargo)).cargo.empty());
+    OnEveryNode(everywhere, [&](const Placement& placement,
+                                const std::shared_ptr<Transport>& transport) {
+      const auto alone = NewHostCommunicator(Placement::OnOneNode(placement.size),
+                                             Must(device->NewQueue()), nullptr);
+      for (size_t i = 0; i < trials.size(); ++i) {
+        const Collective& collective = trials[i].collective();
+        const std::vector<CallSignature> signatures(placement.local_ranks().size(), collective);
+        AgreementResult result;
+        trials[i].RunOn(placement, [&](const std::vector<RankBuffers>& buffers, Done done) {
+          result = Must(Agree(placement, transport.get(), i, signatures,
+                              PackInlinePayload(placement, signatures, buffers)));
+          ASSERT_EQ(result.payloads.size(), placement.node_count());
+          alone->Start(collective, i,
+                       Must(UnpackInlinePayloads(placement, collective, buffers, result.payloads)),
+                       {}, std::move(done));
         });
+      }
+      // One node's is too large, so no node may go on from the others'.
+      const std::vector<CallSignature> signatures(placement.local_ranks().size(),
+                                                  Collective{kAllGather});
+      const auto payload = placement.self == round % placement.node_count()
+                               ? std::nullopt
+                               : std::optional(std::string(LargestInlinePayload(placement), 'x'));
+      EXPECT_TRUE(
+          Must(Agree(placement, transport.get(), 99, signatures, payload)).payloads.empty());
+    });
   }
 }
 
-TEST(CargoTest, RefusesAPeersInputsOfAnotherLength) {
+TEST(InlinePayloadTest, RefusesAPeersInputsOfAnotherLength) {
   const Placement placement = {.ranks = {{0}, {1, 2}}, .size = 3};
   std::array<std::byte, 4> own = {};
   const RankBuffers buffers = {{absl::MakeSpan(own)}, {absl::MakeSpan(own)}};
   for (const int size : {0, 7, 8, 9}) {
-    std::vector<std::string> cargo = {"", std::string(size, 'x')};
-    EXPECT_EQ(UnpackCargo(placement, {kAllReduce}, {buffers}, cargo).status().code(),
+    std::vector<std::string> payloads = {"", std::string(size, 'x')};
+    EXPECT_EQ(UnpackInlinePayloads(placement, {kAllReduce}, {buffers}, payloads).status().code(),
               size == 8 ? absl::StatusCode::kOk : absl::StatusCode::kDataLoss);
   }
 }
@@ -218,22 +220,22 @@ TEST(AgreementTest, EveryNodeHearsOfOneDissenterWhereverItIs) {
     OnEveryNode(RandomPlacement(node_count, random),
                 [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
                   for (int dissenter = 0; dissenter <= placement.size; ++dissenter) {
-                    std::vector<Vote> votes;
+                    std::vector<CallSignature> signatures;
                     for (const int rank : placement.local_ranks()) {
-                      votes.emplace_back(rank == dissenter ? odd : usual);
+                      signatures.emplace_back(rank == dissenter ? odd : usual);
                     }
-                    const Verdict verdict =
-                        Must(Agree(placement, transport.get(), dissenter, votes));
-                    EXPECT_FALSE(verdict.closing);
+                    const AgreementResult result =
+                        Must(Agree(placement, transport.get(), dissenter, signatures));
+                    EXPECT_FALSE(result.closing);
                     if (dissenter == placement.size) {
-                      EXPECT_OK(verdict.mismatch);
+                      EXPECT_OK(result.mismatch);
                     } else {
-                      EXPECT_THAT(verdict.mismatch, IsMismatch({dissenter}, "1,2])"));
+                      EXPECT_THAT(result.mismatch, IsMismatch({dissenter}, "1,2])"));
                     }
                   }
-                  const std::vector<Vote> votes(
+                  const std::vector<CallSignature> signatures(
                       placement.self == 1 ? 0 : placement.local_ranks().size(), usual);
-                  EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, votes)).closing);
+                  EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, signatures)).closing);
                 });
   }
 }

@@ -69,7 +69,7 @@ absl::Status GatherInLogSteps(const HostRound& round, const std::vector<int64_t>
 // threads copy them to the other local ranks.
 absl::Status GatherRoundTheRing(const HostRound& round) {
   const Placement& placement = round.placement;
-  const std::vector<Block>& landing = round.buffers[0].outputs;
+  const std::vector<Block>& outputs = round.buffers[0].outputs;
   Background copies(round);
   copies.Launch(GatherLocally(round));
   Messages step;
@@ -79,9 +79,9 @@ absl::Status GatherRoundTheRing(const HostRound& round) {
     Messages next;
     CopyKernel spread;
     for (const int rank : placement.ranks[placement.Neighbour(-distance)]) {
-      step.Receive(placement.Neighbour(-1), landing[rank]);
-      next.Send(placement.Neighbour(1), landing[rank]);
-      Spread(round, landing[rank], rank, spread);
+      step.Receive(placement.Neighbour(-1), outputs[rank]);
+      next.Send(placement.Neighbour(1), outputs[rank]);
+      Spread(round, outputs[rank], rank, spread);
     }
     if (absl::Status moved = round.Transfer(step); !moved.ok()) return copies.Finish(moved);
     copies.Launch(std::move(spread));

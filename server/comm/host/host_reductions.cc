@@ -83,9 +83,9 @@ absl::Status ReduceAtOwners(const HostRound& round, const std::vector<std::vecto
       }
       Part& total = across.parts.emplace_back(Part{{}, part.destinations, part.count});
       for (int node = 0; node < placement.node_count(); ++node) {
-        std::byte* const landing = node == owner ? nullptr : round.scratch.Take(size);
-        if (node != owner) messages.Receive(node, {landing, size});
-        total.sources.push_back(node == owner ? partial : landing);
+        std::byte* const received = node == owner ? nullptr : round.scratch.Take(size);
+        if (node != owner) messages.Receive(node, {received, size});
+        total.sources.push_back(node == owner ? partial : received);
       }
     }
   }

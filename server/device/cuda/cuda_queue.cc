@@ -4,7 +4,7 @@
 #include "kernels/intervals/cuda_intervals.h"
 #include "server/device/cuda/cuda_event.h"
 #include "server/device/cuda/cuda_moves.h"
-#include "server/runtime/join.h"
+#include "server/runtime/wait_group.h"
 
 namespace ferry::server {
 namespace {
@@ -28,11 +28,11 @@ void Run(const CudaEngines& engines, PrepareKernel kernel, std::stop_token, Done
 }
 
 void Run(const CudaEngines& engines, const CopyKernel& kernel, std::stop_token stop, Done done) {
-  const Join join(std::move(done));
+  const WaitGroup parts(std::move(done));
   for (const auto& [from, destinations, size] : kernel.sources) {
     for (std::byte* const to : destinations) {
       Move(engines, {const_cast<std::byte*>(from), DType::kUInt8, {size}},
-           {to, DType::kUInt8, {size}}, stop, join.Part());
+           {to, DType::kUInt8, {size}}, stop, parts.Part());
     }
   }
 }

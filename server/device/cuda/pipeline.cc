@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/runtime/join.h"
+#include "server/runtime/wait_group.h"
 
 namespace ferry::server {
 namespace {
@@ -14,11 +14,11 @@ constexpr int kSlotCount = 8;
 // One call of Run(), which ends when its last reference has gone.
 struct Pipeline::Flow {
   bool IsOver() const {
-    if (stop.stop_requested()) join.Add(absl::CancelledError("stopped"));
-    return next >= count || join.has_failed();
+    if (stop.stop_requested()) parts.Add(absl::CancelledError("stopped"));
+    return next >= count || parts.has_failed();
   }
 
-  Join join;  // First, so that it is destroyed last.
+  WaitGroup parts;  // First, so that it is destroyed last.
   int64_t count;
   int64_t chunk;
   Carry carry;
@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(cuda::Gpu& gpu) {
 
 void Pipeline::Run(int64_t count, int64_t chunk, Carry carry, std::stop_token stop, Done done) {
   const auto flow = std::make_shared<Flow>(
-      Flow{Join(std::move(done)), count, chunk, std::move(carry), std::move(stop)});
+      Flow{WaitGroup(std::move(done)), count, chunk, std::move(carry), std::move(stop)});
   {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(flow);
@@ -64,7 +64,7 @@ void Pipeline::Dispatch() {
     lock.unlock();
 
     flow->carry(begin, end, slot, [this, slot, flow](const absl::Status& outcome) mutable {
-      flow->join.Add(outcome);
+      flow->parts.Add(outcome);
       {
         const std::lock_guard relock(mutex_);
         free_.push_back(slot);

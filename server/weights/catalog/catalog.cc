@@ -80,7 +80,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
     NoteSerial(drop.serial());
     if (!drops_.Add(drop)) continue;
     *news.add_drops() = drop;
-    ModelOf(ModelName::Of(drop)).ledger.Apply(drop, step.now);
+    ModelOf(ModelName::Of(drop)).versions.Apply(drop, step.now);
     Review(ModelName::Of(drop), step);
   }
   for (const auto& [member_id, session] : sessions_) {
@@ -124,18 +124,18 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
 
   const ModelName name = ModelName::Of(request);
   ModelOf(name).user_ids.insert(session.member.id());
-  Ledger& ledger = ModelOf(name).ledger;
+  ModelVersions& versions = ModelOf(name).versions;
   if (request.has_publisher_lives()) {
-    ledger.Announce(request.publisher_lives().publisher_id(), session.member.id());
+    versions.Announce(request.publisher_lives().publisher_id(), session.member.id());
   } else if (request.has_offer()) {
     FERRY_ASSIGN_OR_RETURN(*response.mutable_run_key(),
                            Offer(name, request.offer(), session, step));
   } else if (request.has_withdraw()) {
-    ledger.Withdraw(request.withdraw().shard_id());
+    versions.Withdraw(request.withdraw().shard_id());
   } else if (request.has_publisher_ended()) {
-    ledger.OnPublisherEnded(request.publisher_ended(), step.now);
+    versions.OnPublisherEnded(request.publisher_ended(), step.now);
   } else if (request.has_cached()) {
-    ledger.OnCached(request.cached().version_id(), session.member);
+    versions.OnCached(request.cached().version_id(), session.member);
   } else if (const Request::Report& report = request.report(); !drops_.Lists(report.version_id())) {
     const v1::Manifest& manifest = report.manifest();
     NoteSerial(manifest.info().serial());
@@ -143,7 +143,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
         report.has_manifest() && manifest.coordinator_id() != options_.member_id &&
         drops_.Covers(name, manifest.info().version(), manifest.info().serial()));
     if (!response.set_aside()) {
-      FERRY_RETURN_IF_ERROR(ledger.OnReport(report, session.member, step.now));
+      FERRY_RETURN_IF_ERROR(versions.OnReport(report, session.member, step.now));
     }
   }
   return response;
@@ -159,19 +159,19 @@ absl::StatusOr<std::string> Catalog::Offer(const ModelName& name, const v1::Shar
   }
   const bool was_dropped = offer.has_first_offered_after() &&
                            drops_.Covers(name, offer.version(), offer.first_offered_after());
-  Ledger::Admission admission = ModelOf(name).ledger.Offer(
+  ModelVersions::Admission admission = ModelOf(name).versions.Offer(
       {offer, session.member, session.has_state_dir, was_dropped}, ++last_id_, step.now);
   if (admission.complete) hooks_.check(name, *admission.complete);
   return session.last_run_key = admission.run_key;
 }
 
 void Catalog::OnChecked(const ModelName& name, uint64_t version_id,
-                        const absl::StatusOr<Ledger::Contents>& contents, Step step) {
-  Ledger& ledger = ModelOf(name).ledger;
+                        const absl::StatusOr<ModelVersions::Contents>& contents, Step step) {
+  ModelVersions& versions = ModelOf(name).versions;
   if (drops_.Lists(version_id)) {
-    ledger.Conclude(version_id, absl::AbortedError("it was dropped"), 0, step.now);
+    versions.Conclude(version_id, absl::AbortedError("it was dropped"), 0, step.now);
   } else {
-    ledger.Conclude(version_id, contents, ++last_serial_, step.now);
+    versions.Conclude(version_id, contents, ++last_serial_, step.now);
   }
   Review(name, step);
 }
@@ -183,13 +183,14 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
     return InvalidArgument("the page token is malformed; give the last next_page_token, or none");
   }
   const ModelName first = {name.name_space, std::max(name.model, cursor.model())};
-  const History::Position last = {cursor.is_of_this_coordinator(), cursor.serial(), cursor.id()};
+  const CommittedVersions::Position last = {cursor.is_of_this_coordinator(), cursor.serial(),
+                                            cursor.id()};
   v1::WeightsResponse response;
   size_t bytes = 0;
   for (auto model = models_.lower_bound(first); model != models_.end(); ++model) {
     const ModelName& own = model->first;
     if (own.name_space != name.name_space || (!name.model.empty() && own != name)) break;
-    const History::Versions& versions = model->second.ledger.history().versions();
+    const CommittedVersions::Versions& versions = model->second.versions.committed().versions();
     auto next = own.model == cursor.model() ? versions.upper_bound(last) : versions.begin();
     for (; next != versions.end(); ++next) {
       bytes += (*response.add_versions() = next->second.Describe()).ByteSizeLong();
@@ -218,7 +219,7 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   size_t bytes = 0;
   Model& model = ModelOf(name);
   dropping->user_ids = model.user_ids;
-  for (const CommittedVersion& version : model.ledger.Drop(label, step.now)) {
+  for (const CommittedVersion& version : model.versions.Drop(label, step.now)) {
     drop.add_version_ids(version.info().id());
     for (const auto& [node, serial] : model.silent_nodes) {
       if (!label || version.info().serial() <= serial) dropping->silent_nodes.insert(node);
@@ -327,7 +328,7 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
     }
     Settle(*outgoing.dropping, session, session.has_state_dir || may_be_alive, step);
   }
-  const History::Loss loss = {
+  const CommittedVersions::Loss loss = {
       member_id, absl::StrFormat("node %s was lost: %s", Quote(session.member.name()), cause),
       session.has_state_dir, may_be_alive};
   for (auto next = models_.begin(); next != models_.end();) {
@@ -335,7 +336,7 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
     if (model.user_ids.erase(member_id) && may_be_alive) {
       model.silent_nodes[session.member.name()] = last_serial_;
     }
-    model.ledger.OnMemberLost(loss, step.now);
+    model.versions.OnMemberLost(loss, step.now);
     Review(name, step);
   }
 }
@@ -345,16 +346,16 @@ Catalog::Model& Catalog::ModelOf(const ModelName& name) {
   const auto tell = [this](uint64_t member_id, v1::CatalogUpdate update) {
     Tell(member_id, {std::move(update)});
   };
-  return models_.try_emplace(name, Ledger(name, options_.member_id, tell)).first->second;
+  return models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
 }
 
 // Answers the readers that need wait no longer, and sets the alarm for the next deadline.
 void Catalog::Review(ModelName name, Step step) {
   Model& model = ModelOf(name);
   alarms_.erase({model.alarm, name});
-  model.alarm = model.ledger.Tick(step.now);
+  model.alarm = model.versions.Tick(step.now);
   model.readers.remove_if([&](Reader& reader) { return Answer(reader, model, step); });
-  if (model.readers.empty() && model.ledger.is_blank()) {
+  if (model.readers.empty() && model.versions.is_blank()) {
     models_.erase(name);
   } else if (model.alarm != kNever) {
     alarms_.emplace(model.alarm, name);
@@ -364,7 +365,7 @@ void Catalog::Review(ModelName name, Step step) {
 
 bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
   const Instant now = step.now;
-  Ledger::Finding finding = model.ledger.Find(reader.request, drops_);
+  ModelVersions::Finding finding = model.versions.Find(reader.request, drops_);
   // A job that resumed from an older version would lose steps without a word.
   const bool is_premature = now < settled_at_ || (finding.newer_may_return && now < rebuilt_at_);
   // Until the daemons have told of the current run, the label may be one that it has left behind.
@@ -418,14 +419,14 @@ bool Catalog::has_undelivered() const {
 
 const CommittedVersion* Catalog::NewestOf(const ModelName& name) const {
   const auto model = models_.find(name);
-  return model == models_.end() ? nullptr : model->second.ledger.history().newest();
+  return model == models_.end() ? nullptr : model->second.versions.committed().newest();
 }
 
 void Catalog::Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) const {
   for (const auto& [name, model] : models_) {
-    const History& history = model.ledger.history();
-    if (history.newest() == nullptr) continue;
-    const v1::VersionInfo newest = history.newest()->Describe();
+    const CommittedVersions& committed = model.versions.committed();
+    if (committed.newest() == nullptr) continue;
+    const v1::VersionInfo newest = committed.newest()->Describe();
     v1::ModelStatus& status = *models.Add();
     status.set_namespace_(name.name_space);
     status.set_name(name.model);
@@ -434,7 +435,7 @@ void Catalog::Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& mode
     status.set_size_bytes(newest.size_bytes());
     status.set_unavailable_reason(newest.unavailable_reason());
     status.set_on_disk(newest.on_disk());
-    status.set_version_count(static_cast<int>(history.versions().size()));
+    status.set_version_count(static_cast<int>(committed.versions().size()));
   }
 }
 

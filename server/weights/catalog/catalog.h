@@ -2,9 +2,9 @@
 // again.
 //
 // One publish, from end to end: each rank's daemon sends an offer. With the last, the model's
-// Ledger has a complete version, and `check` compares its shards. OnChecked() commits it under the
-// next serial, and `send` brings that to each holder, with what to save and what to free. A
-// reader's Find, held until then, is answered with the manifest.
+// ModelVersions has a complete version, and `check` compares its shards. OnChecked() commits it
+// under the next serial, and `send` brings that to each holder, with what to save and what to free.
+// A reader's Find, held until then, is answered with the manifest.
 #pragma once
 
 #include <deque>
@@ -15,7 +15,7 @@
 
 #include "proto/node.pb.h"
 #include "server/runtime/deferred.h"
-#include "server/weights/catalog/ledger.h"
+#include "server/weights/catalog/model_versions.h"
 
 namespace ferry::server {
 
@@ -52,7 +52,7 @@ class Catalog {
 
   void Serve(const v1::CatalogRequest& request, WeightsReply reply, Step step);
   void OnChecked(const ModelName& name, uint64_t version_id,
-                 const absl::StatusOr<Ledger::Contents>& contents, Step step);
+                 const absl::StatusOr<ModelVersions::Contents>& contents, Step step);
   bool IsDue(uint64_t member_id, uint64_t sequence) const;
   void OnDelivered(uint64_t member_id, uint64_t sequence,
                    const absl::StatusOr<v1::WeightsResponse>& answer, Step step);
@@ -110,7 +110,7 @@ class Catalog {
     Instant waits_until;
   };
   struct Model {
-    Ledger ledger;
+    ModelVersions versions;
     std::list<Reader> readers;
     Instant alarm = kNever;
     // The daemons that have published or fetched it, and so can serve it with no coordinator.

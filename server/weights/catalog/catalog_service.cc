@@ -74,7 +74,7 @@ void CatalogService::Check(const ModelName& name, const v1::Manifest& manifest) 
   Checks& checks = checks_.try_emplace(name, Strand(blocking_)).first->second;
   ++checks.count;
   checks.strand.Run([this, name, manifest] {
-    const absl::StatusOr<Ledger::Contents> contents =
+    const absl::StatusOr<ModelVersions::Contents> contents =
         checker_.Check(manifest, stopping_.get_token());
     Update([&](Catalog& catalog, Catalog::Step step) {
       catalog.OnChecked(name, manifest.info().id(), contents, step);

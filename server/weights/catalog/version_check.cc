@@ -11,8 +11,8 @@ constexpr absl::Duration kPatienceForDigests = absl::Seconds(600);
 
 }  // namespace
 
-absl::StatusOr<Ledger::Contents> VersionChecker::Check(const v1::Manifest& manifest,
-                                                       const std::stop_token& stop) {
+absl::StatusOr<ModelVersions::Contents> VersionChecker::Check(const v1::Manifest& manifest,
+                                                              const std::stop_token& stop) {
   v1::Found found;
   *found.mutable_manifest() = manifest;
   FERRY_ASSIGN_OR_RETURN(const auto version, layouts_.Of(found, stop));
@@ -24,7 +24,7 @@ absl::StatusOr<Ledger::Contents> VersionChecker::Check(const v1::Manifest& manif
   FERRY_RETURN_IF_ERROR(replicas->Run(*version, [&](const ReplicaCheck::Requests& requests) {
     return Ask(manifest, requests, stop);
   }));
-  return Ledger::Contents{std::ssize(version->layout.tensors), version->size_bytes, version};
+  return ModelVersions::Contents{std::ssize(version->layout.tensors), version->size_bytes, version};
 }
 
 absl::StatusOr<ReplicaCheck::Digests> VersionChecker::Ask(const v1::Manifest& manifest,
@@ -41,7 +41,7 @@ absl::StatusOr<ReplicaCheck::Digests> VersionChecker::Ask(const v1::Manifest& ma
     return manifest.holders(manifest.shards(rank).holder());
   };
 
-  std::map<int, Outcome<absl::StatusOr<v1::WeightsResponse>>> answers;
+  std::map<int, Future<absl::StatusOr<v1::WeightsResponse>>> answers;
   for (const auto& [rank, wanted] : requests) {
     v1::WeightsRequest request;
     *request.mutable_digest() = wanted;

@@ -2,7 +2,7 @@
 
 #include <stop_token>
 
-#include "server/weights/catalog/ledger.h"
+#include "server/weights/catalog/model_versions.h"
 #include "server/weights/common/layout_store.h"
 #include "server/weights/common/replicas.h"
 
@@ -17,7 +17,8 @@ class VersionChecker {
       : peers_(peers), layouts_(layouts), checks_(8, layouts.memo_bytes()) {}
 
   // Blocks, to ask the holders.
-  absl::StatusOr<Ledger::Contents> Check(const v1::Manifest& manifest, const std::stop_token& stop);
+  absl::StatusOr<ModelVersions::Contents> Check(const v1::Manifest& manifest,
+                                                const std::stop_token& stop);
 
  private:
   absl::StatusOr<ReplicaCheck::Digests> Ask(const v1::Manifest& manifest,
@@ -26,7 +27,7 @@ class VersionChecker {
 
   const Peers& peers_;
   LayoutStore& layouts_;
-  Memo<ReplicaCheck> checks_;
+  LruCache<ReplicaCheck> checks_;
 };
 
 }  // namespace ferry::server

@@ -21,7 +21,7 @@ struct HeldShard {
   std::shared_ptr<const ShardLayout> layout;  // Null for a cached copy that stands in for a shard.
   std::shared_ptr<Storage> storage;
   std::vector<uint64_t> checksums;
-  Outcome<absl::Status> ready;  // The bytes and the checksums are in place.
+  Future<absl::Status> ready;  // The bytes and the checksums are in place.
   // Requested when it has been retired and a publish needs its room, so that readers let go.
   std::stop_source evicted;
 };

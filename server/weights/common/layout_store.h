@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/runtime/memo.h"
+#include "server/runtime/lru_cache.h"
 #include "server/weights/common/peers.h"
 #include "server/weights/common/version_layout.h"
 
@@ -31,8 +31,8 @@ class LayoutStore {
 
   const Peers& peers_;
   const int64_t memo_bytes_;
-  Memo<ShardLayout> shards_;
-  Memo<VersionLayout> versions_;
+  LruCache<ShardLayout> shards_;
+  LruCache<VersionLayout> versions_;
 };
 
 }  // namespace ferry::server

@@ -10,7 +10,7 @@ namespace ferry::server {
 // Blocks until the kernel has ended.
 inline absl::Status RunAndWait(Device& device, Kernel kernel, const std::stop_token& stop) {
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<Queue> queue, device.NewQueue());
-  const Outcome<absl::Status> ended;
+  const Future<absl::Status> ended;
   queue->Launch(std::move(kernel), stop, ended.Setter());
   return ended.Await({});
 }

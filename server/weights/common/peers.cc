@@ -3,7 +3,7 @@
 namespace ferry::server {
 namespace {
 
-using Answer = Outcome<absl::StatusOr<v1::WeightsResponse>>;
+using Answer = Future<absl::StatusOr<v1::WeightsResponse>>;
 
 v1::PeerRequest Wrap(v1::WeightsRequest request) {
   v1::PeerRequest wrapped;

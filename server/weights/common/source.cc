@@ -22,8 +22,8 @@ void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end
   }
 }
 
-absl::Status CheckWithin(const Order& order, const Sources& sources) {
-  for (const Tile& tile : order.tiles) {
+absl::Status CheckWithin(const ReadRequest& read_request, const Sources& sources) {
+  for (const Tile& tile : read_request.tiles) {
     const auto source = sources.find(tile.source);
     const int64_t last = tile.from.At(tile.shape.rows - 1, tile.shape.columns - 1).offset;
     if (source == sources.end() || last + SizeOf(tile.stored) > std::ssize(source->second.bytes)) {

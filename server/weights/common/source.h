@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/limits.h"
-#include "server/weights/common/order.h"
+#include "server/weights/common/read_request.h"
 
 namespace ferry::server {
 
@@ -31,7 +31,7 @@ void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end
                    uint64_t* checksums);
 
 // Passes if every tile lies within its source.
-absl::Status CheckWithin(const Order& order, const Sources& sources);
+absl::Status CheckWithin(const ReadRequest& read_request, const Sources& sources);
 
 // DataLoss if a byte of these tiles is not as it was published.
 absl::Status Verify(absl::Span<const Tile> tiles, const Sources& sources);

@@ -15,42 +15,43 @@ absl::Status NoSourceError() {
 
 }  // namespace
 
-CopyJob::Context::Context(SupplierServices services, LayoutStore& layouts, CopyCache& copies,
+CopyJob::Context::Context(SourceServices services, LayoutStore& layouts, CopyCache& copies,
                           int64_t parcel_bytes)
     : services(std::move(services)),
       layouts(layouts),
       copies(copies),
       parcel_bytes(parcel_bytes),
-      targets(16, layouts.memo_bytes()),
+      specs(16, layouts.memo_bytes()),
       plans(16, layouts.memo_bytes()),
       routes(32, layouts.memo_bytes()) {}
 
-int64_t CopyJob::Context::Legs::footprint() const {
+int64_t CopyJob::Context::SourcePlans::footprint() const {
   int64_t bytes = 0;
-  for (const Leg& leg : legs) {
-    bytes += std::ssize(leg.serialized_order) +
-             std::ssize(leg.landings) * int64_t{sizeof(Tile) + sizeof(Landing)};
+  for (const SourcePlan& source_plan : source_plans) {
+    bytes += std::ssize(source_plan.serialized_request) +
+             std::ssize(source_plan.destinations) * int64_t{sizeof(Tile) + sizeof(TileDestination)};
   }
   return bytes;
 }
 
 // Notes that its node has failed, so that the next go can do without it.
-class CopyJob::TrackedSupplier : public Supplier {
+class CopyJob::TrackedSource : public NodeSource {
  public:
-  TrackedSupplier(CopyJob& job, int node, std::unique_ptr<Supplier> inner)
+  TrackedSource(CopyJob& job, int node, std::unique_ptr<NodeSource> inner)
       : job_(job), node_(node), inner_(std::move(inner)) {}
 
   absl::Status AwaitPinned(const std::stop_token& stop) override {
     return Track(inner_->AwaitPinned(stop), stop);
   }
-  absl::StatusOr<std::vector<float>> Measure(const Leg& leg, const std::stop_token& stop) override {
-    auto magnitudes = inner_->Measure(leg, stop);
+  absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
+                                             const std::stop_token& stop) override {
+    auto magnitudes = inner_->Measure(source_plan, stop);
     FERRY_RETURN_IF_ERROR(Track(magnitudes.status(), stop));
     return magnitudes;
   }
-  absl::StatusOr<int64_t> Deliver(const Leg& leg, const Delivery& delivery,
+  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
                                   const std::stop_token& stop) override {
-    auto received = inner_->Deliver(leg, delivery, stop);
+    auto received = inner_->Deliver(source_plan, delivery, stop);
     FERRY_RETURN_IF_ERROR(Track(received.status(), stop));
     return received;
   }
@@ -64,7 +65,7 @@ class CopyJob::TrackedSupplier : public Supplier {
 
   CopyJob& job_;
   const int node_;
-  const std::unique_ptr<Supplier> inner_;
+  const std::unique_ptr<NodeSource> inner_;
 };
 
 CopyJob::CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
@@ -85,18 +86,20 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Prepare() {
   if (stop_.stop_requested()) return StoppedWaitingError();
   const v1::VersionInfo& info = found_.manifest().info();
   FERRY_ASSIGN_OR_RETURN(version_, context_.layouts.Of(found_, stop_));
-  target_key_ = ChecksumOfValues<uint64_t>({version_->id}, Target::KeyOf(want_, info.metadata()));
-  const auto resolve = [&]() -> absl::StatusOr<SlimTarget> {
-    FERRY_ASSIGN_OR_RETURN(Target target, Target::Resolve(want_, *version_, info.metadata()));
-    target.layout.tensors = std::vector<TensorSpec>();
-    return SlimTarget{std::move(target)};
+  spec_key_ =
+      ChecksumOfValues<uint64_t>({version_->id}, ResolvedSpec::KeyOf(want_, info.metadata()));
+  const auto resolve = [&]() -> absl::StatusOr<SlimSpec> {
+    FERRY_ASSIGN_OR_RETURN(ResolvedSpec resolved,
+                           ResolvedSpec::Resolve(want_, *version_, info.metadata()));
+    resolved.layout.tensors = std::vector<TensorSpec>();
+    return SlimSpec{std::move(resolved)};
   };
-  FERRY_ASSIGN_OR_RETURN(target_, context_.targets.Get(target_key_, resolve));
-  if (auto copy = context_.copies.Find(name_, info.id(), target_->id)) return copy;
+  FERRY_ASSIGN_OR_RETURN(resolved_, context_.specs.Get(spec_key_, resolve));
+  if (auto copy = context_.copies.Find(name_, info.id(), resolved_->id)) return copy;
 
   FERRY_RETURN_IF_ERROR(Plan());
   for (CopyCache::Pointer& copy : context_.copies.CopiesOf(name_)) {
-    if (!may_use_base_ || copy->target->id != target_->id) continue;
+    if (!may_use_base_ || copy->resolved->id != resolved_->id) continue;
     if (base_ && base_->manifest->info().serial() > copy->manifest->info().serial()) continue;
     base_ = std::move(copy);
   }
@@ -117,8 +120,10 @@ absl::Status CopyJob::Plan() {
   if (siblings.empty()) return NoSourceError();
   FERRY_RETURN_IF_ERROR(PlanWith({}, {}));
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
-  const auto is_absent = [&](const Leg& leg) { return absent_nodes_.contains(leg.node); };
-  return std::ranges::any_of(route->legs, is_absent) ? NoSourceError() : absl::OkStatus();
+  const auto is_absent = [&](const SourcePlan& source_plan) {
+    return absent_nodes_.contains(source_plan.node);
+  };
+  return std::ranges::any_of(route->source_plans, is_absent) ? NoSourceError() : absl::OkStatus();
 }
 
 absl::Status CopyJob::PlanWith(const std::set<int>& absent_nodes,
@@ -133,14 +138,14 @@ absl::Status CopyJob::PlanWith(const std::set<int>& absent_nodes,
   for (const auto& [node, offer] : copies) {
     key.insert(key.end(), {static_cast<uint64_t>(node), source_ids_.emplace_back(offer.id())});
   }
-  plan_key_ = ChecksumOfValues<uint64_t>(key, target_key_);
+  plan_key_ = ChecksumOfValues<uint64_t>(key, spec_key_);
   const auto make = [&]() -> absl::StatusOr<CopyPlan> {
     std::shared_ptr<const VersionLayout> sources = version_;
     if (!absent_nodes.empty() || !version_->per_rank_tensors.empty()) {
       FERRY_ASSIGN_OR_RETURN(VersionLayout reachable, Reachable(*version_, absent_nodes, copies));
       sources = std::make_shared<const VersionLayout>(std::move(reachable));
     }
-    return CopyPlan::Make(std::move(sources), *target_, self);
+    return CopyPlan::Make(std::move(sources), *resolved_, self);
   };
   FERRY_ASSIGN_OR_RETURN(plan_, context_.plans.Get(plan_key_, make));
   return absl::OkStatus();
@@ -152,7 +157,7 @@ std::vector<CopySource> CopyJob::ListCopies() {
   for (const v1::Member& cache : found_.caches()) nodes.insert(NodeOf(cache));
   v1::WeightsRequest request;
   request.set_list_copies(found_.manifest().info().id());
-  std::map<int, Outcome<absl::StatusOr<v1::WeightsResponse>>> answers;
+  std::map<int, Future<absl::StatusOr<v1::WeightsResponse>>> answers;
   for (const int node : nodes) {
     if (failed_nodes_.contains(node)) continue;
     peers.Call(nodes_[node], request, peers.cluster().peer_timeout(), answers[node].Setter());
@@ -173,7 +178,7 @@ int CopyJob::NodeOf(const v1::Member& member) {
 }
 
 void CopyJob::PinSources() {
-  const SupplierServices& services = context_.services;
+  const SourceServices& services = context_.services;
   const std::vector<RankLayout>& ranks = plan_->version->layout.ranks;
   const int shard_count = found_.manifest().shards_size();
   std::map<int, v1::SessionRequest::Pin> pins;
@@ -193,11 +198,11 @@ void CopyJob::PinSources() {
   for (auto& [node, pin] : pins) {
     *pin.mutable_reader() = services.peers.cluster().self();
     *pin.mutable_timeout() = ToProto(timeout_);
-    suppliers_[node] = std::make_unique<TrackedSupplier>(
+    node_sources_[node] = std::make_unique<TrackedSource>(
         *this, node,
         node == plan_->node
-            ? NewLocalSupplier(services, pin, [source = interrupted_] { source.request_stop(); })
-            : NewRemoteSupplier(services, nodes_[node], pin));
+            ? NewLocalSource(services, pin, [source = interrupted_] { source.request_stop(); })
+            : NewRemoteSource(services, nodes_[node], pin));
   }
 }
 
@@ -206,27 +211,28 @@ std::vector<CopyCache::Pointer> CopyJob::Siblings() const {
   std::erase_if(siblings, [&](const CopyCache::Pointer& copy) {
     return copy->version_id() != found_.manifest().info().id();
   });
-  std::ranges::sort(siblings, {}, [](const auto& copy) { return copy->target->id; });
+  std::ranges::sort(siblings, {}, [](const auto& copy) { return copy->resolved->id; });
   return siblings;
 }
 
-absl::StatusOr<std::shared_ptr<const CopyJob::Context::Legs>> CopyJob::RouteWith(
+absl::StatusOr<std::shared_ptr<const CopyJob::Context::SourcePlans>> CopyJob::RouteWith(
     const std::vector<CopyCache::Pointer>& siblings) const {
-  std::vector<const Target*> targets;
+  std::vector<const ResolvedSpec*> specs;
   uint64_t key = plan_key_;
   for (const CopyCache::Pointer& copy : siblings) {
-    key = ChecksumOfValues<uint64_t>({targets.emplace_back(copy->target.get())->id}, key);
+    key = ChecksumOfValues<uint64_t>({specs.emplace_back(copy->resolved.get())->id}, key);
   }
-  return context_.routes.Get(key, [&]() -> absl::StatusOr<Context::Legs> {
-    FERRY_ASSIGN_OR_RETURN(std::vector<Leg> legs, Route(*plan_, targets, context_.parcel_bytes));
-    return Context::Legs{std::move(legs)};
+  return context_.routes.Get(key, [&]() -> absl::StatusOr<Context::SourcePlans> {
+    FERRY_ASSIGN_OR_RETURN(std::vector<SourcePlan> source_plans,
+                           PlanSources(*plan_, specs, context_.parcel_bytes));
+    return Context::SourcePlans{std::move(source_plans)};
   });
 }
 
 absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
   if (interrupted_.stop_requested()) return StoppedWaitingError();
   const v1::Manifest& manifest = found_.manifest();
-  if (auto copy = context_.copies.Find(name_, manifest.info().id(), target_->id)) return copy;
+  if (auto copy = context_.copies.Find(name_, manifest.info().id(), resolved_->id)) return copy;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
 
   std::vector<CopyCache::Pointer> siblings = Siblings();
@@ -234,28 +240,30 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
   for (int index = 0; const CopyCache::Pointer& copy : siblings) {
     their_bytes[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
   }
-  suppliers_[Leg::kSiblings] = NewSiblingSupplier(context_.services, std::move(their_bytes));
+  node_sources_[SourcePlan::kSiblings] =
+      NewSiblingSource(context_.services, std::move(their_bytes));
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
-  for (const Leg& leg : route->legs) {
-    if (!suppliers_.contains(leg.node)) return NoSourceError();
+  for (const SourcePlan& source_plan : route->source_plans) {
+    if (!node_sources_.contains(source_plan.node)) return NoSourceError();
   }
-  FERRY_ASSIGN_OR_RETURN(received_bytes_, Assemble(*target_, route->legs, suppliers_, storage->data,
-                                                   base_ ? base_->storage->data : nullptr,
-                                                   context_.services.blocking, interruption()));
+  FERRY_ASSIGN_OR_RETURN(
+      received_bytes_,
+      Assemble(*resolved_, route->source_plans, node_sources_, storage->data,
+               base_ ? base_->storage->data : nullptr, context_.services.blocking, interruption()));
   siblings.clear();  // Or the cache would take them all to be in use.
   return context_.copies.Add(
-      {name_, std::make_shared<v1::Manifest>(manifest), version_, target_, std::move(storage)});
+      {name_, std::make_shared<v1::Manifest>(manifest), version_, resolved_, std::move(storage)});
 }
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
-  absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *target_);
+  absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *resolved_);
   if (!storage.ok() && base_ != nullptr) {
     // The base may be this node's only copy, so it does not go for a fetch that is bound to fail.
-    for (const auto& [node, supplier] : suppliers_) {
-      FERRY_RETURN_IF_ERROR(supplier->AwaitPinned(interruption()));
+    for (const auto& [node, node_source] : node_sources_) {
+      FERRY_RETURN_IF_ERROR(node_source->AwaitPinned(interruption()));
     }
     base_ = nullptr;
-    storage = context_.copies.Allocate(name_, *target_);
+    storage = context_.copies.Allocate(name_, *resolved_);
   }
   if (!storage.ok() || !(*storage)->fresh) return storage;
   FERRY_RETURN_IF_ERROR(FaultInAndWait(**storage, interruption()));
@@ -263,7 +271,7 @@ absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
 }
 
 absl::Status CopyJob::Recover(const absl::Status& given) {
-  suppliers_.clear();
+  node_sources_.clear();
   const bool had_base = std::exchange(base_, nullptr) != nullptr;
   if (stop_.stop_requested()) return StoppedWaitingError();
   const absl::Status error =

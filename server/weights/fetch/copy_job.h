@@ -18,22 +18,21 @@ class CopyJob {
  public:
   // What the jobs of a daemon share. Any thread may use it.
   struct Context {
-    Context(SupplierServices services, LayoutStore& layouts, CopyCache& copies,
-            int64_t parcel_bytes);
+    Context(SourceServices services, LayoutStore& layouts, CopyCache& copies, int64_t parcel_bytes);
 
-    struct Legs {
+    struct SourcePlans {
       int64_t footprint() const;
 
-      std::vector<Leg> legs;
+      std::vector<SourcePlan> source_plans;
     };
 
-    const SupplierServices services;
+    const SourceServices services;
     LayoutStore& layouts;
     CopyCache& copies;
     const int64_t parcel_bytes;
-    Memo<SlimTarget> targets;
-    Memo<CopyPlan> plans;
-    Memo<Legs> routes;
+    LruCache<SlimSpec> specs;
+    LruCache<CopyPlan> plans;
+    LruCache<SourcePlans> routes;
   };
 
   // `want` must outlive it. Pins on other nodes last no longer than `timeout`.
@@ -54,7 +53,7 @@ class CopyJob {
   absl::Status Recover(const absl::Status& error);
 
  private:
-  class TrackedSupplier;
+  class TrackedSource;
 
   absl::Status Plan();
   absl::Status PlanWith(const std::set<int>& absent_nodes, const std::vector<CopySource>& copies);
@@ -62,7 +61,7 @@ class CopyJob {
   int NodeOf(const v1::Member& member);
   void PinSources();
   std::vector<CopyCache::Pointer> Siblings() const;
-  absl::StatusOr<std::shared_ptr<const Context::Legs>> RouteWith(
+  absl::StatusOr<std::shared_ptr<const Context::SourcePlans>> RouteWith(
       const std::vector<CopyCache::Pointer>& siblings) const;
   absl::StatusOr<std::shared_ptr<Storage>> Allocate();
 
@@ -74,14 +73,14 @@ class CopyJob {
   const std::stop_token stop_;
 
   std::shared_ptr<const VersionLayout> version_;
-  std::shared_ptr<const SlimTarget> target_;
-  uint64_t target_key_ = 0;
+  std::shared_ptr<const SlimSpec> resolved_;
+  uint64_t spec_key_ = 0;
 
   // The manifest's holders and shards, and after them the cached copies that stand in for some.
   std::vector<v1::Member> nodes_;
   std::vector<uint64_t> source_ids_;
   std::set<int> absent_nodes_;        // Their shards are not to be had.
-  std::mutex mutex_;                  // Guards `failed_nodes_` while suppliers run.
+  std::mutex mutex_;                  // Guards `failed_nodes_` while sources run.
   std::set<int> failed_nodes_;        // Nor are their copies.
   std::set<int> known_failed_nodes_;  // Those that had failed before this go.
   absl::Status first_error_;
@@ -92,7 +91,7 @@ class CopyJob {
   CopyCache::Pointer base_;  // For deltas.
   std::stop_source interrupted_;
   std::optional<std::stop_callback<std::function<void()>>> pass_on_stop_;
-  Suppliers suppliers_;
+  NodeSources node_sources_;
   int64_t received_bytes_ = 0;
 };
 

@@ -160,8 +160,8 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   std::optional<CopyJob> job_;
 };
 
-Fetcher::Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts,
-                 CopyCache& copies, int64_t parcel_bytes)
+Fetcher::Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
+                 int64_t parcel_bytes)
     : context_(std::move(services), layouts, copies, parcel_bytes),
       loop_(loop),
       lookups_(context_.services.blocking),

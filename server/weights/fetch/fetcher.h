@@ -15,7 +15,7 @@ namespace ferry::server {
 // Any thread may use it, and no method blocks. A stop request ends a call with Cancelled.
 class Fetcher {
  public:
-  Fetcher(SupplierServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
+  Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
           int64_t parcel_bytes);
 
   // The version that a fetch would try first. `reply` may block.

@@ -30,11 +30,11 @@ std::optional<int64_t> BlockSide(int64_t size, int64_t count, int64_t usual) {
 // for each of the weight's pieces. Each method returns nothing if the cuts do not allow it.
 class Slicer {
  public:
-  Slicer(const Wanted& weight, const std::vector<int>& sources, const VersionLayout& version)
+  Slicer(const BufferSpec& weight, const std::vector<int>& sources, const VersionLayout& version)
       : weight_(weight), sources_(sources), tensors_(version.layout.tensors) {}
 
-  std::optional<Wanted> ByBlocks(Block usual) const {
-    Wanted scales = {weight_.spec};
+  std::optional<BufferSpec> ByBlocks(Block usual) const {
+    BufferSpec scales = {weight_.spec};
     std::optional<Block> common;
     for (size_t i = 0; i < sources_.size(); ++i) {
       Piece piece = weight_.pieces[i];
@@ -53,7 +53,7 @@ class Slicer {
     return scales;
   }
 
-  std::optional<Wanted> ByParts(const PartScales& parts) const {
+  std::optional<BufferSpec> ByParts(const PartScales& parts) const {
     // By their place among the buffer's scales: the tensor, and the expert in it.
     std::map<int64_t, std::pair<int, int64_t>> found;
     for (size_t i = 0; i < sources_.size(); ++i) {
@@ -79,7 +79,7 @@ class Slicer {
         if (std::ssize(found) > kMaxTensors) return std::nullopt;
       }
     }
-    Wanted scales = {{.shape = parts.shape}};
+    BufferSpec scales = {{.shape = parts.shape}};
     for (const auto& [index, source] : found) {
       const size_t axis_count = tensors_[source.first].shape.size();
       Piece& piece = scales.pieces.emplace_back();
@@ -122,23 +122,23 @@ class Slicer {
     return true;
   }
 
-  const Wanted& weight_;
+  const BufferSpec& weight_;
   const std::vector<int>& sources_;
   const std::vector<TensorSpec>& tensors_;
 };
 
-bool IsWholeTensor(const Wanted& wanted, const VersionLayout& version) {
+bool IsWholeTensor(const BufferSpec& wanted, const VersionLayout& version) {
   const Piece& piece = wanted.pieces[0];
   const Shape& shape = version.layout.tensors[piece.tensor].shape;
   return wanted.pieces.size() == 1 && !piece.flat && !piece.transposed &&
          wanted.spec.shape == shape && piece.box == Box::Whole(shape);
 }
 
-absl::StatusOr<Wanted> CutScales(const Wanted& weight, const std::string& name,
-                                 const std::vector<int>& sources, const VersionLayout& version,
-                                 const QuantizationConfig& config) {
+absl::StatusOr<BufferSpec> CutScales(const BufferSpec& weight, const std::string& name,
+                                     const std::vector<int>& sources, const VersionLayout& version,
+                                     const QuantizationConfig& config) {
   const TensorSpec& first = version.layout.tensors[sources[0]];
-  std::optional<Wanted> scales;
+  std::optional<BufferSpec> scales;
   const auto is_flat = [](const Piece& piece) { return piece.flat.has_value(); };
   if (sources.size() == weight.pieces.size() && !name.empty() && weight.spec.shape.size() >= 2 &&
       std::ranges::none_of(weight.pieces, is_flat)) {
@@ -151,7 +151,7 @@ absl::StatusOr<Wanted> CutScales(const Wanted& weight, const std::string& name,
     }
   }
   if (!scales && !name.empty() && IsWholeTensor(weight, version)) {
-    scales = Wanted::Whole(sources[0], version);
+    scales = BufferSpec::Whole(sources[0], version);
   }
   if (!scales) {
     return InvalidArgument(
@@ -168,7 +168,7 @@ absl::StatusOr<Wanted> CutScales(const Wanted& weight, const std::string& name,
 
 }  // namespace
 
-absl::StatusOr<PartScales> PartScales::Of(const Wanted& wanted) {
+absl::StatusOr<PartScales> PartScales::Of(const BufferSpec& wanted) {
   const Shape& shape = wanted.spec.shape;
   const Shape stack(shape.begin(), shape.end() - 2);
   const std::vector<int64_t>& starts = wanted.part_starts;
@@ -195,26 +195,26 @@ absl::StatusOr<PartScales> PartScales::Of(const Wanted& wanted) {
   return MisfitScalesError(wanted, {wanted.scales->name, DType::kFloat32, fused.shape});
 }
 
-absl::StatusOr<std::vector<Wanted>> WithPublishedScales(std::vector<Wanted> wanted,
-                                                        const v1::Want& want,
-                                                        const VersionLayout& version,
-                                                        const QuantizationConfig& config) {
+absl::StatusOr<std::vector<BufferSpec>> WithPublishedScales(std::vector<BufferSpec> wanted,
+                                                            const v1::Want& want,
+                                                            const VersionLayout& version,
+                                                            const QuantizationConfig& config) {
   const std::vector<TensorSpec>& tensors = version.layout.tensors;
-  const auto is_codes = [&](const Wanted& buffer) {
+  const auto is_codes = [&](const BufferSpec& buffer) {
     return !buffer.pieces.empty() && MayBeCodes(tensors[buffer.pieces[0].tensor].dtype);
   };
   if (std::ranges::none_of(wanted, is_codes)) return wanted;
   absl::flat_hash_set<int> taken;
-  for (const Wanted& buffer : wanted) {
+  for (const BufferSpec& buffer : wanted) {
     for (const Piece& piece : buffer.pieces) taken.insert(piece.tensor);
   }
-  std::vector<Wanted> all;
-  for (Wanted& next : wanted) {
+  std::vector<BufferSpec> all;
+  for (BufferSpec& next : wanted) {
     const size_t index = all.size();
     if (!is_codes(all.emplace_back(std::move(next)))) continue;
     const auto names = ScaleNamesOf(all[index].spec.name);
     for (size_t kind = 0; kind < names.size(); ++kind) {
-      Wanted& weight = all[index];
+      BufferSpec& weight = all[index];
       std::vector<int> sources;
       for (const Piece& piece : weight.pieces) {
         const std::string name = ScaleNamesOf(tensors[piece.tensor].name)[kind];
@@ -224,7 +224,7 @@ absl::StatusOr<std::vector<Wanted>> WithPublishedScales(std::vector<Wanted> want
       const bool has_buffer = weight.scales && weight.scales->name == names[kind];
       const auto is_taken = [&](int source) { return taken.contains(source); };
       if (sources.empty() || (!has_buffer && std::ranges::all_of(sources, is_taken))) continue;
-      absl::StatusOr<Wanted> scales =
+      absl::StatusOr<BufferSpec> scales =
           want.use_layout_dtypes() && !has_buffer
               ? InvalidArgument("%s means nothing without its scales %s; give into a %s too",
                                 Quote(weight.spec.name), Quote(tensors[sources[0]].name),
@@ -242,7 +242,7 @@ absl::StatusOr<std::vector<Wanted>> WithPublishedScales(std::vector<Wanted> want
   return all;
 }
 
-absl::Status MisfitScalesError(const Wanted& wanted, const TensorSpec& needed) {
+absl::Status MisfitScalesError(const BufferSpec& wanted, const TensorSpec& needed) {
   return InvalidArgument("%s is FP8, and needs its scales; give into a %s that is %s",
                          Quote(wanted.spec.name), Quote(needed.name),
                          FormatTensor(needed.dtype, needed.shape));

@@ -3,8 +3,8 @@
 
 #include <vector>
 
+#include "server/weights/spec/buffer_spec.h"
 #include "server/weights/spec/quantization_config.h"
-#include "server/weights/spec/wanted.h"
 
 namespace ferry::server {
 
@@ -12,7 +12,7 @@ namespace ferry::server {
 struct PartScales {
   // Requires a buffer of two or more dimensions. InvalidArgument if the reader's own buffer for the
   // scales does not fit.
-  static absl::StatusOr<PartScales> Of(const Wanted& wanted);
+  static absl::StatusOr<PartScales> Of(const BufferSpec& wanted);
 
   Shape shape;
   int64_t per_matrix = 1;
@@ -22,12 +22,12 @@ struct PartScales {
 
 // Adds the published scales of the buffers that are codes, cut and fused as those are, unless they
 // are wanted already. InvalidArgument if that cannot be done, and `want` does not ignore them.
-absl::StatusOr<std::vector<Wanted>> WithPublishedScales(std::vector<Wanted> wanted,
-                                                        const v1::Want& want,
-                                                        const VersionLayout& version,
-                                                        const QuantizationConfig& config);
+absl::StatusOr<std::vector<BufferSpec>> WithPublishedScales(std::vector<BufferSpec> wanted,
+                                                            const v1::Want& want,
+                                                            const VersionLayout& version,
+                                                            const QuantizationConfig& config);
 
 // For a reader whose buffer for the scales is not `needed`.
-absl::Status MisfitScalesError(const Wanted& wanted, const TensorSpec& needed);
+absl::Status MisfitScalesError(const BufferSpec& wanted, const TensorSpec& needed);
 
 }  // namespace ferry::server

@@ -45,8 +45,8 @@ Axes InDestinationOrder(const Axes& axes, TileShape matrix) {
 
 class Tiler {
  public:
-  Tiler(const TileSource& source, const TileDestination& destination, int64_t parcel_bytes,
-        absl::FunctionRef<absl::Status(const Tile&, const Landing&)> visit)
+  Tiler(const BoxSource& source, const BoxDestination& destination, int64_t parcel_bytes,
+        absl::FunctionRef<absl::Status(const Tile&, const TileDestination&)> visit)
       : source_(source),
         buffer_(destination.buffer),
         most_elements_(parcel_bytes / std::max(SizeOf(source.dtype), SizeOf(buffer_.dtype))),
@@ -72,9 +72,9 @@ class Tiler {
   }
 
   // How far a tile that starts at this index of the destination may go.
-  int64_t Reach(int64_t index, int64_t wished) const {
+  int64_t Reach(int64_t index, int64_t wanted) const {
     const int64_t block = buffer_.block;
-    return block == 0 || index % block == 0 ? wished : std::min(wished, block - index % block);
+    return block == 0 || index % block == 0 ? wanted : std::min(wanted, block - index % block);
   }
 
   // A cut within a block would split the next tile too.
@@ -134,19 +134,20 @@ class Tiler {
         element % matrix_.columns / block);
   }
 
-  const TileSource& source_;
-  const Target::Buffer& buffer_;
+  const BoxSource& source_;
+  const ResolvedSpec::Buffer& buffer_;
   const int64_t most_elements_;
-  const absl::FunctionRef<absl::Status(const Tile&, const Landing&)> visit_;
+  const absl::FunctionRef<absl::Status(const Tile&, const TileDestination&)> visit_;
   TileShape matrix_;  // The destination's last two axes, if it is quantized.
   Axes axes_;
 };
 
 }  // namespace
 
-absl::Status CutIntoTiles(const Index& shape, const TileSource& source,
-                          const TileDestination& destination, int64_t parcel_bytes,
-                          absl::FunctionRef<absl::Status(const Tile&, const Landing&)> visit) {
+absl::Status CutIntoTiles(
+    const Index& shape, const BoxSource& source, const BoxDestination& destination,
+    int64_t parcel_bytes,
+    absl::FunctionRef<absl::Status(const Tile&, const TileDestination&)> visit) {
   Axes axes;
   for (size_t i = 0; i < shape.size(); ++i) {
     if (shape[i] > 1)

@@ -3,35 +3,36 @@
 
 #include "absl/functional/function_ref.h"
 #include "plan/transfer.h"
-#include "server/weights/common/order.h"
-#include "server/weights/spec/target.h"
+#include "server/weights/common/read_request.h"
+#include "server/weights/spec/resolved_spec.h"
 
 namespace ferry::server {
 
 // Where a tile goes in the reader's copy.
-struct Landing {
+struct TileDestination {
   TilePlace to;
   DType dtype = DType::kUInt8;  // Wider than what is sent, if the cast is better done here.
   TilePlace scales;             // Of its blocks.
 };
 
-struct TileSource {
+struct BoxSource {
   int source;
   int64_t buffer_offset;
   BufferPlace place;
   DType dtype;
 };
 
-struct TileDestination {
+struct BoxDestination {
   BufferPlace place;
-  const Target::Buffer& buffer;
+  const ResolvedSpec::Buffer& buffer;
   const Shape& buffer_shape;
 };
 
 // A quantized tile lies as the destination does, and along each axis it starts on that one's grid
 // or stays within one block. Any other is read in the order in which its source stores it.
-absl::Status CutIntoTiles(const Index& shape, const TileSource& source,
-                          const TileDestination& destination, int64_t parcel_bytes,
-                          absl::FunctionRef<absl::Status(const Tile&, const Landing&)> visit);
+absl::Status CutIntoTiles(
+    const Index& shape, const BoxSource& source, const BoxDestination& destination,
+    int64_t parcel_bytes,
+    absl::FunctionRef<absl::Status(const Tile&, const TileDestination&)> visit);
 
 }  // namespace ferry::server

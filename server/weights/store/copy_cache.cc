@@ -21,16 +21,16 @@ bool IsUnused(const CopyCache::Pointer& copy) {
   return copy.use_count() == 1 && copy->storage.use_count() == 1;
 }
 
-// What copies take beside their bytes. They share layouts, targets and arenas.
+// What copies take beside their bytes. They share layouts, specs and arenas.
 class Overhead {
  public:
-  void Count(const Copy& copy, int sign) {
+  void Count(const CachedCopy& copy, int sign) {
     Count(copy.manifest.get(),
           kKiB + std::ssize(copy.manifest->info().metadata()) +
               int64_t{128} * copy.manifest->shards_size(),
           sign);
     Count(copy.layout.get(), copy.layout->footprint(), sign);
-    Count(copy.target.get(), copy.target->footprint(), sign);
+    Count(copy.resolved.get(), copy.resolved->footprint(), sign);
     if (copy.storage->arena != nullptr) arena_count += Count(copy.storage->arena, 0, sign);
   }
 
@@ -71,10 +71,10 @@ std::vector<ManifestPointer> CopyCache::ManifestsOf(const ModelName& name) {
   return manifests;
 }
 
-CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, uint64_t target_id) {
+CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, uint64_t spec_id) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(copies_, [&](const Pointer& copy) {
-    return copy->version_id() == version_id && copy->target->id == target_id && copy->name == name;
+    return copy->version_id() == version_id && copy->resolved->id == spec_id && copy->name == name;
   });
   if (found == copies_.end()) return nullptr;
   copies_.splice(copies_.begin(), copies_, found);
@@ -86,8 +86,8 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
   const std::lock_guard lock(mutex_);
   for (const Pointer& copy : copies_) {
     if (copy->version_id() != version_id) continue;
-    const std::vector<Target::Buffer>& buffers = copy->target->buffers;
-    RankLayout rank = copy->target->layout.ranks[0];
+    const std::vector<ResolvedSpec::Buffer>& buffers = copy->resolved->buffers;
+    RankLayout rank = copy->resolved->layout.ranks[0];
     std::erase_if(rank.pieces, [&](const Piece& piece) {
       return buffers[piece.buffer].dtype != rank.buffers[piece.buffer].dtype;
     });
@@ -95,7 +95,7 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
     v1::CopyOffer& offer = *response.add_copies();
     offer.set_id(copy->id());
     *offer.mutable_layout()->mutable_layout() = ToProto(Layout{.ranks = {std::move(rank)}});
-    for (const Target::Buffer& buffer : buffers) {
+    for (const ResolvedSpec::Buffer& buffer : buffers) {
       offer.mutable_layout()->add_offsets_bytes(buffer.offset);
     }
   }
@@ -104,7 +104,7 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
 
 std::shared_ptr<HeldShard> CopyCache::AsShard(uint64_t copy_id) {
   const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(copies_, copy_id, &Copy::id);
+  const auto found = std::ranges::find(copies_, copy_id, &CachedCopy::id);
   if (found == copies_.end()) return nullptr;
   const auto shard = std::make_shared<HeldShard>(HeldShard{.storage = (*found)->storage});
   shard->ready.Set(absl::OkStatus());
@@ -112,17 +112,17 @@ std::shared_ptr<HeldShard> CopyCache::AsShard(uint64_t copy_id) {
 }
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyCache::Allocate(const ModelName& name,
-                                                             const Target& target) {
+                                                             const ResolvedSpec& resolved) {
   std::unique_lock lock(mutex_);
-  const auto is_of_target = [&](const Pointer& copy) {
-    return copy->target->id == target.id && copy->name == name;
+  const auto is_of_spec = [&](const Pointer& copy) {
+    return copy->resolved->id == resolved.id && copy->name == name;
   };
   uint64_t newest = 0;
   for (const Pointer& copy : copies_) {
-    if (is_of_target(copy)) newest = std::max(newest, copy->manifest->info().serial());
+    if (is_of_spec(copy)) newest = std::max(newest, copy->manifest->info().serial());
   }
   std::list<Pointer> replaced = Extract([&](const Pointer& copy) {
-    return is_of_target(copy) && copy->manifest->info().serial() < newest && IsUnused(copy);
+    return is_of_spec(copy) && copy->manifest->info().serial() < newest && IsUnused(copy);
   });
   std::shared_ptr<Pool>& own = pools_[name];
   if (own == nullptr) {
@@ -131,18 +131,18 @@ absl::StatusOr<std::shared_ptr<Storage>> CopyCache::Allocate(const ModelName& na
   const std::shared_ptr<Pool> pool = own;
   lock.unlock();  // Allocating may evict.
   replaced.clear();
-  return pool->Allocate(target.size_bytes);
+  return pool->Allocate(resolved.size_bytes);
 }
 
-CopyCache::Pointer CopyCache::Add(Copy copy) {
+CopyCache::Pointer CopyCache::Add(CachedCopy copy) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto sibling = std::ranges::find(copies_, copy.version_id(), &Copy::version_id);
+  const auto sibling = std::ranges::find(copies_, copy.version_id(), &CachedCopy::version_id);
   if (sibling != copies_.end() &&
       (*sibling)->manifest->info().serial() == copy.manifest->info().serial()) {
     copy.manifest = (*sibling)->manifest;
   }
-  Pointer added = copies_.emplace_front(std::make_shared<const Copy>(std::move(copy)));
+  Pointer added = copies_.emplace_front(std::make_shared<const CachedCopy>(std::move(copy)));
 
   std::list<Pointer> excess = ExtractExcess();
   std::set<std::shared_ptr<Pool>> shrunk;

@@ -10,37 +10,37 @@
 #include "server/memory/memory_manager.h"
 #include "server/weights/common/held_shard.h"
 #include "server/weights/common/versions.h"
-#include "server/weights/spec/target.h"
+#include "server/weights/spec/resolved_spec.h"
 
 namespace ferry::server {
 
 // A Target that lists no tensors, since they are its version's and may be many.
-struct SlimTarget : Target {
+struct SlimSpec : ResolvedSpec {
   // About how many bytes it takes itself.
   int64_t footprint() const {
     return 8 * std::ssize(contents) + std::ssize(layout.ranks[0].pieces) * int64_t{sizeof(Piece)};
   }
 };
 
-// A target's bytes of one version: whole, verified, and never written again.
-struct Copy {
+// A resolved spec's bytes of one version: whole, verified, and never written again.
+struct CachedCopy {
   uint64_t version_id() const { return manifest->info().id(); }
   // What a session pins it by.
-  uint64_t id() const { return version_id() ^ target->id; }
+  uint64_t id() const { return version_id() ^ resolved->id; }
 
   ModelName name;
   ManifestPointer manifest;
   std::shared_ptr<const VersionLayout> layout;
-  std::shared_ptr<const SlimTarget> target;
+  std::shared_ptr<const SlimSpec> resolved;
   std::shared_ptr<Storage> storage;  // Whoever else holds it has a lease.
 };
 
-// The copies that have been fetched to this node. They outlive their readers: two for each target,
-// and any that are leased. The others go when memory is short, or when there are so many that their
-// records or their descriptors are past their budgets. Any thread may use it.
+// The copies that have been fetched to this node. They outlive their readers: two for each resolved
+// spec, and any that are leased. The others go when memory is short, or when there are so many that
+// their records or their descriptors are past their budgets. Any thread may use it.
 class CopyCache {
  public:
-  using Pointer = std::shared_ptr<const Copy>;
+  using Pointer = std::shared_ptr<const CachedCopy>;
 
   CopyCache(MemoryManager& memory, int64_t most_record_bytes)
       : memory_(memory), most_record_bytes_(most_record_bytes) {}
@@ -50,17 +50,19 @@ class CopyCache {
   // One for each version.
   std::vector<ManifestPointer> ManifestsOf(const ModelName& name);
 
-  Pointer Find(const ModelName& name, uint64_t version_id, uint64_t target_id);
+  Pointer Find(const ModelName& name, uint64_t version_id, uint64_t spec_id);
 
   // For other daemons, once a version's holders have died: what its copies have as it was
   // published, and a copy as a shard. Null if that has gone.
   v1::WeightsResponse Offer(uint64_t version_id);
   std::shared_ptr<HeldShard> AsShard(uint64_t copy_id);
 
-  // For a new copy of the target. It takes the place of all but the newest that no one is using.
-  absl::StatusOr<std::shared_ptr<Storage>> Allocate(const ModelName& name, const Target& target);
+  // For a new copy of the resolved spec. It takes the place of all but the newest that no one is
+  // using.
+  absl::StatusOr<std::shared_ptr<Storage>> Allocate(const ModelName& name,
+                                                    const ResolvedSpec& resolved);
 
-  Pointer Add(Copy copy);
+  Pointer Add(CachedCopy copy);
   void Drop(const v1::Drop& drop);
 
   // For the Budget. They count only the copies that no one is using, and that free an arena.

@@ -80,7 +80,7 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   return absl::OkStatus();
 }
 
-std::shared_ptr<Berth> ShardStore::BerthOf(Client& client, const ModelName& name, int rank) {
+std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName& name, int rank) {
   Deferred after;
   const std::lock_guard lock(mutex_);
   const auto [publisher, is_new] = publishers_.try_emplace(client.id(), Strand(blocking_));
@@ -91,19 +91,21 @@ std::shared_ptr<Berth> ShardStore::BerthOf(Client& client, const ModelName& name
       });
     });
   }
-  if (const auto own = publisher->second.berths.find({name, rank});
-      own != publisher->second.berths.end()) {
+  if (const auto own = publisher->second.slots_by_rank.find({name, rank});
+      own != publisher->second.slots_by_rank.end()) {
     return own->second;
   }
   // A publisher that is being replaced may linger.
   for (auto& [id, other] : publishers_) {
-    if (auto berth = other.berths.extract({name, rank})) after.Add([freed = std::move(berth)] {});
+    if (auto slots = other.slots_by_rank.extract({name, rank}))
+      after.Add([freed = std::move(slots)] {});
   }
-  // A berth only saves time, so one can go when a client asks for too many.
-  if (auto& berths = publisher->second.berths; berths.size() >= kMaxSeats) {
-    after.Add([freed = berths.extract(berths.begin())] {});
+  // Slots only save time, so a rank's may go when a client publishes too many models.
+  if (auto& slots_by_rank = publisher->second.slots_by_rank; slots_by_rank.size() >= kMaxSeats) {
+    after.Add([freed = slots_by_rank.extract(slots_by_rank.begin())] {});
   }
-  return publisher->second.berths[{name, rank}] = std::make_shared<Berth>(memory_.host_budget());
+  return publisher->second.slots_by_rank[{name, rank}] =
+             std::make_shared<ShardSlots>(memory_.host_budget());
 }
 
 void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death) {
@@ -115,19 +117,19 @@ void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death
   });
 }
 
-absl::StatusOr<Berth::Taken> ShardStore::Reserve(Client& client, const std::string& model, int rank,
-                                                 int64_t bytes, int keep,
-                                                 const std::stop_token& stop) {
+absl::StatusOr<ShardSlots::Taken> ShardStore::Reserve(Client& client, const std::string& model,
+                                                      int rank, int64_t bytes, int keep,
+                                                      const std::stop_token& stop) {
   const ModelName name = {client.options().name_space, model};
-  const std::shared_ptr<Berth> berth = BerthOf(client, name, rank);
+  const std::shared_ptr<ShardSlots> slots = SlotsOf(client, name, rank);
   const bool may_fit = bytes <= memory_.host_budget().limit();
   if (may_fit) FERRY_RETURN_IF_ERROR(BoundBacklog(name, rank, bytes, stop));
-  absl::StatusOr<Berth::Taken> taken = berth->Take(client.tensors(), bytes, keep);
+  absl::StatusOr<ShardSlots::Taken> taken = slots->Take(client.tensors(), bytes, keep);
   if (absl::IsResourceExhausted(taken.status()) && may_fit && MakeRoom(name, rank)) {
     const absl::Time deadline = absl::Now() + kPatienceForRoom;
     while (absl::IsResourceExhausted(taken.status()) && absl::Now() < deadline) {
       FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
-      taken = berth->Take(client.tensors(), bytes, keep);
+      taken = slots->Take(client.tensors(), bytes, keep);
     }
   }
   FERRY_RETURN_IF_ERROR(Annotate(taken.status(), "cannot publish " + name.ToString()));
@@ -200,9 +202,9 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   offer.set_layout_id(publication.layout->id);
   auto shard = std::make_shared<HeldShard>(
       HeldShard{publication.layout,
-                BerthOf(client, name, offer.rank())->Lend(std::move(publication.storage))});
+                SlotsOf(client, name, offer.rank())->Lend(std::move(publication.storage))});
 
-  const Join both(std::move(done));
+  const WaitGroup both(std::move(done));
   const std::lock_guard lock(mutex_);
   const auto publisher = publishers_.find(client.id());
   if (publisher == publishers_.end())
@@ -235,10 +237,10 @@ void ShardStore::TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard,
 }
 
 void ShardStore::Update(absl::FunctionRef<Actions(Inventory&)> change) {
-  const Outcome<absl::Status> erased;
+  const Future<absl::Status> erased;
   Actions actions;
   {
-    const Join erasing(erased.Setter());
+    const WaitGroup erasing(erased.Setter());
     Deferred after;  // Frees the memory, and only then tells the trainer.
     const std::lock_guard lock(mutex_);
     actions = change(inventory());
@@ -307,7 +309,8 @@ absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& up
   return response;
 }
 
-void ShardStore::Release(const Actions::Release& release, const Join& erasing, Deferred& after) {
+void ShardStore::Release(const Actions::Release& release, const WaitGroup& erasing,
+                         Deferred& after) {
   const uint64_t version_id = release.part.manifest->info().id();
   std::vector<std::shared_ptr<HeldShard>> shards;
   for (const uint64_t id : release.part.ShardIds()) {
@@ -336,14 +339,14 @@ void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard,
 
 void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
   after.Add([this, drop] { copies_.Drop(drop); });
-  if (!drop.has_version()) FreeBerths(ModelName::Of(drop), after);
+  if (!drop.has_version()) FreeSlots(ModelName::Of(drop), after);
 }
 
-void ShardStore::FreeBerths(const ModelName& name, Deferred& after) {
+void ShardStore::FreeSlots(const ModelName& name, Deferred& after) {
   for (auto& [id, publisher] : publishers_) {
-    std::erase_if(publisher.berths, [&](auto& berth) {
-      if (berth.first.first == name) after.Add([freed = berth.second]() mutable { freed = {}; });
-      return berth.first.first == name;
+    std::erase_if(publisher.slots_by_rank, [&](auto& slots) {
+      if (slots.first.first == name) after.Add([freed = slots.second]() mutable { freed = {}; });
+      return slots.first.first == name;
     });
   }
 }
@@ -374,7 +377,7 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
     entries_.erase(entry);
     // A model that has nothing here has no claim to room for its next versions.
     const auto is_its = [&](const auto& other) { return other.second.name == name; };
-    if (std::ranges::none_of(entries_, is_its)) FreeBerths(name, after);
+    if (std::ranges::none_of(entries_, is_its)) FreeSlots(name, after);
   }
   after.Reply(std::move(on_outcome), outcome);
 }
@@ -396,7 +399,7 @@ void ShardStore::Rejoin() {
 }
 
 void ShardStore::AwaitSent(absl::Duration patience) {
-  const Outcome<absl::Status> sent;
+  const Future<absl::Status> sent;
   outbox_.Run([sent] { sent.Set(absl::OkStatus()); });
   sent.AwaitFor(patience).IgnoreError();
 }

@@ -6,13 +6,13 @@
 
 #include "proto/node.pb.h"
 #include "server/exec/client.h"
-#include "server/runtime/join.h"
 #include "server/runtime/strand.h"
+#include "server/runtime/wait_group.h"
 #include "server/weights/common/peers.h"
 #include "server/weights/disk/archive.h"
-#include "server/weights/store/berth.h"
 #include "server/weights/store/copy_cache.h"
 #include "server/weights/store/inventory.h"
+#include "server/weights/store/shard_slots.h"
 
 namespace ferry::server {
 
@@ -29,8 +29,8 @@ class ShardStore {
 
   // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and takes
   // room from readers of a retired version if it must.
-  absl::StatusOr<Berth::Taken> Reserve(Client& client, const std::string& model, int rank,
-                                       int64_t bytes, int keep, const std::stop_token& stop);
+  absl::StatusOr<ShardSlots::Taken> Reserve(Client& client, const std::string& model, int rank,
+                                            int64_t bytes, int keep, const std::stop_token& stop);
 
   struct Publication {
     std::string model;
@@ -71,7 +71,7 @@ class ShardStore {
  private:
   struct Publisher {
     Strand intake;  // Keeps its news in order, though a GPU's shard takes a while.
-    std::map<std::pair<ModelName, int>, std::shared_ptr<Berth>> berths;
+    std::map<std::pair<ModelName, int>, std::shared_ptr<ShardSlots>> slots_by_rank;
   };
   struct Entry {
     std::shared_ptr<HeldShard> shard;
@@ -82,7 +82,7 @@ class ShardStore {
     Budget::Charge charge;
   };
 
-  std::shared_ptr<Berth> BerthOf(Client& client, const ModelName& name, int rank);
+  std::shared_ptr<ShardSlots> SlotsOf(Client& client, const ModelName& name, int rank);
   void OnPublisherEnded(uint64_t id, const std::string& cause_of_death);
   absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,
                             const std::stop_token& stop);
@@ -99,10 +99,11 @@ class ShardStore {
 
   // These need the lock.
   Inventory& inventory();
-  void Release(const Inventory::Actions::Release& release, const Join& erasing, Deferred& after);
+  void Release(const Inventory::Actions::Release& release, const WaitGroup& erasing,
+               Deferred& after);
   void Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after);
   void Uncache(const v1::Drop& drop, Deferred& after);
-  void FreeBerths(const ModelName& name, Deferred& after);
+  void FreeSlots(const ModelName& name, Deferred& after);
   void Save(const Inventory::Part& part);
   void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after);
 

@@ -20,8 +20,8 @@ struct Header {
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
 // Untouched, so that a small parcel takes few pages.
-std::unique_ptr<std::byte[]> NewBuffer(const Order& order) {
-  return std::make_unique_for_overwrite<std::byte[]>(kHeaderBytes + order.parcel_bytes);
+std::unique_ptr<std::byte[]> NewBuffer(const ReadRequest& read_request) {
+  return std::make_unique_for_overwrite<std::byte[]>(kHeaderBytes + read_request.parcel_bytes);
 }
 
 absl::Span<const std::byte> Seal(std::byte* message, const Header& header) {
@@ -52,17 +52,17 @@ void RunFp8Step(ScaledFp8Step::Kind kind, const Tile& tile, std::byte* wide, std
 
 }  // namespace
 
-uint64_t Scales::SeedWith(absl::string_view serialized_order) const {
-  return ChecksumOfValues(own, ChecksumOfText(serialized_order));
+uint64_t Scales::SeedWith(absl::string_view serialized_request) const {
+  return ChecksumOfValues(own, ChecksumOfText(serialized_request));
 }
 
-Packer::Packer(const Order& order, const Sources& sources, Scales scales)
-    : order_(order),
+Packer::Packer(const ReadRequest& read_request, const Sources& sources, Scales scales)
+    : read_request_(read_request),
       sources_(sources),
       scales_(scales),
-      message_(NewBuffer(order)),
-      base_(NewBuffer(order)),
-      scratch_(NewBuffer(order)) {}
+      message_(NewBuffer(read_request)),
+      base_(NewBuffer(read_request)),
+      scratch_(NewBuffer(read_request)) {}
 
 std::byte* Packer::Dense(const Tile& tile, const std::byte* source) {
   const int64_t width = SizeOf(tile.stored);
@@ -72,17 +72,17 @@ std::byte* Packer::Dense(const Tile& tile, const std::byte* source) {
   return scratch_.get();
 }
 
-void Packer::Measure(const Order::Parcel& parcel, float* magnitudes) {
-  for (const Tile& tile : order_.TilesOf(parcel)) {
+void Packer::Measure(const ReadRequest::Parcel& parcel, float* magnitudes) {
+  for (const Tile& tile : read_request_.TilesOf(parcel)) {
     if (tile.block == 0) continue;
     RunFp8Step(ScaledFp8Step::Kind::kMeasure, tile,
                Dense(tile, sources_.at(tile.source).bytes.data()), nullptr, magnitudes);
   }
 }
 
-void Packer::Gather(const Order::Parcel& parcel, bool of_base, std::byte* out) {
-  ZeroGaps(order_.TilesOf(parcel), parcel.size, out);
-  for (const Tile& tile : order_.TilesOf(parcel)) {
+void Packer::Gather(const ReadRequest::Parcel& parcel, bool of_base, std::byte* out) {
+  ZeroGaps(read_request_.TilesOf(parcel), parcel.size, out);
+  for (const Tile& tile : read_request_.TilesOf(parcel)) {
     const Source& source = sources_.at(tile.source);
     const std::byte* const from = of_base ? source.base : source.bytes.data();
     std::byte* const to = out + tile.position;
@@ -98,22 +98,22 @@ void Packer::Gather(const Order::Parcel& parcel, bool of_base, std::byte* out) {
   }
 }
 
-absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const Order::Parcel& parcel) {
+absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const ReadRequest::Parcel& parcel) {
   std::byte* const bytes = message_.get() + kHeaderBytes;
   Gather(parcel, /*of_base=*/false, bytes);
   // Afterwards, so that no change can slip in between.
-  FERRY_RETURN_IF_ERROR(Verify(order_.TilesOf(parcel), sources_));
+  FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources_));
   return absl::Span<const std::byte>(bytes, parcel.size);
 }
 
 // A few elements say whether it is worth reading all of the base. Where they are converted, they
 // say nothing: masters that have all changed can round to what they were.
-bool Packer::MayBeSparse(const Order::Parcel& parcel) const {
+bool Packer::MayBeSparse(const ReadRequest::Parcel& parcel) const {
   constexpr int64_t kSamples = 23;
   const int64_t step = parcel.size / kSamples + 1;
   int64_t at = 0;
   bool found_same = false;
-  for (const Tile& tile : order_.TilesOf(parcel)) {
+  for (const Tile& tile : read_request_.TilesOf(parcel)) {
     const Source& source = sources_.at(tile.source);
     if (source.base == nullptr) return false;
     found_same |= tile.sent != tile.stored;
@@ -128,7 +128,7 @@ bool Packer::MayBeSparse(const Order::Parcel& parcel) const {
   return found_same;
 }
 
-absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const Order::Parcel& parcel,
+absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const ReadRequest::Parcel& parcel,
                                                            uint64_t seed, bool may_be_delta) {
   FERRY_ASSIGN_OR_RETURN(const absl::Span<const std::byte> bytes, Pack(parcel));
   const uint64_t checksum = ChecksumOfValues(bytes) ^ seed;
@@ -142,35 +142,37 @@ absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const Order::Parcel& 
   return Seal(message_.get(), {checksum, static_cast<uint32_t>(parcel.size), 0});
 }
 
-absl::StatusOr<std::vector<float>> MeasureBlocks(const Order& order, const Sources& sources,
-                                                 BlockingPool& threads, int thread_count,
-                                                 const std::stop_token& stop) {
-  std::vector<float> magnitudes(order.scale_count);
+absl::StatusOr<std::vector<float>> MeasureBlocks(const ReadRequest& read_request,
+                                                 const Sources& sources, BlockingPool& threads,
+                                                 int thread_count, const std::stop_token& stop) {
+  std::vector<float> magnitudes(read_request.scale_count);
   FERRY_RETURN_IF_ERROR(RunTogether(threads, thread_count, stop, [&](int lane, const auto& ended) {
-    Packer packer(order, sources, {});
-    for (size_t i = lane; i < order.parcels.size(); i += thread_count) {
+    Packer packer(read_request, sources, {});
+    for (size_t i = lane; i < read_request.parcels.size(); i += thread_count) {
       if (ended.stop_requested()) return StoppedWaitingError();
-      packer.Measure(order.parcels[i], magnitudes.data());
+      packer.Measure(read_request.parcels[i], magnitudes.data());
     }
     return absl::OkStatus();
   }));
   return magnitudes;
 }
 
-Unpacker::Unpacker(const Leg& leg, std::byte* copy, const std::byte* base, StoreHint hint)
-    : leg_(leg),
+Unpacker::Unpacker(const SourcePlan& source_plan, std::byte* copy, const std::byte* base,
+                   StoreHint hint)
+    : source_plan_(source_plan),
       copy_(copy),
       base_copy_(base),
       hint_(hint),
-      message_(NewBuffer(leg.order)),
-      base_(NewBuffer(leg.order)),
-      scratch_(NewBuffer(leg.order)) {}
+      message_(NewBuffer(source_plan.read_request)),
+      base_(NewBuffer(source_plan.read_request)),
+      scratch_(NewBuffer(source_plan.read_request)) {}
 
 absl::Span<std::byte> Unpacker::inbox() const {
-  return {message_.get(), static_cast<size_t>(kHeaderBytes + leg_.order.parcel_bytes)};
+  return {message_.get(),
+          static_cast<size_t>(kHeaderBytes + source_plan_.read_request.parcel_bytes)};
 }
 
-absl::StatusOr<int64_t> Unpacker::Decode(const Order::Parcel& parcel, uint64_t seed) {
+absl::StatusOr<int64_t> Unpacker::Decode(const ReadRequest::Parcel& parcel, uint64_t seed) {
   Header header;
   std::memcpy(&header, message_.get(), kHeaderBytes);
   const std::byte* bytes = message_.get() + kHeaderBytes;
@@ -188,31 +190,32 @@ absl::StatusOr<int64_t> Unpacker::Decode(const Order::Parcel& parcel, uint64_t s
   return kHeaderBytes + header.size;
 }
 
-void Unpacker::GatherBase(const Order::Parcel& parcel) {
-  ZeroGaps(leg_.order.TilesOf(parcel), parcel.size, base_.get());
+void Unpacker::GatherBase(const ReadRequest::Parcel& parcel) {
+  ZeroGaps(source_plan_.read_request.TilesOf(parcel), parcel.size, base_.get());
   for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
-    const Tile& tile = leg_.order.tiles[i];
-    const Landing& landing = leg_.landings[i];
+    const Tile& tile = source_plan_.read_request.tiles[i];
+    const TileDestination& destination = source_plan_.destinations[i];
     std::byte* const to = base_.get() + tile.position;
-    const bool was_widened = landing.dtype != tile.sent;
-    PackTile(base_copy_, landing.to, tile.shape, SizeOf(landing.dtype),
+    const bool was_widened = destination.dtype != tile.sent;
+    PackTile(base_copy_, destination.to, tile.shape, SizeOf(destination.dtype),
              was_widened ? scratch_.get() : to);
     if (!was_widened) continue;
-    CastRun(landing.dtype, scratch_.get(), tile.sent, to, tile.shape.numel(), StoreHint::kCached);
+    CastRun(destination.dtype, scratch_.get(), tile.sent, to, tile.shape.numel(),
+            StoreHint::kCached);
   }
 }
 
-void Unpacker::Unpack(const Order::Parcel& parcel, const std::byte* bytes) {
+void Unpacker::Unpack(const ReadRequest::Parcel& parcel, const std::byte* bytes) {
   for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
-    const Tile& tile = leg_.order.tiles[i];
-    const Landing& landing = leg_.landings[i];
+    const Tile& tile = source_plan_.read_request.tiles[i];
+    const TileDestination& destination = source_plan_.destinations[i];
     const std::byte* from = bytes + tile.position;
-    if (landing.dtype != tile.sent) {
-      CastRun(tile.sent, from, landing.dtype, scratch_.get(), tile.shape.numel(),
+    if (destination.dtype != tile.sent) {
+      CastRun(tile.sent, from, destination.dtype, scratch_.get(), tile.shape.numel(),
               StoreHint::kCached);
       from = scratch_.get();
     }
-    UnpackTile(from, copy_, landing.to, tile.shape, SizeOf(landing.dtype), hint_);
+    UnpackTile(from, copy_, destination.to, tile.shape, SizeOf(destination.dtype), hint_);
   }
 }
 

@@ -40,7 +40,7 @@ void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
 absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
                                                           const v1::SessionRequest& request) {
   if (session.closed.stop_requested()) return ShardGoneError();
-  if (request.has_measure()) return Measure(session, request.measure().order());
+  if (request.has_measure()) return Measure(session, request.measure().read_request());
   std::unique_lock lock(mutex_);
   session.has_had_turn = true;
   auto links = std::exchange(session.early_links, {});
@@ -102,24 +102,25 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::Link(uint64_t id, const Session
 }
 
 absl::StatusOr<ShardServer::Work> ShardServer::Prepare(const Session& session,
-                                                       const std::string& order) {
+                                                       const std::string& read_request) {
   Work work;
-  const auto parse = [&]() -> absl::StatusOr<ParsedOrder> {
-    FERRY_ASSIGN_OR_RETURN(Order parsed, Order::Parse(order));
-    return ParsedOrder{std::move(parsed)};
+  const auto parse = [&]() -> absl::StatusOr<ParsedRequest> {
+    FERRY_ASSIGN_OR_RETURN(ReadRequest parsed, ReadRequest::Parse(read_request));
+    return ParsedRequest{std::move(parsed)};
   };
-  FERRY_ASSIGN_OR_RETURN(work.order, orders_.Get(ChecksumOfText(order), parse));
+  FERRY_ASSIGN_OR_RETURN(work.read_request,
+                         read_requests_.Get(ChecksumOfText(read_request), parse));
   FERRY_ASSIGN_OR_RETURN(work.sources, session.pins.AwaitSources(session.closed.get_token()));
-  FERRY_RETURN_IF_ERROR(CheckWithin(*work.order, work.sources));
+  FERRY_RETURN_IF_ERROR(CheckWithin(*work.read_request, work.sources));
   return work;
 }
 
 absl::StatusOr<v1::WeightsResponse> ShardServer::Measure(const Session& session,
-                                                         const std::string& order) {
-  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, order));
-  FERRY_ASSIGN_OR_RETURN(
-      const std::vector<float> magnitudes,
-      MeasureBlocks(*work.order, work.sources, blocking_, kMaxLanes, session.closed.get_token()));
+                                                         const std::string& read_request) {
+  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, read_request));
+  FERRY_ASSIGN_OR_RETURN(const std::vector<float> magnitudes,
+                         MeasureBlocks(*work.read_request, work.sources, blocking_, kMaxLanes,
+                                       session.closed.get_token()));
   v1::WeightsResponse response;
   response.mutable_magnitudes()->Add(magnitudes.begin(), magnitudes.end());
   response.set_magnitudes_checksum(ChecksumOfValues<float>(magnitudes));
@@ -127,22 +128,23 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::Measure(const Session& session,
 }
 
 absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest::Pull& request) {
-  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, request.order()));
-  const Order& order = *work.order;
+  FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, request.read_request()));
+  const ReadRequest& read_request = *work.read_request;
   const int lane_count = request.lane_count();
-  if (lane_count < 1 || lane_count > kMaxLanes || request.scales_size() != order.scale_count ||
-      (request.has_base() && request.base_scales_size() != order.scale_count)) {
+  if (lane_count < 1 || lane_count > kMaxLanes ||
+      request.scales_size() != read_request.scale_count ||
+      (request.has_base() && request.base_scales_size() != read_request.scale_count)) {
     return InvalidArgument("the pull is malformed");
   }
   const Scales scales = {request.scales(), request.base_scales()};
-  const uint64_t seed = scales.SeedWith(request.order());
+  const uint64_t seed = scales.SeedWith(request.read_request());
   const auto send = [&](int lane, const std::stop_token& stop) -> absl::Status {
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> link, session.links[lane].Await(stop));
     const std::stop_callback abort(stop, [&] { link->Abort(); });
-    Packer packer(order, work.sources, scales);
-    for (size_t i = lane; i < order.parcels.size(); i += lane_count) {
+    Packer packer(read_request, work.sources, scales);
+    for (size_t i = lane; i < read_request.parcels.size(); i += lane_count) {
       FERRY_ASSIGN_OR_RETURN(const auto message,
-                             packer.Encode(order.parcels[i], seed, request.has_base()));
+                             packer.Encode(read_request.parcels[i], seed, request.has_base()));
       FERRY_RETURN_IF_ERROR(link->Transfer(
           kParcelTag, {{kReaderEnd, message.data(), std::ssize(message)}}, {}, kNoTimeout));
       sent_bytes_ += std::ssize(message);

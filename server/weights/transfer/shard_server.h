@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "server/runtime/memo.h"
+#include "server/runtime/lru_cache.h"
 #include "server/runtime/work_queue.h"
 #include "server/weights/store/shard_store.h"
 #include "server/weights/transfer/link.h"
@@ -24,8 +24,8 @@ class ShardServer {
         loop_(loop),
         blocking_(blocking),
         new_transport_(std::move(new_transport)),
-        orders_(64, memo_bytes),
-        turns_(blocking, kMostOrdersAtOnce),
+        read_requests_(64, memo_bytes),
+        turns_(blocking, kMostRequestsAtOnce),
         closing_(blocking) {}
 
   // Does not block.
@@ -40,7 +40,7 @@ class ShardServer {
  private:
   // Readers beyond these wait their turn, with no thread and no link, which bounds the staging
   // memory and the threads.
-  static constexpr int kMostOrdersAtOnce = 8;
+  static constexpr int kMostRequestsAtOnce = 8;
 
   struct Session {
     PinnedShards pins;
@@ -48,16 +48,16 @@ class ShardServer {
     std::atomic<int64_t>& sent_to_reader;
     EventLoop::Timer deadline;
     std::stop_source closed;
-    std::array<Outcome<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
+    std::array<Future<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
     // The lock guards these: requests for links that have come before the first pull's turn.
     bool has_had_turn = false;
     std::vector<std::pair<v1::SessionRequest::Link, WeightsReply>> early_links;
   };
-  struct ParsedOrder : Order {
+  struct ParsedRequest : ReadRequest {
     int64_t footprint() const { return std::ssize(tiles) * int64_t{sizeof(Tile)}; }
   };
   struct Work {
-    std::shared_ptr<const Order> order;
+    std::shared_ptr<const ReadRequest> read_request;
     Sources sources;
   };
 
@@ -67,8 +67,9 @@ class ShardServer {
   absl::StatusOr<v1::WeightsResponse> TakeTurn(Session& session, const v1::SessionRequest& request);
   absl::StatusOr<v1::WeightsResponse> Link(uint64_t id, const Session& session,
                                            const v1::SessionRequest::Link& request);
-  absl::StatusOr<Work> Prepare(const Session& session, const std::string& order);
-  absl::StatusOr<v1::WeightsResponse> Measure(const Session& session, const std::string& order);
+  absl::StatusOr<Work> Prepare(const Session& session, const std::string& read_request);
+  absl::StatusOr<v1::WeightsResponse> Measure(const Session& session,
+                                              const std::string& read_request);
   absl::Status Pull(const Session& session, const v1::SessionRequest::Pull& request);
 
   Cluster& cluster_;
@@ -76,7 +77,7 @@ class ShardServer {
   EventLoop& loop_;
   BlockingPool& blocking_;
   const TransportFactory new_transport_;
-  Memo<ParsedOrder> orders_;
+  LruCache<ParsedRequest> read_requests_;
   WorkQueue turns_;
   const Strand closing_;
   std::atomic<int64_t> sent_bytes_ = 0;

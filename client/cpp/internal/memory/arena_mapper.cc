@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/cpp/internal/memory/janitor.h"
+#include "client/cpp/internal/memory/deferred_free.h"
 #include "client/cpp/internal/rpc/descriptor_socket.h"
 #include "core/os/pages.h"
 #include "core/text.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "client/cpp/internal/memory/janitor.h"
+#include "client/cpp/internal/memory/deferred_free.h"
 
 namespace ferry::internal {
 namespace {

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <vector>
 
-#include "client/cpp/internal/memory/janitor.h"
+#include "client/cpp/internal/memory/deferred_free.h"
 #include "core/limits.h"
 #include "core/os/unique_fd.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "client/cpp/internal/memory/deferred_free.h"
 #include "client/cpp/internal/memory/handle.h"
-#include "client/cpp/internal/memory/janitor.h"
 #include "core/limits.h"
 #include "core/wire.h"
 
@@ -27,7 +27,7 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
       cached_.clear();
       cached_bytes_ = 0;
     }
-    FlushJanitor();
+    FlushDeferredFrees();
     result = connection_->Await(connection_->Start(call));
   }
   FERRY_RETURN_IF_ERROR(result.status());

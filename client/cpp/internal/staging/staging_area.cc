@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "absl/time/clock.h"
-#include "client/cpp/internal/memory/janitor.h"
+#include "client/cpp/internal/memory/deferred_free.h"
 #include "core/rounding.h"
 #include "kernels/copy/cuda_copy.h"
 #include "kernels/copy/strided_copy.h"

@@ -6,9 +6,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cpp/internal/memory/handle.h"
-#include "client/cpp/internal/weights/conveyor.h"
+#include "client/cpp/internal/weights/batch_copier.h"
+#include "client/cpp/internal/weights/fetch_spec.h"
 #include "client/cpp/internal/weights/weight_sync.h"
-#include "client/cpp/internal/weights/wish.h"
 #include "core/text.h"
 #include "core/wire.h"
 
@@ -90,16 +90,16 @@ class WeightSync::Fetching {
     if (options_.newer_than) selector.set_newer_than(*options_.newer_than);
     *selector.mutable_wait() = ToProto(options_.timeout);
     const std::vector<int> ties = options_.into ? FindTies(*options_.into) : std::vector<int>();
-    FERRY_ASSIGN_OR_RETURN(wish_, sync_.wishes_.Get(model_, Wish::KeyOf(options_, ties, rank), [&] {
-      return Wish::Of(options_, ties, rank);
-    }));
+    FERRY_ASSIGN_OR_RETURN(
+        fetch_spec_, sync_.fetch_specs_.Get(model_, FetchSpec::KeyOf(options_, ties, rank),
+                                            [&] { return FetchSpec::Of(options_, ties, rank); }));
     return absl::OkStatus();
   }
 
   v1::Call Call() const {
     v1::Call call;
     *call.mutable_fetch() = request_;
-    *call.mutable_fetch()->mutable_want() = wish_->want;
+    *call.mutable_fetch()->mutable_want() = fetch_spec_->want;
     return call;
   }
 
@@ -130,7 +130,7 @@ class WeightSync::Fetching {
     call.mutable_fetch()->mutable_selector()->set_id(id);
     if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
     *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
-    conveyor_.reset();
+    copier_.reset();
     fetched_.bytes_.reset();
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
     const v1::FetchResponse& response = result.fetch();
@@ -148,8 +148,8 @@ class WeightSync::Fetching {
   }
 
   absl::StatusOr<Fetched> Finish() && {
-    if (conveyor_) {
-      FERRY_RETURN_IF_ERROR(conveyor_->Run());
+    if (copier_) {
+      FERRY_RETURN_IF_ERROR(copier_->Run());
       fetched_.bytes_.reset();
     }
     return std::move(fetched_);
@@ -217,9 +217,9 @@ class WeightSync::Fetching {
   }
 
   absl::Status Aim(const Client& client) {
-    conveyor_.emplace(client, *sync_.stager_, Conveyor::Direction::kOut);
+    copier_.emplace(client, *sync_.stager_, BatchCopier::Direction::kOut);
     const Contents& contents = *fetched_.contents_;
-    for (const auto& [entry, name, first_tied, is_optional] : wish_->writes) {
+    for (const auto& [entry, name, first_tied, is_optional] : fetch_spec_->writes) {
       const auto found = contents.index_of_name.find(name);
       if (found == contents.index_of_name.end()) {
         if (is_optional) continue;
@@ -233,14 +233,14 @@ class WeightSync::Fetching {
         return UnexpectedContentsError();
       }
       if (first_tied) {
-        const int first = contents.index_of_name.at(wish_->writes[*first_tied].buffer);
+        const int first = contents.index_of_name.at(fetch_spec_->writes[*first_tied].buffer);
         FERRY_RETURN_IF_ERROR(CheckEqual(first, found->second));
-      } else if (absl::Status added = conveyor_->Add(weight.tensor, offset, buffer.dtype);
+      } else if (absl::Status added = copier_->Add(weight.tensor, offset, buffer.dtype);
                  !added.ok()) {
         return Annotate(added, Quote(weight.name));
       }
     }
-    return conveyor_->Open(*fetched_.bytes_);
+    return copier_->Open(*fetched_.bytes_);
   }
 
   // Of two buffers that `into` ties, and that the version may not.
@@ -275,9 +275,9 @@ class WeightSync::Fetching {
   const FetchOptions& options_;
   const absl::Time deadline_ = absl::Now() + options_.timeout;
   v1::FetchRequest request_;
-  std::shared_ptr<const Wish> wish_;
+  std::shared_ptr<const FetchSpec> fetch_spec_;
   Fetched fetched_;
-  std::optional<Conveyor> conveyor_;
+  std::optional<BatchCopier> copier_;
 };
 
 absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::string& model,

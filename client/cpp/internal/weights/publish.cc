@@ -1,7 +1,7 @@
 #include <atomic>
 
 #include "client/cpp/internal/staging/staging.h"
-#include "client/cpp/internal/weights/conveyor.h"
+#include "client/cpp/internal/weights/batch_copier.h"
 #include "client/cpp/internal/weights/launcher.h"
 #include "client/cpp/internal/weights/own_process.h"
 #include "client/cpp/internal/weights/weight_sync.h"
@@ -38,7 +38,7 @@ absl::Status CheckOptions(const std::string& model, const PublishOptions& option
   return CheckPackingOptions(options);
 }
 
-// What tells one attempt of a launch from the next; see server/weights/catalog/runs.h.
+// What tells one attempt of a launch from the next; see server/weights/catalog/fencing.h.
 absl::Status DescribeProcess(v1::PublishRequest& request) {
   // The agent counts only at the first publish, which gives the process its place in an attempt.
   static std::atomic<bool> has_published = false;
@@ -91,9 +91,9 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(const auto packing,
                          packings_.Get(model, Packing::KeyOf(state, ties, options),
                                        [&] { return Packing::Of(state, ties, options); }));
-  Conveyor conveyor(client, *stager_, Conveyor::Direction::kIn);
+  BatchCopier copier(client, *stager_, BatchCopier::Direction::kIn);
   for (const auto [entry, offset, dtype] : packing->slots) {
-    if (absl::Status added = conveyor.Add(state[entry].tensor, offset, dtype); !added.ok()) {
+    if (absl::Status added = copier.Add(state[entry].tensor, offset, dtype); !added.ok()) {
       return Annotate(added, Quote(state[entry].name));
     }
   }
@@ -107,8 +107,8 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(*reserve.mutable_device(), connection.gpus().DaemonName(options.device));
   FERRY_ASSIGN_OR_RETURN(const v1::Result reserved, connection.Call(std::move(call)));
   const Tensor shard(stager_->connection(), reserved.reserve_shard().tensor());
-  FERRY_RETURN_IF_ERROR(conveyor.Open(shard));
-  FERRY_RETURN_IF_ERROR(conveyor.Run());
+  FERRY_RETURN_IF_ERROR(copier.Open(shard));
+  FERRY_RETURN_IF_ERROR(copier.Run());
 
   FERRY_ASSIGN_OR_RETURN(call, PublishCall(model, options, launch));
   call.mutable_publish()->set_packed_layout(packing->packed_layout);

@@ -7,9 +7,9 @@
 
 #include "client/cpp/client.h"
 #include "client/cpp/internal/staging/stager.h"
+#include "client/cpp/internal/weights/fetch_spec.h"
 #include "client/cpp/internal/weights/packing.h"
 #include "client/cpp/internal/weights/state_dict.h"
-#include "client/cpp/internal/weights/wish.h"
 
 namespace ferry::internal {
 
@@ -57,7 +57,7 @@ class WeightSync {
 
   const std::shared_ptr<Stager> stager_;
   LastMade<Packing> packings_;
-  LastMade<Wish> wishes_;
+  LastMade<FetchSpec> fetch_specs_;
   LastMade<Contents> contents_;
 };
 

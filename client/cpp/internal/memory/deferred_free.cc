@@ -1,0 +1,101 @@
+#include "client/cpp/internal/memory/deferred_free.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace ferry::internal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Held = std::shared_ptr<void>;
+
+constexpr std::chrono::seconds kAWhile(2);
+constexpr std::chrono::seconds kLongestFlush(10);
+constexpr std::chrono::milliseconds kRetryPause(100);
+
+struct DeferredFree {
+  // Never destroyed, like its thread.
+  static DeferredFree& Get() {
+    static DeferredFree& deferred = *new DeferredFree();
+    return deferred;
+  }
+
+  bool IsIdle() const { return !sweeping && in_use.empty() && kept.empty(); }
+
+  void Add(absl::FunctionRef<void()> insert, Held& held) {
+    if (getpid() != process) {
+      new Held(std::move(held));  // A forked child has neither the thread nor the driver.
+      return;
+    }
+    const std::lock_guard lock(mutex);
+    insert();
+    if (!std::exchange(started, true)) std::thread(&DeferredFree::Work, this).detach();
+    changed.notify_all();
+  }
+
+  void Work() {
+    for (std::unique_lock lock(mutex);;) {
+      changed.wait(lock, [this] { return !IsIdle(); });
+      changed.wait_for(lock, kAWhile / 4, [this] { return !in_use.empty() || flush_count > 0; });
+      auto due = std::exchange(in_use, {});
+      std::vector<Held> expired;
+      std::erase_if(kept, [&](const auto& entry) {
+        if (flush_count == 0 && Clock::now() < entry.second + kAWhile) return false;
+        expired.push_back(entry.first);
+        return true;
+      });
+      sweeping = true;
+      lock.unlock();
+      expired.clear();
+      // A GPU that has failed runs nothing more. One that is capturing a graph refuses for now.
+      std::erase_if(due, [](const auto& entry) {
+        return entry.first->Synchronize().ok() || !entry.first->failure().ok();
+      });
+      if (!due.empty()) std::this_thread::sleep_for(kRetryPause);
+      lock.lock();
+      for (auto& [gpu, held] : due) std::ranges::move(held, std::back_inserter(in_use[gpu]));
+      sweeping = false;
+      changed.notify_all();
+    }
+  }
+
+  const pid_t process = getpid();
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<cuda::Gpu*, std::vector<Held>> in_use;
+  std::map<Held, Clock::time_point> kept;  // Since when.
+  int flush_count = 0;
+  bool started = false;
+  bool sweeping = false;
+};
+
+}  // namespace
+
+void DropWhenIdle(cuda::Gpu& gpu, Held held) {
+  DeferredFree& deferred = DeferredFree::Get();
+  deferred.Add([&] { deferred.in_use[&gpu].push_back(std::move(held)); }, held);
+}
+
+void KeepAWhile(Held mapping) {
+  DeferredFree& deferred = DeferredFree::Get();
+  deferred.Add([&] { deferred.kept[mapping] = Clock::now(); }, mapping);
+}
+
+void FlushDeferredFrees() {
+  DeferredFree& deferred = DeferredFree::Get();
+  std::unique_lock lock(deferred.mutex);
+  ++deferred.flush_count;
+  deferred.changed.notify_all();
+  deferred.changed.wait_for(lock, kLongestFlush, [&] { return deferred.IsIdle(); });
+  --deferred.flush_count;
+}
+
+}  // namespace ferry::internal

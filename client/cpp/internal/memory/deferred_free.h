@@ -1,0 +1,21 @@
+// Internal: a thread that lets go of memory when that is safe. Any thread may call these.
+#pragma once
+
+#include <memory>
+
+#include "kernels/cuda/gpu.h"
+
+namespace ferry::internal {
+
+// Drops `held` once the GPU has done the work that this process has given it so far. A program may
+// drop a view right after it has launched a kernel on it, on a stream that we know nothing of.
+void DropWhenIdle(cuda::Gpu& gpu, std::shared_ptr<void> held);
+
+// Holds a mapping for a moment, in case its arena is used again. Not for long, since the daemon
+// cannot free memory that this process maps.
+void KeepAWhile(std::shared_ptr<void> mapping);
+
+// For when memory is short: hurries both, and waits for some seconds at most.
+void FlushDeferredFrees();
+
+}  // namespace ferry::internal

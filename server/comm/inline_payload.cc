@@ -1,0 +1,68 @@
+#include "server/comm/inline_payload.h"
+
+#include <algorithm>
+
+#include "server/comm/node_exchange.h"
+
+namespace ferry::server {
+namespace {
+
+using enum Collective::Kind;
+
+bool Gathers(const Collective& collective) {
+  return collective.kind == kAllGather || collective.kind == kAllGatherShared;
+}
+
+bool HasOneInputForAll(const CallSignature& signature) {
+  return signature.ok() && signature->backend == Backend::kGloo &&
+         (Gathers(*signature) || signature->kind == kAllReduce || signature->kind == kReduce ||
+          signature->kind == kBroadcast);
+}
+
+// Of a rank on another node, going by the buffers of one here. Nullopt if it has none.
+std::optional<size_t> InputSize(const Collective& collective, int rank, const RankBuffers& local) {
+  if (Gathers(collective)) return local.outputs[rank].size();
+  if (collective.kind != kBroadcast) return local.inputs[0].size();
+  return rank == collective.root ? std::optional(local.outputs[0].size()) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> PackInlinePayload(const Placement& placement,
+                                             absl::Span<const CallSignature> signatures,
+                                             absl::Span<const RankBuffers> buffers) {
+  if (placement.node_count() == 1 || !std::ranges::all_of(signatures, HasOneInputForAll)) {
+    return std::nullopt;
+  }
+  std::string payload;
+  for (const RankBuffers& local : buffers) {
+    for (const Block input : local.inputs) {
+      if (payload.size() + input.size() > LargestInlinePayload(placement)) return std::nullopt;
+      payload.append(reinterpret_cast<const char*>(input.data()), input.size());
+    }
+  }
+  return payload;
+}
+
+absl::StatusOr<std::vector<RankBuffers>> UnpackInlinePayloads(const Placement& placement,
+                                                              const Collective& collective,
+                                                              std::vector<RankBuffers> buffers,
+                                                              std::vector<std::string>& payloads) {
+  std::vector<RankBuffers> all(placement.size);
+  for (int distance = 1; distance < placement.node_count(); ++distance) {
+    const int node = placement.Neighbour(distance);
+    const Block bytes(BytesOf(payloads[node].data()), payloads[node].size());
+    size_t used = 0;
+    for (const int rank : placement.ranks[node]) {
+      const std::optional<size_t> size = InputSize(collective, rank, buffers[0]);
+      if (size && used + *size <= bytes.size()) all[rank].inputs = {bytes.subspan(used, *size)};
+      used += size.value_or(0);
+    }
+    if (used != bytes.size()) return absl::DataLossError("a peer sent inputs of another length");
+  }
+  for (size_t i = 0; i < buffers.size(); ++i)
+    all[placement.local_ranks()[i]] = std::move(buffers[i]);
+  return all;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "core/status.h"
+
+namespace ferry::server {
+
+// Ends work that has parallel parts. `done` gets the first error, once every part has ended and
+// every copy of this is gone. Any thread may use it.
+class WaitGroup {
+ public:
+  explicit WaitGroup(Done done) : state_(new State{std::move(done)}) {}
+
+  Done Part() const {
+    return [part = *this](const absl::Status& outcome) mutable {
+      WaitGroup(std::move(part)).Add(outcome);
+    };
+  }
+
+  void Add(const absl::Status& outcome) const {
+    const std::lock_guard lock(state_->mutex);
+    state_->status.Update(outcome);
+  }
+
+  bool has_failed() const {
+    const std::lock_guard lock(state_->mutex);
+    return !state_->status.ok();
+  }
+
+ private:
+  struct State {
+    ~State() { done(status); }
+
+    Done done;
+    std::mutex mutex;
+    absl::Status status;
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace ferry::server

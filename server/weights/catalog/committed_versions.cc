@@ -1,0 +1,308 @@
+#include "server/weights/catalog/committed_versions.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "core/limits.h"
+#include "core/text.h"
+#include "server/runtime/log.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr std::chrono::seconds kPauseAfterFailedSave(2);
+
+bool IsWellFormed(const v1::Manifest& manifest) {
+  return !manifest.shards().empty() && manifest.shards_size() <= kMaxRanks &&
+         std::ranges::all_of(manifest.shards(), [&](const v1::Manifest::Shard& shard) {
+           return shard.holder() >= 0 && shard.holder() < manifest.holders_size();
+         });
+}
+
+bool HasSameShards(const v1::Manifest& first, const v1::Manifest& second) {
+  const auto place = [](const v1::Manifest::Shard& shard) {
+    return std::pair(shard.id(), shard.holder());
+  };
+  return std::ranges::equal(first.shards(), second.shards(), {}, place, place);
+}
+
+}  // namespace
+
+const CommittedVersion* CommittedVersions::newest() const {
+  return versions_.empty() ? nullptr : &versions_.rbegin()->second;
+}
+
+CommittedVersion& CommittedVersions::Insert(v1::Manifest manifest) {
+  const Position position =
+      PositionOf(manifest.coordinator_id(), manifest.info().serial(), manifest.info().id());
+  positions_[position.id] = position;
+  CommittedVersion& added =
+      versions_.try_emplace(position, std::make_shared<v1::Manifest>(std::move(manifest)))
+          .first->second;
+  for (auto& [place, other] : versions_) {
+    if (place == position) continue;
+    CommittedVersion& earlier = place < position ? other : added;
+    const CommittedVersion& later = place < position ? added : other;
+    earlier.is_abandoned |=
+        Abandons(RunKeyOf(later.manifest()), later.info().version(), earlier.manifest());
+  }
+  for (const auto& [run_key, lowest] : lowest_labels_) {
+    added.is_abandoned |=
+        position < lowest.second && Abandons(run_key, lowest.first, added.manifest());
+  }
+  const std::pair own(added.info().version(), position);
+  auto& lowest =
+      lowest_labels_.try_emplace(std::string(RunKeyOf(added.manifest())), own).first->second;
+  lowest = std::min(lowest, own);
+  if (constexpr size_t kMostRuns = 1024; lowest_labels_.size() > kMostRuns) {
+    lowest_labels_.erase(std::ranges::min_element(
+        lowest_labels_, {}, [](const auto& entry) { return entry.second.second; }));
+  }
+  return added;
+}
+
+CommittedVersions::Versions::iterator CommittedVersions::Erase(Versions::iterator version) {
+  positions_.erase(version->first.id);
+  return versions_.erase(version);
+}
+
+// Each holder hears of the commit and of what it frees at once, so that its trainer finds the room
+// free when its wait ends.
+void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void> layout,
+                               Instant now) {
+  for (auto& [position, earlier] : versions_) {
+    manifest.add_follows(position.id);
+    // A fetch may have read it back into memory.
+    for (auto& [id, holding] : earlier.holdings()) holding.is_shelved = false;
+  }
+  CommittedVersion& version = Insert(std::move(manifest));
+  version.layout = std::move(layout);
+  Updates updates;
+  for (int part = 0; const v1::Member& holder : version.manifest().holders()) {
+    version.Hold(part++, holder, v1::DISK_STATE_NONE);
+    *updates[holder.id()].mutable_committed() = version.manifest();
+  }
+  Review(std::move(updates), now);
+}
+
+bool CommittedVersions::ConfirmIfCommitted(const v1::ShardOffer& offer, const v1::Member& holder,
+                                           Instant now) {
+  for (auto& [position, version] : versions_) {
+    const auto& shards = version.manifest().shards();
+    if (offer.rank() >= shards.size() || shards[offer.rank()].id() != offer.shard_id()) continue;
+    if (!version.holdings().contains(holder.id())) {
+      version.Hold(shards[offer.rank()].holder(), holder, v1::DISK_STATE_NONE);
+    }
+    Updates updates;
+    *updates[holder.id()].mutable_committed() = version.manifest();
+    Review(std::move(updates), now);
+    return true;
+  }
+  return false;
+}
+
+absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& report,
+                                         const v1::Member& holder, Instant now) {
+  const v1::Manifest& told = report.manifest();
+  if (report.has_manifest() && (!IsWellFormed(told) || told.info().id() != report.version_id())) {
+    return InvalidArgument("the manifest is malformed");
+  }
+  if (!Has(report.version_id())) {
+    if (!report.has_manifest() || report.is_gone()) return absl::OkStatus();
+    Insert(told);
+  }
+  CommittedVersion& version = versions_.at(positions_.at(report.version_id()));
+  if (report.holder() < 0 || report.holder() >= version.manifest().holders_size() ||
+      (report.has_manifest() && !HasSameShards(told, version.manifest()))) {
+    return InvalidArgument("the report does not fit the version that has its id");
+  }
+
+  const std::string why = absl::StrFormat("node %s: %s", Quote(holder.name()),
+                                          Printable(report.error().message(), 1000));
+  version.Hold(report.holder(), holder, report.disk());
+  if (report.is_gone()) version.Release(holder.id(), why, report.disk(), /*may_return=*/false);
+  if (report.has_error()) {
+    if (!std::exchange(is_saving_failing_, true)) {
+      LogWarning("%s is not on disk: %s", name_.ToString(version.info().version()), why);
+    }
+    version.next_save = now + kPauseAfterFailedSave;
+  } else if (is_saving_failing_ && version.Describe().on_disk()) {
+    is_saving_failing_ = false;
+  }
+  Review({}, now);
+  return absl::OkStatus();
+}
+
+void CommittedVersions::OnCached(uint64_t version_id, const v1::Member& member) {
+  if (Has(version_id)) versions_.at(positions_.at(version_id)).NoteCache(member);
+}
+
+void CommittedVersions::OnRunAdvanced(absl::string_view run_key, int64_t label) {
+  for (auto& [position, version] : versions_) {
+    version.is_abandoned |= Abandons(run_key, label, version.manifest());
+  }
+}
+
+void CommittedVersions::OnMemberLost(const Loss& loss, Instant now) {
+  for (auto& [position, version] : versions_) {
+    version.ForgetCache(loss.member_id);
+    const auto holding = version.holdings().find(loss.member_id);
+    if (holding == version.holdings().end()) continue;
+    v1::DiskState disk = holding->second.disk;
+    // A daemon that is shutting down saves unasked.
+    if (disk < v1::DISK_STATE_UNVERIFIED) {
+      disk = loss.has_state_dir ? v1::DISK_STATE_UNKNOWN : v1::DISK_STATE_NONE;
+    }
+    version.Release(loss.member_id, loss.reason, disk, loss.has_state_dir || loss.may_be_alive);
+  }
+  Review({}, now);
+}
+
+Instant CommittedVersions::Tick(Instant now) {
+  if (now >= next_save_) Review({}, now);
+  return next_save_;
+}
+
+std::vector<CommittedVersion> CommittedVersions::Remove(
+    absl::FunctionRef<bool(const v1::Manifest&)> is_meant, Instant now) {
+  std::vector<CommittedVersion> removed;
+  for (auto next = versions_.begin(); next != versions_.end();) {
+    const auto version = next++;
+    if (!is_meant(version->second.manifest())) continue;
+    removed.push_back(std::move(version->second));
+    Erase(version);
+  }
+  Review({}, now);
+  return removed;
+}
+
+void CommittedVersions::Review(Updates updates, Instant now) {
+  next_save_ = kNever;
+  if (!versions_.empty()) {
+    LetGo(updates);
+    StartSaving(updates, now);
+  }
+  for (auto& [member_id, update] : updates) tell_(member_id, std::move(name_.WriteTo(update)));
+}
+
+// A guest may publish while the coordinator has yet to hear of the trainer's versions.
+int CommittedVersions::keep() const {
+  for (const CommittedVersion& version : versions_ | std::views::values | std::views::reverse) {
+    if (version.manifest().keep() > 0) return version.manifest().keep();
+  }
+  return kDefaultKeep;
+}
+
+void CommittedVersions::StartSaving(Updates& updates, Instant now) {
+  const auto all = versions_ | std::views::values | std::views::reverse;
+  if (std::ranges::any_of(all, &CommittedVersion::IsBeingWritten)) return;
+  int wanted = keep();
+  for (CommittedVersion& version : all) {
+    if (wanted == 0) return;
+    if (version.IsWhole()) --wanted;
+    if (!version.manifest().wants_saving() || !version.CanBeStored()) continue;
+    bool has_started = false;
+    for (auto& [member_id, holding] : version.holdings()) {
+      if (holding.disk != v1::DISK_STATE_NONE || holding.is_shelved) continue;
+      if (now < version.next_save) {
+        next_save_ = std::min(next_save_, version.next_save);
+        continue;
+      }
+      holding.disk = v1::DISK_STATE_WRITING;
+      updates[member_id].set_save_version_id(version.info().id());
+      has_started = true;
+    }
+    // While the newest cannot be saved, older ones must not take the disk's last room.
+    if (has_started || !version.MayBeStored()) return;
+  }
+}
+
+void CommittedVersions::LetGo(Updates& updates) {
+  std::vector<const CommittedVersion*> whole;  // Those after the one in hand.
+  for (auto next = versions_.end(); next != versions_.begin();) {
+    const auto old = --next;
+    CommittedVersion& version = old->second;
+    const auto has_enough = [&](auto counts) {
+      return std::ssize(whole) >= keep() && std::ranges::count_if(whole, counts) >= keep();
+    };
+    const bool leaves_memory = has_enough([&](const CommittedVersion* later) {
+      const uint64_t its_coordinator = later->manifest().coordinator_id();
+      return its_coordinator == coordinator_id_ ||
+             its_coordinator == version.manifest().coordinator_id() || later->Follows(version);
+    });
+    const bool is_discarded = leaves_memory && !version.MayBeStored();
+    const bool is_replaced =
+        leaves_memory && !is_discarded && has_enough([&](const CommittedVersion* later) {
+          return later->IsVerified() && !later->IsBeingWritten() && later->Follows(version);
+        });
+    for (auto& [member_id, holding] : version.holdings()) {
+      if (is_discarded) {
+        updates[member_id].add_discarded_version_ids(old->first.id);
+      } else if (is_replaced) {
+        updates[member_id].add_replaced_version_ids(old->first.id);
+      } else if (leaves_memory && !std::exchange(holding.is_shelved, true)) {
+        updates[member_id].add_shelved_version_ids(old->first.id);
+      }
+    }
+    if (is_discarded || is_replaced) {
+      next = Erase(old);
+    } else if (version.IsWhole()) {
+      whole.push_back(&version);
+    }
+  }
+}
+
+std::optional<CommittedVersions::Position> CommittedVersions::NewestOnlyCached(
+    const Query& query) const {
+  const v1::VersionSelector& selector = query.request.selector();
+  std::optional<Position> newest;
+  for (const v1::CatalogRequest::Find::CachedVersion& cached : query.request.cached()) {
+    if (selector.whole() || Has(cached.id()) ||
+        !Selects(selector, cached.id(), cached.version(), cached.serial()) ||
+        std::ranges::count(query.request.failed_attempt_ids(), cached.id()) > 0 ||
+        query.drops.Lists(cached.id()) ||
+        query.drops.Covers(name_, cached.version(), cached.serial()) ||
+        (query.current_run && !query.current_run->empty() &&
+         cached.run_key() != *query.current_run)) {
+      continue;
+    }
+    const Position position = PositionOf(cached.coordinator_id(), cached.serial(), cached.id());
+    newest = std::max(newest.value_or(position), position);
+  }
+  return newest;
+}
+
+CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
+  const v1::VersionSelector& selector = query.request.selector();
+  std::optional<Position> only_cached = NewestOnlyCached(query);
+  Match match;
+  for (const auto& [position, version] : versions_ | std::views::reverse) {
+    if (only_cached > position) break;
+    // The reader has this one or a later one, so all the rest are older, whatever their serials.
+    if (position.is_of_this_coordinator && position.serial <= selector.newer_than()) return match;
+    if (!Selects(selector, version.info()) || (query.current_run && version.is_abandoned)) continue;
+    const bool is_whole = version.IsWhole();
+    const bool is_cached = std::ranges::count(query.request.cached(), position.id,
+                                              &v1::CatalogRequest::Find::CachedVersion::id) > 0;
+    if ((is_whole || (!selector.whole() && (is_cached || version.HasAnySource()))) &&
+        std::ranges::count(query.request.failed_attempt_ids(), version.AttemptId()) == 0) {
+      match.found = version.ToFound();
+      // A daemon that is not back yet may have the version of a later run that left this one
+      // behind.
+      match.newer_may_return |= WaitsForLabel(selector) && !position.is_of_this_coordinator;
+      return match;
+    }
+    if (is_whole) continue;
+    match.newer_may_return |= version.MayBecomeWhole();
+    match.unavailable.Update(LacksShardError(name_, version.Describe()));
+  }
+  if (!only_cached) return match;
+  v1::Found& found = match.found.emplace();
+  found.mutable_manifest()->mutable_info()->set_id(only_cached->id);
+  found.set_is_only_cached(true);
+  found.set_attempt_id(only_cached->id);
+  match.newer_may_return |= !only_cached->is_of_this_coordinator;
+  return match;
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,141 @@
+#include "server/weights/catalog/committed_versions.h"
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace ferry::server {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+constexpr uint64_t kThisCoordinator = 100;
+constexpr uint64_t kEarlierCoordinator = 200;
+
+// Two holders, 1 and 2. A version's id is its label too.
+class CommittedVersionsTest : public testing::Test {
+ protected:
+  static v1::Manifest ManifestOf(uint64_t id, uint64_t serial, uint64_t coordinator,
+                                 bool is_replicated = false) {
+    v1::Manifest manifest;
+    manifest.mutable_info()->set_id(id);
+    manifest.mutable_info()->set_version(static_cast<int64_t>(id));
+    manifest.mutable_info()->set_serial(serial);
+    manifest.set_coordinator_id(coordinator);
+    manifest.set_keep(1);
+    manifest.set_wants_saving(true);
+    for (int part = 0; part < 2; ++part) {
+      manifest.add_holders()->set_id(part + 1);
+      v1::Manifest::Shard& shard = *manifest.add_shards();
+      shard.set_holder(part);
+      shard.set_layout_id(is_replicated ? 0 : part);
+    }
+    return manifest;
+  }
+
+  void Report(const v1::Manifest& manifest, int part, v1::DiskState disk) {
+    v1::CatalogRequest::Report report;
+    report.set_version_id(manifest.info().id());
+    *report.mutable_manifest() = manifest;
+    report.set_holder(part);
+    report.set_disk(disk);
+    ASSERT_TRUE(committed_.OnReport(report, manifest.holders(part), {}).ok());
+  }
+  void ReportBoth(const v1::Manifest& manifest, v1::DiskState disk = v1::DISK_STATE_VERIFIED) {
+    for (const int part : {0, 1}) Report(manifest, part, disk);
+  }
+  v1::Manifest Commit(uint64_t id, bool is_replicated = false) {
+    const v1::Manifest manifest = ManifestOf(id, id, kThisCoordinator, is_replicated);
+    committed_.Commit(manifest, nullptr, {});
+    return manifest;
+  }
+  // 0 if there is none.
+  uint64_t Found(const v1::CatalogRequest::Find& request = {}) const {
+    const CommittedVersions::Match match = committed_.Find({request, drops_});
+    return match.found ? match.found->manifest().info().id() : 0;
+  }
+
+  // What holder 1 is told.
+  std::vector<uint64_t> saved_, erased_;
+  DropLog drops_;
+  CommittedVersions committed_{
+      {"", "m"}, kThisCoordinator, [this](uint64_t member, const v1::CatalogUpdate& update) {
+        if (member != 1) return;
+        if (update.save_version_id() != 0) saved_.push_back(update.save_version_id());
+        for (const uint64_t id : update.replaced_version_ids()) erased_.push_back(id);
+        for (const uint64_t id : update.discarded_version_ids()) erased_.push_back(id);
+      }};
+};
+
+TEST_F(CommittedVersionsTest, AVersionThatARunHasLeftBehindStaysSoWhenItsHolderComesBack) {
+  v1::Manifest left = ManifestOf(60, 1, kEarlierCoordinator);
+  left.add_runs("old");
+  for (const uint64_t label : {59, 61, 62}) {
+    v1::Manifest manifest = ManifestOf(label, label, kThisCoordinator);
+    manifest.add_runs("new");
+    committed_.Commit(manifest, nullptr, {});
+    ReportBoth(manifest);
+  }
+  ReportBoth(left);
+  v1::CatalogRequest::Find request;
+  request.mutable_selector()->set_version(60);
+  EXPECT_EQ(Found(request), 60);
+  request.mutable_selector()->set_newer_than(0);
+  EXPECT_FALSE(committed_.Find({request, drops_, "new"}).found.has_value());
+}
+
+TEST_F(CommittedVersionsTest, AStoredVersionStaysUntilEveryHolderHasVerifiedALaterOne) {
+  ReportBoth(Commit(1));
+  const v1::Manifest second = Commit(2);
+  Report(second, 0, v1::DISK_STATE_VERIFIED);
+  Report(second, 1, v1::DISK_STATE_UNVERIFIED);
+  EXPECT_THAT(erased_, IsEmpty());
+  Report(second, 1, v1::DISK_STATE_VERIFIED);
+  EXPECT_THAT(erased_, ElementsAre(1));
+}
+
+TEST_F(CommittedVersionsTest, ASlowDiskSkipsToTheNewestVersion) {
+  const v1::Manifest first = Commit(1);
+  Commit(2);
+  Commit(3);
+  ReportBoth(first);
+  EXPECT_THAT(saved_, ElementsAre(1, 3));
+  EXPECT_THAT(erased_, ElementsAre(2));
+}
+
+TEST_F(CommittedVersionsTest, WhenTwoHistoriesMeetNeitherIsErasedAndThisCoordinatorsIsTheNewer) {
+  ReportBoth(Commit(1));
+  ReportBoth(ManifestOf(7, /*serial=*/1000, kEarlierCoordinator));
+  EXPECT_THAT(erased_, IsEmpty());
+  EXPECT_EQ(Found(), 1);
+  v1::CatalogRequest::Find after_the_first;
+  after_the_first.mutable_selector()->set_newer_than(1);
+  EXPECT_EQ(Found(after_the_first), 0);
+  ReportBoth(Commit(1001));
+  EXPECT_THAT(erased_, ElementsAre(1, 7));
+}
+
+TEST_F(CommittedVersionsTest, AVersionOutlivesAHolderOnlyIfItHasAReplica) {
+  Commit(1, /*is_replicated=*/true);
+  committed_.OnMemberLost({2, "gone"}, {});
+  EXPECT_EQ(committed_.newest()->UnavailableReason(), "");
+  Commit(2);
+  committed_.OnMemberLost({2, "gone"}, {});
+  EXPECT_EQ(committed_.newest()->UnavailableReason(), "gone");
+}
+
+TEST_F(CommittedVersionsTest, AReadersOwnCopyIsFoundUnlessItWasDropped) {
+  v1::CatalogRequest::Find request;
+  v1::CatalogRequest::Find::CachedVersion& cached = *request.add_cached();
+  cached.set_id(5);
+  cached.set_serial(5);
+  EXPECT_EQ(Found(request), 5);
+  v1::Drop drop;
+  drop.set_model("m");
+  drop.set_serial(6);
+  drops_.Add(drop);
+  EXPECT_EQ(Found(request), 0);
+}
+
+}  // namespace
+}  // namespace ferry::server

@@ -1,0 +1,378 @@
+#include "server/weights/catalog/model_versions.h"
+
+#include <algorithm>
+
+#include "kernels/checksum/checksum.h"
+#include "server/runtime/log.h"
+
+namespace ferry::server {
+
+std::vector<int> ModelVersions::Pending::MissingRanks() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < rank_count; ++rank) {
+    if (!shards.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+ModelVersions::Admission ModelVersions::Offer(Arrival arrival, uint64_t unused_id, Instant now) {
+  const v1::ShardOffer offer = arrival.offer;
+  if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return {};
+  if (arrival.was_dropped) {
+    Fail(arrival, absl::AbortedError("it was dropped"));
+    return {};
+  }
+  if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
+      out != out_of_step_.end()) {
+    Fail(arrival, out->second);
+    return {};
+  }
+  const absl::StatusOr<std::string> run_key = AdmitRun(arrival, unused_id, now);
+  if (!run_key.ok()) {
+    Fail(arrival, run_key.status(), /*is_fenced=*/!offer.guest());
+    return {};
+  }
+
+  const Instant deadline = now + PeriodOf(offer.timeout());
+  auto pending = std::ranges::find_if(pending_, [&](const Pending& other) {
+    return other.run_key == *run_key && other.version == offer.version() && !other.is_complete();
+  });
+  if (pending == pending_.end()) {
+    pending = pending_.insert(
+        pending, {*run_key, offer.version(), offer.rank_count(), deadline, offer.guest()});
+  } else if (const absl::Status status = CheckFits(offer, *pending); !status.ok()) {
+    Fail(arrival, status);
+    return {*run_key};
+  }
+  pending->deadline = std::min(pending->deadline, deadline);
+  pending->shards[offer.rank()] = std::move(arrival);
+  if (std::ssize(pending->shards) < pending->rank_count) return {*run_key};
+
+  // Shards that are offered again, after a commit that their holders never heard of, make the same
+  // id again. So a drop of that commit covers this one.
+  std::vector<uint64_t> shard_ids;
+  for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
+  pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids));
+  return {*run_key, pending->manifest};
+}
+
+absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival, uint64_t unused_id,
+                                                    Instant now) {
+  const v1::ShardOffer& offer = arrival.offer;
+  if (offer.guest()) {
+    if (!fencing_.has_live_publisher()) return "guest:" + offer.run();
+    return MismatchError(
+        "a trainer that publishes this model is connected; stop it, use another name, or give "
+        "--take_over to fence it",
+        {});
+  }
+  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank,
+                         fencing_.Admit(offer, arrival.holder.id(), unused_id, now));
+  is_dropped_ = false;
+  committed_.OnRunAdvanced(fencing_.current(), offer.version());
+  FailFenced();
+  if (replaces_a_rank) FailStale(offer);
+  return fencing_.current();
+}
+
+void ModelVersions::FailFenced() {
+  FailWhere([&](const Pending& pending, const Arrival& arrival) {
+    if (pending.is_complete() || !fencing_.HasEnded(pending.run_key)) return absl::OkStatus();
+    return MismatchError(
+        "a newer run has taken over; stop this process, or if the ranks are of "
+        "one job, give them the same run",
+        {arrival.offer.rank()});
+  });
+}
+
+// Within a run, a new process may replace a rank. Its predecessor's shards must go, and so must
+// those of other dead processes, in case the whole job has been started again under the same name.
+void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
+  FailWhere([&](const Pending& pending, const Arrival& other) {
+    const bool is_replaced =
+        other.offer.publisher_id() != newcomer.publisher_id() &&
+        (other.offer.rank() == newcomer.rank() || other.offer.publisher_died());
+    if (pending.is_complete() || pending.is_guest || !is_replaced) return absl::OkStatus();
+    return MismatchError(absl::StrFormat("rank %d has restarted since rank %d published",
+                                         newcomer.rank(), other.offer.rank()),
+                         {other.offer.rank()});
+  });
+}
+
+// If not, the version fails too: there is no telling which shard is the right one.
+absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending& pending) {
+  absl::Status error;
+  if (offer.rank_count() != pending.rank_count) {
+    error = MismatchError(
+        absl::StrFormat("rank %d gives the size %d, and rank %d gives %d; give all the same",
+                        offer.rank(), offer.rank_count(), pending.shards.begin()->first,
+                        pending.rank_count),
+        {offer.rank()});
+  } else if (pending.shards.contains(offer.rank())) {
+    error = MismatchError(
+        absl::StrFormat("rank %d has published it twice before %s did; give each publish a number "
+                        "of its own, and each process its own rank",
+                        offer.rank(), FormatRanks(pending.MissingRanks())),
+        {offer.rank()});
+    out_of_step_[{offer.publisher_id(), offer.rank(), offer.version()}] = error;
+  }
+  FailWhere([&](const Pending& other, const Arrival&) {
+    return &other == &pending ? error : absl::OkStatus();
+  });
+  return error;
+}
+
+v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id) const {
+  const v1::ShardOffer& first = pending.shards.begin()->second.offer;
+  v1::Manifest manifest;
+  const CommittedVersion* const newest = committed_.newest();
+  manifest.set_keep(first.keep() > 0 || newest == nullptr ? first.keep()
+                                                          : newest->manifest().keep());
+  manifest.set_coordinator_id(coordinator_id_);
+  for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
+  v1::VersionInfo& info = *manifest.mutable_info();
+  info.set_model(name_.model);
+  info.set_version(pending.version);
+  info.set_id(id);
+  info.set_run(first.run().empty() ? first.launch() : first.run());
+  info.set_rank_count(pending.rank_count);
+  std::map<uint64_t, int> holders;
+  for (const auto& [rank, arrival] : pending.shards) {
+    if (info.metadata().empty()) info.set_metadata(arrival.offer.metadata());
+    if (arrival.has_state_dir) manifest.set_wants_saving(true);
+    const auto [holder, is_new] = holders.try_emplace(arrival.holder.id(), holders.size());
+    if (is_new) *manifest.add_holders() = arrival.holder;
+    v1::Manifest::Shard& shard = *manifest.add_shards();
+    shard.set_id(arrival.offer.shard_id());
+    shard.set_layout_id(arrival.offer.layout_id());
+    shard.set_holder(holder->second);
+    if (NeedsAttempt(arrival.offer)) shard.set_process_id(arrival.offer.process_id());
+  }
+  return manifest;
+}
+
+void ModelVersions::Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents,
+                             uint64_t serial, Instant now) {
+  const auto pending = std::ranges::find_if(pending_, [&](const Pending& one) {
+    return one.is_complete() && one.manifest->info().id() == version_id;
+  });
+  if (pending == pending_.end()) return;
+  if (!contents.ok()) {
+    return FailWhere([&](const Pending& other, const Arrival&) {
+      return &other == &*pending ? contents.status() : absl::OkStatus();
+    });
+  }
+  v1::Manifest manifest = *std::move(pending->manifest);
+  std::set<const Pending*> overtaken;
+  for (auto earlier = pending_.begin(); earlier != pending; ++earlier) {
+    if (!earlier->is_complete() && earlier->run_key == pending->run_key)
+      overtaken.insert(&*earlier);
+  }
+  pending_.erase(pending);
+  v1::VersionInfo& info = *manifest.mutable_info();
+  FailWhere([&](const Pending& other, const Arrival&) {
+    if (!overtaken.contains(&other)) return absl::OkStatus();
+    const std::vector<int> missing = other.MissingRanks();
+    return PeerLostError(absl::StrFormat("%s went on to version %d without publishing it",
+                                         FormatRanks(missing), info.version()),
+                         missing);
+  });
+
+  info.set_serial(serial);
+  info.set_tensor_count(contents->tensor_count);
+  info.set_size_bytes(contents->size_bytes);
+  last_failure_.clear();
+  out_of_step_.clear();
+  committed_.Commit(std::move(manifest), contents->layout, now);
+}
+
+Instant ModelVersions::Tick(Instant now) {
+  FailWhere([&](const Pending& pending, const Arrival&) {
+    if (pending.is_complete() || pending.deadline > now) return absl::OkStatus();
+    const std::vector<int> missing = pending.MissingRanks();
+    return TimeoutError(FormatRanks(missing) + " did not publish it in time; check their logs",
+                        missing);
+  });
+  Instant next = committed_.Tick(now);
+  for (const Pending& pending : pending_) {
+    if (!pending.is_complete()) next = std::min(next, pending.deadline);
+  }
+  return next;
+}
+
+void ModelVersions::Withdraw(uint64_t shard_id) {
+  FailWhere([&](const Pending& pending, const Arrival& arrival) {
+    if (arrival.offer.shard_id() != shard_id || pending.is_complete()) return absl::OkStatus();
+    const std::vector<int> missing = pending.MissingRanks();
+    return PeerLostError(
+        absl::StrFormat(
+            "it was superseded by later publishes before %s published it; check their logs",
+            FormatRanks(missing)),
+        missing);
+  });
+}
+
+void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
+  const bool has_died = !ended.cause_of_death().empty();
+  const std::vector<int> ranks =
+      fencing_.OnPublisherEnded(ended.publisher_id(), has_died, now - PeriodOf(ended.ago()));
+  ForgetRunsIfDropped();
+  if (!has_died) return;
+  for (Pending& pending : pending_) {
+    for (auto& [rank, arrival] : pending.shards) {
+      v1::ShardOffer& offer = arrival.offer;
+      if (offer.publisher_id() == ended.publisher_id()) offer.set_publisher_died(true);
+    }
+  }
+  FailWhere([&](const Pending& pending, const Arrival&) {
+    for (const int rank : ranks) {
+      if (pending.is_guest || rank >= pending.rank_count || pending.shards.contains(rank)) continue;
+      return PeerLostError(absl::StrFormat("rank %d ended before it published: %s", rank,
+                                           Printable(ended.cause_of_death(), 256)),
+                           {rank});
+    }
+    return absl::OkStatus();
+  });
+}
+
+void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant now) {
+  committed_.OnMemberLost(loss, now);
+  fencing_.OnHolderLost(loss.member_id, now);
+  ForgetRunsIfDropped();
+  std::map<const Pending*, std::vector<int>> lost_ranks;
+  for (const Pending& pending : pending_) {
+    for (const auto& [rank, arrival] : pending.shards) {
+      if (arrival.holder.id() == loss.member_id) lost_ranks[&pending].push_back(rank);
+    }
+  }
+  FailWhere([&](const Pending& pending, const Arrival&) {
+    const auto lost = lost_ranks.find(&pending);
+    return lost == lost_ranks.end() ? absl::OkStatus() : PeerLostError(loss.reason, lost->second);
+  });
+}
+
+absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
+                                     const v1::Member& holder, Instant now) {
+  const bool was_known = committed_.Has(report.version_id());
+  FERRY_RETURN_IF_ERROR(committed_.OnReport(report, holder, now));
+  if (was_known || !committed_.Has(report.version_id())) {
+    fencing_.RestoreRanks(report.manifest());
+    return absl::OkStatus();
+  }
+  // Another holder may have missed the commit, and have offered its shard again.
+  for (Pending& pending : pending_) {
+    std::erase_if(pending.shards, [&](const auto& entry) {
+      return committed_.ConfirmIfCommitted(entry.second.offer, entry.second.holder, now);
+    });
+    if (std::ssize(pending.shards) < pending.rank_count) pending.manifest.reset();
+  }
+  pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
+  const CommittedVersion* const newest = committed_.newest();
+  if (newest != nullptr && newest->info().id() == report.version_id()) {
+    fencing_.Restore(newest->manifest());
+    FailFenced();
+  }
+  return absl::OkStatus();
+}
+
+std::vector<CommittedVersion> ModelVersions::Drop(std::optional<int64_t> label, Instant now) {
+  const auto is_meant = [&](int64_t other) { return label.value_or(other) == other; };
+  FailWhere([&](const Pending& pending, const Arrival&) {
+    return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
+  });
+  if (!label) {
+    is_dropped_ = true;
+    ForgetRunsIfDropped();
+    out_of_step_.clear();
+  }
+  return committed_.Remove(
+      [&](const v1::Manifest& manifest) { return is_meant(manifest.info().version()); }, now);
+}
+
+// Not while the current run has a publisher, or a fenced run could take over from it.
+void ModelVersions::ForgetRunsIfDropped() {
+  if (is_dropped_ && !fencing_.has_live_publisher()) fencing_ = {};
+}
+
+void ModelVersions::Apply(const v1::Drop& drop, Instant now) {
+  committed_.Remove(
+      [&](const v1::Manifest& manifest) {
+        return std::ranges::count(drop.version_ids(), manifest.info().id()) > 0 ||
+               (manifest.coordinator_id() != coordinator_id_ &&
+                Covers(drop, name_, manifest.info().version(), manifest.info().serial()));
+      },
+      now);
+}
+
+ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& request,
+                                           const DropLog& drops) const {
+  const v1::VersionSelector& selector = request.selector();
+  std::string message = name_.ToString() + " has no version";
+  if (selector.has_version()) absl::StrAppend(&message, " ", selector.version());
+  if (selector.newer_than() > 0) absl::StrAppend(&message, " after serial ", selector.newer_than());
+  if (selector.id() != 0) absl::StrAppend(&message, " with that id any more");
+  if (WaitsForLabel(selector)) absl::StrAppend(&message, " of its current run");
+  if (const CommittedVersion* const newest = committed_.newest()) {
+    absl::StrAppend(&message, "; its newest is ", newest->info().version(), ", with serial ",
+                    newest->info().serial());
+  }
+  if (!last_failure_.empty()) absl::StrAppend(&message, "; ", last_failure_);
+
+  bool is_imminent = false;
+  bool is_label_pending = false;
+  std::vector<int> missing;
+  for (const Pending& pending : pending_) {
+    if (selector.id() != 0 || selector.older_than() != 0 ||
+        (selector.has_version() && selector.version() != pending.version)) {
+      continue;
+    }
+    is_imminent |= pending.is_complete();
+    is_label_pending |= selector.has_version();
+    if (!missing.empty() || pending.is_complete()) continue;
+    missing = pending.MissingRanks();
+    absl::StrAppend(&message, "; version ", pending.version, " waits for ", FormatRanks(missing));
+  }
+
+  CommittedVersions::Query query = {request, drops};
+  if (WaitsForLabel(selector) || is_label_pending) query.current_run = fencing_.current();
+  Finding finding = {committed_.Find(query), is_imminent,
+                     selector.has_newer_than() || is_label_pending};
+  if (!finding.unavailable.ok()) {
+    finding.otherwise = finding.unavailable;
+  } else if (selector.id() != 0) {
+    finding.otherwise = absl::UnavailableError(message);
+  } else if (finding.is_worth_waiting) {
+    finding.otherwise = TimeoutError(message + "; wait again, or check the trainer", missing);
+  } else {
+    finding.otherwise = absl::NotFoundError(message + "; to wait for one, give newer_than");
+  }
+  return finding;
+}
+
+void ModelVersions::FailWhere(
+    absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge) {
+  for (Pending& pending : pending_) {
+    std::vector<int> failed;
+    for (const auto& [rank, arrival] : pending.shards) {
+      const absl::Status error = judge(pending, arrival);
+      if (error.ok()) continue;
+      Fail(arrival, error);
+      failed.push_back(rank);
+    }
+    for (const int rank : failed) pending.shards.erase(rank);
+  }
+  pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
+}
+
+void ModelVersions::Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced) {
+  const absl::Status named = DidNotCommitError(name_, arrival.offer.version(), error);
+  if (last_failure_ != named.message()) LogWarning("%s", named.message());
+  last_failure_ = std::string(named.message());
+  v1::CatalogUpdate update;
+  name_.WriteTo(update).add_failed_shard_ids(arrival.offer.shard_id());
+  update.set_fenced(is_fenced);
+  *update.mutable_error() = ToProto(named);
+  tell_(arrival.holder.id(), std::move(update));
+}
+
+}  // namespace ferry::server

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "server/weights/catalog/committed_versions.h"
+#include "server/weights/catalog/fencing.h"
+
+namespace ferry::server {
+
+// The coordinator's record of one model: its runs, its committed versions, and the *pending* ones,
+// which wait for ranks or for their check. It has no thread, clock or lock of its own.
+class ModelVersions {
+ public:
+  ModelVersions(ModelName name, uint64_t coordinator_id, CommittedVersions::Tell tell)
+      : name_(std::move(name)),
+        coordinator_id_(coordinator_id),
+        tell_(std::move(tell)),
+        committed_(name_, coordinator_id, tell_) {}
+
+  // Whether a new one would do as well.
+  bool is_blank() const {
+    return committed_.versions().empty() && pending_.empty() && fencing_.current().empty() &&
+           !fencing_.has_live_publisher();
+  }
+  const CommittedVersions& committed() const { return committed_; }
+
+  struct Arrival {
+    v1::ShardOffer offer;
+    v1::Member holder;
+    bool has_state_dir = false;
+    bool was_dropped = false;  // While its holder was away.
+  };
+  struct Admission {
+    std::string run_key;
+    // If this was the last rank: a manifest to check the shards of, and then to Conclude().
+    std::optional<v1::Manifest> complete;
+  };
+  // Requires a rank within its count. See Fencing::Admit() for `unused_id`.
+  Admission Offer(Arrival arrival, uint64_t unused_id, Instant now);
+
+  // What the check has found.
+  struct Contents {
+    int64_t tensor_count = 0;
+    int64_t size_bytes = 0;
+    std::shared_ptr<const void> layout;
+  };
+  void Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents, uint64_t serial,
+                Instant now);
+
+  // Does what is due, such as failing the versions that are late, and returns when more will be.
+  Instant Tick(Instant now);
+
+  void Withdraw(uint64_t shard_id);
+  void Announce(uint64_t publisher_id, uint64_t holder_id) {
+    fencing_.Announce(publisher_id, holder_id);
+  }
+  void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now);
+  void OnMemberLost(const CommittedVersions::Loss& loss, Instant now);
+  absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
+                        Instant now);
+  void OnCached(uint64_t version_id, const v1::Member& member) {
+    committed_.OnCached(version_id, member);
+  }
+
+  // Returns the committed versions that have gone. Telling the daemons is left to the caller.
+  std::vector<CommittedVersion> Drop(std::optional<int64_t> label, Instant now);
+  // For a drop that an earlier coordinator made.
+  void Apply(const v1::Drop& drop, Instant now);
+
+  struct Finding : CommittedVersions::Match {
+    // A match has all its ranks, and is about to commit or fail.
+    bool is_imminent = false;
+    bool is_worth_waiting = false;
+    // For a reader that gets nothing.
+    absl::Status otherwise;
+  };
+  Finding Find(const v1::CatalogRequest::Find& request, const DropLog& drops) const;
+
+ private:
+  struct Pending {
+    bool is_complete() const { return manifest.has_value(); }
+    std::vector<int> MissingRanks() const;
+
+    std::string run_key;
+    int64_t version = 0;
+    int rank_count = 0;
+    Instant deadline;
+    bool is_guest = false;
+    std::map<int, Arrival> shards;         // By rank.
+    std::optional<v1::Manifest> manifest;  // Once it has them all.
+  };
+
+  absl::StatusOr<std::string> AdmitRun(const Arrival& arrival, uint64_t unused_id, Instant now);
+  void FailStale(const v1::ShardOffer& newcomer);
+  void FailFenced();
+  void ForgetRunsIfDropped();
+  absl::Status CheckFits(const v1::ShardOffer& offer, const Pending& pending);
+  v1::Manifest ManifestOf(const Pending& pending, uint64_t id) const;
+
+  // Fails the pending shards for which `judge` gives an error.
+  void FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge);
+  void Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced = false);
+
+  const ModelName name_;
+  const uint64_t coordinator_id_;
+  const CommittedVersions::Tell tell_;
+  Fencing fencing_;
+  bool is_dropped_ = false;     // All of the model, and no run has published since.
+  std::list<Pending> pending_;  // Oldest first.
+  CommittedVersions committed_;
+  // By publisher, rank and label: those that have run ahead under one label since the last commit,
+  // so that their shards of that label may be of any step.
+  std::map<std::tuple<uint64_t, int, int64_t>, absl::Status> out_of_step_;
+  std::string last_failure_;  // Since the last commit, for readers who wonder.
+};
+
+}  // namespace ferry::server

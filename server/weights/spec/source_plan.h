@@ -1,0 +1,46 @@
+// From a transfer plan to the read requests that fill one copy. Pure functions.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "plan/transfer.h"
+#include "server/weights/common/read_request.h"
+#include "server/weights/spec/resolved_spec.h"
+#include "server/weights/spec/tiler.h"
+
+namespace ferry::server {
+
+struct SourcePlan {
+  // The source that stands for this node's other copies.
+  static constexpr int kSiblings = -1;
+
+  int node = 0;
+  ReadRequest read_request;
+  std::string serialized_request;
+  std::vector<TileDestination> destinations;  // For each tile.
+};
+
+// What a resolved spec takes from the version's ranks, if this node has no other copy.
+struct CopyPlan {
+  // `node` is the reader's, as `version` numbers them. InvalidArgument if the ranks lack some of
+  // it.
+  static absl::StatusOr<CopyPlan> Make(std::shared_ptr<const VersionLayout> version,
+                                       ResolvedSpec resolved, int node);
+
+  // About how many bytes it takes itself.
+  int64_t footprint() const;
+
+  std::shared_ptr<const VersionLayout> version;
+  int node = 0;
+  ResolvedSpec resolved;  // With no list of tensors: they are the version's.
+  std::vector<Transfer> transfers;
+  std::vector<int> source_nodes;  // Those that they read, ascending.
+};
+
+// What any of the `siblings` has is taken from there and not from another node. A node may have
+// several source plans.
+absl::StatusOr<std::vector<SourcePlan>> PlanSources(
+    const CopyPlan& plan, const std::vector<const ResolvedSpec*>& siblings, int64_t parcel_bytes);
+
+}  // namespace ferry::server

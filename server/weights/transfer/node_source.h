@@ -1,0 +1,60 @@
+// Where one fetch gets its tiles from: memory on this node, or another daemon.
+#pragma once
+
+#include <memory>
+#include <stop_token>
+#include <vector>
+
+#include "server/transport/transport.h"
+#include "server/weights/common/peers.h"
+#include "server/weights/store/shard_store.h"
+#include "server/weights/transfer/parcel.h"
+
+namespace ferry::server {
+
+// The copy that a source plan fills.
+struct Delivery {
+  std::byte* copy = nullptr;
+  const std::byte* base = nullptr;  // An earlier version's, to apply deltas to.
+  StoreHint hint = StoreHint::kCached;
+  Scales scales;
+};
+
+// For one thread at a time. Its methods block, and have stopped writing when they return.
+class NodeSource {
+ public:
+  virtual ~NodeSource() = default;
+
+  // Passes if its bytes are still to be had.
+  virtual absl::Status AwaitPinned(const std::stop_token& stop) = 0;
+
+  // See MeasureBlocks().
+  virtual absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
+                                                     const std::stop_token& stop) = 0;
+
+  // Returns the bytes that came over the network.
+  virtual absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                                          const std::stop_token& stop) = 0;
+};
+
+struct SourceServices {
+  const Peers& peers;
+  ShardStore& store;
+  BlockingPool& blocking;
+  TransportFactory new_transport;
+  int thread_count = 1;
+};
+
+// These two pin the holder's shards from now until they are destroyed. If that fails, their methods
+// say so. `on_evicted` means that the trainer needs the shards' room back.
+std::unique_ptr<NodeSource> NewLocalSource(const SourceServices& services,
+                                           const v1::SessionRequest::Pin& pin,
+                                           std::function<void()> on_evicted);
+std::unique_ptr<NodeSource> NewRemoteSource(const SourceServices& services,
+                                            const v1::Member& holder,
+                                            const v1::SessionRequest::Pin& pin);
+
+// Reads memory that the caller keeps alive.
+std::unique_ptr<NodeSource> NewSiblingSource(const SourceServices& services, Sources sources);
+
+}  // namespace ferry::server

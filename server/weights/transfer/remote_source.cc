@@ -1,0 +1,189 @@
+#include <algorithm>
+#include <atomic>
+
+#include "core/os/secret.h"
+#include "core/wire.h"
+#include "kernels/checksum/checksum.h"
+#include "server/runtime/wait_group.h"
+#include "server/weights/transfer/link.h"
+#include "server/weights/transfer/node_source.h"
+
+namespace ferry::server {
+namespace {
+
+constexpr int kLinkAttempts = 3;
+
+// A holder that closes the link says why in its answer, which may come a little later.
+constexpr absl::Duration kPatienceForReason = absl::Milliseconds(500);
+
+using Answer = Future<absl::StatusOr<v1::WeightsResponse>>;
+
+class RemoteSource : public NodeSource {
+ public:
+  RemoteSource(const SourceServices& services, const v1::Member& holder,
+               const v1::SessionRequest::Pin& pin)
+      : services_(services), holder_(holder), timeout_(*FromProto(pin.timeout())) {
+    v1::WeightsRequest request;
+    request.mutable_session()->set_session_id(id_);
+    request.mutable_session()->mutable_close();
+    // The session is closed once the pin has been answered, and this source has gone.
+    const WaitGroup closing([&peers = services.peers, holder, request](const absl::Status&) {
+      peers.Call(holder, request, peers.cluster().peer_timeout(), [](const auto&) {});
+    });
+    close_ = closing.Part();
+    *request.mutable_session()->mutable_pin() = pin;
+    services.peers.Call(holder, std::move(request), cluster().peer_timeout(),
+                        [pinned = pinned_, part = closing.Part()](
+                            absl::StatusOr<v1::WeightsResponse> answer) mutable {
+                          pinned.Set(std::move(answer));
+                          part(absl::OkStatus());
+                        });
+    cluster().liveness().Watch(holder, id_, [lost = lost_](const std::string& cause) {
+      lost.Set(absl::UnavailableError("it was lost: " + cause));
+    });
+  }
+
+  ~RemoteSource() override {
+    cluster().liveness().Unwatch(holder_.id(), id_);
+    close_(absl::OkStatus());
+    if (std::ranges::count(links_, nullptr) == kMaxLanes) return;
+    // In the background, since closing a link takes some milliseconds.
+    services_.blocking.Run([links = std::move(links_)] {});
+  }
+
+  absl::Status AwaitPinned(const std::stop_token& stop) override {
+    return WhileAlive(stop, [](const std::stop_token&) { return absl::OkStatus(); });
+  }
+
+  absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
+                                             const std::stop_token& stop) override {
+    std::vector<float> magnitudes;
+    FERRY_RETURN_IF_ERROR(WhileAlive(stop, [&](const std::stop_token& ended) -> absl::Status {
+      v1::SessionRequest request;
+      request.mutable_measure()->set_read_request(source_plan.serialized_request);
+      FERRY_ASSIGN_OR_RETURN(const auto response, Start(request, timeout_).Await(ended));
+      magnitudes.assign(response.magnitudes().begin(), response.magnitudes().end());
+      if (std::ssize(magnitudes) == source_plan.read_request.scale_count &&
+          ChecksumOfValues<float>(magnitudes) == response.magnitudes_checksum()) {
+        return absl::OkStatus();
+      }
+      return absl::DataLossError("its scales did not arrive as they were sent; check the network");
+    }));
+    return magnitudes;
+  }
+
+  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                                  const std::stop_token& stop) override {
+    std::atomic<int64_t> received = 0;
+    FERRY_RETURN_IF_ERROR(WhileAlive(stop, [&](const std::stop_token& ended) {
+      return Pull(source_plan, delivery, received, ended);
+    }));
+    return received.load();
+  }
+
+ private:
+  Cluster& cluster() const { return services_.peers.cluster(); }
+
+  Answer Start(v1::SessionRequest request, absl::Duration timeout) const {
+    request.set_session_id(id_);
+    v1::WeightsRequest whole;
+    *whole.mutable_session() = std::move(request);
+    const Answer answer;
+    services_.peers.Call(holder_, std::move(whole), timeout, answer.Setter());
+    return answer;
+  }
+
+  // Runs `work` once the shards are pinned, and stops it if the holder is lost. A peer that dies in
+  // the middle of a message wakes none of Gloo's waiters.
+  absl::Status WhileAlive(const std::stop_token& stop,
+                          absl::FunctionRef<absl::Status(const std::stop_token&)> work) const {
+    std::stop_source finished;
+    const absl::Status status =
+        RunTogether(services_.blocking, 2, stop, [&](int part, const std::stop_token& ended) {
+          if (part == 1) {
+            const absl::Status loss = lost_.Await(finished.get_token());
+            return absl::IsCancelled(loss) ? absl::OkStatus() : loss;
+          }
+          absl::Status worked = pinned_.Await(ended).status();
+          if (worked.ok()) worked = work(ended);
+          finished.request_stop();
+          return worked;
+        });
+    // The transport's errors blame an end of the link, which is no rank.
+    return Annotate({status.code(), status.message()}, "node " + Quote(holder_.name()));
+  }
+
+  absl::Status EnsureLink(int lane, const std::stop_token& stop) {
+    absl::Status linked;
+    for (int attempt = 0; links_[lane] == nullptr && attempt < kLinkAttempts; ++attempt) {
+      FERRY_ASSIGN_OR_RETURN(const auto link, services_.new_transport(kReaderEnd, 2));
+      v1::SessionRequest request;
+      request.mutable_link()->set_lane(lane);
+      request.mutable_link()->set_address(link->Addresses()[kHolderEnd]);
+      // The holder answers once this reader's turn has come.
+      FERRY_ASSIGN_OR_RETURN(const auto response, Start(request, timeout_).Await(stop));
+      linked =
+          ConnectLink(*link, kReaderEnd, response.address(), id_, cluster().peer_timeout(), stop);
+      if (linked.ok()) links_[lane] = link;
+    }
+    if (linked.ok()) return linked;
+    return absl::UnavailableError(absl::StrFormat(
+        "cannot link up with it (%s); the daemons must reach each other's --advertise address on "
+        "any TCP port",
+        linked.message()));
+  }
+
+  absl::Status Pull(const SourcePlan& source_plan, const Delivery& delivery,
+                    std::atomic<int64_t>& received, const std::stop_token& stop) {
+    const std::vector<ReadRequest::Parcel>& parcels = source_plan.read_request.parcels;
+    const int lane_count = static_cast<int>(std::min<int64_t>(kMaxLanes, std::ssize(parcels)));
+    v1::SessionRequest request;
+    v1::SessionRequest::Pull& pull = *request.mutable_pull();
+    pull.set_read_request(source_plan.serialized_request);
+    pull.set_lane_count(lane_count);
+    pull.set_has_base(delivery.base != nullptr);
+    pull.mutable_scales()->Add(delivery.scales.own.begin(), delivery.scales.own.end());
+    pull.mutable_base_scales()->Add(delivery.scales.base.begin(), delivery.scales.base.end());
+    const Answer sent = Start(std::move(request), timeout_);
+
+    const uint64_t seed = delivery.scales.SeedWith(source_plan.serialized_request);
+    const auto receive = [&](int lane, const std::stop_token& ended) -> absl::Status {
+      if (lane == lane_count) return sent.Await(ended).status();
+      FERRY_RETURN_IF_ERROR(EnsureLink(lane, ended));
+      Transport& link = *links_[lane];
+      const std::stop_callback abort(ended, [&] { link.Abort(); });
+      Unpacker unpacker(source_plan, delivery.copy, delivery.base, delivery.hint);
+      const absl::Span<std::byte> inbox = unpacker.inbox();
+      for (size_t i = lane; i < parcels.size(); i += lane_count) {
+        const absl::Status arrived = link.Transfer(
+            kParcelTag, {},
+            {{kHolderEnd, inbox.data(), std::ssize(inbox), /*may_be_shorter=*/true}}, kNoTimeout);
+        if (!arrived.ok()) Pause(kPatienceForReason, ended).IgnoreError();
+        FERRY_RETURN_IF_ERROR(arrived);
+        FERRY_ASSIGN_OR_RETURN(const int64_t size, unpacker.Decode(parcels[i], seed));
+        received += size;
+      }
+      return absl::OkStatus();
+    };
+    return RunTogether(services_.blocking, lane_count + 1, stop, receive);
+  }
+
+  const SourceServices& services_;
+  const v1::Member holder_;
+  const absl::Duration timeout_;
+  const uint64_t id_ = RandomId();
+  const Future<absl::Status> lost_;
+  const Answer pinned_;
+  Done close_;
+  std::array<std::shared_ptr<Transport>, kMaxLanes> links_;
+};
+
+}  // namespace
+
+std::unique_ptr<NodeSource> NewRemoteSource(const SourceServices& services,
+                                            const v1::Member& holder,
+                                            const v1::SessionRequest::Pin& pin) {
+  return std::make_unique<RemoteSource>(services, holder, pin);
+}
+
+}  // namespace ferry::server

@@ -1,17 +1,16 @@
 #include "server/comm/host/host_communicator.h"
 
-#include "server/comm/host/host_copies.h"
-#include "server/comm/host/host_reductions.h"
+#include "server/comm/host/algorithms.h"
 
 namespace ferry::server {
 namespace {
 
 const HostAlgorithm& AlgorithmFor(Collective::Kind kind) {
   using enum Collective::Kind;
-  if (kind == kAllGather || kind == kAllGatherShared) return kHostAllGather;
-  if (kind == kAllReduce || kind == kReduce) return kHostReduce;
-  if (kind == kReduceScatter) return kHostReduceScatter;
-  return kind == kBroadcast ? kHostBroadcast : kHostExchange;
+  if (kind == kAllGather || kind == kAllGatherShared) return host::kAllGather;
+  if (kind == kAllReduce || kind == kReduce) return host::kReduce;
+  if (kind == kReduceScatter) return host::kReduceScatter;
+  return kind == kBroadcast ? host::kBroadcast : host::kExchange;
 }
 
 class HostCommunicator : public Communicator {

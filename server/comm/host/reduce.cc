@@ -1,0 +1,84 @@
+#include <algorithm>
+
+#include "server/comm/host/algorithms.h"
+#include "server/comm/host/partials.h"
+
+namespace ferry::server::host {
+namespace {
+
+Kernel ReduceLocally(const HostRound& round) {
+  ReduceKernel kernel = IntoResults(round, round.collective.dtype);
+  kernel.parts = {Cut(round, 0, round.buffers, 0, kMaxElements)};
+  return kernel;
+}
+
+// Every node gets all partials, and combines them itself.
+absl::Status ReduceInLogSteps(const HostRound& round) {
+  const DType dtype = PartialDType(round);
+  const Part whole = Cut(round, 0, round.buffers, 0, kMaxElements);
+  const auto make_partial = [&](std::byte* partial) {
+    ReduceKernel within = IntoPartials(round);
+    within.parts = {{whole.sources, {partial}, whole.count}};
+    return round.Run(std::move(within));
+  };
+  FERRY_ASSIGN_OR_RETURN(
+      const std::vector<std::byte*> partials,
+      round.ShareAmongNodes(std::vector(round.placement.node_count(), whole.count * SizeOf(dtype)),
+                            make_partial));
+  ReduceKernel across = IntoResults(round, dtype);
+  across.parts = {{{partials.begin(), partials.end()}, whole.destinations, whole.count}};
+  return round.Run(std::move(across));
+}
+
+// Each node reduces `share` of the elements from `begin` on, and passes the result to the nodes
+// that want it.
+absl::Status ReduceOneWindow(const HostRound& round, int64_t begin, int64_t share) {
+  const Placement& placement = round.placement;
+  const int64_t width = SizeOf(round.collective.dtype);
+  std::vector<std::vector<Part>> parts;
+  for (int node = 0; node < placement.node_count(); ++node) {
+    parts.push_back({Cut(round, 0, round.buffers, begin + node * share, share)});
+  }
+  Part& own = parts[placement.self][0];
+  if (own.destinations.empty()) own.destinations = {round.scratch.Take(own.count * width)};
+  FERRY_RETURN_IF_ERROR(ReduceAtOwners(round, parts));
+
+  const int root_node = placement.NodeOf(round.collective.root);
+  Messages results;
+  CopyKernel spread;
+  for (int distance = 1; distance < placement.node_count(); ++distance) {
+    const int node = placement.Neighbour(distance);
+    if (!round.collective.has_root() || node == root_node) {
+      results.Send(node, Block(own.destinations[0], own.count * width));
+    }
+    const auto& [sources, destinations, count] = parts[node][0];
+    if (!destinations.empty()) results.Receive(node, Block(destinations[0], count * width));
+    if (destinations.size() > 1) {
+      spread.sources.push_back(
+          {destinations[0], {destinations.begin() + 1, destinations.end()}, count * width});
+    }
+  }
+  FERRY_RETURN_IF_ERROR(round.Transfer(results));
+  return round.Run(std::move(spread));
+}
+
+absl::Status ReduceAcrossNodes(const HostRound& round) {
+  const int node_count = round.placement.node_count();
+  const int64_t count = CountOf(round, 0);
+  if (count * SizeOf(PartialDType(round)) <= kSmallPayloadBytes / node_count) {
+    return ReduceInLogSteps(round);
+  }
+  const int64_t share =
+      std::min(LongestPart(round, node_count), (count + node_count - 1) / node_count);
+  for (int64_t begin = 0; begin < count; begin += share * node_count) {
+    round.scratch.Recycle();
+    FERRY_RETURN_IF_ERROR(ReduceOneWindow(round, begin, share));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+const HostAlgorithm kReduce = {ReduceLocally, ReduceAcrossNodes};
+
+}  // namespace ferry::server::host

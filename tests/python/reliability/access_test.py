@@ -158,7 +158,7 @@ def test_a_reader_cannot_change_a_version(daemon, stubs):
         trainer.drop("m")
 
 
-def test_case_20_a_client_cannot_take_memory_from_under_the_daemon(daemon, stubs):
+def test_a_client_cannot_take_memory_from_under_the_daemon(daemon, stubs):
     stub, descriptors = stubs[0], Descriptors(daemon, stubs[0])
     assert refusal(stub.allocate, 65 * MIB).startswith("RESOURCE_EXHAUSTED")
     tensor = stub.allocate(8 * MIB, zeroed=True)

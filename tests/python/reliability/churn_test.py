@@ -46,7 +46,7 @@ def is_idle(status):
     ) and status["memory"][0]["reserved_bytes"] == "0"
 
 
-def test_case_17_descriptors_threads_and_memory_stay_flat():
+def test_descriptors_threads_and_memory_stay_flat():
     rounds = 2000 if FULL_SIZE else 120
     with Fleet(2) as fleet, started(DOOMED, AT=fleet.addresses[1]) as doomed:
 
@@ -71,7 +71,7 @@ def test_case_17_descriptors_threads_and_memory_stay_flat():
         assert SANITIZED or (after[:, 2] - before[:, 2] < 2048).all()
 
 
-def test_case_18_a_killed_clients_memory_comes_back():
+def test_a_killed_clients_memory_comes_back():
     hog = """
         import os, tensorferry as ferry
         view = ferry.connect(os.environ["AT"]).zeros(56 << 20, "uint8").numpy()

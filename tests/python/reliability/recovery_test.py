@@ -89,7 +89,7 @@ def fleet(patient):
 
 @pytest.mark.parametrize("moment", ["before the first op", "between ops", "in a broadcast"])
 @pytest.mark.parametrize("victim", ["trainer", "daemon"])
-def test_case_15_a_killed_rank_is_named_and_takes_its_seat_back(fleet, stack, victim, moment):
+def test_a_killed_rank_is_named_and_takes_its_seat_back(fleet, stack, victim, moment):
     last = Process(stack, fleet.addresses[2], 2, 3)
     clients, groups = join(fleet, [0, 1], 3)
     bystanders = stack.enter_context(Job(fleet, [1, 0]))
@@ -127,7 +127,7 @@ def test_case_15_a_killed_rank_is_named_and_takes_its_seat_back(fleet, stack, vi
         client.close()
 
 
-def test_case_16_a_stopped_rank_is_named_and_none_of_its_bytes_comes_late(fleet, stack):
+def test_a_stopped_rank_is_named_and_none_of_its_bytes_comes_late(fleet, stack):
     late = Process(stack, fleet.addresses[1], 1, 2)
     (client,), (group,) = join(fleet, [0], 2)
     stack.enter_context(client)
@@ -304,7 +304,7 @@ def gloo_ports(daemon):
     ],
     ids=["closes", "idles", "http", "gloo"],
 )
-def test_case_19_a_stranger_at_a_gloo_port_does_not_keep_the_group_from_forming(words):
+def test_a_stranger_at_a_gloo_port_does_not_keep_the_group_from_forming(words):
     with Fleet(2, "--peer_timeout=2s") as fleet, ThreadPoolExecutor() as threads:
         clients = [daemon.connect() for daemon in fleet]
         second = threads.submit(clients[1].group, "g", 1, 2)

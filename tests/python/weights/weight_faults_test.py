@@ -88,7 +88,7 @@ def await_pending(client, model, version):
 
 @pytest.mark.parametrize("phase", ["before", "copying", "pending", "committed"])
 @pytest.mark.parametrize("first_back", [0, 1])
-def test_case_22_a_trainer_dies_at_any_phase_and_starts_again(
+def test_a_trainer_dies_at_any_phase_and_starts_again(
     stack, cluster, reader, model, phase, first_back
 ):
     def launch():
@@ -164,7 +164,7 @@ def test_ranks_may_connect_for_each_publish_and_not_wait(monkeypatch, cluster, r
     ],
 )
 @pytest.mark.parametrize("stale_goes_first", [False, True])
-def test_case_24_a_restart_from_an_earlier_step_fences_the_old_run(
+def test_a_restart_from_an_earlier_step_fences_the_old_run(
     stack, cluster, reader, model, old_run, new_run, stale_goes_first
 ):
     def launch(run):
@@ -189,7 +189,7 @@ def test_case_24_a_restart_from_an_earlier_step_fences_the_old_run(
     assert stale.publish(122) == "Mismatch", "even if it does not wait"
 
 
-def test_case_23_a_held_version_never_changes_and_the_others_are_freed():
+def test_a_held_version_never_changes_and_the_others_are_freed():
     count = MIB
     with ferry.LocalCluster(2) as cluster:
         trainer, reader = connect(cluster, 0), connect(cluster, 1)

@@ -38,7 +38,7 @@ def change(state, share):
 
 
 @pytest.mark.parametrize("parcel", ["64", "4K", "4M"])
-def test_case_13_the_bytes_are_the_same_at_every_parcel_size(parcel):
+def test_the_bytes_are_the_same_at_every_parcel_size(parcel):
     state = {f"{size} bytes": random_bits([size], "uint8", size) for size in (1, 3, 101)}
     state |= {"wide": random_bits([3, 5], "complex128", 0), "q.weight": torch.randn(130, 140)}
     with ferry.LocalCluster(2, [f"--parcel_size={parcel}"]) as cluster:
@@ -51,7 +51,7 @@ def test_case_13_the_bytes_are_the_same_at_every_parcel_size(parcel):
             assert_same(as_torch(reader.fetch("m")), state)
 
 
-def test_case_13_a_large_tensor_takes_no_more_staging_than_a_small_one(monkeypatch):
+def test_a_large_tensor_takes_no_more_staging_than_a_small_one(monkeypatch):
     def private_peak(pid):
         status = Path(f"/proc/{pid}/status").read_text()
         peak, shared = (

@@ -257,7 +257,7 @@ def test_if_one_rank_of_an_engine_fails_none_switches(cluster, trainer, model, f
         ({3: torch.zeros(2, 3)}, ferry.InvalidArgument, "a key of into is 3"),
     ],
 )
-def test_case_12_a_bad_third_tensor_is_refused_before_any_write(client, model, third, kind, phrase):
+def test_a_bad_third_tensor_is_refused_before_any_write(client, model, third, kind, phrase):
     publish([client], model, {name: torch.ones(2, 3) for name in "abc"}, 1)
     into = {"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}
     with pytest.raises(kind) as refused:
@@ -278,7 +278,7 @@ def test_case_12_a_bad_third_tensor_is_refused_before_any_write(client, model, t
         (ferry.Shard(torch.ones(4), (8,), (4,)), 3, "the size"),
     ],
 )
-def test_case_12_ranks_that_disagree_commit_nothing(trainer, reader, model, second, size, phrase):
+def test_ranks_that_disagree_commit_nothing(trainer, reader, model, second, size, phrase):
     publish([trainer, trainer], model, filled(1), 1)
     before = held(trainer, "shard_count")
     first = trainer.publish(

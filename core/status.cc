@@ -14,6 +14,7 @@ namespace ferry {
 namespace {
 
 constexpr absl::string_view kRanksPayload = "ferry.v1.ranks";
+constexpr absl::string_view kReasonPayload = "ferry.v1.reason";
 
 absl::StatusCode CodeOfErrno(int number) {
   switch (number) {
@@ -60,11 +61,25 @@ std::vector<int> RanksAtFault(const absl::Status& status) {
   return ranks;
 }
 
+absl::Status WithReason(absl::Status status, Reason reason) {
+  if (reason != Reason::kNone) {
+    status.SetPayload(kReasonPayload, absl::Cord(absl::StrCat(static_cast<int>(reason))));
+  }
+  return status;
+}
+
+Reason ReasonOf(const absl::Status& status) {
+  const std::string text(status.GetPayload(kReasonPayload).value_or(absl::Cord()));
+  int number = 0;
+  return absl::SimpleAtoi(text, &number) ? static_cast<Reason>(number) : Reason::kNone;
+}
+
 absl::Status Annotate(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;
-  return WithRanksAtFault(
-      absl::Status(status.code(), absl::StrCat(context, ": ", status.message())),
-      RanksAtFault(status));
+  absl::Status annotated(status.code(), absl::StrCat(context, ": ", status.message()));
+  status.ForEachPayload(
+      [&](absl::string_view key, const absl::Cord& value) { annotated.SetPayload(key, value); });
+  return annotated;
 }
 
 absl::Status ReadOnlyError() {

@@ -38,7 +38,14 @@ absl::Status WithRanksAtFault(absl::Status status, absl::Span<const int> ranks);
 // The ranks that a Mismatch, PeerLost or Timeout blames; empty if it blames none.
 std::vector<int> RanksAtFault(const absl::Status& status);
 
-// Puts "context: " before the message. OK stays OK.
+// For code that must tell apart errors of one status code, and so must not read their messages. The
+// numbers are those of ferry.v1.Error.Reason.
+enum class Reason { kNone = 0, kShardGone = 1 };
+
+absl::Status WithReason(absl::Status status, Reason reason);
+Reason ReasonOf(const absl::Status& status);
+
+// Puts "context: " before the message, and keeps the ranks and the reason. OK stays OK.
 absl::Status Annotate(const absl::Status& status, absl::string_view context);
 
 // For a write to a tensor that several clients share.

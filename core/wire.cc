@@ -63,12 +63,13 @@ v1::Error ToProto(const absl::Status& status) {
   error.set_code(static_cast<int>(status.code()));
   error.set_message(Printable(status.message(), 8192));
   for (const int rank : RanksAtFault(status)) error.add_ranks(rank);
+  error.set_reason(static_cast<v1::Error::Reason>(ReasonOf(status)));
   return error;
 }
 
 absl::Status FromProto(const v1::Error& error) {
-  return WithRanksAtFault({static_cast<absl::StatusCode>(error.code()), error.message()},
-                          error.ranks());
+  const absl::Status status(static_cast<absl::StatusCode>(error.code()), error.message());
+  return WithReason(WithRanksAtFault(status, error.ranks()), static_cast<Reason>(error.reason()));
 }
 
 google::protobuf::Duration ToProto(absl::Duration duration) {

@@ -1,5 +1,4 @@
 #include "server/weights/common/held_shard.h"
-#include "absl/strings/match.h"
 
 namespace ferry::server {
 
@@ -26,12 +25,8 @@ absl::StatusOr<Sources> PinnedShards::AwaitSources(const std::stop_token& stop) 
 }
 
 absl::Status ShardGoneError() {
-  return absl::UnavailableError("it no longer has its shard; fetch a newer version");
-}
-
-bool IsShardGone(const absl::Status& status) {
-  return absl::IsUnavailable(status) &&
-         absl::EndsWith(status.message(), ShardGoneError().message());
+  return WithReason(absl::UnavailableError("it no longer has its shard; fetch a newer version"),
+                    Reason::kShardGone);
 }
 
 }  // namespace ferry::server

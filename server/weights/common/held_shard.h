@@ -50,8 +50,7 @@ class PinnedShards {
   std::list<std::stop_callback<std::function<void()>>> watches_;
 };
 
+// Unavailable, with Reason::kShardGone.
 absl::Status ShardGoneError();
-// Also if it has come from another daemon.
-bool IsShardGone(const absl::Status& status);
 
 }  // namespace ferry::server

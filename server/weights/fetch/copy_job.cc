@@ -277,7 +277,7 @@ absl::Status CopyJob::Recover(const absl::Status& given) {
   const absl::Status error =
       interrupted_.stop_requested() ? Annotate(ShardGoneError(), "this node") : given;
   // Go again without a delta: the base may be damaged, or have been evicted for a publish.
-  if (had_base && (absl::IsDataLoss(error) || IsShardGone(error))) {
+  if (had_base && (absl::IsDataLoss(error) || ReasonOf(error) == Reason::kShardGone)) {
     may_use_base_ = false;
     failed_nodes_ = known_failed_nodes_;
     return absl::OkStatus();

@@ -110,7 +110,8 @@ class RemoteSource : public NodeSource {
           return worked;
         });
     // The transport's errors blame an end of the link, which is no rank.
-    return Annotate({status.code(), status.message()}, "node " + Quote(holder_.name()));
+    return Annotate(WithReason({status.code(), status.message()}, ReasonOf(status)),
+                    "node " + Quote(holder_.name()));
   }
 
   absl::Status EnsureLink(int lane, const std::stop_token& stop) {

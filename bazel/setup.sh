@@ -191,12 +191,12 @@ prepare_tests() {
 }
 
 write_compile_commands() {
-  local execroot
+  local execroot actions
   build_quietly //proto:generated
   execroot=$(run_bazel info execution_root 2>/dev/null)
-  run_bazel aquery --output=jsonproto --noshow_progress --ui_event_filters=-info \
-    'mnemonic("CppCompile|Unify", //...)' |
-    /usr/bin/python3 "$root/bazel/compile_commands.py" "$root" "$execroot"
+  actions=$(run_bazel aquery --output=jsonproto --noshow_progress --ui_event_filters=-info \
+    'mnemonic("CppCompile|Unify", //...)') || return
+  /usr/bin/python3 "$root/bazel/compile_commands.py" "$root" "$execroot" <<<"$actions"
 }
 
 setup() {

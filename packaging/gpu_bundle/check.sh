@@ -25,5 +25,6 @@ unshare --mount sh -ec '
   exec chroot "$1" /usr/bin/env -i PATH=/usr/bin LD_LIBRARY_PATH=/simulator /bundle/run /tmp/logs
 ' sh "$root" || {
   tail -n 30 "$root"/tmp/logs/*.log
+  grep -h -B 10 -A 15 ': Failure$' "$root"/tmp/logs/*.log
   exit 1
 }

@@ -31,6 +31,17 @@ grpc::ChannelArguments ChannelArguments() {
   return arguments;
 }
 
+// Starts to connect, and waits a moment for the outcome.
+bool FailsAtOnce(grpc::Channel& channel) {
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::seconds(1);
+  grpc_connectivity_state state = channel.GetState(/*try_to_connect=*/true);
+  while ((state == GRPC_CHANNEL_IDLE || state == GRPC_CHANNEL_CONNECTING) &&
+         channel.WaitForStateChange(state, deadline)) {
+    state = channel.GetState(/*try_to_connect=*/false);
+  }
+  return state == GRPC_CHANNEL_TRANSIENT_FAILURE;
+}
+
 absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address) {
   // A server that is shutting down cancels the calls that it has not taken.
   if (status.error_code() == grpc::StatusCode::UNAVAILABLE ||
@@ -111,6 +122,11 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
     return InvalidArgument("%s is not an address; write unix:PATH or HOST:PORT", Quote(address));
   }
   channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
+  // Debian's gRPC reads the errno of a TCP connect() after other calls may have changed it
+  // (grpc/grpc#35064), so a process's first connection can fail though the daemon is there.
+  if (target.starts_with("dns:") && FailsAtOnce(*channel.channel_)) {
+    channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
+  }
   return channel;
 }
 

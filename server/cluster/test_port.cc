@@ -10,10 +10,10 @@
 
 #include "absl/time/clock.h"
 #include "core/address.h"
+#include "core/os/resolver.h"
 #include "core/os/unique_fd.h"
 #include "core/text.h"
 #include "server/runtime/descriptor_limit.h"
-#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {

@@ -23,6 +23,10 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   FERRY_RETURN_IF_ERROR(CheckRank(request.rank(), request.rank_count()));
   FERRY_RETURN_IF_ERROR(CheckName("run", request.run()));
   FERRY_RETURN_IF_ERROR(CheckName("launch", request.launch()));
+  if (request.launch().find('\n') != std::string::npos) {
+    return InvalidArgument("the launch %s has a line break; give one line",
+                           Quote(request.launch()));
+  }
   if (request.rank_count() > 1 && request.run().empty() &&
       (request.launch().empty() || request.guest())) {
     return InvalidArgument(
@@ -48,12 +52,8 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   offer.set_keep(request.guest() ? request.keep() : keep);
   offer.set_guest(request.guest());
   offer.set_publisher_id(client.id());
-  if (request.has_process_age()) {
-    *offer.mutable_process_age() = request.process_age();
-    offer.set_process_id(request.process_id() != 0 ? request.process_id() : client.id());
-    if (request.has_worker_age()) *offer.mutable_worker_age() = request.worker_age();
-    *offer.mutable_publisher_age() = ToDurationProto(EventLoop::Clock::now() - client.connected());
-  }
+  offer.set_process_id(request.process_id());
+  if (request.has_worker_age()) *offer.mutable_worker_age() = request.worker_age();
   offer.set_metadata(request.metadata());
   *offer.mutable_timeout() = ToProto(timeout);
   return offer;

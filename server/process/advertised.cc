@@ -17,8 +17,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/os/resolver.h"
 #include "core/text.h"
-#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {

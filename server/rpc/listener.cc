@@ -11,11 +11,11 @@
 #include <map>
 #include <set>
 
+#include "core/os/resolver.h"
 #include "core/os/unix_socket.h"
 #include "core/text.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/log.h"
-#include "server/runtime/resolver.h"
 
 namespace ferry::server {
 namespace {

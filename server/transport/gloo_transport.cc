@@ -15,12 +15,12 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "core/os/resolver.h"
 #include "core/os/unique_fd.h"
 #include "core/text.h"
 #include "gloo/transport/address.h"
 #include "gloo/transport/context.h"
 #include "server/runtime/descriptor_limit.h"
-#include "server/runtime/resolver.h"
 #include "server/transport/gloo_listening.h"
 
 namespace ferry::server {

@@ -199,7 +199,7 @@ std::vector<std::string> PeerSeeds() {
        news + "sequence: 10 report {version_id: 9 " + manifest + "}}}",
        news + "sequence: 11 report {version_id: 9 holder: 1 disk: DISK_STATE_VERIFIED " + manifest +
            "}}}",
-       news + "sequence: 12 offer {shard_id: 3 rank_count: 2 launch: 'a' process_age {}}}}",
+       news + "sequence: 12 offer {shard_id: 3 rank_count: 2 launch: 'a' process_id: 4}}}",
        news + "sequence: 13 report {version_id: 9 error {code: 8} is_gone: true}}}",
        news + "sequence: 14 cached {version_id: 9}}}", "weights {catalog {model: 'm' list {}}}",
        "weights {catalog {model: 'm' find {hold {seconds: 2} selector {newer_than: 6 wait "

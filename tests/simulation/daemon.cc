@@ -41,7 +41,7 @@ Daemon::Daemon(Cluster& cluster, int node)
 void Daemon::Start() {
   world_.Trace("node %d starts, with %d folders", node_, disk_.folders.size());
   cluster_.oracle.OnDaemonStarted(id());
-  for (const v1::Drop& drop : disk_.drops) inventory_.Load(drop);
+  inventory_.Load(disk_.drops);
   for (const auto& [version_id, folder] : disk_.folders) {
     const auto manifest = std::make_shared<v1::Manifest>(*folder.manifest);
     *manifest->mutable_holders(folder.holder) = self_;
@@ -70,10 +70,6 @@ void Daemon::After(Period delay, absl::AnyInvocable<void()> event) {
   world_.After(delay, [weak = weak_from_this(), event = std::move(event)]() mutable {
     if (const std::shared_ptr<Daemon> self = weak.lock(); self && self->is_alive_) event();
   });
-}
-
-bool Daemon::is_member() const {
-  return cluster_.daemons[0] != nullptr && cluster_.daemons[0]->watched_.contains(id());
 }
 
 // What Cluster and Liveness do: join, notice lost members, and exit once drained.
@@ -161,9 +157,7 @@ void Daemon::Hear(const v1::CatalogUpdate& update, uint64_t coordinator_id,
   Apply(actions.value_or(Actions()), coordinator_id);
   if (!actions.ok()) return reply(actions.status());
   v1::WeightsResponse response;
-  response.set_has_recorded_drops(std::ranges::all_of(update.drops(), [&](const v1::Drop& drop) {
-    return std::ranges::count(disk_.drops, drop.serial(), &v1::Drop::serial) > 0;
-  }));
+  response.set_has_recorded_drops(has_recorded_drops_);
   reply(response);
 }
 
@@ -186,10 +180,10 @@ void Daemon::Apply(const Actions& actions, uint64_t coordinator_id) {
              std::ranges::count(drop.version_ids(), info.id()) > 0;
     });
   }
-  if (actions.must_record_drops && !disk_.is_full) {
-    v1::StoredDrops stored;
-    inventory_.drops().CopyTo(*stored.mutable_drops());
-    disk_.drops.assign(stored.drops().begin(), stored.drops().end());
+  if (actions.must_record_drops) {
+    has_recorded_drops_ = !disk_.is_full;
+    disk_.was_ever_full |= disk_.is_full;
+    if (has_recorded_drops_) disk_.drops = inventory_.DropsToRecord();
   }
   for (const server::Inventory::Part& part : actions.saves) {
     const uint64_t version_id = part.manifest->info().id();
@@ -255,13 +249,15 @@ void Daemon::Publish(v1::ShardOffer offer, Done on_outcome) {
   const uint64_t shard_id = offer.shard_id();
   shards_.insert(shard_id);
   pending_[shard_id] = std::move(on_outcome);
+  publisher_ids_[shard_id] = offer.publisher_id();
   inventory_.Add(kModel, std::move(offer), world_.now());
   inventory_.Ready(shard_id);
   SendNews();
 }
 
 void Daemon::EndPublisher(uint64_t publisher_id, bool has_died) {
-  inventory_.OnPublisherEnded(publisher_id, has_died ? "killed" : "", world_.now());
+  inventory_.OnPublisherEnded(publisher_id, has_died ? "killed" : "");
+  ended_publishers_.insert(publisher_id);
   SendNews();
 }
 
@@ -269,23 +265,10 @@ void Daemon::Drop(std::optional<int64_t> label) {
   v1::CatalogRequest request;
   kModel.WriteTo(request).mutable_drop();
   if (label) request.mutable_drop()->set_version(*label);
-  const auto missed = std::make_shared<std::set<uint64_t>>();
-  const auto note_who_is_away = [&cluster = cluster_, missed] {
-    for (const auto& daemon : cluster.daemons) {
-      if (daemon != nullptr && !daemon->is_member()) missed->insert(daemon->id());
-    }
-  };
-  for (int i = 0; i < 30; ++i) After(i * kRetryPause / 2, note_who_is_away);
-  AskCoordinator(request, [this, missed, note_who_is_away](const Answer& answer) {
+  AskCoordinator(request, [this](const Answer& answer) {
     world_.Trace("the drop ends: %s", answer.status().ToString());
     if (!answer.ok()) return;
-    note_who_is_away();
-    for (const v1::VersionInfo& info : answer->versions()) {
-      // A coordinator knows who may have the versions that it has committed itself.
-      const v1::Manifest& manifest = cluster_.oracle.versions().at(info.id()).manifest;
-      const bool is_own = manifest.coordinator_id() == std::stoull(answer->address());
-      cluster_.oracle.OnDropped(info.id(), is_own ? std::set<uint64_t>() : *missed);
-    }
+    for (const v1::VersionInfo& info : answer->versions()) cluster_.oracle.OnDropped(info.id());
   });
 }
 
@@ -344,6 +327,11 @@ absl::Status Daemon::CachedCopy(const v1::Found& found) {
   if (cache_.size() == 2) cache_.pop_front();
   cache_.push_back(std::make_shared<v1::Manifest>(manifest));
   cached_since_[version_id] = world_.now();
+  const Disk& coordinators = cluster_.disks[0];
+  if (manifest.needs_coordinator() &&
+      (found.absent_holders().empty() || (coordinators.exists && !coordinators.was_ever_full))) {
+    world_.Violate(5, "the copy of %x needs a coordinator, though it could be noted", version_id);
+  }
   inventory_.OnCached(kModel, manifest.info());
   SendNews();
   return absl::OkStatus();
@@ -352,6 +340,8 @@ absl::Status Daemon::CachedCopy(const v1::Found& found) {
 void Daemon::Conclude(Fetching& fetching, const absl::StatusOr<v1::VersionInfo>& result) {
   for (const server::ManifestPointer& copy : cache_) {
     const uint64_t version_id = copy->info().id();
+    // Rule 4 comes first where a drop could not know of the copy.
+    if (copy->needs_coordinator() && fetching.facts.coordinator_id == 0) continue;
     if (cached_since_.at(version_id) < fetching.facts.started)
       fetching.facts.cached.insert(version_id);
   }

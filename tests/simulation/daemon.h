@@ -40,8 +40,6 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
 
   uint64_t id() const { return self_.id(); }
   bool Has(uint64_t version_id, int holder) const;
-  // Whether the coordinator has it as a member.
-  bool is_member() const;
 
   void Publish(v1::ShardOffer offer, Done on_outcome);
   void EndPublisher(uint64_t publisher_id, bool has_died);
@@ -71,6 +69,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   void UpdateCatalog(absl::FunctionRef<void(server::Catalog::Step)> change);
   void Send(const v1::Member& member, const v1::CatalogUpdate& update);
   void Check(const v1::Manifest& manifest);
+  absl::Status CallRoll(const v1::Manifest& manifest) const;
   void TellOracle();
 
   Cluster& cluster_;
@@ -81,10 +80,13 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   server::Inventory inventory_;
   bool is_alive_ = true;
   bool is_draining_ = false;
+  bool has_recorded_drops_ = false;
   bool is_sending_ = false;
   uint64_t admitted_by_ = 0;
 
-  std::map<uint64_t, Done> pending_;           // By shard.
+  std::map<uint64_t, Done> pending_;            // By shard.
+  std::map<uint64_t, uint64_t> publisher_ids_;  // By shard.
+  std::set<uint64_t> ended_publishers_;
   std::set<uint64_t> shards_;                  // In memory.
   std::set<uint64_t> folders_;                 // Those that it serves or is writing.
   std::deque<server::ManifestPointer> cache_;  // Whole copies.

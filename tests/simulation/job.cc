@@ -4,7 +4,7 @@
 
 namespace ferry::simulation {
 
-std::shared_ptr<Job> Job::Launch(Cluster& cluster, const Job* previous) {
+std::shared_ptr<Job> Job::Launch(Cluster& cluster, Job* previous) {
   World& world = cluster.world;
   const auto job = std::make_shared<Job>(cluster, previous == nullptr ? 1 : previous->number_ + 1);
   if (previous != nullptr) job->step_ = std::max<int64_t>(previous->step_ - world.Below(4), 1);
@@ -15,7 +15,9 @@ std::shared_ptr<Job> Job::Launch(Cluster& cluster, const Job* previous) {
   *offer.mutable_timeout() = server::ToDurationProto(3 * kPeerTimeout);
   const std::string name = absl::StrCat(job->number_);
   const v1::ShardOffer* const earlier = previous != nullptr ? &previous->ranks_[0].offer : nullptr;
-  if (earlier != nullptr && earlier->has_process_age() && previous->has_committed_) {
+  // Ranks that have committed nothing are stopped before a restart, though not their shards.
+  if (earlier != nullptr && earlier->process_id() != 0 && world.Chance(70)) {
+    if (!previous->has_committed_) previous->End(/*has_died=*/world.Chance(50));
     offer = *earlier;
   } else if (const int kind = world.Below(4); kind == 0) {
     offer.set_run(name);
@@ -23,7 +25,7 @@ std::shared_ptr<Job> Job::Launch(Cluster& cluster, const Job* previous) {
     offer.set_rank_count(1);
   } else {
     offer.set_launch(name);
-    if (kind == 2) offer.mutable_process_age();
+    offer.set_process_id(kind == 2 ? 1 : 0);
   }
   world.Trace("launch %d from step %d: %d ranks, run '%s', launch '%s'", job->number_, job->step_,
               offer.rank_count(), offer.run(), offer.launch());
@@ -33,7 +35,7 @@ std::shared_ptr<Job> Job::Launch(Cluster& cluster, const Job* previous) {
     offer.set_rank(rank);
     offer.set_layout_id(rank % layout_count);
     offer.set_publisher_id(world.NewId());
-    offer.set_process_id(offer.publisher_id());
+    if (offer.process_id() != 0) offer.set_process_id(offer.publisher_id());
     int node = world.Below(kNodeCount);
     for (int i = 0; i < kNodeCount && cluster.daemons[node] == nullptr; ++i) {
       node = (node + 1) % kNodeCount;
@@ -71,10 +73,6 @@ void Job::Publish(int rank, int64_t step) {
   v1::ShardOffer offer = ranks_[rank].offer;
   offer.set_shard_id(world.NewId());
   offer.set_version(step);
-  if (offer.has_process_age()) {
-    *offer.mutable_process_age() = server::ToDurationProto(world.now() - started_);
-    *offer.mutable_publisher_age() = offer.process_age();
-  }
   cluster_.oracle.OnPublished(offer.shard_id(), number_, step);
   daemon->Publish(offer, [self = shared_from_this(), rank, step](const absl::Status& outcome) {
     self->has_committed_ |= outcome.ok();

@@ -9,7 +9,7 @@ namespace ferry::simulation {
 class Job : public std::enable_shared_from_this<Job> {
  public:
   // It resumes from about where `previous` is, and may be its restart under the same launcher.
-  static std::shared_ptr<Job> Launch(Cluster& cluster, const Job* previous);
+  static std::shared_ptr<Job> Launch(Cluster& cluster, Job* previous);
 
   Job(Cluster& cluster, int number) : cluster_(cluster), number_(number) {}
 
@@ -31,7 +31,6 @@ class Job : public std::enable_shared_from_this<Job> {
 
   Cluster& cluster_;
   const int number_;
-  const Instant started_ = cluster_.world.now();
   std::vector<Rank> ranks_;
   int64_t step_ = 1;
   bool has_committed_ = false;

@@ -11,9 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 # For each fault: a file in server/weights, the code there that prevents it, and what replaces that.
 MUTANTS = {
     "a stale rank and a relaunch make one version": (
-        "catalog/fencing.cc",
-        "current_.admits_newcomers && !is_later",
-        "(current_.admits_newcomers || !is_later)",
+        "catalog/model_versions.cc",
+        "pending.must_agree && pending.HasSeveralProcesses()",
+        "false",
     ),
     "after a clock jump, a version is erased for its serial": (
         "catalog/committed_versions.cc",
@@ -34,6 +34,11 @@ MUTANTS = {
         "common/drop_log.cc",
         "if (!is_new) return false;",
         "drops.clear(); if (is_new) return true;",
+    ),
+    "a drop misses a node that was cut off before the coordinator started": (
+        "store/inventory.cc",
+        "users_.CopyTo(*hello.mutable_users());",
+        "",
     ),
     "replicas do not serve": (
         "catalog/committed_version.cc",

@@ -102,11 +102,9 @@ void Oracle::OnDropping(const v1::Drop& drop) {
   for (const uint64_t id : drop.version_ids()) versions_.at(id).was_dropped = true;
 }
 
-void Oracle::OnDropped(uint64_t version_id, std::set<uint64_t> missed_daemons) {
+void Oracle::OnDropped(uint64_t version_id) {
   Version& version = versions_.at(version_id);
-  if (version.dropped_for_good) return;
-  version.dropped_for_good = world_.now();
-  version.missed_the_drop = std::move(missed_daemons);
+  if (!version.dropped_for_good) version.dropped_for_good = world_.now();
 }
 
 void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id) {
@@ -121,11 +119,7 @@ void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& versi
     return;
   }
   const Version& got = versions_.at(*version_id);
-  // A daemon that has been out of reach since an earlier coordinator has its own copy until it is
-  // told of the drop.
-  const bool could_not_know = got.missed_the_drop.contains(fetch.daemon_id) &&
-                              (fetch.coordinator_id == 0 || !disks_[0].exists);
-  if (got.dropped_for_good && *got.dropped_for_good < fetch.started && !could_not_know) {
+  if (got.dropped_for_good && *got.dropped_for_good < fetch.started) {
     world_.Violate(4, "version %x is served after its drop", *version_id);
   }
   if (fetch.coordinator_id == 0 && server::WaitsForLabel(selector)) {

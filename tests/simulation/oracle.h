@@ -28,8 +28,9 @@ struct Folder {
 struct Disk {
   bool exists = false;  // It has a --state_dir.
   bool is_full = false;
+  bool was_ever_full = false;          // As drops were recorded.
   std::map<uint64_t, Folder> folders;  // By version.
-  std::vector<v1::Drop> drops;
+  v1::StoredDrops drops;
 };
 
 class Oracle {
@@ -42,7 +43,6 @@ class Oracle {
     std::map<int, std::set<uint64_t>> verified_by;  // Daemons, by holder.
     bool was_dropped = false;                       // By a drop that may have failed.
     std::optional<Instant> dropped_for_good;
-    std::set<uint64_t> missed_the_drop;  // Daemons that were out of reach.
   };
   struct Fetch {
     v1::VersionSelector selector;
@@ -74,7 +74,7 @@ class Oracle {
   // Just before the folder goes, on that coordinator's word.
   void OnErasing(uint64_t version_id, uint64_t coordinator_id);
   void OnDropping(const v1::Drop& drop);
-  void OnDropped(uint64_t version_id, std::set<uint64_t> missed_daemons);
+  void OnDropped(uint64_t version_id);
   void OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id);
 
  private:

@@ -137,7 +137,7 @@ class Simulation {
       return std::ranges::count(drop.version_ids(), key.first) > 0;
     };
     if (oracle_.MayBeDropped(oracle_.versions().at(key.first)) &&
-        std::ranges::none_of(cluster_.disks[0].drops, lists_it)) {
+        std::ranges::none_of(cluster_.disks[0].drops.drops(), lists_it)) {
       return;
     }
     Restart(node);

@@ -28,7 +28,8 @@ Catalog::Catalog(Options options, Hooks hooks)
     : options_(options),
       hooks_(std::move(hooks)),
       last_serial_(kLowestSerial),
-      last_id_(options.member_id / 2) {
+      last_id_(options.member_id / 2),
+      users_(options.member_id, std::bind_front(&Catalog::TellKeeper, this)) {
   NoteSerial(options.last_serial);
 }
 
@@ -64,7 +65,14 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     ModelOf(name).readers.push_back({find, std::move(reply), step.now + PeriodOf(find.hold()),
                                      step.now + PeriodOf(find.selector().wait())});
   } else {
-    step.after.Reply(std::move(reply), Record(request, step));
+    absl::StatusOr<v1::WeightsResponse> response = Record(request, step);
+    // Once answered, a holder serves what it found on its disk. It must be a known user by then.
+    std::deque<Outgoing>& own = sessions_.at(options_.member_id).outbox;
+    if (request.report().has_manifest() && !own.empty()) {
+      own.back().held_replies.emplace_back(std::move(reply), std::move(response));
+    } else {
+      step.after.Reply(std::move(reply), std::move(response));
+    }
   }
   Review(name, step);
 }
@@ -90,23 +98,41 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
     for (auto& [name, nodes] : *by_model) nodes.erase(hello.member().name());
     std::erase_if(*by_model, [](const auto& entry) { return entry.second.empty(); });
   }
-  for (auto& [name, model] : models_) {
-    if (model.silent_nodes.erase(hello.member().name())) model.user_ids.insert(hello.member().id());
-  }
 
-  const auto [entry, is_new] =
-      sessions_.try_emplace(hello.member().id(), hello.member(), hello.has_state_dir());
-  Session& session = entry->second;
-  if (is_new) {
-    member_ids_[session.id = ++last_id_] = session.member.id();
-    step.after.Add([this, member = session.member] { hooks_.watch(member); });
+  Session& session = SessionOf(hello.member(), step);
+  session.member = hello.member();
+  session.has_state_dir = hello.has_state_dir();
+  for (const v1::ModelUser& user : hello.users()) {
+    users_.AddKeeper(ModelName::Of(user), hello.member().id());
+    RestoreUser(user, step);
   }
+  users_.OnGreeted(hello.member());
   session.last_sequence = std::max(session.last_sequence, request.sequence());
   v1::WeightsResponse response;
   response.set_session_id(session.id);
   response.set_last_serial(last_serial_);
   drops_.CopyTo(*response.mutable_drops());
   return response;
+}
+
+Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
+  const auto [entry, is_new] = sessions_.try_emplace(member.id(), member);
+  if (is_new) {
+    member_ids_[entry->second.id = ++last_id_] = member.id();
+    step.after.Add([this, member] { hooks_.watch(member); });
+  }
+  return entry->second;
+}
+
+// A user that was not silent gets a session before it asks for one. A drop then waits for it as for
+// any other member, until it answers or is lost.
+void Catalog::RestoreUser(const v1::ModelUser& user, Step step) {
+  v1::Member member;
+  member.set_id(user.id());
+  member.set_name(user.name());
+  member.set_address(user.address());
+  if (user.silent_after() == 0) SessionOf(member, step);
+  users_.Add(ModelName::Of(user), member, sessions_.contains(user.id()) ? 0 : user.silent_after());
 }
 
 absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step step) {
@@ -123,17 +149,21 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   session.last_sequence = request.sequence();
 
   const ModelName name = ModelName::Of(request);
-  ModelOf(name).user_ids.insert(session.member.id());
   ModelVersions& versions = ModelOf(name).versions;
+  const bool is_holder = request.has_offer() || (request.report().has_manifest() &&
+                                                 !drops_.Lists(request.report().version_id()));
+  if (is_holder) users_.AddKeeper(name, session.member.id());
+  if (is_holder || (request.has_cached() && !drops_.Lists(request.cached().version_id()))) {
+    users_.Add(name, session.member);
+  }
   if (request.has_publisher_lives()) {
     versions.Announce(request.publisher_lives().publisher_id(), session.member.id());
   } else if (request.has_offer()) {
-    FERRY_ASSIGN_OR_RETURN(*response.mutable_run_key(),
-                           Offer(name, request.offer(), session, step));
+    FERRY_RETURN_IF_ERROR(Offer(name, request.offer(), session, step));
   } else if (request.has_withdraw()) {
     versions.Withdraw(request.withdraw().shard_id());
   } else if (request.has_publisher_ended()) {
-    versions.OnPublisherEnded(request.publisher_ended(), step.now);
+    versions.OnPublisherEnded(request.publisher_ended());
   } else if (request.has_cached()) {
     versions.OnCached(request.cached().version_id(), session.member);
   } else if (const Request::Report& report = request.report(); !drops_.Lists(report.version_id())) {
@@ -149,20 +179,19 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   return response;
 }
 
-absl::StatusOr<std::string> Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer,
-                                           Session& session, Step step) {
+absl::Status Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer, Session& session,
+                            Step step) {
   if (offer.rank() < 0 || offer.rank() >= offer.rank_count() || offer.rank_count() > kMaxRanks) {
     return InvalidArgument("the offer is malformed");
   }
   if (std::exchange(session.last_shard_id, offer.shard_id()) == offer.shard_id()) {
-    return session.last_run_key;
+    return absl::OkStatus();
   }
   const bool was_dropped = offer.has_first_offered_after() &&
                            drops_.Covers(name, offer.version(), offer.first_offered_after());
-  ModelVersions::Admission admission = ModelOf(name).versions.Offer(
-      {offer, session.member, session.has_state_dir, was_dropped}, ++last_id_, step.now);
-  if (admission.complete) hooks_.check(name, *admission.complete);
-  return session.last_run_key = admission.run_key;
+  ModelOf(name).versions.Offer(
+      {offer, session.member, session.has_state_dir, was_dropped, step.now});
+  return absl::OkStatus();
 }
 
 void Catalog::OnChecked(const ModelName& name, uint64_t version_id,
@@ -218,11 +247,14 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   if (label) drop.set_version(*label);
   size_t bytes = 0;
   Model& model = ModelOf(name);
-  dropping->user_ids = model.user_ids;
+  const std::vector<v1::ModelUser> users = users_.Of(name);
+  for (const v1::ModelUser& user : users) dropping->user_ids.insert(user.id());
   for (const CommittedVersion& version : model.versions.Drop(label, step.now)) {
     drop.add_version_ids(version.info().id());
-    for (const auto& [node, serial] : model.silent_nodes) {
-      if (!label || version.info().serial() <= serial) dropping->silent_nodes.insert(node);
+    for (const v1::ModelUser& user : users) {
+      if (user.silent_after() >= (label ? version.info().serial() : 1)) {
+        dropping->silent_nodes.insert(user.name());
+      }
     }
     v1::VersionInfo& info = *dropping->response->add_versions() = version.Describe();
     if ((bytes += info.ByteSizeLong()) > kPageBytes) info.clear_metadata();
@@ -231,7 +263,6 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     }
     for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
   }
-  if (!label) model.silent_nodes.clear();
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
   v1::CatalogUpdate update;
@@ -246,6 +277,8 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   }
   dropping->unanswered_count = static_cast<int>(sessions_.size());
   for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
+  // After the drop, or a keeper could be left with the versions and without their users.
+  if (!label && !drop.version_ids().empty()) users_.Forget(name);
 }
 
 void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step) {
@@ -281,6 +314,18 @@ void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
   have_news_.insert(member_id);
 }
 
+// Changes that come faster than a keeper answers share an update.
+void Catalog::TellKeeper(uint64_t member_id, const v1::ModelUser& user) {
+  const auto session = sessions_.find(member_id);
+  if (session == sessions_.end()) return;
+  std::deque<Outgoing>& outbox = session->second.outbox;
+  if (outbox.size() == (session->second.is_sending ? 1 : 0) ||
+      outbox.back().update.users().empty()) {
+    Tell(member_id, {});
+  }
+  *outbox.back().update.add_users() = user;
+}
+
 void Catalog::Flush(Step step) {
   for (const uint64_t member_id : std::exchange(have_news_, {})) {
     const auto found = sessions_.find(member_id);
@@ -309,9 +354,19 @@ void Catalog::OnDelivered(uint64_t member_id, uint64_t sequence,
     }
     Settle(*dropping, session, !answer.ok() || answer->has_dropped_files(), step);
   }
+  std::set<ModelName> have_new_users;
+  for (const v1::ModelUser& user : session.outbox.front().update.users()) {
+    if (users_.OnTold(member_id, user, answer.ok() && answer->has_recorded_drops())) {
+      have_new_users.insert(ModelName::Of(user));
+    }
+  }
+  for (auto& [reply, response] : session.outbox.front().held_replies) {
+    step.after.Reply(std::move(reply), std::move(response));
+  }
   session.outbox.pop_front();
   session.is_sending = false;
   have_news_.insert(member_id);
+  for (const ModelName& name : have_new_users) Review(name, step);
   Flush(step);
 }
 
@@ -331,14 +386,13 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
   const CommittedVersions::Loss loss = {
       member_id, absl::StrFormat("node %s was lost: %s", Quote(session.member.name()), cause),
       session.has_state_dir, may_be_alive};
+  users_.OnMemberLost(member_id, may_be_alive ? last_serial_ : 0);
   for (auto next = models_.begin(); next != models_.end();) {
     auto& [name, model] = *next++;
-    if (model.user_ids.erase(member_id) && may_be_alive) {
-      model.silent_nodes[session.member.name()] = last_serial_;
-    }
     model.versions.OnMemberLost(loss, step.now);
     Review(name, step);
   }
+  Flush(step);
 }
 
 Catalog::Model& Catalog::ModelOf(const ModelName& name) {
@@ -352,9 +406,10 @@ Catalog::Model& Catalog::ModelOf(const ModelName& name) {
 // Answers the readers that need wait no longer, and sets the alarm for the next deadline.
 void Catalog::Review(ModelName name, Step step) {
   Model& model = ModelOf(name);
+  for (const v1::Manifest& complete : model.versions.TakeUnchecked()) hooks_.check(name, complete);
   alarms_.erase({model.alarm, name});
   model.alarm = model.versions.Tick(step.now);
-  model.readers.remove_if([&](Reader& reader) { return Answer(reader, model, step); });
+  model.readers.remove_if([&](Reader& reader) { return Answer(name, reader, model, step); });
   if (model.readers.empty() && model.versions.is_blank()) {
     models_.erase(name);
   } else if (model.alarm != kNever) {
@@ -363,7 +418,7 @@ void Catalog::Review(ModelName name, Step step) {
   Flush(step);
 }
 
-bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
+bool Catalog::Answer(const ModelName& name, Reader& reader, Model& model, Step step) {
   const Instant now = step.now;
   ModelVersions::Finding finding = model.versions.Find(reader.request, drops_);
   // A job that resumed from an older version would lose steps without a word.
@@ -384,14 +439,19 @@ bool Catalog::Answer(Reader& reader, Model& model, Step step) const {
   const bool asks_again =
       may_improve || (finding.is_imminent && !finding.found && now < reader.waits_until);
   if (!asks_again && finding.found) {
-    *answer.mutable_found() = *std::move(finding.found);
-    if (const v1::Member& asker = reader.request.asker(); sessions_.contains(asker.id())) {
-      model.user_ids.insert(asker.id());
-    } else {
-      model.silent_nodes[asker.name()] = last_serial_;
+    const v1::Member& asker = reader.request.asker();
+    SessionOf(asker, step);
+    users_.Add(name, asker);
+    const Users::Memory memory = users_.MemoryOf(name, asker.id(), *finding.found);
+    if (memory == Users::Memory::kSoon && now < reader.held_until) {
+      model.alarm = std::min(model.alarm, reader.held_until);
+      return false;
     }
+    finding.found->mutable_manifest()->set_needs_coordinator(memory == Users::Memory::kWillNot);
+    if (memory != Users::Memory::kSoon) *answer.mutable_found() = *std::move(finding.found);
+  } else if (!asks_again) {
+    *answer.mutable_refusal() = ToProto(finding.otherwise);
   }
-  if (!asks_again && !answer.has_found()) *answer.mutable_refusal() = ToProto(finding.otherwise);
   step.after.Reply(std::move(reader.reply), std::move(answer));
   return true;
 }
@@ -451,6 +511,7 @@ void Catalog::Stop(Step step) {
   for (auto& [member_id, session] : std::exchange(sessions_, {})) {
     for (Outgoing& outgoing : session.outbox) {
       if (outgoing.dropping != nullptr) fail(outgoing.dropping->reply);
+      for (auto& [reply, response] : outgoing.held_replies) fail(reply);
     }
   }
 }

@@ -16,6 +16,7 @@
 #include "proto/node.pb.h"
 #include "server/runtime/deferred.h"
 #include "server/weights/catalog/model_versions.h"
+#include "server/weights/catalog/users.h"
 
 namespace ferry::server {
 
@@ -91,6 +92,8 @@ class Catalog {
   struct Outgoing {
     v1::CatalogUpdate update;
     std::shared_ptr<Dropping> dropping;
+    // To send once it has been delivered.
+    std::vector<std::pair<WeightsReply, absl::StatusOr<v1::WeightsResponse>>> held_replies;
   };
   struct Session {
     v1::Member member;
@@ -99,7 +102,6 @@ class Catalog {
     uint64_t last_sequence = 0;
     // So that an offer which is repeated is not judged again.
     uint64_t last_shard_id = 0;
-    std::string last_run_key;
     std::deque<Outgoing> outbox;
     bool is_sending = false;
   };
@@ -113,16 +115,14 @@ class Catalog {
     ModelVersions versions;
     std::list<Reader> readers;
     Instant alarm = kNever;
-    // The daemons that have published or fetched it, and so can serve it with no coordinator.
-    std::set<uint64_t> user_ids;
-    // Those of them that have fallen silent, by name, with the last serial that they can have.
-    std::map<std::string, uint64_t> silent_nodes;
   };
 
   absl::StatusOr<v1::WeightsResponse> Greet(const v1::CatalogRequest& request, Step step);
+  Session& SessionOf(const v1::Member& member, Step step);
+  void RestoreUser(const v1::ModelUser& user, Step step);
   absl::StatusOr<v1::WeightsResponse> Record(const v1::CatalogRequest& request, Step step);
-  absl::StatusOr<std::string> Offer(const ModelName& name, const v1::ShardOffer& offer,
-                                    Session& session, Step step);
+  absl::Status Offer(const ModelName& name, const v1::ShardOffer& offer, Session& session,
+                     Step step);
   absl::StatusOr<v1::WeightsResponse> List(const ModelName& name,
                                            const std::string& page_token) const;
   void Drop(const ModelName& name, const v1::DropVersionsRequest& request, WeightsReply reply,
@@ -133,8 +133,9 @@ class Catalog {
 
   Model& ModelOf(const ModelName& name);
   void Tell(uint64_t member_id, Outgoing outgoing);
+  void TellKeeper(uint64_t member_id, const v1::ModelUser& user);
   void Review(ModelName name, Step step);
-  bool Answer(Reader& reader, Model& model, Step step) const;
+  bool Answer(const ModelName& name, Reader& reader, Model& model, Step step);
   void Flush(Step step);
 
   const Options options_;
@@ -143,7 +144,7 @@ class Catalog {
   Instant rebuilt_at_ = kNever;
   bool is_stopped_ = false;
   uint64_t last_serial_;
-  uint64_t last_id_;  // For sessions, attempts and updates.
+  uint64_t last_id_;  // For sessions and updates.
 
   std::map<uint64_t, Session> sessions_;     // By member.
   std::map<uint64_t, uint64_t> member_ids_;  // By session.
@@ -152,6 +153,7 @@ class Catalog {
   std::map<ModelName, Model> models_;
   std::set<std::pair<Instant, ModelName>> alarms_;
   DropLog drops_;
+  Users users_;
   // The nodes that drops have missed with no record on this daemon's disk, until they are back.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
   // Likewise the silent nodes that drops have missed, so that a repeated drop fails as the first

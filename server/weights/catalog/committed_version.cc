@@ -135,6 +135,7 @@ v1::Found CommittedVersion::ToFound() const {
   for (int index = 0; const Part& part : parts_) {
     if (part.member_ids.empty()) {
       found.add_absent_holders(index);
+      if (part.may_return) found.set_awaits_a_holder(true);
     } else {
       *manifest.mutable_holders(index) = holdings_.at(part.member_ids.back()).member;
     }

@@ -75,6 +75,7 @@ void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void
     // A fetch may have read it back into memory.
     for (auto& [id, holding] : earlier.holdings()) holding.is_shelved = false;
   }
+  first_own_serial_ = std::min(first_own_serial_, manifest.info().serial());
   CommittedVersion& version = Insert(std::move(manifest));
   version.layout = std::move(layout);
   Updates updates;
@@ -275,11 +276,13 @@ std::optional<CommittedVersions::Position> CommittedVersions::NewestOnlyCached(
 CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
   const v1::VersionSelector& selector = query.request.selector();
   std::optional<Position> only_cached = NewestOnlyCached(query);
+  // A reader may have one of this coordinator's versions that has since been let go. Those of
+  // earlier coordinators are older than that, whatever their serials.
+  const Position seen = {selector.newer_than() >= first_own_serial_, selector.newer_than(), 0};
+  if (only_cached < seen) only_cached.reset();
   Match match;
   for (const auto& [position, version] : versions_ | std::views::reverse) {
-    if (only_cached > position) break;
-    // The reader has this one or a later one, so all the rest are older, whatever their serials.
-    if (position.is_of_this_coordinator && position.serial <= selector.newer_than()) return match;
+    if (only_cached > position || seen > position) break;
     if (!Selects(selector, version.info()) || (query.current_run && version.is_abandoned)) continue;
     const bool is_whole = version.IsWhole();
     const bool is_cached = std::ranges::count(query.request.cached(), position.id,

@@ -108,6 +108,7 @@ class CommittedVersions {
   // By run, the lowest label that it has committed, which may have been let go long ago. A holder
   // can still come back with a version that the run has left behind.
   std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;
+  uint64_t first_own_serial_ = UINT64_MAX;
   bool is_saving_failing_ = false;
   Instant next_save_ = kNever;
 };

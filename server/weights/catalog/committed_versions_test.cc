@@ -67,6 +67,17 @@ class CommittedVersionsTest : public testing::Test {
       }};
 };
 
+TEST_F(CommittedVersionsTest, AReaderOfARetiredVersionIsNotGivenAnEarlierCoordinatorsHigherSerial) {
+  for (const uint64_t id : {1, 2}) ReportBoth(Commit(id));
+  committed_.OnMemberLost({.member_id = 2}, {});
+  ReportBoth(ManifestOf(60, 60, kEarlierCoordinator));
+  v1::CatalogRequest::Find request;
+  request.add_failed_attempt_ids(committed_.newest()->AttemptId());
+  EXPECT_EQ(Found(request), 60);
+  request.mutable_selector()->set_newer_than(1);
+  EXPECT_EQ(Found(request), 0);
+}
+
 TEST_F(CommittedVersionsTest, AVersionThatARunHasLeftBehindStaysSoWhenItsHolderComesBack) {
   v1::Manifest left = ManifestOf(60, 1, kEarlierCoordinator);
   left.add_runs("old");

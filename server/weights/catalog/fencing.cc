@@ -9,102 +9,84 @@ namespace {
 
 constexpr size_t kMostEnded = 4096;
 constexpr size_t kMostEndedInManifest = 16;
+constexpr size_t kMostAttempts = 16;
 
-// torchrun's agents pass a barrier just before they start their workers, and stop them before they
-// start others. A worker whose agent has ended finds that out itself. What is left is one whose
-// agent the rest have given up on, 15 s after a heartbeat that came at most 5 s before the worker
-// started.
-constexpr std::chrono::seconds kMostStartSkew(10);
-
-absl::Status FencedError(const v1::ShardOffer& offer) {
-  return MismatchError(
-      absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
-                      "publish under a run that has not been used",
-                      offer.rank()),
-      {offer.rank()});
-}
-
-std::string KeyOf(const v1::ShardOffer& offer) {
+std::string GivenKeyOf(const v1::ShardOffer& offer) {
   if (!offer.run().empty()) return "run:" + offer.run();
   if (!offer.launch().empty()) return "launch:" + offer.launch();
   return absl::StrCat("client:", offer.publisher_id());
 }
 
+std::string WithoutNonce(const std::string& key) {
+  return key.starts_with("launch:") ? key.substr(0, key.find('\n')) : key;
+}
+
 }  // namespace
 
-absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder_id,
-                                    uint64_t unused_id, Instant now) {
-  std::string key = NeedsAttempt(offer) ? offer.run_key() : KeyOf(offer);
-  const bool is_newcomer = key.empty();
-  if (is_newcomer) {
-    FERRY_ASSIGN_OR_RETURN(key, AttemptOf(offer, unused_id, now));
+absl::Status FencedError(int rank) {
+  return MismatchError(
+      absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
+                      "publish under a run that has not been used",
+                      rank),
+      {rank});
+}
+
+std::string Fencing::KeyOf(const v1::ShardOffer& offer) const {
+  if (!NeedsAttempt(offer)) return GivenKeyOf(offer);
+  for (const Attempt& attempt : attempts_) {
+    if (!attempt.process_ids.contains(offer.process_id())) continue;
+    const bool is_resized = attempt.rank_count != offer.rank_count() && !HasEnded(attempt.key);
+    return is_resized ? GivenKeyOf(offer) : attempt.key;
   }
-  // A shard that has outlived its publisher, as while the coordinator was down, is of no new
-  // launch.
-  const bool is_left_over = key != current_.key && offer.has_ended_ago() && has_live_publisher();
-  if (HasEnded(key) || is_left_over) return FencedError(offer);
+  return offer.attempt_key().empty() ? GivenKeyOf(offer) : offer.attempt_key();
+}
+
+bool Fencing::MustAgree(const v1::ShardOffer& offer) const {
+  return NeedsAttempt(offer) && KeyOf(offer) == GivenKeyOf(offer);
+}
+
+absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder_id) {
+  const bool must_agree = MustAgree(offer);
+  std::string key = KeyOf(offer);
+  const bool is_current = key == (must_agree ? WithoutNonce(current_.key) : current_.key);
+  // A shard that has outlived its publisher, as while the coordinator was down, is of no new run.
+  const bool is_left_over = !is_current && offer.publisher_ended() && has_live_publisher();
+  if (HasEnded(key) || HasEnded(GivenKeyOf(offer)) || is_left_over) {
+    return FencedError(offer.rank());
+  }
   has_had_offer_ = true;
-  if (key != current_.key) {
-    Begin(std::move(key), now);
-    // Of an attempt that began before this coordinator did, the ranks are not known.
-    current_.admits_newcomers = is_newcomer;
+  if (!is_current) {
+    Begin(std::move(key));
+    announced_.clear();
   }
-  if (NeedsAttempt(offer)) current_.launch = offer.launch();
-  const Instant started = now - PeriodOf(offer.process_age());
-  current_.last_start = std::max(current_.last_start, started);
-  if (offer.has_worker_age()) {
-    current_.last_worker_start =
-        std::max(current_.last_worker_start, now - PeriodOf(offer.worker_age()));
+  if (must_agree) {
+    if (!offer.publisher_ended()) Announce(offer.publisher_id(), holder_id);
+    current_.has_successor = true;
+    EndAttemptIfRestarted();
+    return false;
   }
-  current_.last_connection =
-      std::max(current_.last_connection, now - PeriodOf(offer.publisher_age()));
   if (std::exchange(current_.rank_count, offer.rank_count()) != offer.rank_count()) {
     current_.ranks.clear();
   }
   RankSlot& slot = current_.ranks[offer.rank()];
   const uint64_t predecessor = slot.publisher_id;
-  slot = {offer.publisher_id(), holder_id, /*has_ended=*/false, offer.process_id(), started};
-  if (offer.has_ended_ago()) {
-    OnPublisherEnded(offer.publisher_id(), offer.publisher_died(),
-                     now - PeriodOf(offer.ended_ago()));
-  }
+  slot = {offer.publisher_id(), holder_id};
+  if (offer.publisher_ended()) OnPublisherEnded(offer.publisher_id(), offer.publisher_died());
   return predecessor != 0 && predecessor != offer.publisher_id();
 }
 
-// The processes of one attempt have a rank each, and live side by side: none starts after another
-// has exited, or connects after another has died. If a newcomer cannot be of the current attempt,
-// the older of the two is fenced.
-absl::StatusOr<std::string> Fencing::AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
-                                               Instant now) const {
-  for (const Run* const run : {&current_, &previous_}) {
-    const auto slot = run->ranks.find(offer.rank());
-    if (run->launch == offer.launch() && slot != run->ranks.end() &&
-        slot->second.process_id == offer.process_id()) {
-      return run->key;
-    }
+void Fencing::BeginAttempt(const v1::Manifest& first, std::span<const uint64_t> publisher_ids) {
+  Begin(absl::StrFormat("launch:%s\n%016x", first.info().run(), first.info().id()));
+  current_.rank_count = first.shards_size();
+  Attempt& attempt = attempts_.emplace_front(current_.key, current_.rank_count);
+  for (int rank = 0; const v1::Manifest::Shard& shard : first.shards()) {
+    attempt.process_ids.insert(shard.process_id());
+    current_.ranks[rank] = {publisher_ids[rank], first.holders(shard.holder()).id(),
+                            /*has_ended=*/!announced_.contains(publisher_ids[rank])};
+    ++rank;
   }
-  const std::string new_key = absl::StrFormat("%s#%016x", KeyOf(offer), unused_id);
-  const Instant started = now - PeriodOf(offer.process_age());
-  if (current_.launch != offer.launch()) {
-    if (previous_.launch == offer.launch() && started < previous_ended_) return FencedError(offer);
-    return new_key;
-  }
-
-  const auto slot = current_.ranks.find(offer.rank());
-  const bool is_taken = slot != current_.ranks.end();
-  const bool has_skew = offer.has_worker_age() && current_.last_worker_start != Instant::min();
-  const Period skew =
-      has_skew ? now - PeriodOf(offer.worker_age()) - current_.last_worker_start : Period();
-  const bool was_outlived =
-      offer.has_ended_ago() && offer.rank_count() > 1 &&
-      now - PeriodOf(offer.ended_ago()) <
-          (offer.publisher_died() ? current_.last_connection : current_.last_start);
-  if ((is_taken && started < slot->second.started) || was_outlived || skew < -kMostStartSkew) {
-    return FencedError(offer);
-  }
-  const bool is_later = is_taken || skew > kMostStartSkew || started >= current_.first_exit ||
-                        now - PeriodOf(offer.publisher_age()) >= current_.first_death;
-  return current_.admits_newcomers && !is_later ? current_.key : new_key;
+  announced_.clear();
+  if (attempts_.size() > kMostAttempts) attempts_.pop_back();
 }
 
 bool Fencing::has_live_publisher() const {
@@ -126,53 +108,62 @@ void Fencing::Restore(const v1::Manifest& newest) {
   for (const std::string& key : newest.runs()) {
     if (key != own) End(key);
   }
-  if (own == current_.key) return RestoreRanks(newest);
+  if (own == current_.key) return;
   // A run that publishes now, and that the version knows nothing of, began after it.
-  if (has_had_offer_ && !HasEnded(current_.key)) return End(own);
-  Begin(own, Instant::min());
-  ended_.erase(own);
-  std::erase(ended_in_order_, own);
-  RestoreRanks(newest);
-}
-
-void Fencing::RestoreRanks(const v1::Manifest& manifest) {
-  if (RunKeyOf(manifest) != current_.key) return;
-  for (int rank = 0; rank < manifest.shards_size(); ++rank) {
-    const uint64_t process_id = manifest.shards(rank).process_id();
-    if (process_id == 0) return;
-    current_.launch = manifest.info().run();
-    current_.rank_count = manifest.shards_size();
-    current_.ranks.try_emplace(rank, RankSlot{.has_ended = true, .process_id = process_id});
+  if (has_had_offer_ && !HasEnded(current_.key) && current_.key != WithoutNonce(own)) {
+    if (WithoutNonce(own) != WithoutNonce(current_.key)) End(WithoutNonce(own));
+    return End(own);
+  }
+  Begin(own);
+  for (const std::string& key : {own, WithoutNonce(own)}) {
+    ended_.erase(key);
+    std::erase(ended_in_order_, key);
   }
 }
 
-std::vector<int> Fencing::OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when) {
+void Fencing::RestoreAttempt(const v1::Manifest& manifest) {
+  Attempt attempt = {std::string(RunKeyOf(manifest)), manifest.shards_size()};
+  if (manifest.shards().empty() || manifest.shards(0).process_id() == 0 ||
+      attempt.key == WithoutNonce(attempt.key) ||
+      std::ranges::count(attempts_, attempt.key, &Attempt::key) > 0) {
+    return;
+  }
+  for (const auto& shard : manifest.shards()) attempt.process_ids.insert(shard.process_id());
+  attempts_.insert(attempt.key == current_.key ? attempts_.begin() : attempts_.end(), attempt);
+  if (attempts_.size() > kMostAttempts) attempts_.pop_back();
+}
+
+std::vector<int> Fencing::OnPublisherEnded(uint64_t publisher_id, bool has_died) {
   announced_.erase(publisher_id);
   std::vector<int> ranks;
   for (auto& [rank, slot] : current_.ranks) {
     if (slot.publisher_id != publisher_id) continue;
     slot.has_ended = true;
-    current_.first_exit = std::min(current_.first_exit, when);
-    if (has_died) current_.first_death = std::min(current_.first_death, when);
+    slot.has_died = has_died;
     ranks.push_back(rank);
   }
+  EndAttemptIfRestarted();
   return ranks;
 }
 
-void Fencing::OnHolderLost(uint64_t holder_id, Instant now) {
-  std::erase_if(announced_, [&](const auto& entry) { return entry.second == holder_id; });
-  for (auto& [rank, slot] : current_.ranks) {
-    if (slot.holder_id != holder_id) continue;
-    slot.has_ended = true;
-    current_.first_exit = std::min(current_.first_exit, now);
+void Fencing::EndAttemptIfRestarted() {
+  const auto has_died = [](const auto& entry) { return entry.second.has_died; };
+  if (current_.has_successor && std::ranges::any_of(current_.ranks, has_died)) {
+    Begin(WithoutNonce(current_.key));
   }
 }
 
-void Fencing::Begin(std::string key, Instant now) {
-  if (!current_.key.empty()) End(current_.key);
-  if (now != Instant::min()) announced_.clear();  // A new run has fenced them.
-  previous_ = std::exchange(current_, {std::move(key)});
-  previous_ended_ = now;
+void Fencing::OnHolderLost(uint64_t holder_id) {
+  std::erase_if(announced_, [&](const auto& entry) { return entry.second == holder_id; });
+  for (auto& [rank, slot] : current_.ranks) slot.has_ended |= slot.holder_id == holder_id;
+}
+
+// A launch ends only when another name takes over, since its attempts all offer under its key.
+void Fencing::Begin(std::string key) {
+  const std::string given = WithoutNonce(current_.key);
+  if (!given.empty() && given != WithoutNonce(key)) End(given);
+  if (current_.key != given) End(current_.key);
+  current_ = {std::move(key)};
 }
 
 void Fencing::End(const std::string& key) {

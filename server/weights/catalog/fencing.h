@@ -1,22 +1,23 @@
 // Fencing. Only shards of one *run* combine, and a new run ends the one before for good. A run is
-// known by a key, which its publishers give:
+// known by a key:
 //
-//   run:NAME              from `run=`
-//   launch:NAME           from the launcher, or from torch.distributed
-//   launch:NAME#ATTEMPT   the same, where the launcher keeps the name when it restarts the job
-//   client:ID             a publisher of size 1 with neither
+//   run:NAME               from `run=`
+//   launch:NAME            from the launcher, or from torch.distributed
+//   launch:NAME\nNONCE     an *attempt* of a launch that keeps its name when it restarts
+//   client:ID              a publisher of size 1 with neither
 //
-// An *attempt* has one process for each rank. The coordinator makes up ATTEMPT for the first that
-// comes, and all its later offers repeat it.
+// The processes of an attempt agree on NONCE through their first version. They offer it under the
+// launch's key, and it commits only if they are all still connected once the last has come. Its id
+// is the nonce, and no other process can join the attempt afterwards.
 #pragma once
 
 #include <deque>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "server/weights/common/instant.h"
 #include "server/weights/common/versions.h"
 
 namespace ferry::server {
@@ -24,10 +25,17 @@ namespace ferry::server {
 // The runs of one model.
 class Fencing {
  public:
+  std::string KeyOf(const v1::ShardOffer& offer) const;
+  // Whether the offer's process is of no attempt yet, and needs to be.
+  bool MustAgree(const v1::ShardOffer& offer) const;
+
   // Makes the offer's run the current one, and says whether its rank had another publisher there.
-  // Mismatch if the run has been fenced. `unused_id` names the attempt, should the offer begin one.
-  absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, uint64_t holder_id, uint64_t unused_id,
-                             Instant now);
+  // Mismatch if the run has been fenced. An offer that must agree ends its launch's attempt only
+  // if a process of that has died.
+  absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, uint64_t holder_id);
+
+  // Begins the attempt whose first version this is. `publisher_ids` are by rank.
+  void BeginAttempt(const v1::Manifest& first, std::span<const uint64_t> publisher_ids);
 
   // Empty before the first.
   const std::string& current() const { return current_.key; }
@@ -38,50 +46,46 @@ class Fencing {
   std::vector<std::string> Recent() const;
   // Takes the newest version that a restarted coordinator has heard of so far.
   void Restore(const v1::Manifest& newest);
-  // Takes any version, for the processes of the current attempt. One from a disk names none.
-  void RestoreRanks(const v1::Manifest& manifest);
+  // Takes any version, for the processes of its attempt. One from a disk names none.
+  void RestoreAttempt(const v1::Manifest& manifest);
 
-  // A publisher that was connected before this coordinator started, and still is.
+  // A publisher that is connected, and has no rank in the current run yet.
   void Announce(uint64_t publisher_id, uint64_t holder_id) { announced_[publisher_id] = holder_id; }
-  // Returns the ranks that it was the last to publish for.
-  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died, Instant when);
-  void OnHolderLost(uint64_t holder_id, Instant now);
+  // Returns the ranks of the current run that it was the last to publish for.
+  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died);
+  void OnHolderLost(uint64_t holder_id);
 
  private:
   struct RankSlot {
     uint64_t publisher_id = 0;
     uint64_t holder_id = 0;
     bool has_ended = false;
-    uint64_t process_id = 0;
-    Instant started = Instant::min();
+    bool has_died = false;
   };
   struct Run {
     std::string key;
     int rank_count = 0;
     std::map<int, RankSlot> ranks;
-
-    // For an attempt: what tells its own late ranks from those of a relaunch.
-    std::string launch;
-    bool admits_newcomers = false;
-    Instant last_start = Instant::min();  // Of its processes.
-    Instant first_exit = kNever;
-    Instant last_worker_start = Instant::min();
-    Instant last_connection = Instant::min();  // Of their clients.
-    Instant first_death = kNever;
+    bool has_successor = false;  // A process has come that is not of this attempt.
+  };
+  struct Attempt {
+    std::string key;
+    int rank_count = 0;
+    std::set<uint64_t> process_ids;
   };
 
-  absl::StatusOr<std::string> AttemptOf(const v1::ShardOffer& offer, uint64_t unused_id,
-                                        Instant now) const;
-  void Begin(std::string key, Instant now);
+  void EndAttemptIfRestarted();
+  void Begin(std::string key);
   void End(const std::string& key);
 
-  std::map<uint64_t, uint64_t> announced_;  // Their holders, by publisher.
   Run current_;
   bool has_had_offer_ = false;
-  Run previous_;
-  Instant previous_ended_;
+  std::map<uint64_t, uint64_t> announced_;  // Their holders, by publisher.
+  std::deque<Attempt> attempts_;            // The last few, newest first.
   std::set<std::string> ended_;
   std::deque<std::string> ended_in_order_;
 };
+
+absl::Status FencedError(int rank);
 
 }  // namespace ferry::server

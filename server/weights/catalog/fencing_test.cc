@@ -5,8 +5,6 @@
 namespace ferry::server {
 namespace {
 
-using std::chrono::seconds;
-
 class FencingTest : public testing::Test {
  protected:
   static v1::ShardOffer Named(const std::string& run, int rank, uint64_t publisher) {
@@ -19,11 +17,10 @@ class FencingTest : public testing::Test {
   }
 
   // As torchrun starts them: every attempt has the same name.
-  static v1::ShardOffer Launched(int rank, uint64_t publisher, seconds age = seconds(100)) {
-    v1::ShardOffer offer = Named("", rank, publisher);
+  static v1::ShardOffer Launched(int rank, uint64_t process) {
+    v1::ShardOffer offer = Named("", rank, process);
     offer.set_launch("job");
-    offer.set_process_id(publisher);
-    *offer.mutable_process_age() = *offer.mutable_worker_age() = ToDurationProto(age);
+    offer.set_process_id(process);
     return offer;
   }
 
@@ -32,15 +29,29 @@ class FencingTest : public testing::Test {
     return offer;
   }
 
-  // The key of the offer's run, or "fenced". Ten seconds pass first.
+  // The key of the offer's run, or "fenced".
   std::string Admit(const v1::ShardOffer& offer) {
-    now_ += seconds(10);
-    return fencing_.Admit(offer, /*holder_id=*/1, ++last_id_, now_).ok() ? fencing_.current()
-                                                                         : "fenced";
+    return fencing_.Admit(offer, /*holder_id=*/1).ok() ? fencing_.KeyOf(offer) : "fenced";
+  }
+
+  // Returns the attempt's first version.
+  v1::Manifest Agree(const std::vector<uint64_t>& processes) {
+    v1::Manifest manifest;
+    manifest.mutable_info()->set_run("job");
+    manifest.mutable_info()->set_id(++last_id_);
+    manifest.add_holders()->set_id(1);
+    for (const uint64_t process : processes) {
+      v1::ShardOffer offer = Launched(manifest.shards_size(), process);
+      offer.set_rank_count(static_cast<int>(processes.size()));
+      EXPECT_EQ(Admit(offer), "launch:job");
+      manifest.add_shards()->set_process_id(process);
+    }
+    fencing_.BeginAttempt(manifest, processes);
+    for (const std::string& key : fencing_.Recent()) manifest.add_runs(key);
+    return manifest;
   }
 
   Fencing fencing_;
-  Instant now_ = Instant() + std::chrono::hours(1);
   uint64_t last_id_ = 0;
 };
 
@@ -51,88 +62,72 @@ TEST_F(FencingTest, ANewRunFencesTheOldOneForGood) {
   EXPECT_EQ(Admit(Named("a", 1, 4)), "fenced");
 }
 
-TEST_F(FencingTest, ARankThatIsTakenBeginsANewAttemptAndFencesTheStaleOnes) {
-  const std::string first = Admit(Launched(0, 1));
-  EXPECT_EQ(Admit(Launched(1, 2, seconds(110))), first);
-  const std::string second = Admit(Launched(1, 3, seconds(5)));
-  EXPECT_NE(second, first);
-  EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
-  EXPECT_EQ(Admit(Launched(0, 4, seconds(15))), second);
-}
-
-TEST_F(FencingTest, AfterADeathOnlyClientsThatWereConnectedJoin) {
-  for (const int connected_for : {5, 15}) {
-    fencing_ = {};
-    const std::string first = Admit(Launched(0, 1));
-    fencing_.OnPublisherEnded(1, /*has_died=*/true, now_);
-    v1::ShardOffer second = Launched(1, 2, seconds(110));
-    *second.mutable_publisher_age() = ToDurationProto(seconds(connected_for));
-    EXPECT_EQ(Admit(second) == first, connected_for > 10);
-  }
-}
-
 TEST_F(FencingTest, ADeadPublishersLateShardDoesNotFenceALiveRun) {
   Admit(Named("new", 0, 2));
   v1::ShardOffer late = Named("old", 0, 1);
-  late.mutable_ended_ago();
+  late.set_publisher_ended(true);
   EXPECT_EQ(Admit(late), "fenced");
   EXPECT_EQ(Admit(Named("new", 1, 3)), "run:new");
 }
 
-TEST_F(FencingTest, AfterACleanExitOnlyProcessesThatWereRunningJoin) {
-  const std::string first = Admit(Launched(0, 1));
-  fencing_.OnPublisherEnded(1, /*has_died=*/false, now_);
-  EXPECT_EQ(Admit(Reconnected(Launched(0, 1))), first);
-  EXPECT_NE(Admit(Launched(1, 3, seconds(5))), first);
+TEST_F(FencingTest, ANewProcessNeitherJoinsNorFencesAnAttempt) {
+  const std::string key(RunKeyOf(Agree({1, 2})));
+  EXPECT_NE(Admit(Launched(1, 3)), key);
+  EXPECT_TRUE(fencing_.MustAgree(Launched(1, 3)));
+  EXPECT_EQ(Admit(Launched(0, 1)), key);
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), key);
 }
 
-TEST_F(FencingTest, AStaleRankThatHasNeverPublishedJoinsNoRelaunchInEitherOrder) {
-  const std::string stale = Admit(Launched(1, 1));
-  EXPECT_NE(Admit(Launched(0, 2, seconds(5))), stale);
-  fencing_ = {};
-  Admit(Launched(0, 2, seconds(5)));
-  EXPECT_EQ(Admit(Launched(1, 1)), "fenced");
-}
-
-TEST_F(FencingTest, AStaleRankThatConnectsAgainJoinsNoRelaunch) {
-  Admit(Launched(0, 1, seconds(1)));
-  Admit(Launched(1, 2, seconds(11)));
-  Admit(Launched(0, 3, seconds(9)));
-  EXPECT_EQ(Admit(Reconnected(Launched(1, 2, seconds(31)))), "fenced");
-}
-
-TEST_F(FencingTest, OnlyTorchrunsOwnStartsNeedBeCloseInTime) {
-  for (const bool has_agents : {false, true}) {
+TEST_F(FencingTest, ANewProcessAndADeathEndAnAttemptInEitherOrder) {
+  for (const bool death_is_first : {false, true}) {
     fencing_ = {};
-    v1::ShardOffer first = Launched(0, 1);
-    v1::ShardOffer late = Launched(1, 2, seconds(110));
-    *late.mutable_process_age() = ToDurationProto(seconds(1));
-    if (!has_agents) first.clear_worker_age();
-    if (!has_agents) late.clear_worker_age();
-    const std::string key = Admit(first);
-    EXPECT_EQ(Admit(late), key);
+    const std::string key(RunKeyOf(Agree({1, 2})));
+    const auto die = [&] { fencing_.OnPublisherEnded(2, /*has_died=*/true); };
+    death_is_first ? die() : void(Admit(Launched(1, 3)));
+    EXPECT_EQ(Admit(Launched(0, 1)), key);
+    death_is_first ? void(Admit(Launched(1, 3))) : die();
+    EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
   }
 }
 
-TEST_F(FencingTest, ARestartedCoordinatorKnowsAnAttemptsProcessesFromItsVersion) {
-  const std::string key = Admit(Launched(0, 1));
-  v1::Manifest manifest;
-  manifest.add_runs(key);
-  manifest.mutable_info()->set_run("job");
-  for (const uint64_t process_id : {1, 2}) manifest.add_shards()->set_process_id(process_id);
-  fencing_ = {};
-  fencing_.Restore(manifest);
-  EXPECT_FALSE(fencing_.has_live_publisher());
-  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), key);
-  EXPECT_NE(Admit(Launched(0, 3)), key);
+TEST_F(FencingTest, ANewAttemptFencesTheOldOnesProcessesThoughTheyConnectAgain) {
+  Agree({1, 2});
+  const std::string key(RunKeyOf(Agree({3, 4})));
+  EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), "fenced");
+  EXPECT_EQ(Admit(Launched(0, 3)), key);
 }
 
-TEST_F(FencingTest, ARestartedCoordinatorTellsAStaleRankFromARelaunch) {
-  v1::ShardOffer stale = Launched(0, 1);
-  stale.set_run_key(Admit(stale));
+TEST_F(FencingTest, AnotherRunFencesALaunchWithAllItsAttempts) {
+  Agree({1, 2});
+  Admit(Named("other", 0, 3));
+  EXPECT_EQ(Admit(Launched(0, 1)), "fenced");
+  EXPECT_EQ(Admit(Launched(0, 4)), "fenced");
+}
+
+TEST_F(FencingTest, ProcessesAgreeAgainForAnotherSize) {
+  Agree({1, 2});
+  Agree({1, 2, 3});
+  const std::string key(RunKeyOf(Agree({1, 2})));
+  EXPECT_EQ(Admit(Launched(1, 2)), key);
+}
+
+TEST_F(FencingTest, ARestartedCoordinatorKnowsAnAttemptsProcessesFromItsVersion) {
+  const v1::Manifest manifest = Agree({1, 2});
   fencing_ = {};
-  EXPECT_EQ(Admit(stale), stale.run_key());
-  EXPECT_NE(Admit(Launched(1, 2)), stale.run_key());
+  Admit(Launched(0, 3));
+  fencing_.Restore(manifest);
+  fencing_.RestoreAttempt(manifest);
+  EXPECT_EQ(Admit(Reconnected(Launched(1, 2))), RunKeyOf(manifest));
+  EXPECT_EQ(Admit(Launched(0, 3)), "launch:job");
+}
+
+TEST_F(FencingTest, AHolderKnowsItsPublishersAttemptWhenNoVersionIsLeft) {
+  v1::ShardOffer stale = Launched(0, 1);
+  stale.set_attempt_key(std::string(RunKeyOf(Agree({1, 2}))));
+  fencing_ = {};
+  EXPECT_EQ(Admit(stale), stale.attempt_key());
+  Agree({3, 4});
   EXPECT_EQ(Admit(stale), "fenced");
 }
 

@@ -6,6 +6,17 @@
 #include "server/runtime/log.h"
 
 namespace ferry::server {
+namespace {
+
+// torchrun's agents pass a barrier just before they start their workers. They give up on an agent
+// 15 s after its last heartbeat, which came at most 5 s before that agent's workers started.
+constexpr std::chrono::seconds kMostStartSkew(10);
+
+Instant WorkerStartOf(const ModelVersions::Arrival& arrival) {
+  return arrival.time - PeriodOf(arrival.offer.worker_age());
+}
+
+}  // namespace
 
 std::vector<int> ModelVersions::Pending::MissingRanks() const {
   std::vector<int> ranks;
@@ -15,49 +26,137 @@ std::vector<int> ModelVersions::Pending::MissingRanks() const {
   return ranks;
 }
 
-ModelVersions::Admission ModelVersions::Offer(Arrival arrival, uint64_t unused_id, Instant now) {
+bool ModelVersions::Pending::HasSeveralProcesses() const {
+  return std::ranges::any_of(shards, [&](const auto& entry) {
+    return entry.second.offer.process_id() != shards.begin()->second.offer.process_id();
+  });
+}
+
+void ModelVersions::Offer(Arrival arrival) {
   const v1::ShardOffer offer = arrival.offer;
-  if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return {};
-  if (arrival.was_dropped) {
-    Fail(arrival, absl::AbortedError("it was dropped"));
-    return {};
-  }
+  if (committed_.ConfirmIfCommitted(offer, arrival.holder, arrival.time)) return;
+  if (arrival.was_dropped) return Fail(arrival, absl::AbortedError("it was dropped"));
   if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
-    Fail(arrival, out->second);
-    return {};
+    return Fail(arrival, out->second);
   }
-  const absl::StatusOr<std::string> run_key = AdmitRun(arrival, unused_id, now);
-  if (!run_key.ok()) {
-    Fail(arrival, run_key.status(), /*is_fenced=*/!offer.guest());
-    return {};
+  const bool must_agree = fencing_.MustAgree(offer);
+  if (const absl::Status status = must_agree ? CheckMayAgree(arrival) : absl::OkStatus();
+      !status.ok()) {
+    return Fail(arrival, status);
   }
+  const absl::StatusOr<std::string> run_key = AdmitRun(arrival);
+  if (!run_key.ok()) return Fail(arrival, run_key.status(), /*is_fenced=*/!offer.guest());
 
-  const Instant deadline = now + PeriodOf(offer.timeout());
+  // The rank's predecessor may have left its shard, with no other process there to fail it.
+  FailWhere([&](const Pending& pending, const Arrival& other) {
+    const bool is_absent = must_agree && pending.must_agree && !pending.is_complete() &&
+                           other.offer.publisher_ended() &&
+                           other.offer.process_id() != offer.process_id();
+    return is_absent ? LeftBeforeAgreeingError(other.offer.rank()) : absl::OkStatus();
+  });
+
+  const Instant deadline = arrival.time + PeriodOf(offer.timeout());
   auto pending = std::ranges::find_if(pending_, [&](const Pending& other) {
     return other.run_key == *run_key && other.version == offer.version() && !other.is_complete();
   });
   if (pending == pending_.end()) {
-    pending = pending_.insert(
-        pending, {*run_key, offer.version(), offer.rank_count(), deadline, offer.guest()});
+    pending = pending_.insert(pending, {*run_key, offer.version(), offer.rank_count(), deadline,
+                                        offer.guest(), must_agree});
   } else if (const absl::Status status = CheckFits(offer, *pending); !status.ok()) {
-    Fail(arrival, status);
-    return {*run_key};
+    return Fail(arrival, status);
   }
   pending->deadline = std::min(pending->deadline, deadline);
   pending->shards[offer.rank()] = std::move(arrival);
-  if (std::ssize(pending->shards) < pending->rank_count) return {*run_key};
+  if (must_agree) {
+    const Pending* const own = &*pending;
+    FailAbsent();
+    pending = std::ranges::find_if(pending_, [&](const Pending& other) { return &other == own; });
+  }
+  if (pending == pending_.end() || std::ssize(pending->shards) < pending->rank_count) return;
 
   // Shards that are offered again, after a commit that their holders never heard of, make the same
   // id again. So a drop of that commit covers this one.
   std::vector<uint64_t> shard_ids;
   for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
   pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids));
-  return {*run_key, pending->manifest};
+  unchecked_.push_back(*pending->manifest);
 }
 
-absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival, uint64_t unused_id,
-                                                    Instant now) {
+// Being connected is not enough for a worker whose agent was cut off: torchrun has restarted the
+// job without it, and it could answer the roll call in place of its successor.
+absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
+  const v1::ShardOffer& offer = arrival.offer;
+  if (!offer.has_worker_age()) return absl::OkStatus();
+  if (last_worker_.first != offer.launch() || last_worker_.second < WorkerStartOf(arrival)) {
+    last_worker_ = {offer.launch(), WorkerStartOf(arrival)};
+  }
+  const auto check = [&](const Arrival& one) {
+    const bool is_left_behind = one.offer.launch() == offer.launch() &&
+                                one.offer.has_worker_age() &&
+                                WorkerStartOf(one) + kMostStartSkew < last_worker_.second;
+    return is_left_behind ? FencedError(one.offer.rank()) : absl::OkStatus();
+  };
+  FailWhere([&](const Pending& pending, const Arrival& other) {
+    return pending.must_agree && !pending.is_complete() ? check(other) : absl::OkStatus();
+  });
+  return check(arrival);
+}
+
+// A client may close, and its process go on with another. That shard counts for as long as no other
+// process has to agree with it.
+void ModelVersions::FailAbsent() {
+  std::set<const Pending*> shared;
+  for (const Pending& pending : pending_) {
+    if (pending.HasSeveralProcesses()) shared.insert(&pending);
+  }
+  FailWhere([&](const Pending& pending, const Arrival& arrival) {
+    const v1::ShardOffer& offer = arrival.offer;
+    const bool is_absent =
+        offer.publisher_died() || (offer.publisher_ended() && shared.contains(&pending));
+    return is_absent && pending.must_agree && !pending.is_complete() && pending.rank_count > 1
+               ? LeftBeforeAgreeingError(offer.rank())
+               : absl::OkStatus();
+  });
+}
+
+// An earlier version of the same processes may have begun their attempt since this one was
+// complete.
+absl::Status ModelVersions::Agree(Pending& pending) {
+  std::set<std::string> keys;
+  std::vector<uint64_t> publisher_ids;
+  for (const auto& [rank, arrival] : pending.shards) {
+    keys.insert(fencing_.KeyOf(arrival.offer));
+    publisher_ids.push_back(arrival.offer.publisher_id());
+  }
+  if (keys.size() > 1 || fencing_.HasEnded(pending.run_key) || fencing_.HasEnded(*keys.begin())) {
+    return MismatchError("a newer run has taken over from some of its ranks; stop this process",
+                         {});
+  }
+  v1::Manifest& manifest = pending.manifest.value();
+  if (*keys.begin() == pending.run_key) fencing_.BeginAttempt(manifest, publisher_ids);
+  manifest.clear_needs_roll_call();
+  manifest.clear_runs();
+  for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
+  return absl::OkStatus();
+}
+
+// Processes may publish again before they have agreed. Those shards now go to their attempt.
+void ModelVersions::RegroupAgreed() {
+  std::vector<Arrival> agreed;
+  for (Pending& pending : pending_) {
+    if (!pending.must_agree || pending.is_complete()) continue;
+    std::erase_if(pending.shards, [&](const auto& entry) {
+      const bool has_agreed = !fencing_.MustAgree(entry.second.offer);
+      if (has_agreed) agreed.push_back(entry.second);
+      return has_agreed;
+    });
+  }
+  FailFenced();
+  for (Arrival& arrival : agreed) Offer(std::move(arrival));
+}
+
+absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival) {
   const v1::ShardOffer& offer = arrival.offer;
   if (offer.guest()) {
     if (!fencing_.has_live_publisher()) return "guest:" + offer.run();
@@ -66,13 +165,13 @@ absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival, uint
         "--take_over to fence it",
         {});
   }
-  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank,
-                         fencing_.Admit(offer, arrival.holder.id(), unused_id, now));
+  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank, fencing_.Admit(offer, arrival.holder.id()));
   is_dropped_ = false;
-  committed_.OnRunAdvanced(fencing_.current(), offer.version());
+  std::string key = fencing_.KeyOf(offer);
+  committed_.OnRunAdvanced(key, offer.version());
   FailFenced();
   if (replaces_a_rank) FailStale(offer);
-  return fencing_.current();
+  return key;
 }
 
 void ModelVersions::FailFenced() {
@@ -92,7 +191,9 @@ void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
     const bool is_replaced =
         other.offer.publisher_id() != newcomer.publisher_id() &&
         (other.offer.rank() == newcomer.rank() || other.offer.publisher_died());
-    if (pending.is_complete() || pending.is_guest || !is_replaced) return absl::OkStatus();
+    if (pending.is_complete() || pending.run_key != fencing_.current() || !is_replaced) {
+      return absl::OkStatus();
+    }
     return MismatchError(absl::StrFormat("rank %d has restarted since rank %d published",
                                          newcomer.rank(), other.offer.rank()),
                          {other.offer.rank()});
@@ -130,6 +231,7 @@ v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id) cons
                                                           : newest->manifest().keep());
   manifest.set_coordinator_id(coordinator_id_);
   for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
+  manifest.set_needs_roll_call(pending.must_agree && pending.HasSeveralProcesses());
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);
   info.set_version(pending.version);
@@ -157,9 +259,11 @@ void ModelVersions::Conclude(uint64_t version_id, const absl::StatusOr<Contents>
     return one.is_complete() && one.manifest->info().id() == version_id;
   });
   if (pending == pending_.end()) return;
-  if (!contents.ok()) {
+  const absl::Status status =
+      contents.ok() && pending->must_agree ? Agree(*pending) : contents.status();
+  if (!status.ok()) {
     return FailWhere([&](const Pending& other, const Arrival&) {
-      return &other == &*pending ? contents.status() : absl::OkStatus();
+      return &other == &*pending ? status : absl::OkStatus();
     });
   }
   v1::Manifest manifest = *std::move(pending->manifest);
@@ -184,6 +288,7 @@ void ModelVersions::Conclude(uint64_t version_id, const absl::StatusOr<Contents>
   last_failure_.clear();
   out_of_step_.clear();
   committed_.Commit(std::move(manifest), contents->layout, now);
+  RegroupAgreed();
 }
 
 Instant ModelVersions::Tick(Instant now) {
@@ -212,32 +317,35 @@ void ModelVersions::Withdraw(uint64_t shard_id) {
   });
 }
 
-void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
+void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended) {
   const bool has_died = !ended.cause_of_death().empty();
-  const std::vector<int> ranks =
-      fencing_.OnPublisherEnded(ended.publisher_id(), has_died, now - PeriodOf(ended.ago()));
-  ForgetRunsIfDropped();
-  if (!has_died) return;
+  const std::string run_key = fencing_.current();
+  const std::vector<int> ranks = fencing_.OnPublisherEnded(ended.publisher_id(), has_died);
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {
-      v1::ShardOffer& offer = arrival.offer;
-      if (offer.publisher_id() == ended.publisher_id()) offer.set_publisher_died(true);
+      if (arrival.offer.publisher_id() != ended.publisher_id()) continue;
+      arrival.offer.set_publisher_ended(true);
+      arrival.offer.set_publisher_died(has_died);
     }
   }
+  FailAbsent();
   FailWhere([&](const Pending& pending, const Arrival&) {
+    if (!has_died || pending.run_key != run_key) return absl::OkStatus();
     for (const int rank : ranks) {
-      if (pending.is_guest || rank >= pending.rank_count || pending.shards.contains(rank)) continue;
+      if (rank >= pending.rank_count || pending.shards.contains(rank)) continue;
       return PeerLostError(absl::StrFormat("rank %d ended before it published: %s", rank,
                                            Printable(ended.cause_of_death(), 256)),
                            {rank});
     }
     return absl::OkStatus();
   });
+  FailFenced();
+  ForgetRunsIfDropped();
 }
 
 void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant now) {
   committed_.OnMemberLost(loss, now);
-  fencing_.OnHolderLost(loss.member_id, now);
+  fencing_.OnHolderLost(loss.member_id);
   ForgetRunsIfDropped();
   std::map<const Pending*, std::vector<int>> lost_ranks;
   for (const Pending& pending : pending_) {
@@ -256,7 +364,8 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   const bool was_known = committed_.Has(report.version_id());
   FERRY_RETURN_IF_ERROR(committed_.OnReport(report, holder, now));
   if (was_known || !committed_.Has(report.version_id())) {
-    fencing_.RestoreRanks(report.manifest());
+    fencing_.RestoreAttempt(report.manifest());
+    RegroupAgreed();
     return absl::OkStatus();
   }
   // Another holder may have missed the commit, and have offered its shard again.
@@ -270,8 +379,9 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   const CommittedVersion* const newest = committed_.newest();
   if (newest != nullptr && newest->info().id() == report.version_id()) {
     fencing_.Restore(newest->manifest());
-    FailFenced();
   }
+  fencing_.RestoreAttempt(report.manifest());
+  RegroupAgreed();
   return absl::OkStatus();
 }
 
@@ -320,6 +430,7 @@ ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& reque
 
   bool is_imminent = false;
   bool is_label_pending = false;
+  absl::string_view current_run = fencing_.current();
   std::vector<int> missing;
   for (const Pending& pending : pending_) {
     if (selector.id() != 0 || selector.older_than() != 0 ||
@@ -328,13 +439,14 @@ ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& reque
     }
     is_imminent |= pending.is_complete();
     is_label_pending |= selector.has_version();
+    if (pending.must_agree) current_run = pending.run_key;
     if (!missing.empty() || pending.is_complete()) continue;
     missing = pending.MissingRanks();
     absl::StrAppend(&message, "; version ", pending.version, " waits for ", FormatRanks(missing));
   }
 
   CommittedVersions::Query query = {request, drops};
-  if (WaitsForLabel(selector) || is_label_pending) query.current_run = fencing_.current();
+  if (WaitsForLabel(selector) || is_label_pending) query.current_run = current_run;
   Finding finding = {committed_.Find(query), is_imminent,
                      selector.has_newer_than() || is_label_pending};
   if (!finding.unavailable.ok()) {

@@ -32,14 +32,12 @@ class ModelVersions {
     v1::Member holder;
     bool has_state_dir = false;
     bool was_dropped = false;  // While its holder was away.
+    Instant time;
   };
-  struct Admission {
-    std::string run_key;
-    // If this was the last rank: a manifest to check the shards of, and then to Conclude().
-    std::optional<v1::Manifest> complete;
-  };
-  // Requires a rank within its count. See Fencing::Admit() for `unused_id`.
-  Admission Offer(Arrival arrival, uint64_t unused_id, Instant now);
+  // Requires a rank within its count.
+  void Offer(Arrival arrival);
+  // The versions that have got their last rank, to check the shards of, and then to Conclude().
+  std::vector<v1::Manifest> TakeUnchecked() { return std::exchange(unchecked_, {}); }
 
   // What the check has found.
   struct Contents {
@@ -57,7 +55,7 @@ class ModelVersions {
   void Announce(uint64_t publisher_id, uint64_t holder_id) {
     fencing_.Announce(publisher_id, holder_id);
   }
-  void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now);
+  void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended);
   void OnMemberLost(const CommittedVersions::Loss& loss, Instant now);
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
@@ -83,17 +81,23 @@ class ModelVersions {
   struct Pending {
     bool is_complete() const { return manifest.has_value(); }
     std::vector<int> MissingRanks() const;
+    bool HasSeveralProcesses() const;
 
     std::string run_key;
     int64_t version = 0;
     int rank_count = 0;
     Instant deadline;
     bool is_guest = false;
+    bool must_agree = false;               // Its processes are of no attempt yet.
     std::map<int, Arrival> shards;         // By rank.
     std::optional<v1::Manifest> manifest;  // Once it has them all.
   };
 
-  absl::StatusOr<std::string> AdmitRun(const Arrival& arrival, uint64_t unused_id, Instant now);
+  absl::StatusOr<std::string> AdmitRun(const Arrival& arrival);
+  absl::Status CheckMayAgree(const Arrival& arrival);
+  void FailAbsent();
+  absl::Status Agree(Pending& pending);
+  void RegroupAgreed();
   void FailStale(const v1::ShardOffer& newcomer);
   void FailFenced();
   void ForgetRunsIfDropped();
@@ -110,7 +114,10 @@ class ModelVersions {
   Fencing fencing_;
   bool is_dropped_ = false;     // All of the model, and no run has published since.
   std::list<Pending> pending_;  // Oldest first.
+  std::vector<v1::Manifest> unchecked_;
   CommittedVersions committed_;
+  // The launch that has last had a torchrun worker, and the latest start of those.
+  std::pair<std::string, Instant> last_worker_;
   // By publisher, rank and label: those that have run ahead under one label since the last commit,
   // so that their shards of that label may be of any step.
   std::map<std::tuple<uint64_t, int, int64_t>, absl::Status> out_of_step_;

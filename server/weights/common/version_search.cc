@@ -83,6 +83,11 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
                     "only the coordinator knows which run is current; to take any run's version "
                     "with this label, give no newer_than");
   }
+  if (std::ranges::any_of(local.cached, &v1::Manifest::needs_coordinator)) {
+    return Annotate(answer.status(),
+                    "this node's copy was made while no holder could note that, so only the "
+                    "coordinator can say that it was not dropped; give that a --state_dir");
+  }
   if (!local.has_unconfirmed) return answer.status();
   return Annotate(answer.status(),
                   "the versions in --state_dir are served once the coordinator has "
@@ -96,7 +101,7 @@ std::optional<v1::Found> VersionSearch::FindHere(const Local& local) const {
   std::ranges::stable_sort(known, std::greater<>(),
                            [](const ManifestPointer& one) { return one->info().serial(); });
   for (const ManifestPointer& manifest : known) {
-    if (!Selects(selector_, manifest->info()) ||
+    if (!Selects(selector_, manifest->info()) || manifest->needs_coordinator() ||
         std::ranges::count(failed_attempt_ids_, manifest->info().id()) > 0) {
       continue;
     }

@@ -35,8 +35,15 @@ inline bool WaitsForLabel(const v1::VersionSelector& selector) {
 
 // Whether the offer's launcher keeps its name over restarts, so that its run is one attempt of it.
 inline bool NeedsAttempt(const v1::ShardOffer& offer) {
-  return offer.has_process_age() && offer.run().empty() && !offer.launch().empty() &&
+  return offer.process_id() != 0 && offer.run().empty() && !offer.launch().empty() &&
          !offer.guest();
+}
+
+inline absl::Status LeftBeforeAgreeingError(int rank) {
+  return PeerLostError(absl::StrFormat("rank %d ended before all ranks had published their first "
+                                       "version, so the others may be of a restart",
+                                       rank),
+                       {rank});
 }
 
 inline absl::string_view RunKeyOf(const v1::Manifest& manifest) {

@@ -26,9 +26,19 @@ void Inventory::Load(Part part) {
   versions_[id] = {.part = std::move(part), .disk = v1::DISK_STATE_UNVERIFIED};
 }
 
-void Inventory::Load(const v1::Drop& drop) {
-  NoteSerial(drop.serial());
-  drops_.Add(drop);
+void Inventory::Load(const v1::StoredDrops& stored) {
+  for (const v1::Drop& drop : stored.drops()) {
+    NoteSerial(drop.serial());
+    drops_.Add(drop);
+  }
+  for (const v1::ModelUser& user : stored.users()) users_.Apply(user);
+}
+
+v1::StoredDrops Inventory::DropsToRecord() const {
+  v1::StoredDrops stored;
+  drops_.CopyTo(*stored.mutable_drops());
+  users_.CopyTo(*stored.mutable_users());
+  return stored;
 }
 
 void Inventory::Add(const ModelName& name, v1::ShardOffer offer, Instant now) {
@@ -58,8 +68,7 @@ void Inventory::Fail(uint64_t shard_id, const absl::Status& error, Actions& acti
   if (!pending) return;
   if (failures_.size() >= kMostFailures) failures_.erase(failures_.begin());
   failures_[pending.mapped().name] = std::string(error.message());
-  std::erase_if(outbox_,
-                [&](const Queued& one) { return one.news.offer().shard_id() == shard_id; });
+  std::erase_if(outbox_, [&](const News& one) { return one.offer().shard_id() == shard_id; });
   actions.outcomes.emplace_back(shard_id, error);
 }
 
@@ -70,19 +79,15 @@ absl::Status Inventory::CheckNotFenced(const ModelName& name, const v1::ShardOff
   return fenced == publisher->second->fenced.end() ? absl::OkStatus() : fenced->second;
 }
 
-void Inventory::OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death,
-                                 Instant now) {
+void Inventory::OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death) {
   const auto ended = publishers_.extract(publisher_id);
   if (!ended) return;
-  ended.mapped()->ended = now;
+  ended.mapped()->has_ended = true;
   ended.mapped()->cause_of_death = cause_of_death;
   News news;
   news.mutable_publisher_ended()->set_publisher_id(publisher_id);
   news.mutable_publisher_ended()->set_cause_of_death(cause_of_death);
-  for (const ModelName& name : ended.mapped()->models) {
-    Enqueue(name, news);
-    outbox_.back().time = now;
-  }
+  for (const ModelName& name : ended.mapped()->models) Enqueue(name, news);
 }
 
 std::vector<const Inventory::Pending*> Inventory::PendingInOrder() const {
@@ -177,7 +182,7 @@ Inventory::Actions Inventory::Drain() {
 }
 
 void Inventory::Enqueue(const ModelName& name, News news) {
-  outbox_.push_back({std::move(name.WriteTo(news))});
+  outbox_.push_back(std::move(name.WriteTo(news)));
 }
 
 void Inventory::EnqueueOffer(const Pending& pending) {
@@ -204,11 +209,8 @@ void Inventory::EnqueueGone(const Version& version, v1::DiskState disk, const ab
 }
 
 // False if the news no longer matters.
-bool Inventory::FillIn(Queued& queued, Instant now) {
-  News& news = queued.news;
-  if (news.has_publisher_ended()) {
-    *news.mutable_publisher_ended()->mutable_ago() = ToDurationProto(now - queued.time);
-  } else if (news.has_offer()) {
+bool Inventory::FillIn(News& news, Instant now) {
+  if (news.has_offer()) {
     const auto found = pending_.find(news.offer().shard_id());
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
@@ -222,15 +224,14 @@ bool Inventory::FillIn(Queued& queued, Instant now) {
       offer.set_first_offered_after(pending.first_serial);
     const Period age = now - pending.published;
     *offer.mutable_timeout() = ToDurationProto(PeriodOf(offer.timeout()) - age);
-    if (offer.has_process_age()) {
-      *offer.mutable_process_age() = ToDurationProto(PeriodOf(offer.process_age()) + age);
-      *offer.mutable_publisher_age() = ToDurationProto(PeriodOf(offer.publisher_age()) + age);
-      if (offer.has_worker_age()) {
-        *offer.mutable_worker_age() = ToDurationProto(PeriodOf(offer.worker_age()) + age);
-      }
-      offer.set_run_key(publisher.run_keys[{pending.name, offer.launch()}]);
+    if (offer.has_worker_age()) {
+      *offer.mutable_worker_age() = ToDurationProto(PeriodOf(offer.worker_age()) + age);
     }
-    if (publisher.ended) *offer.mutable_ended_ago() = ToDurationProto(now - *publisher.ended);
+    if (NeedsAttempt(offer)) {
+      offer.set_attempt_key(
+          publisher.attempt_keys[{pending.name, offer.process_id(), offer.rank_count()}]);
+    }
+    offer.set_publisher_ended(publisher.has_ended);
     offer.set_publisher_died(!publisher.cause_of_death.empty());
   } else if (news.has_report() && !news.report().is_gone()) {
     const auto found = versions_.find(news.report().version_id());
@@ -249,12 +250,13 @@ bool Inventory::FillIn(Queued& queued, Instant now) {
 
 std::optional<v1::CatalogRequest> Inventory::NextRequest(Instant now) {
   in_flight_ = {};
-  News& request = in_flight_.news;
+  News& request = in_flight_;
   if (std::exchange(needs_hello_, false)) {
     v1::CatalogRequest::Hello& hello = *request.mutable_hello();
     *hello.mutable_member() = self_;
     hello.set_has_state_dir(has_state_dir_);
     drops_.CopyTo(*hello.mutable_drops());
+    users_.CopyTo(*hello.mutable_users());
   } else {
     while (session_id_ != 0 && !outbox_.empty() && !FillIn(outbox_.front(), now)) {
       outbox_.pop_front();
@@ -271,7 +273,7 @@ std::optional<v1::CatalogRequest> Inventory::NextRequest(Instant now) {
 
 Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>& answer) {
   Actions actions;
-  const News& sent = in_flight_.news;
+  const News& sent = in_flight_;
   is_unanswered_ = absl::IsUnavailable(answer.status());
   if (sent.has_hello()) {
     needs_hello_ |= !answer.ok();
@@ -288,17 +290,7 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
     needs_hello_ |= answer.ok();
     outbox_.push_front(std::move(in_flight_));
   } else if (sent.has_offer()) {
-    const v1::ShardOffer& offer = sent.offer();
-    const auto publisher = publishers_.find(offer.publisher_id());
-    const auto pending = pending_.find(offer.shard_id());
-    Publisher* const own = publisher != publishers_.end() ? publisher->second.get()
-                           : pending != pending_.end()    ? pending->second.publisher.get()
-                                                          : nullptr;
-    if (!answer.ok()) {
-      Fail(offer.shard_id(), answer.status(), actions);
-    } else if (own != nullptr && NeedsAttempt(offer) && !answer->run_key().empty()) {
-      own->run_keys[{ModelName::Of(sent), offer.launch()}] = answer->run_key();
-    }
+    if (!answer.ok()) Fail(sent.offer().shard_id(), answer.status(), actions);
   } else if (const auto version = versions_.find(sent.report().version_id());
              version != versions_.end() && sent.report().has_manifest() && answer.ok()) {
     version->second.is_known = version->second.is_confirmed = true;
@@ -311,8 +303,8 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
 void Inventory::BeginSession(uint64_t session_id) {
   session_id_ = session_id;
   heard_sequence_ = 0;
-  std::deque<Queued> endings = std::exchange(outbox_, {});
-  std::erase_if(endings, [](const Queued& one) { return !one.news.has_publisher_ended(); });
+  std::deque<News> endings = std::exchange(outbox_, {});
+  std::erase_if(endings, [](const News& one) { return !one.has_publisher_ended(); });
 
   // First, since a guest must not publish over a trainer that is between two steps.
   for (const auto& [id, publisher] : publishers_) {
@@ -355,6 +347,8 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
   // First, since a commit that this daemon hears of late may be retired in the same update.
   if (update.has_committed()) Commit(name, update.committed(), actions);
   for (const v1::Drop& drop : update.drops()) Learn(drop, actions);
+  for (const v1::ModelUser& user : update.users()) users_.Apply(user);
+  actions.must_record_drops |= has_state_dir_ && !update.users().empty();
   if (update.has_uncache()) Uncache(update.uncache(), actions);
   for (const uint64_t id : update.replaced_version_ids()) Remove(id, Files::kErase, false, actions);
   for (const uint64_t id : update.discarded_version_ids()) {
@@ -394,10 +388,9 @@ void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Acti
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
     const auto pending = pending_.extract(shard.id());
     if (!pending) continue;
-    // The answer to the offer, which names the publisher's attempt too, may have been lost.
     const v1::ShardOffer& offer = pending.mapped().offer;
     if (NeedsAttempt(offer)) {
-      pending.mapped().publisher->run_keys[{name, offer.launch()}] =
+      pending.mapped().publisher->attempt_keys[{name, offer.process_id(), offer.rank_count()}] =
           std::string(RunKeyOf(manifest));
     }
     actions.outcomes.emplace_back(shard.id(), absl::OkStatus());

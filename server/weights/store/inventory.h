@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "server/weights/common/drop_log.h"
+#include "server/weights/common/user_table.h"
 #include "server/weights/common/version_search.h"
 
 namespace ferry::server {
@@ -47,7 +48,7 @@ class Inventory {
 
   // What was on the disk, before anything else. A part is then answered with OnVerified().
   void Load(Part part);
-  void Load(const v1::Drop& drop);
+  void Load(const v1::StoredDrops& stored);
   void NoteSerial(uint64_t serial) { last_serial_ = std::max(last_serial_, serial); }
 
   // A shard is pending from Add() until its outcome, and is offered once it is Ready().
@@ -56,7 +57,7 @@ class Inventory {
   Actions Fail(uint64_t shard_id, const absl::Status& error);
   // So that a publisher that never waits for its tasks still learns that its run is over.
   absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
-  void OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death, Instant now);
+  void OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death);
 
   struct Backlog {
     int count = 0;
@@ -83,6 +84,8 @@ class Inventory {
   absl::StatusOr<Actions> Hear(const v1::CatalogUpdate& update);
 
   const DropLog& drops() const { return drops_; }
+  // For `must_record_drops`.
+  v1::StoredDrops DropsToRecord() const;
   // Adds the versions that may be served with no coordinator, and takes out the cached ones that
   // have been dropped. A version that was on the disk counts only once a coordinator has heard of
   // it, since it may have been dropped while this daemon was down.
@@ -95,9 +98,9 @@ class Inventory {
   struct Publisher {
     std::set<ModelName> models;
     bool is_only_guest = true;
-    std::map<std::pair<ModelName, std::string>, std::string> run_keys;  // By launch too.
+    std::map<std::tuple<ModelName, uint64_t, int>, std::string> attempt_keys;  // By process, size.
     std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;  // And by run.
-    std::optional<Instant> ended;
+    bool has_ended = false;
     std::string cause_of_death;
   };
   struct Pending {
@@ -125,16 +128,12 @@ class Inventory {
   };
   // Offers and most reports are filled in only as they are sent, so that they are not stale.
   using News = v1::CatalogRequest;
-  struct Queued {
-    News news;
-    Instant time;  // Of a publisher's end.
-  };
 
   void Enqueue(const ModelName& name, News news);
   void EnqueueOffer(const Pending& pending);
   void EnqueueReport(const Version& version);
   void EnqueueGone(const Version& version, v1::DiskState disk, const absl::Status& error);
-  bool FillIn(Queued& queued, Instant now);
+  bool FillIn(News& news, Instant now);
   void BeginSession(uint64_t session_id);
   std::vector<const Pending*> PendingInOrder() const;
 
@@ -151,6 +150,7 @@ class Inventory {
   bool is_draining_ = false;
   uint64_t last_serial_ = 0;
   DropLog drops_;
+  UserTable users_;
 
   std::map<uint64_t, std::shared_ptr<Publisher>> publishers_;  // The live ones.
   std::map<uint64_t, Pending> pending_;                        // By shard.
@@ -164,8 +164,8 @@ class Inventory {
   uint64_t session_id_ = 0;
   uint64_t sent_sequence_ = 0;
   uint64_t heard_sequence_ = 0;
-  std::deque<Queued> outbox_;
-  Queued in_flight_;
+  std::deque<News> outbox_;
+  News in_flight_;
 };
 
 }  // namespace ferry::server

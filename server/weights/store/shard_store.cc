@@ -68,7 +68,7 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
   FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
   inventory().NoteSerial(found.last_serial);
-  for (const v1::Drop& drop : found.drops.drops()) inventory().Load(drop);
+  inventory().Load(found.drops);
   for (const v1::StoredVersion& stored : found.versions) {
     const auto manifest = std::make_shared<v1::Manifest>(FromStored(stored));
     *manifest->mutable_holders(stored.holder()) = peers_.cluster().self();
@@ -113,7 +113,7 @@ void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death
   auto ended = publishers_.extract(id);
   const Strand intake = ended.mapped().intake;
   intake.Run([this, ended = std::move(ended), cause_of_death] {
-    Note([&](Inventory& own) { own.OnPublisherEnded(ended.key(), cause_of_death, Clock::now()); });
+    Note([&](Inventory& own) { own.OnPublisherEnded(ended.key(), cause_of_death); });
   });
 }
 
@@ -266,9 +266,8 @@ void ShardStore::Note(absl::FunctionRef<void(Inventory&)> change) {
 }
 
 void ShardStore::RecordDrops() {
-  v1::StoredDrops stored;
   std::unique_lock lock(mutex_);
-  inventory().drops().CopyTo(*stored.mutable_drops());
+  v1::StoredDrops stored = inventory().DropsToRecord();
   lock.unlock();
   has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
 }
@@ -295,7 +294,7 @@ void ShardStore::SendNews() {
 
 absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& update) {
   std::unique_lock dropping(drop_mutex_, std::defer_lock);
-  if (!update.drops().empty()) dropping.lock();
+  if (!update.drops().empty() || !update.users().empty()) dropping.lock();
   absl::Status heard;
   Update([&](Inventory& own) {
     absl::StatusOr<Actions> actions = own.Hear(update);
@@ -386,6 +385,9 @@ absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& 
   std::unique_lock lock(mutex_);
   const auto entry = entries_.find(request.shard_id());
   if (entry == entries_.end()) return ShardGoneError();
+  if (request.is_roll_call() && !publishers_.contains(entry->second.publisher_id)) {
+    return LeftBeforeAgreeingError(entry->second.rank);
+  }
   const std::shared_ptr<HeldShard> shard = entry->second.shard;
   lock.unlock();
   FERRY_ASSIGN_OR_RETURN(const auto digests, TakeDigests(request, *shard->layout, shard->bytes()));

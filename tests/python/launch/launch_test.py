@@ -1,6 +1,7 @@
 """Which ranks are of one launch: by torch.distributed, by a launcher, and after a restart."""
 
 import contextlib
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -10,7 +11,8 @@ import pytest
 import torch.distributed as dist
 
 import tensorferry as ferry
-from harness import PATIENCE, connect, eventually, in_threads, output_of, run, started
+from daemons import Fleet
+from harness import PATIENCE, connect, eventually, frozen, in_threads, output_of, run, started
 from tensorferry import _launch
 from tensorferry.torch import rendezvous
 
@@ -240,6 +242,41 @@ except ferry.Error as error:
 """
 
 
+OBEDIENT = """
+import os, sys, time, numpy as np, tensorferry as ferry
+from pathlib import Path
+model, folder, value, rank = sys.argv[1], Path(sys.argv[2]), sys.argv[3], int(os.environ["RANK"])
+client, deadline = ferry.connect(), time.monotonic() + 120
+while not (folder / f"go-{value}-{rank}").exists() and time.monotonic() < deadline:
+    time.sleep(0.01)
+try:
+    client.publish(model, {"w": ferry.Shard(np.full(1, int(value)), (4,), (rank,))}, 1, rank, 4)
+    answer = "published"
+except ferry.Error as error:
+    answer = str(error)
+(staged := folder / str(os.getpid())).write_text(answer)
+staged.rename(folder / f"answer-{value}-{rank}")
+parent = os.getppid()
+while os.getppid() == parent and time.monotonic() < deadline:
+    time.sleep(0.1)
+os._exit(0)
+"""
+
+LEAVING = """
+import atexit, os, sys, time, numpy as np, tensorferry as ferry
+from pathlib import Path
+rank, ended, client = int(os.environ["RANK"]), Path(sys.argv[2]), ferry.connect()
+if rank == 0:
+    atexit.register(ended.touch)
+deadline = time.monotonic() + 60
+while rank == 1 and time.monotonic() < deadline:
+    if ended.exists() and time.time() > ended.stat().st_mtime + 2:  # Well past a brief wait.
+        break
+    time.sleep(0.01)
+client.publish(sys.argv[1], {"w": ferry.Shard(np.full(1, 7), (2,), (rank,))}, 1, rank, 2)
+"""
+
+
 def test_a_worker_whose_agent_was_killed_cannot_join_a_relaunch(cluster, model, folder, stack):
     (folder / "job.py").write_text(ORPHAN)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
@@ -254,6 +291,81 @@ def test_a_worker_whose_agent_was_killed_cannot_join_a_relaunch(cluster, model, 
     for agent in agents:
         agent.kill()
         assert "Mismatch('the torchrun agent that started this" in agent.stdout.read()
+
+
+def test_a_worker_of_a_half_ended_job_cannot_join_its_relaunch(
+    cluster, reader, model, folder, stack
+):
+    """With a static rendezvous, the two jobs have all the same variables."""
+    (folder / "job.py").write_text(OBEDIENT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def launch(node, value):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+        command += [f"--node-rank={node}", f"--master-port={port}", f"--log-dir={folder}"]
+        command += ["--nproc-per-node=2", folder / "job.py", model, folder, str(value)]
+        return stack.enter_context(started(command, FERRY_ADDRESS=cluster.addresses[node]))
+
+    def order(value, rank):
+        (folder / f"go-{value}-{rank}").touch()
+        answer = folder / f"answer-{value}-{rank}"
+        eventually(answer.exists)
+        return answer.read_text()
+
+    old = [launch(node, 1) for node in range(2)]
+    assert order(1, 2) == "published"
+    old[0].terminate()
+    old[0].wait(PATIENCE)
+    launch(0, 2), launch(1, 2)
+    assert order(2, 0) == order(2, 1) == "published"
+    assert "hosted this job's store has ended" in order(1, 3)
+    assert order(2, 3) == "published" and not reader.versions(model)
+    order(2, 2)
+    eventually(lambda: reader.versions(model))
+    assert newest(reader, model) == [2] * 4
+
+
+def test_ranks_that_exit_without_waiting_still_agree(cluster, reader, model, folder, stack):
+    """Rank 1 publishes only once rank 0 has run to its end."""
+    (folder / "job.py").write_text(LEAVING)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--rdzv-backend=c10d"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
+    command += ["--local-addr=127.0.0.1", folder / "job.py", model, folder / "ended"]
+    agents = [
+        stack.enter_context(started(command, FERRY_ADDRESS=address))
+        for address in cluster.addresses[:2]
+    ]
+    for agent in agents:
+        output_of(agent, quiet=False)
+    assert newest(reader, model) == [7, 7]
+
+
+def test_a_restart_does_not_join_a_rank_whose_death_the_coordinator_has_not_heard_of(model, stack):
+    with Fleet(2) as fleet:
+
+        def publish(rank, value):
+            own = {"VALUE": str(value), "PART": str(rank), "MODEL": model}
+            own |= {"TORCHELASTIC_RUN_ID": "job", "FERRY_ADDRESS": fleet[1 - rank].address}
+            process = stack.enter_context(started(PUBLISHER, **own))
+            assert process.stdout.readline() == "published\n"
+            return process
+
+        def waits_for(rank):
+            with pytest.raises(ferry.Error) as error:
+                fleet[0].connect().fetch(model, timeout=0)
+            return f"waits for rank {rank}" in str(error.value)
+
+        stale = publish(0, 1)
+        eventually(lambda: waits_for(1))
+        with frozen(fleet[1].pid):
+            stale.kill()
+            stale.wait(PATIENCE)
+            restarted = publish(1, 2)
+        eventually(lambda: fleet[1].status()["weights"]["shard_count"] == "0")
+        assert not fleet[0].connect().versions(model)
+        restarted.kill()
 
 
 def test_the_cluster_check_needs_no_launcher():

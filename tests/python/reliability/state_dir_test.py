@@ -38,7 +38,7 @@ def test_the_newest_version_is_served_after_any_daemons_are_killed(killed):
 
         publish_and_save(clients, 1, 2)  # A job that has gone back to a checkpoint.
         assert fetched(fleet[2]) == 2
-        eventually(lambda: [len(os.listdir(daemon.state_dir)) for daemon in fleet] == [2, 2, 0])
+        eventually(lambda: [len(folders(daemon)) for daemon in fleet] == [2, 2, 0])
 
 
 @pytest.mark.parametrize("holders", [[0, 1], [1]], ids=str)
@@ -84,7 +84,7 @@ def test_kills_in_the_middle_of_writes_leave_the_newest_whole_version():
             assert fetched(fleet[1]) >= max(saved or whole)
             assert len(victims) == 1 or fetched(fleet[0]) == max(whole)
         publish([daemon.connect() for daemon in fleet], version + 1, count, keep=1)
-        eventually(lambda: all(len(os.listdir(daemon.state_dir)) == 1 for daemon in fleet))
+        eventually(lambda: all(len(folders(daemon)) == 1 for daemon in fleet))
 
 
 def test_a_version_stays_on_disk_until_every_holder_has_written_a_newer_one():

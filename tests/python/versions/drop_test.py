@@ -121,6 +121,46 @@ def test_a_silent_node_fails_only_the_drops_of_what_it_may_have():
         eventually(lambda: engine.status()["weights"]["copy_count"] == "0")
 
 
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("label", [1, None])
+def test_a_node_that_was_cut_off_before_the_coordinator_started_fails_the_drop(saves, label):
+    with Fleet(3, "--peer_timeout=1s", saves=saves) as (hub, holder, engine):
+        (publish_and_save if saves else publish)([holder.connect()], 1)
+        assert fetched(engine) == 1
+        with frozen(engine.pid):
+            for daemon in (hub, holder) if saves else (hub,):
+                daemon.restart()
+            client = hub.connect()
+            eventually(lambda: client.versions("m"))
+            with pytest.raises(ferry.Unavailable, match="not reached node 'node2'"):
+                client.drop("m", label)
+        eventually(lambda: engine.status()["weights"]["copy_count"] == "0")
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_node_that_ended_while_the_coordinator_was_down_does_not_fail_the_drop(comes_back):
+    with Fleet(2, "--peer_timeout=1s", saves=True) as (hub, engine):
+        publish_and_save([hub.connect()], 1)
+        assert fetched(engine) == 1
+        hub.kill()
+        engine.restart() if comes_back else engine.kill()
+        hub.start()
+        assert [info.version for info in hub.connect().drop("m")] == [1]
+
+
+def test_a_copy_that_a_drop_could_not_know_of_is_served_only_with_a_coordinator():
+    with Fleet(4, "--peer_timeout=1s") as (hub, holder, known, unknown):
+        publish([holder.connect()], 1)
+        assert fetched(known) == 1
+        with frozen(holder.pid):
+            await_loss(hub.connect())
+            assert fetched(unknown) == 1
+            hub.kill()
+            assert fetched(known) == 1
+            with pytest.raises(ferry.Unavailable, match="only the coordinator can say"):
+                fetched(unknown)
+
+
 def test_a_copy_of_a_retired_version_can_be_dropped_too():
     with Fleet(2) as (hub, engine):
         publish([client := hub.connect()], 1, keep=1)

@@ -1,12 +1,7 @@
 #include "client/cpp/internal/weights/launcher.h"
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <map>
 
-#include "absl/time/clock.h"
-#include "client/cpp/internal/weights/own_process.h"
 #include "core/text.h"
 #include "gtest/gtest.h"
 
@@ -21,7 +16,7 @@ Environment With(const Environment& base, Environment changes) {
 }
 
 LaunchId LaunchOf(Environment environment, const std::string& host = "a", int rank_count = 4) {
-  return LaunchFrom([&](const char* name) { return environment[name]; }, host, rank_count);
+  return LaunchFrom([&](const char* name) { return environment[name]; }, {host}, rank_count);
 }
 
 std::string NameOf(const Environment& environment, const std::string& host = "a") {
@@ -76,6 +71,13 @@ TEST(LauncherTest, ALoneAgentNamesEachAttempt) {
   EXPECT_NE(logging_to("/logs/none_y/attempt_0/0/error.json"), NameOf(job));
   EXPECT_NE(NameOf(job, "b"), NameOf(job, "a"));
   ExpectEachMatters(job, {"TORCHELASTIC_RESTART_COUNT"});
+
+  auto made_at = [own = job](const std::string& time) mutable {
+    return LaunchFrom([&](const char* name) { return own[name]; }, {"a", time}, 4);
+  };
+  EXPECT_NE(made_at("1").name, made_at("2").name);
+  EXPECT_FALSE(made_at("1").is_reused);
+  EXPECT_TRUE(made_at("").is_reused);
 }
 
 TEST(LauncherTest, JobsOnTheLoopbackOfTwoHostsDiffer) {
@@ -124,22 +126,6 @@ TEST(LauncherTest, AnyBytesMakeValidAndDistinctNames) {
   const std::string name = NameOf(With(Torchrun(), {{"TORCHELASTIC_RUN_ID", junk + "1"}}));
   EXPECT_EQ(CheckName("launch", name), absl::OkStatus());
   EXPECT_NE(name, NameOf(With(Torchrun(), {{"TORCHELASTIC_RUN_ID", junk + "2"}})));
-}
-
-TEST(OwnProcessTest, AForkHasItsOwnIdAndAge) {
-  const uint64_t parent_id = OwnProcess().value_or(Process()).id;
-  EXPECT_EQ(OwnProcess().value_or(Process{1}).id, parent_id);
-  const absl::Time before = absl::Now();
-  const pid_t child = fork();
-  if (child == 0) {
-    const auto [id, age] = OwnProcess().value_or(Process{parent_id});
-    const absl::Duration ticks = absl::Milliseconds(20);
-    _exit(id != parent_id && age > absl::ZeroDuration() && age <= absl::Now() - before + ticks ? 0
-                                                                                               : 1);
-  }
-  int status = -1;
-  ASSERT_EQ(waitpid(child, &status, 0), child);
-  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

@@ -1,12 +1,15 @@
-#include <atomic>
+#include <unistd.h>
 
+#include "absl/strings/str_cat.h"
 #include "client/cpp/internal/staging/staging.h"
 #include "client/cpp/internal/weights/batch_copier.h"
 #include "client/cpp/internal/weights/launcher.h"
-#include "client/cpp/internal/weights/own_process.h"
+#include "client/cpp/internal/weights/torchrun.h"
 #include "client/cpp/internal/weights/weight_sync.h"
+#include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "kernels/checksum/checksum.h"
 
 namespace ferry::internal {
 namespace {
@@ -14,7 +17,15 @@ namespace {
 // Has no name if `run` is given, or if a lone rank is its own run.
 absl::StatusOr<LaunchId> FindLaunch(const PublishOptions& options) {
   if (!options.run.empty()) return LaunchId();
-  const LaunchId launch = options.launch ? *options.launch : OwnLaunch(options.size);
+  LaunchId launch = options.launch ? *options.launch : OwnLaunch(options.size);
+  if (const TorchrunWorker* const worker = TorchrunWorker::Own();
+      worker && launch.is_reused && options.size > 1) {
+    FERRY_RETURN_IF_ERROR(worker->CheckNotOrphaned(options.rank));
+    if (!options.launch) {
+      FERRY_ASSIGN_OR_RETURN(const std::string store, worker->NameOfStore());
+      launch.name += store;
+    }
+  }
   FERRY_RETURN_IF_ERROR(CheckName("launch", launch.name));
   if (!launch.name.empty() || options.size <= 1) return launch;
   return InvalidArgument(
@@ -38,29 +49,14 @@ absl::Status CheckOptions(const std::string& model, const PublishOptions& option
   return CheckPackingOptions(options);
 }
 
-// What tells one attempt of a launch from the next; see server/weights/catalog/fencing.h.
-absl::Status DescribeProcess(v1::PublishRequest& request) {
-  // The agent counts only at the first publish, which gives the process its place in an attempt.
-  static std::atomic<bool> has_published = false;
-  if (const std::optional<TorchrunWorker> worker = OwnTorchrunWorker()) {
-    if (!has_published && worker->HasLostItsAgent()) {
-      return MismatchError(
-          "the torchrun agent that started this process has ended, and a later launch may have the "
-          "same name; stop this process, or give run= a name that is new for each launch",
-          {request.rank()});
-    }
-    has_published = true;
-    *request.mutable_worker_age() = ToProto(worker->age);
-  }
-  if (const std::optional<Process> process = OwnProcess()) {
-    request.set_process_id(process->id);
-    *request.mutable_process_age() = ToProto(process->age);
-  }
-  return absl::OkStatus();
+// The same for all of this process's clients under that launch, and new after a fork.
+uint64_t OwnProcessId(const LaunchId& launch) {
+  static const uint64_t kSeed = RandomId();
+  return ChecksumOfText(absl::StrCat(getpid(), " ", launch.name), kSeed) | 1;
 }
 
-absl::StatusOr<v1::Call> PublishCall(const std::string& model, const PublishOptions& options,
-                                     const LaunchId& launch) {
+v1::Call PublishCall(const std::string& model, const PublishOptions& options,
+                     const LaunchId& launch) {
   v1::Call call;
   v1::PublishRequest& request = *call.mutable_publish();
   request.set_model(model);
@@ -69,7 +65,10 @@ absl::StatusOr<v1::Call> PublishCall(const std::string& model, const PublishOpti
   request.set_rank_count(options.size);
   request.set_run(options.run);
   request.set_launch(launch.name);
-  if (launch.is_reused) FERRY_RETURN_IF_ERROR(DescribeProcess(request));
+  if (launch.is_reused) request.set_process_id(OwnProcessId(launch));
+  if (const TorchrunWorker* const worker = TorchrunWorker::Own(); worker && launch.is_reused) {
+    *request.mutable_worker_age() = ToProto(worker->Age());
+  }
   request.set_guest(options.guest);
   request.set_keep(options.keep);
   request.set_metadata(options.metadata);
@@ -110,7 +109,7 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_RETURN_IF_ERROR(copier.Open(shard));
   FERRY_RETURN_IF_ERROR(copier.Run());
 
-  FERRY_ASSIGN_OR_RETURN(call, PublishCall(model, options, launch));
+  call = PublishCall(model, options, launch);
   call.mutable_publish()->set_packed_layout(packing->packed_layout);
   v1::TensorRef ref;
   Staging staging(stager_);  // Orders it behind the copies in the caller's stream.
@@ -120,10 +119,13 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(const v1::Result published, connection.Call(std::move(call)));
   FERRY_RETURN_IF_ERROR(staging.Finish());
 
+  // Variables alone do not show that the other ranks have been started, and are worth waiting for.
+  const bool may_need_roll_call =
+      launch.is_reused && (options.launch || TorchrunWorker::HasAgent());
   v1::Call wait;
   wait.mutable_wait_task()->set_task_id(published.publish().commit_task_id());
-  return StartTask(std::move(wait),
-                   connection.publishes().Add(model, options.version, options.rank, options.size));
+  return StartTask(std::move(wait), connection.publishes().Add(model, options.version, options.rank,
+                                                               options.size, may_need_roll_call));
 }
 
 }  // namespace ferry::internal

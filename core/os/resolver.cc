@@ -1,6 +1,6 @@
-#include "server/runtime/resolver.h"
+#include "core/os/resolver.h"
 
-namespace ferry::server {
+namespace ferry {
 
 absl::StatusOr<AddressList> ResolveHost(const std::string& host, int port, int flags) {
   const addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM};
@@ -10,4 +10,4 @@ absl::StatusOr<AddressList> ResolveHost(const std::string& host, int port, int f
   return AddressList(first, freeaddrinfo);
 }
 
-}  // namespace ferry::server
+}  // namespace ferry

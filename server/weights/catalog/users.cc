@@ -1,0 +1,110 @@
+#include "server/weights/catalog/users.h"
+
+#include <algorithm>
+
+namespace ferry::server {
+
+void Users::Add(const ModelName& name, const v1::Member& member, uint64_t silent_after) {
+  if (member.id() == own_id_) return;
+  Model& model = models_[name];
+  model.keeper_ids.insert(own_id_);
+  const auto [added, is_new] = model.entries.try_emplace(member.id());
+  v1::ModelUser& user = added->second.user;
+  const bool was_silent = user.silent_after() != 0;
+  if (!is_new && was_silent == (silent_after != 0) && silent_after <= user.silent_after()) return;
+  name.WriteTo(user).set_id(member.id());
+  user.set_name(member.name());
+  user.set_address(member.address());
+  user.set_silent_after(silent_after);
+  if (is_new || was_silent) added->second = {user};
+  Announce(model, user);
+}
+
+void Users::AddKeeper(const ModelName& name, uint64_t keeper_id) {
+  // Its own daemon is one from the first user on.
+  if (keeper_id == own_id_) return;
+  Model& model = models_[name];
+  if (!model.keeper_ids.insert(keeper_id).second) return;
+  for (const auto& [id, entry] : model.entries) tell_(keeper_id, entry.user);
+}
+
+std::vector<v1::ModelUser> Users::Of(const ModelName& name) const {
+  std::vector<v1::ModelUser> users;
+  if (const auto model = models_.find(name); model != models_.end()) {
+    for (const auto& [id, entry] : model->second.entries) users.push_back(entry.user);
+  }
+  return users;
+}
+
+void Users::Forget(const ModelName& name) {
+  auto model = models_.extract(name);
+  while (model && !model.mapped().entries.empty()) {
+    Remove(model.mapped(), model.mapped().entries.begin()->first);
+  }
+}
+
+Users::Memory Users::MemoryOf(const ModelName& name, uint64_t member_id,
+                              const v1::Found& version) const {
+  if (member_id == own_id_) return Memory::kWill;
+  const Model& model = models_.at(name);
+  const Entry& entry = model.entries.at(member_id);
+  // A version that is only cached has no holder to tell of it.
+  if (entry.is_on_own_disk || version.is_only_cached()) return Memory::kWill;
+  if (!entry.told.contains(own_id_)) return Memory::kSoon;
+  Memory memory = version.awaits_a_holder() ? Memory::kWillNot : Memory::kWill;
+  for (const v1::Member& holder : version.manifest().holders()) {
+    if (holder.id() == own_id_) continue;
+    if (entry.told.contains(holder.id())) return Memory::kWill;
+    if (model.keeper_ids.contains(holder.id())) memory = Memory::kSoon;
+  }
+  return memory;
+}
+
+bool Users::OnTold(uint64_t keeper_id, const v1::ModelUser& user, bool is_on_disk) {
+  const auto model = models_.find(ModelName::Of(user));
+  if (user.is_gone() || user.silent_after() != 0 || model == models_.end()) return false;
+  const auto entry = model->second.entries.find(user.id());
+  if (entry == model->second.entries.end() || entry->second.is_on_own_disk) return false;
+  entry->second.is_on_own_disk = keeper_id == own_id_ && is_on_disk;
+  entry->second.told.insert(keeper_id);
+  return true;
+}
+
+void Users::OnGreeted(const v1::Member& member) {
+  for (auto& [name, model] : models_) {
+    if (model.entries.contains(member.id())) Add(name, member);
+    std::vector<uint64_t> earlier_ids;
+    for (const auto& [id, entry] : model.entries) {
+      if (entry.user.silent_after() != 0 && entry.user.name() == member.name()) {
+        earlier_ids.push_back(id);
+      }
+    }
+    for (const uint64_t id : earlier_ids) Remove(model, id);
+  }
+}
+
+void Users::OnMemberLost(uint64_t member_id, uint64_t silent_after) {
+  for (auto& [name, model] : models_) {
+    model.keeper_ids.erase(member_id);
+    const auto lost = model.entries.find(member_id);
+    if (lost == model.entries.end()) continue;
+    lost->second.user.set_silent_after(silent_after);
+    silent_after == 0 ? Remove(model, member_id) : Announce(model, lost->second.user);
+  }
+  std::erase_if(models_, [&](const auto& any) {
+    const Model& model = any.second;
+    return model.entries.empty() && model.keeper_ids.size() == model.keeper_ids.count(own_id_);
+  });
+}
+
+void Users::Announce(Model& model, const v1::ModelUser& user) {
+  for (const uint64_t keeper_id : model.keeper_ids) tell_(keeper_id, user);
+}
+
+void Users::Remove(Model& model, uint64_t member_id) {
+  v1::ModelUser user = model.entries.extract(member_id).mapped().user;
+  user.set_is_gone(true);
+  Announce(model, user);
+}
+
+}  // namespace ferry::server

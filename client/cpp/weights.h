@@ -121,7 +121,7 @@ class Fetched {
  public:
   const v1::VersionInfo& info() const { return info_; }
 
-  // From other daemons, for this call.
+  // Over the network, for this call: by the daemon, and by a remote client for `into`.
   int64_t bytes_received() const { return bytes_received_; }
 
   // With the scales of those that are quantized.

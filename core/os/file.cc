@@ -24,6 +24,13 @@ absl::StatusOr<File> File::Open(const std::string& path, Mode mode) {
   return file;
 }
 
+absl::StatusOr<File> File::Temporary(const std::string& folder) {
+  File file(folder + "/.ferry-XXXXXX", UniqueFd());
+  file.fd_ = UniqueFd(mkostemp(file.path_.data(), O_CLOEXEC));
+  if (!file.fd_.valid() || unlink(file.path_.c_str()) != 0) return file.Failure("make");
+  return file;
+}
+
 absl::Status File::Read(int64_t offset, void* data, int64_t size) const {
   for (int64_t done = 0; done < size;) {
     const ssize_t got =

@@ -17,6 +17,9 @@ class File {
 
   static absl::StatusOr<File> Open(const std::string& path, Mode mode = Mode::kRead);
 
+  // For reading and writing, by this user alone. It has no name, so it goes when it is closed.
+  static absl::StatusOr<File> Temporary(const std::string& folder);
+
   // As of its opening.
   int64_t size() const { return size_; }
   int64_t modified_ns() const { return modified_ns_; }

@@ -56,7 +56,7 @@ bool Pack(const std::string& input) {
   const server::Sources sources = {{0, {shard, {}, base.data()}}};
   if (!read_request.ok() || !CheckWithin(*read_request, sources).ok()) return false;
   std::vector<float> scales(read_request->scale_count, 1);
-  server::Packer packer(*read_request, sources, {scales, scales});
+  server::Packer packer(*read_request, [&] { return server::Sources(sources); }, {scales, scales});
   for (const server::ReadRequest::Parcel& parcel : read_request->parcels) {
     packer.Measure(parcel, scales.data());
     Expect(packer.Encode(parcel, 0, /*may_be_delta=*/true).ok(), "a checked order can be packed");

@@ -4,22 +4,51 @@ namespace ferry::server {
 
 void PinnedShards::Add(int rank, std::shared_ptr<HeldShard> shard,
                        std::shared_ptr<HeldShard> base) {
-  if (base != nullptr && (shard->layout == nullptr || base->layout->id != shard->layout->id))
+  if (base != nullptr && (shard->layout == nullptr || base->layout->id != shard->layout->id)) {
     base = nullptr;
-  watches_.emplace_back(shard->evicted.get_token(), on_evicted_);
-  if (base != nullptr) watches_.emplace_back(base->evicted.get_token(), on_evicted_);
-  entries_.push_back({rank, std::move(shard), std::move(base)});
+  }
+  std::unique_lock lock(mutex_);
+  Entry& entry = entries_.emplace_back(rank, shard, base, shard->reader_count);
+  lock.unlock();
+  watches_.emplace_back(shard->evicted.get_token(), [this, &entry] { OnEvicted(entry); });
+  if (base == nullptr) return;
+  watches_.emplace_back(base->evicted.get_token(), [this, &entry] {
+    const std::lock_guard guard(mutex_);
+    entry.base = nullptr;
+  });
 }
 
-absl::StatusOr<Sources> PinnedShards::AwaitSources(const std::stop_token& stop) const {
+void PinnedShards::OnEvicted(Entry& entry) {
+  std::unique_lock lock(mutex_);
+  if (std::shared_ptr<HeldShard> spilled = entry.shard->spilled) {
+    entry.shard = std::move(spilled);
+    return;
+  }
+  lock.unlock();
+  on_lost_();
+}
+
+std::list<PinnedShards::Entry> PinnedShards::Entries() const {
+  const std::lock_guard lock(mutex_);
+  return entries_;
+}
+
+absl::Status PinnedShards::AwaitReady(const std::stop_token& stop) const {
+  for (const Entry& entry : Entries()) {
+    FERRY_RETURN_IF_ERROR(entry.shard->ready.Await(stop));
+    if (entry.base != nullptr) FERRY_RETURN_IF_ERROR(entry.base->ready.Await(stop));
+  }
+  return absl::OkStatus();
+}
+
+Sources PinnedShards::Current() const {
   Sources sources;
-  for (const auto& [rank, shard, base] : entries_) {
-    FERRY_RETURN_IF_ERROR(shard->ready.Await(stop));
-    const bool has_base = base != nullptr && base->ready.Await(stop).ok();
-    // Tiles are checked against this size, and the base may have no more than its layout needs.
+  for (const auto& [rank, shard, base, reader_count] : Entries()) {
+    // Tiles are checked against the shard's size, and the base may have no more than its layout
+    // needs.
+    const bool has_base = base != nullptr && base->storage->size == shard->storage->size;
     sources[rank] = {
-        shard->bytes(), shard->checksums,
-        has_base && base->storage->size == shard->storage->size ? base->storage->data : nullptr};
+        shard->bytes(), shard->checksums, has_base ? base->storage->data : nullptr, {shard, base}};
   }
   return sources;
 }

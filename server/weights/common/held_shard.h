@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <mutex>
 #include <stop_token>
 #include <vector>
 
@@ -17,36 +18,49 @@ struct HeldShard {
   absl::Span<const std::byte> bytes() const {
     return {storage->data, static_cast<size_t>(storage->size)};
   }
+  bool has_readers() const { return reader_count.use_count() > 1; }
 
   std::shared_ptr<const ShardLayout> layout;  // Null for a cached copy that stands in for a shard.
   std::shared_ptr<Storage> storage;
   std::vector<uint64_t> checksums;
   Future<absl::Status> ready;  // The bytes and the checksums are in place.
-  // Requested when it has been retired and a publish needs its room, so that readers let go.
+  // Requested when it has been dropped, or retired and a publish needs its room. All must let go.
   std::stop_source evicted;
+  // The same bytes in a file, for fetches to go on with. Set, if at all, before `evicted`.
+  std::shared_ptr<HeldShard> spilled;
+  bool is_dropped = false;                                        // Set before it is retired.
+  std::shared_ptr<void> reader_count = std::make_shared<char>();  // Each fetch shares it.
 };
 
-// The shards that one fetch reads on this node.
+// The shards that one fetch reads on this node. Once they have been added, any thread may use it.
 class PinnedShards {
  public:
-  // `on_evicted` may run on any thread, and must not destroy this.
-  explicit PinnedShards(std::function<void()> on_evicted) : on_evicted_(std::move(on_evicted)) {}
+  // `on_lost` says that a shard was evicted and not spilled. It may run on any thread, and must not
+  // destroy this.
+  explicit PinnedShards(std::function<void()> on_lost) : on_lost_(std::move(on_lost)) {}
 
-  // `base` may be null.
+  // `base` may be null. It is kept only until it is evicted.
   void Add(int rank, std::shared_ptr<HeldShard> shard, std::shared_ptr<HeldShard> base);
 
-  // Blocks until they can be read. The result is valid for as long as this is.
-  absl::StatusOr<Sources> AwaitSources(const std::stop_token& stop) const;
+  absl::Status AwaitReady(const std::stop_token& stop) const;
+
+  // Requires AwaitReady(). Hold the result only briefly: a publish may be waiting for its memory.
+  Sources Current() const;
 
  private:
   struct Entry {
     int rank;
     std::shared_ptr<HeldShard> shard;
     std::shared_ptr<HeldShard> base;
+    std::shared_ptr<void> reader_count;
   };
 
-  const std::function<void()> on_evicted_;
-  std::vector<Entry> entries_;
+  std::list<Entry> Entries() const;
+  void OnEvicted(Entry& entry);
+
+  const std::function<void()> on_lost_;
+  mutable std::mutex mutex_;
+  std::list<Entry> entries_;
   std::list<std::stop_callback<std::function<void()>>> watches_;
 };
 

@@ -1,7 +1,9 @@
 // Bytes that tiles are read from.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -21,10 +23,13 @@ struct Source {
   absl::Span<const uint64_t> checksums;
   // The same rank's shard of the version that deltas are taken from, if it has the same layout.
   const std::byte* base = nullptr;
+  std::array<std::shared_ptr<const void>, 2> owners;  // Of the two.
 };
 
 // By Tile::source.
 using Sources = std::map<int, Source>;
+// Gives them as they are now. Their bytes never change, but may move from one parcel to the next.
+using CurrentSources = std::function<Sources()>;
 
 // Fills in the checksums [first, end) of `bytes`.
 void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end,

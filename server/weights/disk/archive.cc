@@ -89,8 +89,10 @@ void Archive::Save(v1::StoredVersion stored, VersionFolder::Shards shards) {
 void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shards,
                     const std::stop_source& stop) {
   absl::StatusOr<VersionFolder> folder = [&] {
-    PinnedShards pins([stop] { stop.request_stop(); });
-    for (const auto& [rank, shard] : shards) pins.Add(rank, shard, nullptr);
+    std::list<std::stop_callback<std::function<void()>>> watches;
+    for (const auto& [rank, shard] : shards) {
+      watches.emplace_back(shard->evicted.get_token(), [stop] { stop.request_stop(); });
+    }
     return VersionFolder::Write(state_dir_, stored, std::exchange(shards, {}), stop.get_token());
   }();
   if (const absl::Status read =

@@ -93,11 +93,10 @@ absl::Status WriteScales(const ResolvedSpec& resolved, const std::vector<SourceP
 
 }  // namespace
 
-absl::StatusOr<int64_t> Assemble(const ResolvedSpec& resolved,
-                                 const std::vector<SourcePlan>& source_plans,
-                                 const NodeSources& node_sources, std::byte* copy,
-                                 const std::byte* base, BlockingPool& threads,
-                                 const std::stop_token& stop) {
+absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan>& source_plans,
+                      const NodeSources& node_sources, std::byte* copy, const std::byte* base,
+                      std::atomic<int64_t>& received_bytes, BlockingPool& threads,
+                      const std::stop_token& stop) {
   for (size_t i = 0; const ResolvedSpec::Buffer& buffer : resolved.buffers) {
     const Shape& shape = resolved.layout.ranks[0].buffers[i++].shape;
     if (!buffer.has_padding) continue;
@@ -105,21 +104,15 @@ absl::StatusOr<int64_t> Assemble(const ResolvedSpec& resolved,
   }
   FERRY_RETURN_IF_ERROR(WriteScales(resolved, source_plans, node_sources, copy, threads, stop));
 
-  std::atomic<int64_t> received = 0;
   const auto deliver = [&](const SourcePlan& source_plan,
                            const std::stop_token& ended) -> absl::Status {
     const std::vector<float> scales = ScalesIn(copy, source_plan);
     const std::vector<float> base_scales = ScalesIn(base, source_plan);
     const Delivery delivery = {
-        copy, base, StoreHintFor(resolved.size_bytes), {scales, base_scales}};
-    FERRY_ASSIGN_OR_RETURN(
-        const int64_t bytes,
-        node_sources.at(source_plan.node)->Deliver(source_plan, delivery, ended));
-    received += bytes;
-    return absl::OkStatus();
+        copy, base, StoreHintFor(resolved.size_bytes), {scales, base_scales}, received_bytes};
+    return node_sources.at(source_plan.node)->Deliver(source_plan, delivery, ended);
   };
-  FERRY_RETURN_IF_ERROR(ForEachPlan(source_plans, threads, stop, deliver));
-  return received.load();
+  return ForEachPlan(source_plans, threads, stop, deliver);
 }
 
 }  // namespace ferry::server

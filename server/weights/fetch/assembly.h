@@ -9,15 +9,13 @@ namespace ferry::server {
 using NodeSources = std::map<int, std::unique_ptr<NodeSource>>;  // By SourcePlan::node.
 
 // Writes every byte of a resolved spec's buffers in `copy`, from several sources at once. `base` is
-// an earlier version's copy of the same resolved spec, or null. Blocks, and returns the bytes that
-// came over the network.
+// an earlier version's copy of the same resolved spec, or null. Blocks.
 //
 // A block's scale depends on all its elements, wherever they are. So the sources first measure
 // their parts of each block, and then convert them under the scales that result.
-absl::StatusOr<int64_t> Assemble(const ResolvedSpec& resolved,
-                                 const std::vector<SourcePlan>& source_plans,
-                                 const NodeSources& node_sources, std::byte* copy,
-                                 const std::byte* base, BlockingPool& threads,
-                                 const std::stop_token& stop);
+absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan>& source_plans,
+                      const NodeSources& node_sources, std::byte* copy, const std::byte* base,
+                      std::atomic<int64_t>& received_bytes, BlockingPool& threads,
+                      const std::stop_token& stop);
 
 }  // namespace ferry::server

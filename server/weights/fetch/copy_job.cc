@@ -49,11 +49,9 @@ class CopyJob::TrackedSource : public NodeSource {
     FERRY_RETURN_IF_ERROR(Track(magnitudes.status(), stop));
     return magnitudes;
   }
-  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
-                                  const std::stop_token& stop) override {
-    auto received = inner_->Deliver(source_plan, delivery, stop);
-    FERRY_RETURN_IF_ERROR(Track(received.status(), stop));
-    return received;
+  absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                       const std::stop_token& stop) override {
+    return Track(inner_->Deliver(source_plan, delivery, stop), stop);
   }
 
  private:
@@ -246,10 +244,9 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
   for (const SourcePlan& source_plan : route->source_plans) {
     if (!node_sources_.contains(source_plan.node)) return NoSourceError();
   }
-  FERRY_ASSIGN_OR_RETURN(
-      received_bytes_,
-      Assemble(*resolved_, route->source_plans, node_sources_, storage->data,
-               base_ ? base_->storage->data : nullptr, context_.services.blocking, interruption()));
+  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, node_sources_, storage->data,
+                                 base_ ? base_->storage->data : nullptr, received_bytes_,
+                                 context_.services.blocking, interruption()));
   siblings.clear();  // Or the cache would take them all to be in use.
   return context_.copies.Add(
       {name_, std::make_shared<v1::Manifest>(manifest), version_, resolved_, std::move(storage)});
@@ -276,8 +273,8 @@ absl::Status CopyJob::Recover(const absl::Status& given) {
   if (stop_.stop_requested()) return StoppedWaitingError();
   const absl::Status error =
       interrupted_.stop_requested() ? Annotate(ShardGoneError(), "this node") : given;
-  // Go again without a delta: the base may be damaged, or have been evicted for a publish.
-  if (had_base && (absl::IsDataLoss(error) || ReasonOf(error) == Reason::kShardGone)) {
+  // Go again without a delta, since the base may be damaged.
+  if (had_base && absl::IsDataLoss(error)) {
     may_use_base_ = false;
     failed_nodes_ = known_failed_nodes_;
     return absl::OkStatus();

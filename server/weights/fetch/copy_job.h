@@ -40,12 +40,13 @@ class CopyJob {
           absl::Duration timeout, std::stop_token stop);
 
   const v1::Found& found() const { return found_; }
+  // In all its goes.
   int64_t received_bytes() const { return received_bytes_; }
 
   // Gives the copy if it is there already. Otherwise it gives null, and has pinned its sources, so
   // that the version cannot be retired before its turn.
   absl::StatusOr<CopyCache::Pointer> Prepare();
-  // Requested if the fetch is stopped, or the trainer needs the pinned shards' room.
+  // Requested if the fetch is stopped, or a shard that it has pinned on this node is lost.
   std::stop_token interruption() const { return interrupted_.get_token(); }
   absl::StatusOr<CopyCache::Pointer> Fill();
 
@@ -92,7 +93,7 @@ class CopyJob {
   std::stop_source interrupted_;
   std::optional<std::stop_callback<std::function<void()>>> pass_on_stop_;
   NodeSources node_sources_;
-  int64_t received_bytes_ = 0;
+  std::atomic<int64_t> received_bytes_ = 0;
 };
 
 }  // namespace ferry::server

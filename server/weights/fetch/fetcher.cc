@@ -106,6 +106,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
 
   void Search(const absl::Status& failure = {}) {
     v1::Found tried = job_ ? job_->found() : v1::Found();
+    if (job_) wasted_bytes_ += job_->received_bytes();
     job_.reset();
     activity_ = nullptr;
     lookup_->Next(
@@ -135,7 +136,8 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       const absl::Status error = job_->Recover(copy.status());
       return error.ok() ? Prepare() : Search(error);
     }
-    Fetched fetched = {job_->found().manifest().info(), *std::move(copy), job_->received_bytes()};
+    Fetched fetched = {job_->found().manifest().info(), *std::move(copy),
+                       wasted_bytes_ + job_->received_bytes()};
     // The copy is in the cache by now, so a drop either finds it there or is known here.
     if (!fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
       v1::Drop drop;
@@ -158,6 +160,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   const std::shared_ptr<Lookup> lookup_;
   std::shared_ptr<void> activity_;
   std::optional<CopyJob> job_;
+  int64_t wasted_bytes_ = 0;  // Received of versions that could not be had.
 };
 
 Fetcher::Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,

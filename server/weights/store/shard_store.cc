@@ -1,5 +1,7 @@
 #include "server/weights/store/shard_store.h"
 
+#include <filesystem>
+
 #include "absl/time/clock.h"
 #include "core/os/secret.h"
 #include "core/rounding.h"
@@ -7,6 +9,7 @@
 #include "server/weights/common/pages.h"
 #include "server/weights/common/replicas.h"
 #include "server/weights/disk/stored_manifest.h"
+#include "server/weights/store/spill.h"
 
 namespace ferry::server {
 namespace {
@@ -23,6 +26,11 @@ constexpr int kMostPending = 4;
 constexpr int kMostPendingWhenLarge = 2;
 // How old one must be before it is given up, in case the trainer is merely quick.
 constexpr std::chrono::seconds kPatienceForCommit(1);
+
+std::string TemporaryFolder() {
+  std::error_code none;
+  return std::filesystem::temp_directory_path(none);
+}
 
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
   constexpr int64_t kPerChunk = kMiB / kCheckedBytes;
@@ -57,7 +65,10 @@ ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copi
                 },
                 [this](uint64_t id, const absl::Status& outcome) {
                   Update([&](Inventory& own) { return own.OnVerified(id, outcome); });
-                }}) {}
+                }}),
+      spill_folder_(TemporaryFolder()),
+      spill_budget_(memory.host_budget().limit(), "the files for slow readers",
+                    "raise ferryd's --memory_limit") {}
 
 Inventory& ShardStore::inventory() {
   if (!inventory_) inventory_.emplace(peers_.cluster().self(), archive_.is_open());
@@ -67,6 +78,7 @@ Inventory& ShardStore::inventory() {
 absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
   FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
+  spill_folder_ = state_dir;
   inventory().NoteSerial(found.last_serial);
   inventory().Load(found.drops);
   for (const v1::StoredVersion& stored : found.versions) {
@@ -159,6 +171,7 @@ absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t b
 
 // Returns whether some may come free.
 bool ShardStore::MakeRoom(const ModelName& name, int rank) {
+  const std::lock_guard making_room(room_mutex_);
   bool may_come = false;
   Deferred after;
   Update([&](Inventory& own) {
@@ -171,8 +184,8 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
     for (const auto& [its_name, retired] : retired_) {
       std::shared_ptr<HeldShard> shard = its_name == name ? retired.lock() : nullptr;
       if (shard == nullptr) continue;
-      after.Add([shard = std::move(shard)]() mutable {
-        std::exchange(shard, nullptr)->evicted.request_stop();
+      after.Add([this, &name, shard = std::move(shard)]() mutable {
+        Evict(name, *std::exchange(shard, nullptr));
       });
       may_come = true;
     }
@@ -186,6 +199,18 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
     return may_commit ? Actions() : own.TrimBacklog(name, rank, 0);
   });
   return may_come;
+}
+
+void ShardStore::Evict(const ModelName& name, HeldShard& shard) {
+  if (shard.has_readers() && !shard.is_dropped && !shard.evicted.stop_requested()) {
+    const auto spilled = Spill(shard, spill_folder_, spill_budget_, stopping_.get_token());
+    shard.spilled = spilled.value_or(nullptr);
+    if (!spilled.ok()) {
+      LogWarning("a slow fetch of %s must start again: %s", name.ToString(),
+                 spilled.status().message());
+    }
+  }
+  shard.evicted.request_stop();
 }
 
 absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication& publication) {
@@ -320,7 +345,10 @@ void ShardStore::Release(const Actions::Release& release, const WaitGroup& erasi
   }
   for (auto& [rank, shard] : archive_.Unload(version_id)) shards.push_back(std::move(shard));
   for (std::shared_ptr<HeldShard>& shard : shards) {
-    if (release.is_dropped) after.Add([evicted = shard->evicted] { evicted.request_stop(); });
+    if (release.is_dropped) {
+      after.Add([evicted = shard->evicted] { evicted.request_stop(); });
+      shard->is_dropped = true;
+    }
     Retire(release.part.name, std::move(shard), after);
   }
   if (release.files == Actions::Files::kSetAside) archive_.SetAside(version_id);

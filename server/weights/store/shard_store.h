@@ -27,8 +27,8 @@ class ShardStore {
   // Once the daemon has its address, and before it joins its cluster. Blocks.
   absl::Status OpenStateDir(const std::string& state_dir);
 
-  // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and takes
-  // room from readers of a retired version if it must.
+  // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and spills
+  // the retired ones that are being read if it must.
   absl::StatusOr<ShardSlots::Taken> Reserve(Client& client, const std::string& model, int rank,
                                             int64_t bytes, int keep, const std::stop_token& stop);
 
@@ -87,6 +87,7 @@ class ShardStore {
   absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,
                             const std::stop_token& stop);
   bool MakeRoom(const ModelName& name, int rank);
+  void Evict(const ModelName& name, HeldShard& shard);
   void TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
               Done done);
 
@@ -115,6 +116,11 @@ class ShardStore {
   const Strand outbox_;
   Archive archive_;
   std::stop_source stopping_;
+
+  // Held while room is being made, so that a publish that needs it too waits. Take it first.
+  std::mutex room_mutex_;
+  std::string spill_folder_;
+  Budget spill_budget_;
 
   // Held from when a drop is heard of until it has reached the disk, so that a repeat of the
   // coordinator's update is not answered sooner. Take it before `mutex_`.

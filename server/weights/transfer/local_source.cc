@@ -8,21 +8,21 @@ namespace {
 
 class MemorySource : public NodeSource {
  public:
-  MemorySource(const SourceServices& services, Sources sources)
+  MemorySource(const SourceServices& services, CurrentSources sources)
       : services_(services), sources_(std::move(sources)) {}
 
   absl::Status AwaitPinned(const std::stop_token&) override { return absl::OkStatus(); }
 
   absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
                                              const std::stop_token& stop) override {
-    FERRY_RETURN_IF_ERROR(CheckWithin(source_plan.read_request, sources_));
+    FERRY_RETURN_IF_ERROR(CheckWithin(source_plan.read_request, sources_()));
     return MeasureBlocks(source_plan.read_request, sources_, services_.blocking,
                          ThreadsFor(source_plan), stop);
   }
 
-  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
-                                  const std::stop_token& stop) override {
-    FERRY_RETURN_IF_ERROR(CheckWithin(source_plan.read_request, sources_));
+  absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                       const std::stop_token& stop) override {
+    FERRY_RETURN_IF_ERROR(CheckWithin(source_plan.read_request, sources_()));
     std::atomic<size_t> next = 0;
     const auto copy = [&](int, const std::stop_token& ended) -> absl::Status {
       Packer packer(source_plan.read_request, sources_, delivery.scales);
@@ -34,8 +34,7 @@ class MemorySource : public NodeSource {
       }
       return absl::OkStatus();
     };
-    FERRY_RETURN_IF_ERROR(RunTogether(services_.blocking, ThreadsFor(source_plan), stop, copy));
-    return 0;
+    return RunTogether(services_.blocking, ThreadsFor(source_plan), stop, copy);
   }
 
  private:
@@ -48,7 +47,7 @@ class MemorySource : public NodeSource {
   }
 
   const SourceServices& services_;
-  const Sources sources_;
+  const CurrentSources sources_;
 };
 
 class LocalSource : public NodeSource {
@@ -67,8 +66,8 @@ class LocalSource : public NodeSource {
     return ready.Measure(source_plan, stop);
   }
 
-  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
-                                  const std::stop_token& stop) override {
+  absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                       const std::stop_token& stop) override {
     FERRY_ASSIGN_OR_RETURN(MemorySource ready, AwaitReady(stop));
     return ready.Deliver(source_plan, delivery, stop);
   }
@@ -76,8 +75,8 @@ class LocalSource : public NodeSource {
  private:
   absl::StatusOr<MemorySource> AwaitReady(const std::stop_token& stop) const {
     FERRY_RETURN_IF_ERROR(pinned_);
-    FERRY_ASSIGN_OR_RETURN(Sources sources, pins_.AwaitSources(stop));
-    return MemorySource(services_, std::move(sources));
+    FERRY_RETURN_IF_ERROR(pins_.AwaitReady(stop));
+    return MemorySource(services_, [this] { return pins_.Current(); });
   }
 
   const SourceServices& services_;
@@ -94,7 +93,8 @@ std::unique_ptr<NodeSource> NewLocalSource(const SourceServices& services,
 }
 
 std::unique_ptr<NodeSource> NewSiblingSource(const SourceServices& services, Sources sources) {
-  return std::make_unique<MemorySource>(services, std::move(sources));
+  return std::make_unique<MemorySource>(services,
+                                        [sources = std::move(sources)] { return sources; });
 }
 
 }  // namespace ferry::server

@@ -1,6 +1,7 @@
 // Where one fetch gets its tiles from: memory on this node, or another daemon.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <stop_token>
 #include <vector>
@@ -18,6 +19,7 @@ struct Delivery {
   const std::byte* base = nullptr;  // An earlier version's, to apply deltas to.
   StoreHint hint = StoreHint::kCached;
   Scales scales;
+  std::atomic<int64_t>& received_bytes;  // Raised by what comes over the network, also if it fails.
 };
 
 // For one thread at a time. Its methods block, and have stopped writing when they return.
@@ -32,9 +34,8 @@ class NodeSource {
   virtual absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
                                                      const std::stop_token& stop) = 0;
 
-  // Returns the bytes that came over the network.
-  virtual absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
-                                          const std::stop_token& stop) = 0;
+  virtual absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                               const std::stop_token& stop) = 0;
 };
 
 struct SourceServices {
@@ -46,7 +47,7 @@ struct SourceServices {
 };
 
 // These two pin the holder's shards from now until they are destroyed. If that fails, their methods
-// say so. `on_evicted` means that the trainer needs the shards' room back.
+// say so. `on_evicted` means that the shards were dropped, or gave way and could not be spilled.
 std::unique_ptr<NodeSource> NewLocalSource(const SourceServices& services,
                                            const v1::SessionRequest::Pin& pin,
                                            std::function<void()> on_evicted);

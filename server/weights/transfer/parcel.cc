@@ -56,9 +56,9 @@ uint64_t Scales::SeedWith(absl::string_view serialized_request) const {
   return ChecksumOfValues(own, ChecksumOfText(serialized_request));
 }
 
-Packer::Packer(const ReadRequest& read_request, const Sources& sources, Scales scales)
+Packer::Packer(const ReadRequest& read_request, CurrentSources sources, Scales scales)
     : read_request_(read_request),
-      sources_(sources),
+      sources_(std::move(sources)),
       scales_(scales),
       message_(NewBuffer(read_request)),
       base_(NewBuffer(read_request)),
@@ -73,17 +73,19 @@ std::byte* Packer::Dense(const Tile& tile, const std::byte* source) {
 }
 
 void Packer::Measure(const ReadRequest::Parcel& parcel, float* magnitudes) {
+  const Sources sources = sources_();
   for (const Tile& tile : read_request_.TilesOf(parcel)) {
     if (tile.block == 0) continue;
     RunFp8Step(ScaledFp8Step::Kind::kMeasure, tile,
-               Dense(tile, sources_.at(tile.source).bytes.data()), nullptr, magnitudes);
+               Dense(tile, sources.at(tile.source).bytes.data()), nullptr, magnitudes);
   }
 }
 
-void Packer::Gather(const ReadRequest::Parcel& parcel, bool of_base, std::byte* out) {
+void Packer::Gather(const ReadRequest::Parcel& parcel, const Sources& sources, bool of_base,
+                    std::byte* out) {
   ZeroGaps(read_request_.TilesOf(parcel), parcel.size, out);
   for (const Tile& tile : read_request_.TilesOf(parcel)) {
-    const Source& source = sources_.at(tile.source);
+    const Source& source = sources.at(tile.source);
     const std::byte* const from = of_base ? source.base : source.bytes.data();
     std::byte* const to = out + tile.position;
     if (tile.block > 0) {
@@ -99,22 +101,27 @@ void Packer::Gather(const ReadRequest::Parcel& parcel, bool of_base, std::byte* 
 }
 
 absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const ReadRequest::Parcel& parcel) {
+  return Pack(parcel, sources_());
+}
+
+absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const ReadRequest::Parcel& parcel,
+                                                         const Sources& sources) {
   std::byte* const bytes = message_.get() + kHeaderBytes;
-  Gather(parcel, /*of_base=*/false, bytes);
+  Gather(parcel, sources, /*of_base=*/false, bytes);
   // Afterwards, so that no change can slip in between.
-  FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources_));
+  FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources));
   return absl::Span<const std::byte>(bytes, parcel.size);
 }
 
 // A few elements say whether it is worth reading all of the base. Where they are converted, they
 // say nothing: masters that have all changed can round to what they were.
-bool Packer::MayBeSparse(const ReadRequest::Parcel& parcel) const {
+bool Packer::MayBeSparse(const ReadRequest::Parcel& parcel, const Sources& sources) const {
   constexpr int64_t kSamples = 23;
   const int64_t step = parcel.size / kSamples + 1;
   int64_t at = 0;
   bool found_same = false;
   for (const Tile& tile : read_request_.TilesOf(parcel)) {
-    const Source& source = sources_.at(tile.source);
+    const Source& source = sources.at(tile.source);
     if (source.base == nullptr) return false;
     found_same |= tile.sent != tile.stored;
     for (; at < tile.position + tile.sent_bytes() && !found_same; at += step) {
@@ -130,10 +137,11 @@ bool Packer::MayBeSparse(const ReadRequest::Parcel& parcel) const {
 
 absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const ReadRequest::Parcel& parcel,
                                                            uint64_t seed, bool may_be_delta) {
-  FERRY_ASSIGN_OR_RETURN(const absl::Span<const std::byte> bytes, Pack(parcel));
+  const Sources sources = sources_();
+  FERRY_ASSIGN_OR_RETURN(const absl::Span<const std::byte> bytes, Pack(parcel, sources));
   const uint64_t checksum = ChecksumOfValues(bytes) ^ seed;
-  if (may_be_delta && MayBeSparse(parcel)) {
-    Gather(parcel, /*of_base=*/true, base_.get());
+  if (may_be_delta && MayBeSparse(parcel, sources)) {
+    Gather(parcel, sources, /*of_base=*/true, base_.get());
     const absl::Span<std::byte> room(scratch_.get() + kHeaderBytes, parcel.size * 3 / 4);
     if (const auto size = EncodeDelta(base_.get(), bytes.data(), parcel.size, room)) {
       return Seal(scratch_.get(), {checksum, static_cast<uint32_t>(*size), 1});
@@ -143,8 +151,9 @@ absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const ReadRequest::Pa
 }
 
 absl::StatusOr<std::vector<float>> MeasureBlocks(const ReadRequest& read_request,
-                                                 const Sources& sources, BlockingPool& threads,
-                                                 int thread_count, const std::stop_token& stop) {
+                                                 const CurrentSources& sources,
+                                                 BlockingPool& threads, int thread_count,
+                                                 const std::stop_token& stop) {
   std::vector<float> magnitudes(read_request.scale_count);
   FERRY_RETURN_IF_ERROR(RunTogether(threads, thread_count, stop, [&](int lane, const auto& ended) {
     Packer packer(read_request, sources, {});

@@ -22,8 +22,9 @@ struct Scales {
 
 class Packer {
  public:
-  // All must outlive this. Requires a read request that passed CheckWithin().
-  Packer(const ReadRequest& read_request, const Sources& sources, Scales scales);
+  // The read request and the scales must outlive this. Requires a read request that passed
+  // CheckWithin().
+  Packer(const ReadRequest& read_request, CurrentSources sources, Scales scales);
 
   // Raises those of `magnitudes` that are the parcel's.
   void Measure(const ReadRequest::Parcel& parcel, float* magnitudes);
@@ -37,19 +38,23 @@ class Packer {
 
  private:
   std::byte* Dense(const Tile& tile, const std::byte* source);
-  void Gather(const ReadRequest::Parcel& parcel, bool of_base, std::byte* out);
-  bool MayBeSparse(const ReadRequest::Parcel& parcel) const;
+  absl::StatusOr<absl::Span<const std::byte>> Pack(const ReadRequest::Parcel& parcel,
+                                                   const Sources& sources);
+  void Gather(const ReadRequest::Parcel& parcel, const Sources& sources, bool of_base,
+              std::byte* out);
+  bool MayBeSparse(const ReadRequest::Parcel& parcel, const Sources& sources) const;
 
   const ReadRequest& read_request_;
-  const Sources& sources_;
+  const CurrentSources sources_;
   const Scales scales_;
   const std::unique_ptr<std::byte[]> message_, base_, scratch_;
 };
 
 // The largest finite magnitude in each of the read request's blocks, found by a few threads.
 absl::StatusOr<std::vector<float>> MeasureBlocks(const ReadRequest& read_request,
-                                                 const Sources& sources, BlockingPool& threads,
-                                                 int thread_count, const std::stop_token& stop);
+                                                 const CurrentSources& sources,
+                                                 BlockingPool& threads, int thread_count,
+                                                 const std::stop_token& stop);
 
 class Unpacker {
  public:

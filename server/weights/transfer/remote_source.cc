@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <atomic>
 
 #include "core/os/secret.h"
 #include "core/wire.h"
@@ -72,13 +71,10 @@ class RemoteSource : public NodeSource {
     return magnitudes;
   }
 
-  absl::StatusOr<int64_t> Deliver(const SourcePlan& source_plan, const Delivery& delivery,
-                                  const std::stop_token& stop) override {
-    std::atomic<int64_t> received = 0;
-    FERRY_RETURN_IF_ERROR(WhileAlive(stop, [&](const std::stop_token& ended) {
-      return Pull(source_plan, delivery, received, ended);
-    }));
-    return received.load();
+  absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
+                       const std::stop_token& stop) override {
+    return WhileAlive(
+        stop, [&](const std::stop_token& ended) { return Pull(source_plan, delivery, ended); });
   }
 
  private:
@@ -135,7 +131,7 @@ class RemoteSource : public NodeSource {
   }
 
   absl::Status Pull(const SourcePlan& source_plan, const Delivery& delivery,
-                    std::atomic<int64_t>& received, const std::stop_token& stop) {
+                    const std::stop_token& stop) {
     const std::vector<ReadRequest::Parcel>& parcels = source_plan.read_request.parcels;
     const int lane_count = static_cast<int>(std::min<int64_t>(kMaxLanes, std::ssize(parcels)));
     v1::SessionRequest request;
@@ -162,7 +158,7 @@ class RemoteSource : public NodeSource {
         if (!arrived.ok()) Pause(kPatienceForReason, ended).IgnoreError();
         FERRY_RETURN_IF_ERROR(arrived);
         FERRY_ASSIGN_OR_RETURN(const int64_t size, unpacker.Decode(parcels[i], seed));
-        received += size;
+        delivery.received_bytes += size;
       }
       return absl::OkStatus();
     };

@@ -110,8 +110,9 @@ absl::StatusOr<ShardServer::Work> ShardServer::Prepare(const Session& session,
   };
   FERRY_ASSIGN_OR_RETURN(work.read_request,
                          read_requests_.Get(ChecksumOfText(read_request), parse));
-  FERRY_ASSIGN_OR_RETURN(work.sources, session.pins.AwaitSources(session.closed.get_token()));
-  FERRY_RETURN_IF_ERROR(CheckWithin(*work.read_request, work.sources));
+  FERRY_RETURN_IF_ERROR(session.pins.AwaitReady(session.closed.get_token()));
+  work.sources = [&session] { return session.pins.Current(); };
+  FERRY_RETURN_IF_ERROR(CheckWithin(*work.read_request, work.sources()));
   return work;
 }
 

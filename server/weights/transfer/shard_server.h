@@ -58,7 +58,7 @@ class ShardServer {
   };
   struct Work {
     std::shared_ptr<const ReadRequest> read_request;
-    Sources sources;
+    CurrentSources sources;
   };
 
   absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tensorferry as ferry
-from harness import DAEMON, MIB, PATIENCE, connect, eventually, frozen, started
+from daemons import Fleet
+from harness import DAEMON, MIB, PATIENCE, connect, eventually, frozen, in_threads, started
 from weight_harness import assert_has, filled, held, publish, shards_of, used_bytes
 
 TRAINER = """
@@ -255,7 +256,7 @@ def test_a_restarted_trainer_gets_the_room_of_its_dead_pending_shard(stack):
         assert new[1].publish(3, "wait") == "None"
 
 
-def test_a_frozen_readers_pins_give_way_to_the_trainer():
+def test_a_frozen_reader_gives_way_to_the_trainer_and_still_finishes():
     count = 8 * MIB
     with ferry.LocalCluster(
         2, ["--memory_limit=193M", "--parcel_size=1K", "--peer_timeout=60s"]
@@ -269,7 +270,29 @@ def test_a_frozen_readers_pins_give_way_to_the_trainer():
             for version in range(2, 6):
                 publish([trainer], "m", filled(version, count), version)
         slow.wait(PATIENCE)
-        assert assert_has(reader, "m", 5, count).bytes_received == 0
+        assert held(trainer, "sent_bytes") < 1.02 * 8 * count, "one version, once"
+        assert assert_has(reader, "m", 1, count, version=1).bytes_received == 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_remote_clients_into_is_whole_though_its_daemon_dies_at_the_first_write(ranks):
+    count, names = 16 * MIB, [f"w{i}" for i in range(8)]
+    with Fleet(ranks) as fleet:
+        state = {name: torch.ones(count, dtype=torch.uint8) for name in names}
+        fleet[0].connect().publish("m", state, 1).wait(PATIENCE)
+        intos = [{name: torch.zeros_like(state[name]) for name in names} for _ in range(ranks)]
+
+        def fetch(rank):
+            if rank == ranks:
+                eventually(lambda: any(tensor[0] for tensor in intos[-1].values()))
+                return fleet[-1].kill()
+            client = ferry.connect(fleet[rank].tcp_address, fleet.token)
+            group = client.group("g", rank, ranks) if ranks > 1 else None
+            return client.fetch("m", into=intos[rank], group=group).bytes_received
+
+        received = in_threads(fetch, range(ranks + 1))
+        assert all(tensor.all() for into in intos for tensor in into.values())
+        assert received[0] == 8 * count
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

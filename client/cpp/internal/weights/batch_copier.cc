@@ -8,6 +8,7 @@
 #include "client/cpp/internal/weights/state_dict.h"
 #include "core/cast_check.h"
 #include "core/os/pages.h"
+#include "core/rounding.h"
 #include "kernels/cast/cast.h"
 #include "kernels/cast/cuda_cast.h"
 #include "kernels/copy/copy.h"
@@ -54,7 +55,9 @@ absl::StatusOr<const Array*> BatchCopier::Reach(const Operand& operand) {
     tensor = std::get<Tensor>(operand);
     if (writing && tensor->read_only()) return ReadOnlyError();
     FERRY_RETURN_IF_ERROR(tensor->Admit(*stager_.connection()));
-    if (!client_.is_local() || tensor->device() != "cpu") return nullptr;
+    // A GPU tensor that the program has mapped outlives the daemon, as its own arrays do.
+    const bool is_viewed = writing && tensor->mapped_gpu() != nullptr;
+    if (!client_.is_local() || (tensor->device() != "cpu" && !is_viewed)) return nullptr;
   } else {
     FERRY_ASSIGN_OR_RETURN(tensor, stager_.FindTensor(*array, writing));
     if (array->gpu) FERRY_RETURN_IF_ERROR(stager_.connection()->gpus().Find(*array->gpu).status());
@@ -65,7 +68,8 @@ absl::StatusOr<const Array*> BatchCopier::Reach(const Operand& operand) {
   return &made_arrays_.emplace_back(Array{.data = mapping.data(),
                                           .dtype = tensor->dtype(),
                                           .shape = tensor->shape(),
-                                          .owner = std::make_shared<Mapping>(mapping)});
+                                          .owner = std::make_shared<Mapping>(mapping),
+                                          .gpu = mapping.gpu()});
 }
 
 absl::Status BatchCopier::Add(const Operand& operand, int64_t offset, DType dtype) {
@@ -112,7 +116,9 @@ std::vector<BatchCopier::Batch> BatchCopier::Batches(bool is_mapped) {
 
 absl::Status BatchCopier::Open(const Tensor& bytes) {
   bytes_ = bytes;
-  batches_ = Batches(client_.is_local() && bytes.device() == "cpu");
+  batches_ =
+      Batches(direction_ == Direction::kOut || (client_.is_local() && bytes.device() == "cpu"));
+  if (direction_ == Direction::kOut) return OpenSource();
   std::map<std::optional<int>, int64_t> sizes;
   for (const Batch batch : batches_) {
     if (batch[0].array == nullptr) continue;
@@ -125,17 +131,75 @@ absl::Status BatchCopier::Open(const Tensor& bytes) {
   return absl::OkStatus();
 }
 
-absl::Status BatchCopier::Run() {
-  for (const Batch batch : batches_) {
-    const Item& item = batch[0];
-    if (item.array != nullptr) {
-      FERRY_RETURN_IF_ERROR(CopyBatch(batch, windows_.at(item.array->gpu)));
-      continue;
+absl::Status BatchCopier::OpenSource() {
+  std::map<int, int64_t> scratch_sizes;
+  bool has_array = false;
+  for (const Item& item : items_) {
+    has_array |= item.array != nullptr;
+    if (item.array == nullptr || !item.array->gpu) continue;
+    int64_t& size = scratch_sizes[*item.array->gpu];
+    if (!IsDense(*item.array)) size = std::max(size, item.size);
+  }
+  Gpus& gpus = stager_.connection()->gpus();
+  for (const auto& [ordinal, size] : scratch_sizes) {
+    FERRY_ASSIGN_OR_RETURN(cuda::Gpu* const gpu, gpus.Find(ordinal));
+    FERRY_ASSIGN_OR_RETURN(targets_[ordinal].stream, gpus.CallersStream(*gpu));
+    if (size == 0) continue;
+    FERRY_ASSIGN_OR_RETURN(const int64_t granularity, gpu->Granularity());
+    auto scratch = gpu->Allocate(RoundUp(size, granularity));
+    if (absl::IsResourceExhausted(scratch.status()) && gpus.can_free_cache() && gpus.FreeCache()) {
+      scratch = gpu->Allocate(RoundUp(size, granularity));
     }
-    FERRY_ASSIGN_OR_RETURN(const Tensor slot, bytes_->View(item.offset / SizeOf(item.dtype),
-                                                           ShapeOf(*item.operand), item.dtype));
-    FERRY_RETURN_IF_ERROR(direction_ == Direction::kIn ? client_.Copy(*item.operand, slot)
-                                                       : client_.Copy(slot, *item.operand));
+    FERRY_ASSIGN_OR_RETURN(targets_[ordinal].scratch, std::move(scratch));
+  }
+  if (!has_array) return absl::OkStatus();
+  if (client_.is_local()) {
+    FERRY_ASSIGN_OR_RETURN(source_, OpenWindow(std::nullopt, bytes_->nbytes()));
+    return absl::OkStatus();
+  }
+  FERRY_ASSIGN_OR_RETURN(const Array own, Array::Allocate(DType::kUInt8, bytes_->shape()));
+  source_ = {static_cast<std::byte*>(own.data), own.owner};
+  FERRY_RETURN_IF_ERROR(bytes_->Read(own.data, own.nbytes()));
+  received_bytes_ = own.nbytes();
+  return absl::OkStatus();
+}
+
+absl::Status BatchCopier::Run() {
+  // These first, since they fail if the daemon dies. The tensors that they write die with it.
+  for (const Item& item : items_) {
+    if (item.array == nullptr) FERRY_RETURN_IF_ERROR(CopyByDaemon(item));
+  }
+  absl::Status status;
+  for (const Batch batch : batches_) {
+    const Array* const array = batch[0].array;
+    if (array == nullptr || !status.ok()) continue;
+    if (direction_ == Direction::kIn) {
+      status = CopyIn(batch, windows_.at(array->gpu));
+    } else if (array->gpu) {
+      status = CopyOutToGpu(batch);
+    } else {
+      CopyOnHost(batch, source_.data, 0);
+    }
+  }
+  // The source and the scratch go with this object.
+  for (const auto& [gpu, target] : targets_) status.Update(target.stream->Synchronize());
+  return status;
+}
+
+absl::Status BatchCopier::CopyByDaemon(const Item& item) {
+  FERRY_ASSIGN_OR_RETURN(const Tensor slot, bytes_->View(item.offset / SizeOf(item.dtype),
+                                                         ShapeOf(*item.operand), item.dtype));
+  return direction_ == Direction::kIn ? client_.Copy(*item.operand, slot)
+                                      : client_.Copy(slot, *item.operand);
+}
+
+absl::Status BatchCopier::CopyOutToGpu(Batch batch) {
+  const auto& [stream, scratch] = targets_.at(*batch[0].array->gpu);
+  for (const Item& item : batch) {
+    const bool is_dense = IsDense(*item.array);
+    std::byte* const to = is_dense ? static_cast<std::byte*>(item.array->data) : scratch->data();
+    FERRY_RETURN_IF_ERROR(stream->Copy(to, source_.data + item.offset, item.size));
+    if (!is_dense) FERRY_RETURN_IF_ERROR(cuda::Unpack(*stream, to, *item.array));
   }
   return absl::OkStatus();
 }
@@ -158,38 +222,30 @@ absl::StatusOr<BatchCopier::Window> BatchCopier::OpenWindow(std::optional<int> g
   return window;
 }
 
-absl::Status BatchCopier::CopyBatch(Batch batch, const Window& window) {
-  const Tensor& bytes = *bytes_;
+absl::Status BatchCopier::CopyIn(Batch batch, const Window& window) {
   const int64_t first = window.is_the_bytes ? 0 : batch[0].offset;
   const int64_t size = batch.back().end() - first;
-  const auto exchange = [&]() -> absl::Status {
-    if (window.is_the_bytes) return absl::OkStatus();
-    FERRY_ASSIGN_OR_RETURN(const Tensor range, bytes.View(first, {size}));
-    const bool in = direction_ == Direction::kIn;
-    if (!window.tensor) return in ? range.Write(window.data, size) : range.Read(window.data, size);
-    FERRY_ASSIGN_OR_RETURN(const Tensor own, window.tensor->View(0, {size}));
-    return in ? client_.Copy(own, range) : client_.Copy(range, own);
-  };
-  if (direction_ == Direction::kOut) FERRY_RETURN_IF_ERROR(exchange());
   if (batch[0].array->gpu) {
-    FERRY_RETURN_IF_ERROR(CopyOnGpu(batch, window.data, first));
+    FERRY_RETURN_IF_ERROR(PackOnGpu(batch, window.data, first));
   } else {
     CopyOnHost(batch, window.data, first);
   }
-  return direction_ == Direction::kIn ? exchange() : absl::OkStatus();
+  if (window.is_the_bytes) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(const Tensor range, bytes_->View(first, {size}));
+  if (!window.tensor) return range.Write(window.data, size);
+  FERRY_ASSIGN_OR_RETURN(const Tensor own, window.tensor->View(0, {size}));
+  return client_.Copy(own, range);
 }
 
 // In the caller's stream. The daemon's ops on a mapped tensor come after that.
-absl::Status BatchCopier::CopyOnGpu(Batch batch, std::byte* data, int64_t first) {
+absl::Status BatchCopier::PackOnGpu(Batch batch, std::byte* data, int64_t first) {
   Gpus& gpus = stager_.connection()->gpus();
   FERRY_ASSIGN_OR_RETURN(cuda::Gpu* const gpu, gpus.Find(*batch[0].array->gpu));
   FERRY_ASSIGN_OR_RETURN(const auto stream, gpus.CallersStream(*gpu));
   for (const Item& item : batch) {
     const Array& array = *item.array;
     std::byte* const dense = data + item.offset - first;
-    if (direction_ == Direction::kOut) {
-      FERRY_RETURN_IF_ERROR(cuda::Unpack(*stream, dense, array));
-    } else if (array.dtype == item.dtype) {
+    if (array.dtype == item.dtype) {
       FERRY_RETURN_IF_ERROR(cuda::Pack(*stream, array, dense));
     } else {
       FERRY_RETURN_IF_ERROR(

@@ -1,4 +1,4 @@
-// Internal: copies many tensors into, or out of, one tensor of bytes, in few calls.
+// Internal: copies many tensors into one tensor of bytes, in few calls, or out of one.
 #pragma once
 
 #include <deque>
@@ -13,8 +13,11 @@
 namespace ferry::internal {
 
 // Add() each tensor, which checks it, then Open(), which gets all the memory, and then Run().
-// Arrays on the host go straight through a mapping. Those on a GPU, and all of a remote client's,
-// go in batches through a bounded window.
+// Arrays on the host go straight through a mapping. On the way in, those on a GPU, and all of a
+// remote client's, go in batches through a bounded window.
+//
+// On the way out, Open() maps or receives all the bytes. From its first write to this process's
+// memory until its last, Run() needs nothing of the daemon.
 class BatchCopier {
  public:
   enum class Direction { kIn, kOut };
@@ -28,6 +31,9 @@ class BatchCopier {
 
   absl::Status Open(const Tensor& bytes);
   absl::Status Run();
+
+  // By Open(), from a remote daemon.
+  int64_t received_bytes() const { return received_bytes_; }
 
  private:
   struct Item {
@@ -52,8 +58,11 @@ class BatchCopier {
   absl::StatusOr<const Array*> Reach(const Operand& operand);
   std::vector<Batch> Batches(bool is_mapped);
   absl::StatusOr<Window> OpenWindow(std::optional<int> gpu, int64_t size);
-  absl::Status CopyBatch(Batch batch, const Window& window);
-  absl::Status CopyOnGpu(Batch batch, std::byte* data, int64_t first);
+  absl::Status OpenSource();
+  absl::Status CopyByDaemon(const Item& item);
+  absl::Status CopyIn(Batch batch, const Window& window);
+  absl::Status PackOnGpu(Batch batch, std::byte* data, int64_t first);
+  absl::Status CopyOutToGpu(Batch batch);
   void CopyOnHost(Batch batch, std::byte* data, int64_t first) const;
   void CopyOne(const Item& item, std::byte* dense, StoreHint hint) const;
 
@@ -65,6 +74,15 @@ class BatchCopier {
   std::optional<Tensor> bytes_;
   std::vector<Batch> batches_;
   std::map<std::optional<int>, Window> windows_;  // By GPU.
+
+  // On the way out.
+  struct Target {
+    std::unique_ptr<cuda::Stream> stream;   // The caller's.
+    std::unique_ptr<cuda::Memory> scratch;  // For arrays that are not dense.
+  };
+  std::map<int, Target> targets_;  // By GPU.
+  Window source_;
+  int64_t received_bytes_ = 0;
 };
 
 }  // namespace ferry::internal

@@ -240,7 +240,9 @@ class WeightSync::Fetching {
         return Annotate(added, Quote(weight.name));
       }
     }
-    return copier_->Open(*fetched_.bytes_);
+    FERRY_RETURN_IF_ERROR(copier_->Open(*fetched_.bytes_));
+    fetched_.bytes_received_ += copier_->received_bytes();
+    return absl::OkStatus();
   }
 
   // Of two buffers that `into` ties, and that the version may not.

@@ -2,7 +2,7 @@
 # The commands of ./dev that run vLLM's own wheel on a CPU. It sources this file.
 
 vllm_newest=0.36.0
-vllm_oldest=0.23.0
+vllm_oldest=0.22.0  # Earlier releases refuse any weight transfer backend but their own.
 
 # install_vllm VENV RELEASE: the wheel, and those of its dependencies that need no GPU.
 install_vllm() {

@@ -14,6 +14,22 @@ def mend():
     if version("vllm").startswith("0.36."):
         pack_experts_at_reloads()
         multiply_block_fp8_without_amx()
+    if version("vllm").startswith("0.22."):
+        give_the_worker_its_device()
+
+
+def give_the_worker_its_device():
+    """vLLM leaves it None on a CPU, and its update of weights then fails with any backend."""
+    import torch
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    init_device = CPUWorker.init_device
+
+    def init_and_name_device(self):
+        init_device(self)
+        self.device = torch.device("cpu")
+
+    CPUWorker.init_device = init_and_name_device
 
 
 def pack_experts_at_reloads():

@@ -126,7 +126,7 @@ const absl::Status& Client::Close() const {
   thread_local absl::Status failure;
   failure = absl::OkStatus();
   if (!connection_->CheckProcess().ok()) return failure;
-  connection_->publishes().AwaitPromptOutcomes(connection_->channel().interrupter());
+  connection_->publishes().AwaitPromptOutcomes();
   connection_->Close(/*has_finished=*/true);
   return failure = connection_->publishes().Print();
 }
@@ -139,7 +139,7 @@ void Client::Abort() const {
 
 absl::Status Client::CheckPublishes() const {
   if (!connection_->CheckProcess().ok()) return absl::OkStatus();  // They are the parent's.
-  connection_->publishes().AwaitPromptOutcomes(connection_->channel().interrupter());
+  connection_->publishes().AwaitPromptOutcomes();
   return connection_->publishes().Take();
 }
 

@@ -185,8 +185,7 @@ class Client {
                                const PublishOptions& options) const;
 
   // Returns, once, the error of publishes that have failed with nobody waiting. It first waits
-  // briefly for the outcomes of recent ones, but not for ranks that have yet to publish, except
-  // with the first version of a launch that `is_reused`.
+  // briefly for the outcomes of recent ones, but not for ranks that have yet to publish.
   absl::Status CheckPublishes() const;
 
   // Blocks until this node has a whole and verified copy of a version, in the layout wanted.

@@ -34,6 +34,7 @@ class Client {
   const ClientOptions& options() const { return options_; }
   const std::string& secret() const { return secret_; }
   uint64_t id() const { return id_; }  // Unique in the cluster, and no secret.
+  EventLoop::Clock::time_point connected() const { return connected_; }
   TensorTable& tensors() { return tensors_; }
   EventTable& events() { return events_; }
   Scheduler& tasks() { return *tasks_; }
@@ -71,6 +72,7 @@ class Client {
   const ClientOptions options_;
   const std::string secret_;
   const uint64_t id_;
+  const EventLoop::Clock::time_point connected_ = EventLoop::Clock::now();
   TensorTable tensors_;
   EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;

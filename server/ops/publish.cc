@@ -53,6 +53,8 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   offer.set_guest(request.guest());
   offer.set_publisher_id(client.id());
   offer.set_process_id(request.process_id());
+  *offer.mutable_process_age() = request.process_age();
+  *offer.mutable_publisher_age() = ToDurationProto(EventLoop::Clock::now() - client.connected());
   if (request.has_worker_age()) *offer.mutable_worker_age() = request.worker_age();
   offer.set_metadata(request.metadata());
   *offer.mutable_timeout() = ToProto(timeout);

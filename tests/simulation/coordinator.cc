@@ -81,25 +81,26 @@ void Daemon::Send(const v1::Member& member, const v1::CatalogUpdate& update) {
 void Daemon::Check(const v1::Manifest& manifest) {
   ++check_count_;
   checks_end_at_ = std::max(checks_end_at_, world_.now()) + world_.UpTo(world_.Chance(5) ? 400 : 5);
-  After(checks_end_at_ - world_.now(), [this, manifest] {
+  After(checks_end_at_ - world_.now(), [this, manifest, completed = world_.now()] {
     --check_count_;
     absl::StatusOr<server::ModelVersions::Contents> contents =
         server::ModelVersions::Contents{1, 1};
-    if (const absl::Status status = CallRoll(manifest); !status.ok()) contents = status;
+    if (const absl::Status status = CallRoll(manifest, completed); !status.ok()) contents = status;
     UpdateCatalog(
         [&](Step step) { catalog_->OnChecked(kModel, manifest.info().id(), contents, step); });
   });
 }
 
-absl::Status Daemon::CallRoll(const v1::Manifest& manifest) const {
-  for (int rank = 0; manifest.needs_roll_call() && rank < manifest.shards_size(); ++rank) {
+absl::Status Daemon::CallRoll(const v1::Manifest& manifest, Instant completed) const {
+  for (int rank = 0; manifest.has_roll_call() && rank < manifest.shards_size(); ++rank) {
     const v1::Member& member = manifest.holders(manifest.shards(rank).holder());
     const int node = std::stoi(member.name());
     const Daemon* const holder = cluster_.daemons[node].get();
-    if (holder == nullptr || holder->id() != member.id() || !world_.CanReach(0, node) ||
-        holder->ended_publishers_.contains(holder->publisher_ids_.at(manifest.shards(rank).id()))) {
+    if (holder == nullptr || holder->id() != member.id() || !world_.CanReach(0, node)) {
       return PeerLostError("it did not answer the roll call", {rank});
     }
+    FERRY_RETURN_IF_ERROR(holder->inventory_.AnswerRollCall(
+        manifest.shards(rank).id(), server::Coming::Of(manifest.roll_call(), completed)));
   }
   return absl::OkStatus();
 }

@@ -249,7 +249,6 @@ void Daemon::Publish(v1::ShardOffer offer, Done on_outcome) {
   const uint64_t shard_id = offer.shard_id();
   shards_.insert(shard_id);
   pending_[shard_id] = std::move(on_outcome);
-  publisher_ids_[shard_id] = offer.publisher_id();
   inventory_.Add(kModel, std::move(offer), world_.now());
   inventory_.Ready(shard_id);
   SendNews();
@@ -257,7 +256,6 @@ void Daemon::Publish(v1::ShardOffer offer, Done on_outcome) {
 
 void Daemon::EndPublisher(uint64_t publisher_id, bool has_died) {
   inventory_.OnPublisherEnded(publisher_id, has_died ? "killed" : "");
-  ended_publishers_.insert(publisher_id);
   SendNews();
 }
 

@@ -69,7 +69,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   void UpdateCatalog(absl::FunctionRef<void(server::Catalog::Step)> change);
   void Send(const v1::Member& member, const v1::CatalogUpdate& update);
   void Check(const v1::Manifest& manifest);
-  absl::Status CallRoll(const v1::Manifest& manifest) const;
+  absl::Status CallRoll(const v1::Manifest& manifest, Instant completed) const;
   void TellOracle();
 
   Cluster& cluster_;
@@ -84,9 +84,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   bool is_sending_ = false;
   uint64_t admitted_by_ = 0;
 
-  std::map<uint64_t, Done> pending_;            // By shard.
-  std::map<uint64_t, uint64_t> publisher_ids_;  // By shard.
-  std::set<uint64_t> ended_publishers_;
+  std::map<uint64_t, Done> pending_;           // By shard.
   std::set<uint64_t> shards_;                  // In memory.
   std::set<uint64_t> folders_;                 // Those that it serves or is writing.
   std::deque<server::ManifestPointer> cache_;  // Whole copies.

@@ -73,6 +73,8 @@ void Job::Publish(int rank, int64_t step) {
   v1::ShardOffer offer = ranks_[rank].offer;
   offer.set_shard_id(world.NewId());
   offer.set_version(step);
+  *offer.mutable_process_age() = server::ToDurationProto(world.now() - started_);
+  *offer.mutable_publisher_age() = offer.process_age();
   cluster_.oracle.OnPublished(offer.shard_id(), number_, step);
   daemon->Publish(offer, [self = shared_from_this(), rank, step](const absl::Status& outcome) {
     self->has_committed_ |= outcome.ok();

@@ -31,6 +31,7 @@ class Job : public std::enable_shared_from_this<Job> {
 
   Cluster& cluster_;
   const int number_;
+  const Instant started_ = cluster_.world.now();
   std::vector<Rank> ranks_;
   int64_t step_ = 1;
   bool has_committed_ = false;

@@ -2,8 +2,6 @@
 
 #include <nanobind/ndarray.h>
 
-#include "client/cpp/internal/weights/launcher.h"
-#include "client/cpp/internal/weights/publish_watch.h"
 #include "client/cpp/local_cluster.h"
 #include "client/python/native/bindings.h"
 #include "core/wire.h"
@@ -157,11 +155,6 @@ void BindClient(nb::module_& module) {
         options.launch = {std::move(name), is_reused};
       },
       nb::arg("options"), nb::arg("name"), nb::arg("is_reused"));
-  module.def("name_of_own_attempt", [] {
-    const LaunchId launch = internal::OwnLaunch(1);
-    return launch.is_reused ? "" : launch.name;
-  });
-  module.def("on_program_failed", internal::PublishWatch::OnProgramFailed);
 }
 
 }  // namespace ferry::python

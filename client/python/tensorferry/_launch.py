@@ -1,6 +1,5 @@
 """The launch that torch.distributed gives a publisher. The C++ launcher.h has the others."""
 
-import atexit
 import os
 import sys
 import uuid
@@ -28,12 +27,9 @@ def identify(options: _native.PublishOptions) -> None:
     if (name := getattr(world, "ferry_group_name", None)) is not None:
         _native.set_launch(options, name, is_reused=False)
         return
-    # Only an agent that has started all the ranks has one name for their attempt.
-    has_one_agent = os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size())
-    attempt = _native.name_of_own_attempt() if has_one_agent else ""
     if world not in _nonces:
         try:
-            _nonces[world] = _agree_on_nonce(dist, attempt)
+            _nonces[world] = _agree_on_nonce(dist)
         except RuntimeError as error:
             if options.size == 1:
                 return  # A lone rank needs no agreement.
@@ -42,15 +38,7 @@ def identify(options: _native.PublishOptions) -> None:
                 "keep its host, usually rank 0, running until all ranks have published, or give "
                 "run= a name that is the same on all ranks and new for each launch"
             ) from error
-    is_reused = not attempt and _store_may_outlive_ranks(dist)
-    _native.set_launch(options, _nonces[world], is_reused)
-
-
-@atexit.register
-def _note_uncaught_exception() -> None:
-    """A rank that has crashed must exit at once, so that its launcher restarts the job."""
-    if hasattr(sys, "last_value"):
-        _native.on_program_failed()
+    _native.set_launch(options, _nonces[world], is_reused=_store_may_outlive_ranks(dist))
 
 
 def _store_may_outlive_ranks(dist: Any) -> bool:
@@ -59,9 +47,11 @@ def _store_may_outlive_ranks(dist: Any) -> bool:
     return not is_tcp or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _agree_on_nonce(dist: Any, attempt: str) -> str:
+def _agree_on_nonce(dist: Any) -> str:
     """The first rank to ask chooses it, so none waits for another."""
+    key = "ferry/launch"
+    # Each torchrun agent has its own restart count, so ranks share one only under a single agent.
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
+        key += "/" + os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     store = dist.distributed_c10d._get_default_store()
-    return str(
-        store.compare_set(f"ferry/launch/{attempt}", "", f"torch-{uuid.uuid4().hex}").decode()
-    )
+    return str(store.compare_set(key, "", f"torch-{uuid.uuid4().hex}").decode())

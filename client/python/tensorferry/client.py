@@ -267,8 +267,7 @@ class Client(WeightSync):
         """Fails its tasks, leaves its groups and frees its tensors. Views stay valid.
 
         It then raises the error of a publish that has failed with nobody waiting. For that it waits
-        briefly for the outcome of a recent publish, but not for ranks that have yet to publish,
-        unless those need it to agree on their run (docs/weights.md, "Runs").
+        briefly for the outcome of a recent publish, but not for ranks that have yet to publish.
 
         While an exception is being handled, it waits for nothing, and prints such an error instead.
         The daemon takes that for a death: the client's pending shards join no later attempt's.

@@ -18,7 +18,8 @@ absl::Status StoppedError() { return absl::UnavailableError("the coordinator has
 absl::Status SilentNodeError(const ModelName& name, const std::string& node) {
   return absl::UnavailableError(absl::StrFormat(
       "the drop of %s has not reached node %s, which is silent and may still serve its own copy; "
-      "all others have dropped it, so bring that node back, or make sure that it is down",
+      "all others have dropped it, so bring that node back and drop again, or make sure that it is "
+      "down",
       name.ToString(), Quote(node)));
 }
 
@@ -94,10 +95,8 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   for (const auto& [member_id, session] : sessions_) {
     if (!news.drops().empty()) Tell(member_id, {news});
   }
-  for (auto* const by_model : {&missed_nodes_, &unreached_nodes_}) {
-    for (auto& [name, nodes] : *by_model) nodes.erase(hello.member().name());
-    std::erase_if(*by_model, [](const auto& entry) { return entry.second.empty(); });
-  }
+  for (auto& [name, nodes] : missed_nodes_) nodes.erase(hello.member().name());
+  std::erase_if(missed_nodes_, [](const auto& entry) { return entry.second.empty(); });
 
   Session& session = SessionOf(hello.member(), step);
   session.member = hello.member();
@@ -163,7 +162,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   } else if (request.has_withdraw()) {
     versions.Withdraw(request.withdraw().shard_id());
   } else if (request.has_publisher_ended()) {
-    versions.OnPublisherEnded(request.publisher_ended());
+    versions.OnPublisherEnded(request.publisher_ended(), step.now);
   } else if (request.has_cached()) {
     versions.OnCached(request.cached().version_id(), session.member);
   } else if (const Request::Report& report = request.report(); !drops_.Lists(report.version_id())) {
@@ -190,7 +189,7 @@ absl::Status Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer, 
   const bool was_dropped = offer.has_first_offered_after() &&
                            drops_.Covers(name, offer.version(), offer.first_offered_after());
   ModelOf(name).versions.Offer(
-      {offer, session.member, session.has_state_dir, was_dropped, step.now});
+      {offer, session.member, session.has_state_dir, was_dropped, step.now}, step.now);
   return absl::OkStatus();
 }
 
@@ -247,21 +246,23 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   if (label) drop.set_version(*label);
   size_t bytes = 0;
   Model& model = ModelOf(name);
-  const std::vector<v1::ModelUser> users = users_.Of(name);
-  for (const v1::ModelUser& user : users) dropping->user_ids.insert(user.id());
+  dropping->is_of_whole_model = !label;
+  uint64_t oldest_serial = UINT64_MAX;
   for (const CommittedVersion& version : model.versions.Drop(label, step.now)) {
     drop.add_version_ids(version.info().id());
-    for (const v1::ModelUser& user : users) {
-      if (user.silent_after() >= (label ? version.info().serial() : 1)) {
-        dropping->silent_nodes.insert(user.name());
-      }
-    }
+    oldest_serial = std::min(oldest_serial, version.info().serial());
     v1::VersionInfo& info = *dropping->response->add_versions() = version.Describe();
     if ((bytes += info.ByteSizeLong()) > kPageBytes) info.clear_metadata();
     for (const auto& [member_id, holding] : version.holdings()) {
       dropping->holder_ids.insert(member_id);
     }
     for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
+  }
+  // A version that is not listed may be in a cache all the same.
+  if (!label || drop.version_ids().empty()) oldest_serial = 1;
+  for (const v1::ModelUser& user : users_.Of(name)) {
+    dropping->user_ids.insert(user.id());
+    if (user.silent_after() >= oldest_serial) dropping->silent_nodes.insert(user.name());
   }
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
@@ -273,12 +274,9 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     dropping->response = absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
                                              " is not there; list the versions to see what is");
     if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);
-    if (unreached_nodes_.contains(name)) dropping->silent_nodes = unreached_nodes_.at(name);
   }
   dropping->unanswered_count = static_cast<int>(sessions_.size());
   for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
-  // After the drop, or a keeper could be left with the versions and without their users.
-  if (!label && !drop.version_ids().empty()) users_.Forget(name);
 }
 
 void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step) {
@@ -291,7 +289,6 @@ void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_i
     dropping.response = MissedHoldersError(dropping.name);
   } else if (!dropping.silent_nodes.empty()) {
     dropping.response = SilentNodeError(dropping.name, *dropping.silent_nodes.begin());
-    unreached_nodes_[dropping.name].merge(dropping.silent_nodes);
   }
   step.after.Reply(std::move(dropping.reply), std::move(dropping.response));
 }
@@ -352,6 +349,11 @@ void Catalog::OnDelivered(uint64_t member_id, uint64_t sequence,
     if (member_id == options_.member_id && answer.ok()) {
       dropping->is_on_own_disk = answer->has_recorded_drops();
     }
+    const auto model = models_.find(dropping->name);
+    const bool is_empty = model == models_.end() || (NewestOf(dropping->name) == nullptr &&
+                                                     !model->second.versions.has_pending());
+    if (answer.ok() && dropping->is_of_whole_model && is_empty)
+      users_.Forget(dropping->name, member_id);
     Settle(*dropping, session, !answer.ok() || answer->has_dropped_files(), step);
   }
   std::set<ModelName> have_new_users;

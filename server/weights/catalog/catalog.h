@@ -86,6 +86,7 @@ class Catalog {
     std::set<uint64_t> holder_ids;
     std::set<std::string> missed_nodes;  // Holders that may still have a version.
     bool is_on_own_disk = false;
+    bool is_of_whole_model = false;
     std::set<uint64_t> user_ids;
     std::set<std::string> silent_nodes;  // They may be alive, and serve what they have.
   };
@@ -156,9 +157,6 @@ class Catalog {
   Users users_;
   // The nodes that drops have missed with no record on this daemon's disk, until they are back.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
-  // Likewise the silent nodes that drops have missed, so that a repeated drop fails as the first
-  // did.
-  std::map<ModelName, std::set<std::string>> unreached_nodes_;
 };
 
 }  // namespace ferry::server

@@ -73,9 +73,9 @@ void CatalogService::Send(const v1::Member& member, const v1::CatalogUpdate& upd
 void CatalogService::Check(const ModelName& name, const v1::Manifest& manifest) {
   Checks& checks = checks_.try_emplace(name, Strand(blocking_)).first->second;
   ++checks.count;
-  checks.strand.Run([this, name, manifest] {
+  checks.strand.Run([this, name, manifest, completed = EventLoop::Clock::now()] {
     const absl::StatusOr<ModelVersions::Contents> contents =
-        checker_.Check(manifest, stopping_.get_token());
+        checker_.Check(manifest, completed, stopping_.get_token());
     Update([&](Catalog& catalog, Catalog::Step step) {
       catalog.OnChecked(name, manifest.info().id(), contents, step);
       if (--checks_.at(name).count == 0) checks_.erase(name);

@@ -38,7 +38,7 @@ std::string Fencing::KeyOf(const v1::ShardOffer& offer) const {
     const bool is_resized = attempt.rank_count != offer.rank_count() && !HasEnded(attempt.key);
     return is_resized ? GivenKeyOf(offer) : attempt.key;
   }
-  return offer.attempt_key().empty() ? GivenKeyOf(offer) : offer.attempt_key();
+  return GivenKeyOf(offer);
 }
 
 bool Fencing::MustAgree(const v1::ShardOffer& offer) const {
@@ -50,7 +50,7 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
   std::string key = KeyOf(offer);
   const bool is_current = key == (must_agree ? WithoutNonce(current_.key) : current_.key);
   // A shard that has outlived its publisher, as while the coordinator was down, is of no new run.
-  const bool is_left_over = !is_current && offer.publisher_ended() && has_live_publisher();
+  const bool is_left_over = !is_current && offer.has_ended_ago() && has_live_publisher();
   if (HasEnded(key) || HasEnded(GivenKeyOf(offer)) || is_left_over) {
     return FencedError(offer.rank());
   }
@@ -60,7 +60,7 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
     announced_.clear();
   }
   if (must_agree) {
-    if (!offer.publisher_ended()) Announce(offer.publisher_id(), holder_id);
+    if (!offer.has_ended_ago()) Announce(offer.publisher_id(), holder_id);
     current_.has_successor = true;
     EndAttemptIfRestarted();
     return false;
@@ -71,7 +71,7 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
   RankSlot& slot = current_.ranks[offer.rank()];
   const uint64_t predecessor = slot.publisher_id;
   slot = {offer.publisher_id(), holder_id};
-  if (offer.publisher_ended()) OnPublisherEnded(offer.publisher_id(), offer.publisher_died());
+  if (offer.has_ended_ago()) OnPublisherEnded(offer.publisher_id(), offer.publisher_died());
   return predecessor != 0 && predecessor != offer.publisher_id();
 }
 

@@ -7,8 +7,8 @@
 //   client:ID              a publisher of size 1 with neither
 //
 // The processes of an attempt agree on NONCE through their first version. They offer it under the
-// launch's key, and it commits only if they are all still connected once the last has come. Its id
-// is the nonce, and no other process can join the attempt afterwards.
+// launch's key, and it commits only if they were all there at once (v1::RollCall). Its id is the
+// nonce, and no other process can join the attempt afterwards.
 #pragma once
 
 #include <deque>
@@ -40,6 +40,7 @@ class Fencing {
   // Empty before the first.
   const std::string& current() const { return current_.key; }
   bool HasEnded(const std::string& key) const { return ended_.contains(key); }
+  bool HasRank(int rank) const { return current_.ranks.contains(rank); }
   bool has_live_publisher() const;
 
   // As Manifest.runs has them.

@@ -65,7 +65,7 @@ TEST_F(FencingTest, ANewRunFencesTheOldOneForGood) {
 TEST_F(FencingTest, ADeadPublishersLateShardDoesNotFenceALiveRun) {
   Admit(Named("new", 0, 2));
   v1::ShardOffer late = Named("old", 0, 1);
-  late.set_publisher_ended(true);
+  late.mutable_ended_ago();
   EXPECT_EQ(Admit(late), "fenced");
   EXPECT_EQ(Admit(Named("new", 1, 3)), "run:new");
 }
@@ -122,13 +122,11 @@ TEST_F(FencingTest, ARestartedCoordinatorKnowsAnAttemptsProcessesFromItsVersion)
   EXPECT_EQ(Admit(Launched(0, 3)), "launch:job");
 }
 
-TEST_F(FencingTest, AHolderKnowsItsPublishersAttemptWhenNoVersionIsLeft) {
-  v1::ShardOffer stale = Launched(0, 1);
-  stale.set_attempt_key(std::string(RunKeyOf(Agree({1, 2}))));
+TEST_F(FencingTest, ProcessesAgreeAgainWhenNoVersionIsLeftToNameThem) {
+  Agree({1, 2});
   fencing_ = {};
-  EXPECT_EQ(Admit(stale), stale.attempt_key());
-  Agree({3, 4});
-  EXPECT_EQ(Admit(stale), "fenced");
+  const std::string key(RunKeyOf(Agree({1, 2})));
+  EXPECT_EQ(Admit(Reconnected(Launched(0, 1))), key);
 }
 
 TEST_F(FencingTest, AManifestFencesAStaleRunThatGotInFirst) {

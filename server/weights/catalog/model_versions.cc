@@ -12,6 +12,20 @@ namespace {
 // 15 s after its last heartbeat, which came at most 5 s before that agent's workers started.
 constexpr std::chrono::seconds kMostStartSkew(10);
 
+Coming ComingOf(const ModelVersions::Arrival& arrival) {
+  return {arrival.time - PeriodOf(arrival.offer.process_age()),
+          arrival.time - PeriodOf(arrival.offer.publisher_age())};
+}
+
+// Whether its publisher had gone before the other came, and so may be of an earlier start of the
+// job.
+bool HadLeft(const ModelVersions::Arrival& arrival, const ModelVersions::Arrival& other) {
+  const uint64_t process_id = arrival.offer.process_id();
+  if (process_id == 0 ? !arrival.offer.publisher_died() : process_id == other.offer.process_id())
+    return false;
+  return ComingOf(other).IsAfter(arrival.ended, arrival.offer.publisher_died());
+}
+
 Instant WorkerStartOf(const ModelVersions::Arrival& arrival) {
   return arrival.time - PeriodOf(arrival.offer.worker_age());
 }
@@ -32,9 +46,20 @@ bool ModelVersions::Pending::HasSeveralProcesses() const {
   });
 }
 
-void ModelVersions::Offer(Arrival arrival) {
+Coming ModelVersions::Pending::LastComing() const {
+  Coming last;
+  for (const auto& [rank, arrival] : shards) {
+    last.started = std::max(last.started, ComingOf(arrival).started);
+    last.connected = std::max(last.connected, ComingOf(arrival).connected);
+  }
+  return last;
+}
+
+void ModelVersions::Offer(Arrival arrival, Instant now) {
   const v1::ShardOffer offer = arrival.offer;
-  if (committed_.ConfirmIfCommitted(offer, arrival.holder, arrival.time)) return;
+  if (offer.has_ended_ago())
+    arrival.ended = std::min(arrival.ended, arrival.time - PeriodOf(offer.ended_ago()));
+  if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return;
   if (arrival.was_dropped) return Fail(arrival, absl::AbortedError("it was dropped"));
   if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
@@ -45,16 +70,14 @@ void ModelVersions::Offer(Arrival arrival) {
       !status.ok()) {
     return Fail(arrival, status);
   }
+  const bool is_new = must_agree || (offer.run().empty() && !fencing_.HasRank(offer.rank()));
   const absl::StatusOr<std::string> run_key = AdmitRun(arrival);
   if (!run_key.ok()) return Fail(arrival, run_key.status(), /*is_fenced=*/!offer.guest());
 
-  // The rank's predecessor may have left its shard, with no other process there to fail it.
-  FailWhere([&](const Pending& pending, const Arrival& other) {
-    const bool is_absent = must_agree && pending.must_agree && !pending.is_complete() &&
-                           other.offer.publisher_ended() &&
-                           other.offer.process_id() != offer.process_id();
-    return is_absent ? LeftBeforeAgreeingError(other.offer.rank()) : absl::OkStatus();
-  });
+  if (const absl::Status status = is_new ? FailEarlier(arrival, *run_key) : absl::OkStatus();
+      !status.ok()) {
+    return Fail(arrival, status);
+  }
 
   const Instant deadline = arrival.time + PeriodOf(offer.timeout());
   auto pending = std::ranges::find_if(pending_, [&](const Pending& other) {
@@ -68,18 +91,13 @@ void ModelVersions::Offer(Arrival arrival) {
   }
   pending->deadline = std::min(pending->deadline, deadline);
   pending->shards[offer.rank()] = std::move(arrival);
-  if (must_agree) {
-    const Pending* const own = &*pending;
-    FailAbsent();
-    pending = std::ranges::find_if(pending_, [&](const Pending& other) { return &other == own; });
-  }
-  if (pending == pending_.end() || std::ssize(pending->shards) < pending->rank_count) return;
+  if (std::ssize(pending->shards) < pending->rank_count) return;
 
   // Shards that are offered again, after a commit that their holders never heard of, make the same
   // id again. So a drop of that commit covers this one.
   std::vector<uint64_t> shard_ids;
   for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
-  pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids));
+  pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids), now);
   unchecked_.push_back(*pending->manifest);
 }
 
@@ -103,21 +121,16 @@ absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
   return check(arrival);
 }
 
-// A client may close, and its process go on with another. That shard counts for as long as no other
-// process has to agree with it.
-void ModelVersions::FailAbsent() {
-  std::set<const Pending*> shared;
-  for (const Pending& pending : pending_) {
-    if (pending.HasSeveralProcesses()) shared.insert(&pending);
-  }
-  FailWhere([&](const Pending& pending, const Arrival& arrival) {
-    const v1::ShardOffer& offer = arrival.offer;
-    const bool is_absent =
-        offer.publisher_died() || (offer.publisher_ended() && shared.contains(&pending));
-    return is_absent && pending.must_agree && !pending.is_complete() && pending.rank_count > 1
-               ? LeftBeforeAgreeingError(offer.rank())
-               : absl::OkStatus();
+// For publishers that are new to a launch, whose ranks a launcher or a script may have started
+// again. Of two that were never there together, the earlier one's shard goes.
+absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::string& run_key) {
+  bool is_earlier = false;
+  FailWhere([&](const Pending& pending, const Arrival& other) {
+    if (pending.is_complete() || pending.run_key != run_key) return absl::OkStatus();
+    is_earlier |= HadLeft(arrival, other);
+    return HadLeft(other, arrival) ? LeftBeforeAgreeingError(other.offer.rank()) : absl::OkStatus();
   });
+  return is_earlier ? LeftBeforeAgreeingError(arrival.offer.rank()) : absl::OkStatus();
 }
 
 // An earlier version of the same processes may have begun their attempt since this one was
@@ -135,14 +148,14 @@ absl::Status ModelVersions::Agree(Pending& pending) {
   }
   v1::Manifest& manifest = pending.manifest.value();
   if (*keys.begin() == pending.run_key) fencing_.BeginAttempt(manifest, publisher_ids);
-  manifest.clear_needs_roll_call();
+  manifest.clear_roll_call();
   manifest.clear_runs();
   for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
   return absl::OkStatus();
 }
 
 // Processes may publish again before they have agreed. Those shards now go to their attempt.
-void ModelVersions::RegroupAgreed() {
+void ModelVersions::RegroupAgreed(Instant now) {
   std::vector<Arrival> agreed;
   for (Pending& pending : pending_) {
     if (!pending.must_agree || pending.is_complete()) continue;
@@ -153,7 +166,7 @@ void ModelVersions::RegroupAgreed() {
     });
   }
   FailFenced();
-  for (Arrival& arrival : agreed) Offer(std::move(arrival));
+  for (Arrival& arrival : agreed) Offer(std::move(arrival), now);
 }
 
 absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival) {
@@ -223,7 +236,7 @@ absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending
   return error;
 }
 
-v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id) const {
+v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id, Instant now) const {
   const v1::ShardOffer& first = pending.shards.begin()->second.offer;
   v1::Manifest manifest;
   const CommittedVersion* const newest = committed_.newest();
@@ -231,7 +244,9 @@ v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id) cons
                                                           : newest->manifest().keep());
   manifest.set_coordinator_id(coordinator_id_);
   for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
-  manifest.set_needs_roll_call(pending.must_agree && pending.HasSeveralProcesses());
+  if (pending.must_agree && pending.HasSeveralProcesses()) {
+    *manifest.mutable_roll_call() = pending.LastComing().ToRollCall(now);
+  }
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);
   info.set_version(pending.version);
@@ -288,7 +303,7 @@ void ModelVersions::Conclude(uint64_t version_id, const absl::StatusOr<Contents>
   last_failure_.clear();
   out_of_step_.clear();
   committed_.Commit(std::move(manifest), contents->layout, now);
-  RegroupAgreed();
+  RegroupAgreed(now);
 }
 
 Instant ModelVersions::Tick(Instant now) {
@@ -317,18 +332,18 @@ void ModelVersions::Withdraw(uint64_t shard_id) {
   });
 }
 
-void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended) {
+void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
   const bool has_died = !ended.cause_of_death().empty();
   const std::string run_key = fencing_.current();
   const std::vector<int> ranks = fencing_.OnPublisherEnded(ended.publisher_id(), has_died);
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {
       if (arrival.offer.publisher_id() != ended.publisher_id()) continue;
-      arrival.offer.set_publisher_ended(true);
+      arrival.ended = now - PeriodOf(ended.ago());
+      arrival.offer.mutable_ended_ago();
       arrival.offer.set_publisher_died(has_died);
     }
   }
-  FailAbsent();
   FailWhere([&](const Pending& pending, const Arrival&) {
     if (!has_died || pending.run_key != run_key) return absl::OkStatus();
     for (const int rank : ranks) {
@@ -365,7 +380,7 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   FERRY_RETURN_IF_ERROR(committed_.OnReport(report, holder, now));
   if (was_known || !committed_.Has(report.version_id())) {
     fencing_.RestoreAttempt(report.manifest());
-    RegroupAgreed();
+    RegroupAgreed(now);
     return absl::OkStatus();
   }
   // Another holder may have missed the commit, and have offered its shard again.
@@ -381,7 +396,7 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
     fencing_.Restore(newest->manifest());
   }
   fencing_.RestoreAttempt(report.manifest());
-  RegroupAgreed();
+  RegroupAgreed(now);
   return absl::OkStatus();
 }
 

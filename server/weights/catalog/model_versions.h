@@ -25,6 +25,7 @@ class ModelVersions {
     return committed_.versions().empty() && pending_.empty() && fencing_.current().empty() &&
            !fencing_.has_live_publisher();
   }
+  bool has_pending() const { return !pending_.empty(); }
   const CommittedVersions& committed() const { return committed_; }
 
   struct Arrival {
@@ -33,9 +34,10 @@ class ModelVersions {
     bool has_state_dir = false;
     bool was_dropped = false;  // While its holder was away.
     Instant time;
+    Instant ended = kNever;  // Its publisher.
   };
   // Requires a rank within its count.
-  void Offer(Arrival arrival);
+  void Offer(Arrival arrival, Instant now);
   // The versions that have got their last rank, to check the shards of, and then to Conclude().
   std::vector<v1::Manifest> TakeUnchecked() { return std::exchange(unchecked_, {}); }
 
@@ -55,7 +57,7 @@ class ModelVersions {
   void Announce(uint64_t publisher_id, uint64_t holder_id) {
     fencing_.Announce(publisher_id, holder_id);
   }
-  void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended);
+  void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now);
   void OnMemberLost(const CommittedVersions::Loss& loss, Instant now);
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
@@ -82,6 +84,7 @@ class ModelVersions {
     bool is_complete() const { return manifest.has_value(); }
     std::vector<int> MissingRanks() const;
     bool HasSeveralProcesses() const;
+    Coming LastComing() const;
 
     std::string run_key;
     int64_t version = 0;
@@ -95,14 +98,14 @@ class ModelVersions {
 
   absl::StatusOr<std::string> AdmitRun(const Arrival& arrival);
   absl::Status CheckMayAgree(const Arrival& arrival);
-  void FailAbsent();
+  absl::Status FailEarlier(const Arrival& arrival, const std::string& run_key);
   absl::Status Agree(Pending& pending);
-  void RegroupAgreed();
+  void RegroupAgreed(Instant now);
   void FailStale(const v1::ShardOffer& newcomer);
   void FailFenced();
   void ForgetRunsIfDropped();
   absl::Status CheckFits(const v1::ShardOffer& offer, const Pending& pending);
-  v1::Manifest ManifestOf(const Pending& pending, uint64_t id) const;
+  v1::Manifest ManifestOf(const Pending& pending, uint64_t id, Instant now) const;
 
   // Fails the pending shards for which `judge` gives an error.
   void FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge);

@@ -36,11 +36,11 @@ std::vector<v1::ModelUser> Users::Of(const ModelName& name) const {
   return users;
 }
 
-void Users::Forget(const ModelName& name) {
-  auto model = models_.extract(name);
-  while (model && !model.mapped().entries.empty()) {
-    Remove(model.mapped(), model.mapped().entries.begin()->first);
-  }
+void Users::Forget(const ModelName& name, uint64_t member_id) {
+  const auto model = models_.find(name);
+  if (model == models_.end()) return;
+  if (model->second.entries.contains(member_id)) Remove(model->second, member_id);
+  if (model->second.entries.empty()) models_.erase(model);
 }
 
 Users::Memory Users::MemoryOf(const ModelName& name, uint64_t member_id,

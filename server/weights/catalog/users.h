@@ -25,7 +25,8 @@ class Users {
   void Add(const ModelName& name, const v1::Member& member, uint64_t silent_after = 0);
   void AddKeeper(const ModelName& name, uint64_t keeper_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
-  void Forget(const ModelName& name);
+  // It has dropped all that it had of the model.
+  void Forget(const ModelName& name, uint64_t member_id);
 
   // Whether the next coordinator will hear of the user, if it hears of the version: from its own
   // disk, or from one of the version's holders.

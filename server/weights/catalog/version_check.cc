@@ -12,6 +12,7 @@ constexpr absl::Duration kPatienceForDigests = absl::Seconds(600);
 }  // namespace
 
 absl::StatusOr<ModelVersions::Contents> VersionChecker::Check(const v1::Manifest& manifest,
+                                                              Instant completed,
                                                               const std::stop_token& stop) {
   v1::Found found;
   *found.mutable_manifest() = manifest;
@@ -24,9 +25,13 @@ absl::StatusOr<ModelVersions::Contents> VersionChecker::Check(const v1::Manifest
   FERRY_RETURN_IF_ERROR(replicas->Run(*version, [&](const ReplicaCheck::Requests& requests) {
     return Ask(manifest, requests, stop);
   }));
-  if (manifest.needs_roll_call()) {
+  if (manifest.has_roll_call()) {
+    const v1::RollCall call =
+        Coming::Of(manifest.roll_call(), completed).ToRollCall(EventLoop::Clock::now());
     ReplicaCheck::Requests requests;
-    for (int rank = 0; rank < manifest.shards_size(); ++rank) requests[rank].set_is_roll_call(true);
+    for (int rank = 0; rank < manifest.shards_size(); ++rank) {
+      *requests[rank].mutable_roll_call() = call;
+    }
     FERRY_RETURN_IF_ERROR(Ask(manifest, requests, stop).status());
   }
   return ModelVersions::Contents{std::ssize(version->layout.tensors), version->size_bytes, version};
@@ -58,7 +63,7 @@ absl::StatusOr<ReplicaCheck::Digests> VersionChecker::Ask(const v1::Manifest& ma
   ReplicaCheck::Digests digests;
   for (const auto& [rank, wanted] : requests) {
     const absl::StatusOr<v1::WeightsResponse> answer = answers[rank].Await(ended.get_token());
-    if (wanted.is_roll_call() && absl::IsAborted(answer.status())) return answer.status();
+    if (wanted.has_roll_call() && absl::IsAborted(answer.status())) return answer.status();
     if (!answer.ok() ||
         answer->digests_size() != wanted.regions_size() + (wanted.whole() ? 1 : 0)) {
       return PeerLostError(

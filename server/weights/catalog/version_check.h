@@ -17,7 +17,7 @@ class VersionChecker {
       : peers_(peers), layouts_(layouts), checks_(8, layouts.memo_bytes()) {}
 
   // Blocks, to ask the holders.
-  absl::StatusOr<ModelVersions::Contents> Check(const v1::Manifest& manifest,
+  absl::StatusOr<ModelVersions::Contents> Check(const v1::Manifest& manifest, Instant completed,
                                                 const std::stop_token& stop);
 
  private:

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "proto/peer_weights.pb.h"
+#include "server/weights/common/instant.h"
 #include "server/weights/common/model_name.h"
 
 namespace ferry::server {
@@ -39,11 +40,32 @@ inline bool NeedsAttempt(const v1::ShardOffer& offer) {
          !offer.guest();
 }
 
+// When a publisher came, or the last of several.
+struct Coming {
+  static Coming Of(const v1::RollCall& call, Instant now) {
+    return {now - PeriodOf(call.since_last_start()), now - PeriodOf(call.since_last_connection())};
+  }
+  v1::RollCall ToRollCall(Instant now) const {
+    v1::RollCall call;
+    *call.mutable_since_last_start() = ToDurationProto(now - started);
+    *call.mutable_since_last_connection() = ToDurationProto(now - connected);
+    return call;
+  }
+  // Whether another publisher had gone by then; see v1::RollCall.
+  bool IsAfter(Instant ended, bool has_died) const {
+    return ended <= (has_died ? connected : started);
+  }
+
+  Instant started = Instant::min();
+  Instant connected = Instant::min();
+};
+
 inline absl::Status LeftBeforeAgreeingError(int rank) {
-  return PeerLostError(absl::StrFormat("rank %d ended before all ranks had published their first "
-                                       "version, so the others may be of a restart",
-                                       rank),
-                       {rank});
+  return PeerLostError(
+      absl::StrFormat("rank %d ended before all ranks had come, so those may be of a restart; wait "
+                      "for the first version's task, or give run=",
+                      rank),
+      {rank});
 }
 
 inline absl::string_view RunKeyOf(const v1::Manifest& manifest) {

@@ -45,6 +45,7 @@ void Inventory::Add(const ModelName& name, v1::ShardOffer offer, Instant now) {
   std::shared_ptr<Publisher>& publisher = publishers_[offer.publisher_id()];
   if (publisher == nullptr) publisher = std::make_shared<Publisher>();
   publisher->models.insert(name);
+  publisher->last_publish = now;
   publisher->is_only_guest &= offer.guest();
   const uint64_t id = offer.shard_id();
   pending_[id] = {name, std::move(offer), publisher, now, ++published_count_};
@@ -82,12 +83,21 @@ absl::Status Inventory::CheckNotFenced(const ModelName& name, const v1::ShardOff
 void Inventory::OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death) {
   const auto ended = publishers_.extract(publisher_id);
   if (!ended) return;
-  ended.mapped()->has_ended = true;
+  ended.mapped()->ended = ended.mapped()->last_publish;
   ended.mapped()->cause_of_death = cause_of_death;
   News news;
   news.mutable_publisher_ended()->set_publisher_id(publisher_id);
   news.mutable_publisher_ended()->set_cause_of_death(cause_of_death);
   for (const ModelName& name : ended.mapped()->models) Enqueue(name, news);
+}
+
+absl::Status Inventory::AnswerRollCall(uint64_t shard_id, const Coming& others) const {
+  const auto pending = pending_.find(shard_id);
+  if (pending == pending_.end()) return absl::AbortedError("one of its shards has been given up");
+  const Publisher& publisher = *pending->second.publisher;
+  if (!others.IsAfter(publisher.ended.value_or(kNever), !publisher.cause_of_death.empty()))
+    return absl::OkStatus();
+  return LeftBeforeAgreeingError(pending->second.offer.rank());
 }
 
 std::vector<const Inventory::Pending*> Inventory::PendingInOrder() const {
@@ -210,7 +220,14 @@ void Inventory::EnqueueGone(const Version& version, v1::DiskState disk, const ab
 
 // False if the news no longer matters.
 bool Inventory::FillIn(News& news, Instant now) {
-  if (news.has_offer()) {
+  if (news.has_publisher_ended()) {
+    // Its time matters only to its pending shards.
+    for (const auto& [id, pending] : pending_) {
+      if (pending.offer.publisher_id() != news.publisher_ended().publisher_id()) continue;
+      *news.mutable_publisher_ended()->mutable_ago() =
+          ToDurationProto(now - pending.publisher->ended.value_or(now));
+    }
+  } else if (news.has_offer()) {
     const auto found = pending_.find(news.offer().shard_id());
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
@@ -227,11 +244,9 @@ bool Inventory::FillIn(News& news, Instant now) {
     if (offer.has_worker_age()) {
       *offer.mutable_worker_age() = ToDurationProto(PeriodOf(offer.worker_age()) + age);
     }
-    if (NeedsAttempt(offer)) {
-      offer.set_attempt_key(
-          publisher.attempt_keys[{pending.name, offer.process_id(), offer.rank_count()}]);
-    }
-    offer.set_publisher_ended(publisher.has_ended);
+    *offer.mutable_process_age() = ToDurationProto(PeriodOf(offer.process_age()) + age);
+    *offer.mutable_publisher_age() = ToDurationProto(PeriodOf(offer.publisher_age()) + age);
+    if (publisher.ended) *offer.mutable_ended_ago() = ToDurationProto(now - *publisher.ended);
     offer.set_publisher_died(!publisher.cause_of_death.empty());
   } else if (news.has_report() && !news.report().is_gone()) {
     const auto found = versions_.find(news.report().version_id());
@@ -388,11 +403,6 @@ void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Acti
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
     const auto pending = pending_.extract(shard.id());
     if (!pending) continue;
-    const v1::ShardOffer& offer = pending.mapped().offer;
-    if (NeedsAttempt(offer)) {
-      pending.mapped().publisher->attempt_keys[{name, offer.process_id(), offer.rank_count()}] =
-          std::string(RunKeyOf(manifest));
-    }
     actions.outcomes.emplace_back(shard.id(), absl::OkStatus());
     failures_.erase(name);
     if (versions_.contains(manifest.info().id())) continue;

@@ -58,6 +58,8 @@ class Inventory {
   // So that a publisher that never waits for its tasks still learns that its run is over.
   absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
   void OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death);
+  // Passes if the pending shard's publisher had not gone before the others came.
+  absl::Status AnswerRollCall(uint64_t shard_id, const Coming& others) const;
 
   struct Backlog {
     int count = 0;
@@ -98,9 +100,10 @@ class Inventory {
   struct Publisher {
     std::set<ModelName> models;
     bool is_only_guest = true;
-    std::map<std::tuple<ModelName, uint64_t, int>, std::string> attempt_keys;  // By process, size.
     std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;  // And by run.
-    bool has_ended = false;
+    Instant last_publish;
+    // Taken to be its last publish. A daemon that was frozen learns of the end only much later.
+    std::optional<Instant> ended;
     std::string cause_of_death;
   };
   struct Pending {

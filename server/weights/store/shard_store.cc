@@ -19,6 +19,7 @@ using Clock = EventLoop::Clock;
 
 // For others to let go of memory, once they have been asked to.
 constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
+constexpr absl::Duration kPatienceForEnd = absl::Milliseconds(200);
 constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
 
 // A rank's pending shards: at most, and while the node's take over a quarter of its memory.
@@ -409,13 +410,27 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
   after.Reply(std::move(on_outcome), outcome);
 }
 
+absl::Status ShardStore::AnswerRollCall(uint64_t shard_id, const v1::RollCall& call) {
+  const Coming others = Coming::Of(call, Clock::now());
+  std::unique_lock lock(mutex_);
+  const auto entry = entries_.find(shard_id);
+  if (entry != entries_.end() && entry->second.published < others.connected) {
+    // Only the publisher's connection shows that it is still there. If this daemon was frozen, the
+    // news of its end is arriving together with this call.
+    lock.unlock();
+    FERRY_RETURN_IF_ERROR(Pause(kPatienceForEnd, stopping_.get_token()));
+    lock.lock();
+  }
+  return inventory().AnswerRollCall(shard_id, others);
+}
+
 absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& request) {
+  if (request.has_roll_call()) {
+    FERRY_RETURN_IF_ERROR(AnswerRollCall(request.shard_id(), request.roll_call()));
+  }
   std::unique_lock lock(mutex_);
   const auto entry = entries_.find(request.shard_id());
   if (entry == entries_.end()) return ShardGoneError();
-  if (request.is_roll_call() && !publishers_.contains(entry->second.publisher_id)) {
-    return LeftBeforeAgreeingError(entry->second.rank);
-  }
   const std::shared_ptr<HeldShard> shard = entry->second.shard;
   lock.unlock();
   FERRY_ASSIGN_OR_RETURN(const auto digests, TakeDigests(request, *shard->layout, shard->bytes()));

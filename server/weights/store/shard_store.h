@@ -80,8 +80,10 @@ class ShardStore {
     uint64_t publisher_id = 0;
     Done on_outcome;  // Null once it has committed.
     Budget::Charge charge;
+    Instant published = EventLoop::Clock::now();
   };
 
+  absl::Status AnswerRollCall(uint64_t shard_id, const v1::RollCall& call);
   std::shared_ptr<ShardSlots> SlotsOf(Client& client, const ModelName& name, int rank);
   void OnPublisherEnded(uint64_t id, const std::string& cause_of_death);
   absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,

@@ -263,17 +263,14 @@ os._exit(0)
 """
 
 LEAVING = """
-import atexit, os, sys, time, numpy as np, tensorferry as ferry
+import os, sys, time, numpy as np, tensorferry as ferry
 from pathlib import Path
-rank, ended, client = int(os.environ["RANK"]), Path(sys.argv[2]), ferry.connect()
-if rank == 0:
-    atexit.register(ended.touch)
-deadline = time.monotonic() + 60
-while rank == 1 and time.monotonic() < deadline:
-    if ended.exists() and time.time() > ended.stat().st_mtime + 2:  # Well past a brief wait.
-        break
+rank, ended, deadline = int(os.environ["RANK"]), Path(sys.argv[2]), time.monotonic() + 60
+while rank == 1 and not ended.exists() and time.monotonic() < deadline:
     time.sleep(0.01)
-client.publish(sys.argv[1], {"w": ferry.Shard(np.full(1, 7), (2,), (rank,))}, 1, rank, 2)
+with ferry.connect() as client:
+    client.publish(sys.argv[1], {"w": ferry.Shard(np.full(1, 7), (2,), (rank,))}, 1, rank, 2)
+ended.touch()
 """
 
 
@@ -327,7 +324,7 @@ def test_a_worker_of_a_half_ended_job_cannot_join_its_relaunch(
 
 
 def test_ranks_that_exit_without_waiting_still_agree(cluster, reader, model, folder, stack):
-    """Rank 1 publishes only once rank 0 has run to its end."""
+    """Rank 1 publishes only once rank 0 has closed its client."""
     (folder / "job.py").write_text(LEAVING)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True)
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--rdzv-backend=c10d"]
@@ -340,6 +337,49 @@ def test_ranks_that_exit_without_waiting_still_agree(cluster, reader, model, fol
     for agent in agents:
         output_of(agent, quiet=False)
     assert newest(reader, model) == [7, 7]
+
+
+SURVIVOR = """
+import os, sys, time, numpy as np, tensorferry as ferry
+from pathlib import Path
+model, crashed, rank = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
+client, value, deadline = ferry.connect(), 2 if crashed.exists() else 1, time.monotonic() + 60
+def await_pending(missing):
+    while time.monotonic() < deadline:
+        try:
+            return client.fetch(model, timeout=0)
+        except ferry.Error as error:
+            if f"waits for rank {missing}" in str(error):
+                return
+if (value, rank) == (1, 1):
+    await_pending(1)
+    crashed.touch()
+    sys.exit(1)
+if (value, rank) == (2, 0):
+    await_pending(0)
+shard = ferry.Shard(np.full(1, value), (2,), (rank,))
+client.publish(model, {"w": shard}, 1, rank, 2, timeout=60).wait()
+"""
+
+
+def test_a_rank_that_outlives_its_worker_does_not_join_the_restart(
+    cluster, reader, model, folder, stack
+):
+    """timeout(1) has a process group of its own, which torchrun's signal misses."""
+    (folder / "job.py").write_text(SURVIVOR)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}"]
+    command += ["--rdzv-conf=is_host=0", "--local-addr=127.0.0.1", "--no-python", "sh", "-c"]
+    command += ['timeout 90 "$@"; exit', "sh", sys.executable, folder / "job.py"]
+    command += [model, folder / "crashed"]
+    agents = [
+        stack.enter_context(started(command, FERRY_ADDRESS=address))
+        for address in cluster.addresses[:2]
+    ]
+    for agent in agents:
+        output_of(agent, quiet=False)
+    assert newest(reader, model) == [2, 2]
 
 
 def test_a_restart_does_not_join_a_rank_whose_death_the_coordinator_has_not_heard_of(model, stack):
@@ -366,6 +406,29 @@ def test_a_restart_does_not_join_a_rank_whose_death_the_coordinator_has_not_hear
         eventually(lambda: fleet[1].status()["weights"]["shard_count"] == "0")
         assert not fleet[0].connect().versions(model)
         restarted.kill()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"TORCHELASTIC_RUN_ID": "job", "GROUP_WORLD_SIZE": "1"},
+        {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"},
+    ],
+)
+def test_ranks_that_a_script_starts_again_take_no_shard_of_the_dead(
+    cluster, reader, model, stack, job
+):
+    def publish(rank, value):
+        own = {"VALUE": str(value), "PART": str(rank), "MODEL": model}
+        process = started(PUBLISHER, FERRY_ADDRESS=cluster.addresses[0], **own, **job)
+        process = stack.enter_context(process)
+        assert process.stdout.readline() == "published\n"
+        return process
+
+    (dead := publish(0, 1)).kill()
+    dead.wait(PATIENCE)
+    assert [one.stdout.readline() for one in (publish(1, 2), publish(0, 2))] == ["committed\n"] * 2
+    assert newest(reader, model) == [2, 2]
 
 
 def test_the_cluster_check_needs_no_launcher():

@@ -161,6 +161,28 @@ def test_a_copy_that_a_drop_could_not_know_of_is_served_only_with_a_coordinator(
                 fetched(unknown)
 
 
+def test_drops_fail_until_a_silent_reader_is_back_whatever_is_listed():
+    with Fleet(2, "--peer_timeout=1s", saves=True) as (hub, engine):
+        publish([client := hub.connect()], 1)
+        assert fetched(engine) == 1
+
+        def assert_fails(*label):
+            with pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
+                client.drop("m", *label)
+
+        with frozen(engine.pid):
+            assert_fails()
+            publish([client], 2)
+            assert_fails()
+            hub.restart()
+            client = hub.connect()
+            assert_fails()
+            assert_fails(1)
+        eventually(lambda: engine.status()["weights"]["copy_count"] == "0")
+        with pytest.raises(ferry.NotFound):
+            client.drop("m")
+
+
 def test_a_copy_of_a_retired_version_can_be_dropped_too():
     with Fleet(2) as (hub, engine):
         publish([client := hub.connect()], 1, keep=1)

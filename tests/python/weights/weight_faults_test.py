@@ -122,8 +122,7 @@ def test_a_trainer_dies_at_any_phase_and_starts_again(
 def test_the_first_version_takes_no_shard_of_a_launch_that_died(stack, cluster, reader, model, end):
     dead = Trainer(stack, cluster.addresses[0], model, 0)
     dead.publish(1, end, added=666)
-    if not end:
-        await_pending(reader, model, 1)
+    await_pending(reader, model, 1)
     dead.kill()
     new = [Trainer(stack, cluster.addresses[0], model, rank) for rank in range(2)]
     new[1].publish(1)

@@ -1,11 +1,9 @@
 #include "client/cpp/internal/weights/launcher.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <fstream>
 #include <optional>
 
@@ -29,22 +27,21 @@ bool IsThisHostOnly(const std::string& address) {
 }
 
 // By default the run id is "none" and the master 127.0.0.1:29500, for every job on every host.
-LaunchId OfTorchrun(const Variables& variables, const Surroundings& surroundings) {
+LaunchId OfTorchrun(const Variables& variables, const std::string& host) {
   const std::string master = variables("MASTER_ADDR");
   const bool has_one_agent = variables("GROUP_WORLD_SIZE") == "1";
-  std::string details = has_one_agent || IsThisHostOnly(master) ? surroundings.host : "";
+  std::string details = has_one_agent || IsThisHostOnly(master) ? host : "";
   if (has_one_agent) {
     // Each agent counts only its own workers' failures, and makes a log folder with a random name:
     // FOLDER/attempt_COUNT/LOCAL_RANK/error.json.
     const std::string error_file = variables("TORCHELASTIC_ERROR_FILE");
     const size_t attempt = error_file.rfind("/attempt_");
     absl::StrAppend(&details, "\n", variables("TORCHELASTIC_RESTART_COUNT"), "\n",
-                    attempt == std::string::npos ? "" : error_file.substr(0, attempt), "\n",
-                    surroundings.attempt);
+                    attempt == std::string::npos ? "" : error_file.substr(0, attempt));
   }
   const std::string label = absl::StrCat("torchrun ", variables("TORCHELASTIC_RUN_ID"), " at ",
                                          master, ":", variables("MASTER_PORT"));
-  return {Name(label, details), /*is_reused=*/!has_one_agent || surroundings.attempt.empty()};
+  return {Name(label, details), /*is_reused=*/true};
 }
 
 // Nullopt if no MPI launcher has started the process. With --mpi, srun sets some of these variables
@@ -91,19 +88,6 @@ std::string OwnHost() {
   return absl::StrCat(boot_id, "/", network.st_ino);
 }
 
-// An elastic job that is resized restarts under the same count, in a folder that is made anew.
-std::string OwnAttempt() {
-  const std::filesystem::path error_file = OwnVariable("TORCHELASTIC_ERROR_FILE");
-  const std::filesystem::path folder = error_file.parent_path().parent_path();
-  struct statx found = {};
-  if (!folder.filename().string().starts_with("attempt_") ||
-      statx(AT_FDCWD, folder.c_str(), 0, STATX_BTIME, &found) != 0 ||
-      (found.stx_mask & STATX_BTIME) == 0) {
-    return "";
-  }
-  return absl::StrCat(found.stx_btime.tv_sec, ".", found.stx_btime.tv_nsec);
-}
-
 }  // namespace
 
 std::string OwnVariable(const char* name) {
@@ -111,8 +95,8 @@ std::string OwnVariable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-LaunchId LaunchFrom(const Variables& variables, const Surroundings& surroundings, int rank_count) {
-  if (!variables("TORCHELASTIC_RUN_ID").empty()) return OfTorchrun(variables, surroundings);
+LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count) {
+  if (!variables("TORCHELASTIC_RUN_ID").empty()) return OfTorchrun(variables, host);
   // Before Slurm: in an allocation, mpirun's local ranks are in no step, and its others in one.
   if (const std::optional<std::string> name = NameOfMpiJob(variables)) {
     const std::string open_mpi_count = variables("OMPI_COMM_WORLD_SIZE");
@@ -125,8 +109,8 @@ LaunchId LaunchFrom(const Variables& variables, const Surroundings& surroundings
 }
 
 LaunchId OwnLaunch(int rank_count) {
-  static const auto* const kOwn = new Surroundings{OwnHost(), OwnAttempt()};
-  return LaunchFrom(OwnVariable, *kOwn, rank_count);
+  static const auto* const kHost = new std::string(OwnHost());
+  return LaunchFrom(OwnVariable, *kHost, rank_count);
 }
 
 }  // namespace ferry::internal

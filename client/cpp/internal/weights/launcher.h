@@ -11,17 +11,10 @@ namespace ferry::internal {
 // A variable's value, or "" if it is not set.
 using Variables = std::function<std::string(const char* name)>;
 
-// What torchrun's variables do not say. Each is empty if it is not known.
-struct Surroundings {
-  // Tells apart the places at which a loopback address leads to different processes.
-  std::string host;
-  // When the agent made this attempt's log folder.
-  std::string attempt;
-};
-
 // Names the job of the innermost launcher: torchrun, an MPI launcher, or Slurm's srun. The name is
-// empty if that launcher gives none, or if it cannot have started all `rank_count` ranks.
-LaunchId LaunchFrom(const Variables& variables, const Surroundings& surroundings, int rank_count);
+// empty if that launcher gives none, or if it cannot have started all `rank_count` ranks. `host`
+// tells apart the places at which a loopback address leads to different processes.
+LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count);
 
 // The same for this process.
 LaunchId OwnLaunch(int rank_count);

@@ -16,7 +16,7 @@ Environment With(const Environment& base, Environment changes) {
 }
 
 LaunchId LaunchOf(Environment environment, const std::string& host = "a", int rank_count = 4) {
-  return LaunchFrom([&](const char* name) { return environment[name]; }, {host}, rank_count);
+  return LaunchFrom([&](const char* name) { return environment[name]; }, host, rank_count);
 }
 
 std::string NameOf(const Environment& environment, const std::string& host = "a") {
@@ -71,13 +71,6 @@ TEST(LauncherTest, ALoneAgentNamesEachAttempt) {
   EXPECT_NE(logging_to("/logs/none_y/attempt_0/0/error.json"), NameOf(job));
   EXPECT_NE(NameOf(job, "b"), NameOf(job, "a"));
   ExpectEachMatters(job, {"TORCHELASTIC_RESTART_COUNT"});
-
-  auto made_at = [own = job](const std::string& time) mutable {
-    return LaunchFrom([&](const char* name) { return own[name]; }, {"a", time}, 4);
-  };
-  EXPECT_NE(made_at("1").name, made_at("2").name);
-  EXPECT_FALSE(made_at("1").is_reused);
-  EXPECT_TRUE(made_at("").is_reused);
 }
 
 TEST(LauncherTest, JobsOnTheLoopbackOfTwoHostsDiffer) {

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <thread>
+
 #include "absl/strings/str_cat.h"
 #include "client/cpp/internal/staging/staging.h"
 #include "client/cpp/internal/weights/batch_copier.h"
@@ -55,6 +57,24 @@ uint64_t OwnProcessId(const LaunchId& launch) {
   return ChecksumOfText(absl::StrCat(getpid(), " ", launch.name), kSeed) | 1;
 }
 
+// A process can outlive the worker that torchrun has stopped, as under timeout(1). While its shard
+// is pending it would answer the roll call of the next attempt, so its client dies instead.
+template <typename Outcome>
+void LeaveIfOrphaned(const TorchrunWorker& worker, std::weak_ptr<Connection> connection,
+                     std::shared_future<Outcome> end) {
+  try {
+    std::thread([&worker, connection = std::move(connection), end = std::move(end)] {
+      while (end.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+        if (!worker.IsOrphaned()) continue;
+        if (const auto open = connection.lock()) open->Close(/*has_finished=*/false);
+        return;
+      }
+    }).detach();
+  } catch (const std::system_error&) {
+    // The coordinator still refuses a worker that is much older than the others.
+  }
+}
+
 v1::Call PublishCall(const std::string& model, const PublishOptions& options,
                      const LaunchId& launch) {
   v1::Call call;
@@ -65,7 +85,10 @@ v1::Call PublishCall(const std::string& model, const PublishOptions& options,
   request.set_rank_count(options.size);
   request.set_run(options.run);
   request.set_launch(launch.name);
-  if (launch.is_reused) request.set_process_id(OwnProcessId(launch));
+  if (launch.is_reused) {
+    request.set_process_id(OwnProcessId(launch));
+    *request.mutable_process_age() = ToProto(AgeOfOwnProcess());
+  }
   if (const TorchrunWorker* const worker = TorchrunWorker::Own(); worker && launch.is_reused) {
     *request.mutable_worker_age() = ToProto(worker->Age());
   }
@@ -119,13 +142,15 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(const v1::Result published, connection.Call(std::move(call)));
   FERRY_RETURN_IF_ERROR(staging.Finish());
 
-  // Variables alone do not show that the other ranks have been started, and are worth waiting for.
-  const bool may_need_roll_call =
-      launch.is_reused && (options.launch || TorchrunWorker::HasAgent());
   v1::Call wait;
   wait.mutable_wait_task()->set_task_id(published.publish().commit_task_id());
-  return StartTask(std::move(wait), connection.publishes().Add(model, options.version, options.rank,
-                                                               options.size, may_need_roll_call));
+  Task task = StartTask(std::move(wait), connection.publishes().Add(model, options.version,
+                                                                    options.rank, options.size));
+  if (const TorchrunWorker* const worker = TorchrunWorker::Own();
+      worker && launch.is_reused && !connection.publishes().HasCommitted(model)) {
+    LeaveIfOrphaned(*worker, stager_->connection(), task.running_->end);
+  }
+  return task;
 }
 
 }  // namespace ferry::internal

@@ -16,8 +16,6 @@ namespace {
 constexpr std::chrono::milliseconds kPromptForOneRank(5000);
 constexpr std::chrono::milliseconds kPromptForSeveralRanks(500);
 
-std::atomic<bool> has_program_failed = false;
-
 // The watches that have seen a publish, for a program that exits without destroying its clients.
 class LiveWatches {
  public:
@@ -67,8 +65,7 @@ PublishWatch::~PublishWatch() {
   if (last_id_ > 0) LiveWatches::Get().Remove(this);
 }
 
-uint64_t PublishWatch::Add(const std::string& model, int64_t version, int rank, int rank_count,
-                           bool may_need_roll_call) {
+uint64_t PublishWatch::Add(const std::string& model, int64_t version, int rank, int rank_count) {
   std::unique_lock lock(mutex_);
   const uint64_t id = ++last_id_;
   const auto left = catch_up_left_.find(model);
@@ -77,8 +74,7 @@ uint64_t PublishWatch::Add(const std::string& model, int64_t version, int rank, 
                   rank,
                   rank_count,
                   Clock::now() + (rank_count == 1 ? kPromptForOneRank : kPromptForSeveralRanks),
-                  /*is_catching_up=*/left != catch_up_left_.end(),
-                  /*needs_roll_call=*/may_need_roll_call && committed_[model] != rank_count};
+                  /*is_catching_up=*/left != catch_up_left_.end()};
   if (left != catch_up_left_.end() && --left->second == 0) catch_up_left_.erase(left);
   lock.unlock();
   if (id == 1) LiveWatches::Get().Add(this);
@@ -92,7 +88,7 @@ void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
   if (found == entries_.end()) return;
   Entry& entry = found->second;
   if (outcome.ok()) {
-    if (entry.needs_roll_call) committed_[entry.model] = entry.rank_count;
+    committed_models_.insert(entry.model);
     for (auto& [earlier_id, earlier] : entries_) {
       earlier.is_overtaken |= earlier_id < id && earlier.model == entry.model;
     }
@@ -105,6 +101,11 @@ void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
   std::erase_if(entries_, [](const auto& other) {
     return other.second.is_overtaken && other.second.MayHaveBeenSkipped();
   });
+}
+
+bool PublishWatch::HasCommitted(const std::string& model) {
+  const std::lock_guard lock(mutex_);
+  return committed_models_.contains(model);
 }
 
 void PublishWatch::BeginWait(uint64_t id) {
@@ -144,20 +145,17 @@ absl::Status PublishWatch::CheckBeforePublish(const std::string& model, int64_t 
                                                 version, Quote(model)));
 }
 
-void PublishWatch::AwaitPromptOutcomes(const Interrupter& interrupter) {
-  const auto is_awaited = [](const auto& any) {
-    const Entry& entry = any.second;
-    return !entry.failure &&
-           (Clock::now() < entry.prompt_until || (entry.needs_roll_call && !has_program_failed));
-  };
-  do {
-    std::unique_lock lock(mutex_);
-    if (is_closing_ || std::ranges::none_of(entries_, is_awaited)) return;
-    settled_.wait_for(lock, absl::ToChronoNanoseconds(Interrupter::kPeriod));
-  } while (interrupter.Check().ok());
+void PublishWatch::AwaitPromptOutcomes() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    Clock::time_point deadline;
+    for (const auto& [id, entry] : entries_) {
+      if (!entry.failure) deadline = std::max(deadline, entry.prompt_until);
+    }
+    if (deadline <= Clock::now()) return;
+    settled_.wait_until(lock, deadline);
+  }
 }
-
-void PublishWatch::OnProgramFailed() { has_program_failed = true; }
 
 void PublishWatch::OnClosing() {
   const std::lock_guard lock(mutex_);

@@ -7,9 +7,9 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
-#include "client/cpp/internal/rpc/interrupter.h"
 #include "core/status.h"
 
 namespace ferry::internal {
@@ -27,11 +27,11 @@ class PublishWatch {
 
   ~PublishWatch();
 
-  // Returns an id for the methods below. Each Add() is followed by a Settle(). With
-  // `may_need_roll_call`, the client must stay connected unless the model has committed before.
-  uint64_t Add(const std::string& model, int64_t version, int rank, int rank_count,
-               bool may_need_roll_call = false);
+  // Returns an id for the methods below. Each Add() is followed by a Settle().
+  uint64_t Add(const std::string& model, int64_t version, int rank, int rank_count);
   void Settle(uint64_t id, const absl::Status& outcome);
+
+  bool HasCommitted(const std::string& model);
 
   // Around a wait for the task. While it lasts, the outcome is left for it.
   void BeginWait(uint64_t id);
@@ -41,12 +41,8 @@ class PublishWatch {
   absl::Status CheckBeforePublish(const std::string& model, int64_t version);
 
   // Blocks for the outcomes that should come promptly: a few seconds after the publish if it has
-  // one rank, and a moment if it has more, since those may never publish. It also blocks for
-  // those that need a roll call, which end by their timeout.
-  void AwaitPromptOutcomes(const Interrupter& interrupter = {});
-
-  // The program is ending with an error, so no watch waits for a roll call any more.
-  static void OnProgramFailed();
+  // one rank, and a moment if it has more, since those may never publish.
+  void AwaitPromptOutcomes();
 
   // The client is ending, which interrupts its tasks. Their shards stay, and may yet commit.
   void OnClosing();
@@ -67,8 +63,7 @@ class PublishWatch {
     int rank_count = 1;
     Clock::time_point prompt_until;
     bool is_catching_up = false;  // Another rank may have skipped this version for a report.
-    bool needs_roll_call = false;
-    bool is_overtaken = false;  // A later version of the model has committed.
+    bool is_overtaken = false;    // A later version of the model has committed.
     int wait_count = 0;
     std::optional<absl::Status> failure;
 
@@ -82,7 +77,7 @@ class PublishWatch {
   std::condition_variable settled_;
   std::map<uint64_t, Entry> entries_;         // By id, which rises.
   std::map<std::string, int> catch_up_left_;  // By model.
-  std::map<std::string, int> committed_;      // By model, the size of its last commit.
+  std::set<std::string> committed_models_;
   uint64_t last_id_ = 0;
   bool is_closing_ = false;
 };

@@ -82,13 +82,25 @@ int MasterPort() {
   return absl::SimpleAtoi(OwnVariable("MASTER_PORT"), &port) ? port : 0;
 }
 
-}  // namespace
+absl::Duration AgeOf(int64_t start_ticks) {
+  timespec now = {};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  const absl::Duration start = absl::Seconds(start_ticks) / sysconf(_SC_CLK_TCK);
+  return std::max(absl::DurationFromTimespec(now) - start, absl::ZeroDuration());
+}
 
 // The agent makes a folder for each worker.
-bool TorchrunWorker::HasAgent() {
+bool HasAgent() {
   const std::filesystem::path error_file = OwnVariable("TORCHELASTIC_ERROR_FILE");
   std::error_code absent;
   return std::filesystem::is_directory(error_file.parent_path(), absent);
+}
+
+}  // namespace
+
+absl::Duration AgeOfOwnProcess() {
+  const std::optional<Stat> own = StatOf("self");
+  return own ? AgeOf(own->start_ticks) : absl::ZeroDuration();
 }
 
 const TorchrunWorker* TorchrunWorker::Own() {
@@ -102,29 +114,32 @@ const TorchrunWorker* TorchrunWorker::Find() {
       OwnVariable("GROUP_WORLD_SIZE") == "1") {
     return nullptr;
   }
-  if (!HasAgent()) return new TorchrunWorker(worker->start_ticks, "");
+  std::string pid = absl::StrCat(getpid());
+  if (!HasAgent()) return new TorchrunWorker(pid, worker->start_ticks, "");
   // Only the worker's descendants have the path of its folder.
   const std::string mark =
       "TORCHELASTIC_ERROR_FILE=" + OwnVariable("TORCHELASTIC_ERROR_FILE") + '\0';
   while (absl::StrContains(ReadProc(worker->parent, "environ"), mark)) {
     const std::optional<Stat> parent = StatOf(worker->parent);
     if (!parent) break;
+    pid = worker->parent;
     worker = parent;
   }
-  return new TorchrunWorker(worker->start_ticks, worker->parent);
+  return new TorchrunWorker(pid, worker->start_ticks, worker->parent);
 }
 
-absl::Duration TorchrunWorker::Age() const {
-  timespec now = {};
-  clock_gettime(CLOCK_BOOTTIME, &now);
-  const absl::Duration start = absl::Seconds(start_ticks_) / sysconf(_SC_CLK_TCK);
-  return std::max(absl::DurationFromTimespec(now) - start, absl::ZeroDuration());
+absl::Duration TorchrunWorker::Age() const { return AgeOf(start_ticks_); }
+
+bool TorchrunWorker::IsOrphaned() const {
+  if (agent_pid_.empty()) return false;
+  const std::optional<Stat> worker = StatOf(pid_);
+  return !worker || worker->start_ticks != start_ticks_ || worker->parent != agent_pid_;
 }
 
 absl::Status TorchrunWorker::CheckNotOrphaned(int rank) const {
   static std::atomic<bool> has_passed = false;
   if (has_passed || agent_pid_.empty()) return absl::OkStatus();
-  const bool has_agent = IsAgent(agent_pid_);
+  const bool has_agent = IsAgent(agent_pid_) && !IsOrphaned();
   if (has_agent && !HasLostConnection(agent_pid_, MasterPort())) {
     has_passed = true;
     return absl::OkStatus();

@@ -11,15 +11,19 @@
 
 namespace ferry::internal {
 
+// Since its fork, to within a clock tick. Zero without /proc.
+absl::Duration AgeOfOwnProcess();
+
 // Any thread may use it.
 class TorchrunWorker {
  public:
   // Null without /proc, and unless the variables are torchrun's for several agents.
   static const TorchrunWorker* Own();
-  // Whether an agent is known to have set the variables, be it one of several or not.
-  static bool HasAgent();
 
   absl::Duration Age() const;
+
+  // Whether the agent has ended, or has stopped the worker and missed this process.
+  bool IsOrphaned() const;
 
   // Mismatch if the agent has ended, or the store that the agent was connected to. Once it has
   // passed it always does, since the process has its run by then.
@@ -30,13 +34,14 @@ class TorchrunWorker {
   absl::StatusOr<std::string> NameOfStore() const;
 
  private:
-  TorchrunWorker(int64_t start_ticks, std::string agent_pid)
-      : start_ticks_(start_ticks), agent_pid_(std::move(agent_pid)) {}
+  TorchrunWorker(std::string pid, int64_t start_ticks, std::string agent_pid)
+      : pid_(std::move(pid)), start_ticks_(start_ticks), agent_pid_(std::move(agent_pid)) {}
 
   static const TorchrunWorker* Find();
 
+  const std::string pid_;
   const int64_t start_ticks_;
-  const std::string agent_pid_;  // Its parent at the first publish. Empty unless HasAgent().
+  const std::string agent_pid_;  // Its parent at the first publish. Empty if no agent started it.
 };
 
 }  // namespace ferry::internal

@@ -55,6 +55,16 @@ def test_dlpack_gives_the_gpus_own_memory(local):
         assert tensor.numpy().tolist() == [4, 1, 2, 3, 4]
 
 
+def test_a_gpus_into_is_written_by_the_client_alone():
+    with ferry.LocalCluster(1, ["--gpus=none"]) as cluster, connect(cluster, 0) as client:
+        client.publish("m", {"w": np.arange(5.0)}, 1).wait(PATIENCE)
+        stream = Stream(0)
+        with ferry.use_stream(stream.handle):
+            into = {"w": Array(stream, np.zeros(5))}
+            client.fetch("m", into=into)
+            assert into["w"].tolist() == [0, 1, 2, 3, 4]
+
+
 def test_another_librarys_arrays_serve_in_every_op(local):
     stream = Stream(0)
     with ferry.use_stream(stream.handle):

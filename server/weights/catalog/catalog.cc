@@ -15,11 +15,19 @@ constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
 
+v1::Member MemberOf(const v1::ModelUser& user) {
+  v1::Member member;
+  member.set_id(user.id());
+  member.set_name(user.name());
+  member.set_address(user.address());
+  return member;
+}
+
 absl::Status SilentNodeError(const ModelName& name, const std::string& node) {
   return absl::UnavailableError(absl::StrFormat(
       "the drop of %s has not reached node %s, which is silent and may still serve its own copy; "
-      "all others have dropped it, so bring that node back and drop again, or make sure that it is "
-      "down",
+      "all others have dropped it, so drop again once that daemon is back or has ended, or another "
+      "has joined under its name",
       name.ToString(), Quote(node)));
 }
 
@@ -126,12 +134,8 @@ Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
 // A user that was not silent gets a session before it asks for one. A drop then waits for it as for
 // any other member, until it answers or is lost.
 void Catalog::RestoreUser(const v1::ModelUser& user, Step step) {
-  v1::Member member;
-  member.set_id(user.id());
-  member.set_name(user.name());
-  member.set_address(user.address());
-  if (user.silent_after() == 0) SessionOf(member, step);
-  users_.Add(ModelName::Of(user), member, sessions_.contains(user.id()) ? 0 : user.silent_after());
+  if (user.silent_after() != 0 && !sessions_.contains(user.id())) return users_.AddSilent(user);
+  users_.Add(ModelName::Of(user), SessionOf(MemberOf(user), step).member);
 }
 
 absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step step) {
@@ -258,11 +262,13 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     }
     for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
   }
-  // A version that is not listed may be in a cache all the same.
-  if (!label || drop.version_ids().empty()) oldest_serial = 1;
   for (const v1::ModelUser& user : users_.Of(name)) {
+    // A version that is no longer listed may be in a cache all the same.
+    const bool may_have_it = !label || user.silent_after() == 0 ||
+                             user.silent_after() >= oldest_serial || user.highest_label() >= *label;
+    if (!may_have_it) continue;
     dropping->user_ids.insert(user.id());
-    if (user.silent_after() >= oldest_serial) dropping->silent_nodes.insert(user.name());
+    SessionOf(MemberOf(user), step);  // A silent one may have ended since, which this finds out.
   }
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
@@ -388,7 +394,12 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
   const CommittedVersions::Loss loss = {
       member_id, absl::StrFormat("node %s was lost: %s", Quote(session.member.name()), cause),
       session.has_state_dir, may_be_alive};
-  users_.OnMemberLost(member_id, may_be_alive ? last_serial_ : 0);
+  users_.OnMemberLost(member_id, may_be_alive ? last_serial_ : 0, [&](const ModelName& name) {
+    const auto model = models_.find(name);
+    const bool is_known =
+        model != models_.end() && model->second.versions.committed().newest() != nullptr;
+    return is_known ? model->second.versions.committed().highest_label() : INT64_MAX;
+  });
   for (auto next = models_.begin(); next != models_.end();) {
     auto& [name, model] = *next++;
     model.versions.OnMemberLost(loss, step.now);

@@ -36,6 +36,7 @@ CommittedVersion& CommittedVersions::Insert(v1::Manifest manifest) {
   const Position position =
       PositionOf(manifest.coordinator_id(), manifest.info().serial(), manifest.info().id());
   positions_[position.id] = position;
+  highest_label_ = std::max(highest_label_, manifest.info().version());
   CommittedVersion& added =
       versions_.try_emplace(position, std::make_shared<v1::Manifest>(std::move(manifest)))
           .first->second;

@@ -42,6 +42,8 @@ class CommittedVersions {
 
   // Oldest first.
   const Versions& versions() const { return versions_; }
+  // Of all that it has listed, also those that have been let go.
+  int64_t highest_label() const { return highest_label_; }
   // Null if there is none.
   const CommittedVersion* newest() const;
   bool Has(uint64_t version_id) const { return positions_.contains(version_id); }
@@ -108,6 +110,7 @@ class CommittedVersions {
   // By run, the lowest label that it has committed, which may have been let go long ago. A holder
   // can still come back with a version that the run has left behind.
   std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;
+  int64_t highest_label_ = INT64_MIN;
   uint64_t first_own_serial_ = UINT64_MAX;
   bool is_saving_failing_ = false;
   Instant next_save_ = kNever;

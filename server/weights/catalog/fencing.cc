@@ -35,8 +35,8 @@ std::string Fencing::KeyOf(const v1::ShardOffer& offer) const {
   if (!NeedsAttempt(offer)) return GivenKeyOf(offer);
   for (const Attempt& attempt : attempts_) {
     if (!attempt.process_ids.contains(offer.process_id())) continue;
-    const bool is_resized = attempt.rank_count != offer.rank_count() && !HasEnded(attempt.key);
-    return is_resized ? GivenKeyOf(offer) : attempt.key;
+    const bool has_grown = attempt.rank_count < offer.rank_count() && !HasEnded(attempt.key);
+    return has_grown ? GivenKeyOf(offer) : attempt.key;
   }
   return GivenKeyOf(offer);
 }

@@ -105,10 +105,12 @@ TEST_F(FencingTest, AnotherRunFencesALaunchWithAllItsAttempts) {
   EXPECT_EQ(Admit(Launched(0, 4)), "fenced");
 }
 
-TEST_F(FencingTest, ProcessesAgreeAgainForAnotherSize) {
+TEST_F(FencingTest, ProcessesAgreeAgainOnlyForMoreRanks) {
   Agree({1, 2});
-  Agree({1, 2, 3});
-  const std::string key(RunKeyOf(Agree({1, 2})));
+  const std::string key(RunKeyOf(Agree({1, 2, 3})));
+  v1::ShardOffer alone = Launched(0, 1);
+  alone.set_rank_count(1);
+  EXPECT_EQ(Admit(alone), key);
   EXPECT_EQ(Admit(Launched(1, 2)), key);
 }
 

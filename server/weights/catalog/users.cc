@@ -4,20 +4,38 @@
 
 namespace ferry::server {
 
-void Users::Add(const ModelName& name, const v1::Member& member, uint64_t silent_after) {
+void Users::Add(const ModelName& name, const v1::Member& member) {
   if (member.id() == own_id_) return;
   Model& model = models_[name];
   model.keeper_ids.insert(own_id_);
   const auto [added, is_new] = model.entries.try_emplace(member.id());
-  v1::ModelUser& user = added->second.user;
-  const bool was_silent = user.silent_after() != 0;
-  if (!is_new && was_silent == (silent_after != 0) && silent_after <= user.silent_after()) return;
-  name.WriteTo(user).set_id(member.id());
+  if (!is_new && added->second.user.silent_after() == 0) return;
+  added->second = {};
+  v1::ModelUser& user = name.WriteTo(added->second.user);
+  user.set_id(member.id());
   user.set_name(member.name());
   user.set_address(member.address());
-  user.set_silent_after(silent_after);
-  if (is_new || was_silent) added->second = {user};
   Announce(model, user);
+}
+
+void Users::AddSilent(const v1::ModelUser& user) {
+  Model& model = models_[ModelName::Of(user)];
+  model.keeper_ids.insert(own_id_);
+  Entry& entry = model.entries[user.id()];
+  if (entry.user.silent_after() >= user.silent_after()) return;
+  entry = {user};
+  Announce(model, user);
+  BoundSilent(model);
+}
+
+// Nodes that are taken away for good would otherwise pile up.
+void Users::BoundSilent(Model& model) {
+  constexpr size_t kMostSilent = 1024;
+  std::multimap<uint64_t, uint64_t> by_age;
+  for (const auto& [id, entry] : model.entries) {
+    if (entry.user.silent_after() != 0) by_age.emplace(entry.user.silent_after(), id);
+  }
+  if (by_age.size() > kMostSilent) Remove(model, by_age.begin()->second);
 }
 
 void Users::AddKeeper(const ModelName& name, uint64_t keeper_id) {
@@ -83,13 +101,21 @@ void Users::OnGreeted(const v1::Member& member) {
   }
 }
 
-void Users::OnMemberLost(uint64_t member_id, uint64_t silent_after) {
+void Users::OnMemberLost(uint64_t member_id, uint64_t silent_after,
+                         absl::FunctionRef<int64_t(const ModelName&)> highest_label) {
   for (auto& [name, model] : models_) {
     model.keeper_ids.erase(member_id);
     const auto lost = model.entries.find(member_id);
     if (lost == model.entries.end()) continue;
-    lost->second.user.set_silent_after(silent_after);
-    silent_after == 0 ? Remove(model, member_id) : Announce(model, lost->second.user);
+    v1::ModelUser& user = lost->second.user;
+    if (silent_after == 0) {
+      Remove(model, member_id);
+    } else if (user.silent_after() == 0) {
+      user.set_silent_after(silent_after);
+      user.set_highest_label(highest_label(name));
+      Announce(model, user);
+      BoundSilent(model);
+    }
   }
   std::erase_if(models_, [&](const auto& any) {
     const Model& model = any.second;

@@ -8,6 +8,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "proto/peer_weights.pb.h"
 #include "server/weights/common/user_table.h"
 
@@ -21,8 +22,9 @@ class Users {
   // The coordinator's own daemon is never a user here, since it ends with the coordinator.
   Users(uint64_t own_id, Tell tell) : own_id_(own_id), tell_(std::move(tell)) {}
 
-  // `silent_after` as in v1::ModelUser.
-  void Add(const ModelName& name, const v1::Member& member, uint64_t silent_after = 0);
+  void Add(const ModelName& name, const v1::Member& member);
+  // One that an earlier coordinator has found silent.
+  void AddSilent(const v1::ModelUser& user);
   void AddKeeper(const ModelName& name, uint64_t keeper_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
   // It has dropped all that it had of the model.
@@ -38,7 +40,8 @@ class Users {
   // It is silent no more, and its node's earlier daemon has ended.
   void OnGreeted(const v1::Member& member);
   // `silent_after` is 0 if it is known to have ended.
-  void OnMemberLost(uint64_t member_id, uint64_t silent_after);
+  void OnMemberLost(uint64_t member_id, uint64_t silent_after,
+                    absl::FunctionRef<int64_t(const ModelName&)> highest_label);
 
  private:
   struct Entry {
@@ -52,6 +55,7 @@ class Users {
   };
 
   void Announce(Model& model, const v1::ModelUser& user);
+  void BoundSilent(Model& model);
   void Remove(Model& model, uint64_t member_id);
 
   const uint64_t own_id_;

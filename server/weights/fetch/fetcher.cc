@@ -9,6 +9,9 @@ namespace {
 constexpr int kMostPlansAtOnce = 8;
 constexpr int kMostFillsAtOnce = 8;
 
+// Versions that one fetch may lose midway, because their holders had no room to spill them.
+constexpr int kMostLostVersions = 3;
+
 }  // namespace
 
 // Drives a VersionSearch. All its steps run on `lookups_`, and so do its replies.
@@ -106,21 +109,34 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
 
   void Search(const absl::Status& failure = {}) {
     v1::Found tried = job_ ? job_->found() : v1::Found();
-    if (job_) wasted_bytes_ += job_->received_bytes();
+    const int64_t received = job_ ? job_->received_bytes() : 0;
+    wasted_bytes_ += received;
     job_.reset();
     activity_ = nullptr;
+    if (received > 0 && ReasonOf(failure) == Reason::kShardGone &&
+        ++lost_count_ == kMostLostVersions) {
+      return reply_(absl::ResourceExhaustedError(absl::StrFormat(
+          "%d versions of %s gave way to newer ones while they were being fetched; raise the "
+          "--memory_limit of the trainer's nodes, or give them a --state_dir or $TMPDIR with room",
+          lost_count_, name_.ToString())));
+    }
     lookup_->Next(
         [self = shared_from_this()](absl::StatusOr<v1::Found> found) {
           if (!found.ok()) return self->reply_(found.status());
           self->activity_ = self->fetcher_.activity_;
           self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found), self->want_,
                              self->timeout_, self->stop_);
+          self->was_covered_ = self->IsCovered();
           self->Prepare();
         },
         std::move(tried), failure);
   }
 
  private:
+  bool IsCovered() const {
+    return fetcher_.context_.services.store.IsCovered(name_, job_->found().manifest().info());
+  }
+
   void Prepare() {
     fetcher_.planning_.Run(0, stop_, [this, self = shared_from_this()] {
       absl::StatusOr<CopyCache::Pointer> copy = job_->Prepare();
@@ -138,8 +154,10 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
     }
     Fetched fetched = {job_->found().manifest().info(), *std::move(copy),
                        wasted_bytes_ + job_->received_bytes()};
-    // The copy is in the cache by now, so a drop either finds it there or is known here.
-    if (!fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
+    // The copy is in the cache by now, so a drop either finds it there or is known here. It does
+    // not list a version that was retired while this fetch read it.
+    if ((IsCovered() && !was_covered_) ||
+        !fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
       v1::Drop drop;
       drop.set_version(fetched.info.version());
       drop.add_version_ids(fetched.info.id());
@@ -160,6 +178,8 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   const std::shared_ptr<Lookup> lookup_;
   std::shared_ptr<void> activity_;
   std::optional<CopyJob> job_;
+  bool was_covered_ = false;  // By a drop that the coordinator knew of when it gave the version.
+  int lost_count_ = 0;
   int64_t wasted_bytes_ = 0;  // Received of versions that could not be had.
 };
 

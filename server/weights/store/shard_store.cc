@@ -1,6 +1,6 @@
 #include "server/weights/store/shard_store.h"
 
-#include <filesystem>
+#include <cstdlib>
 
 #include "absl/time/clock.h"
 #include "core/os/secret.h"
@@ -29,8 +29,8 @@ constexpr int kMostPendingWhenLarge = 2;
 constexpr std::chrono::seconds kPatienceForCommit(1);
 
 std::string TemporaryFolder() {
-  std::error_code none;
-  return std::filesystem::temp_directory_path(none);
+  const char* const given = std::getenv("TMPDIR");
+  return given != nullptr && *given != '\0' ? given : "/tmp";
 }
 
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
@@ -468,6 +468,11 @@ absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShard
 void ShardStore::AddTo(const ModelName& name, VersionSearch::Local& local) {
   const std::lock_guard lock(mutex_);
   inventory().AddTo(name, local);
+}
+
+bool ShardStore::IsCovered(const ModelName& name, const v1::VersionInfo& info) {
+  const std::lock_guard lock(mutex_);
+  return inventory().drops().Covers(name, info.version(), info.serial());
 }
 
 bool ShardStore::NoteCached(const ModelName& name, const v1::VersionInfo& info) {

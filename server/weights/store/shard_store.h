@@ -59,6 +59,8 @@ class ShardStore {
 
   // Adds the versions that are held here, and takes out the cached ones that have been dropped.
   void AddTo(const ModelName& name, VersionSearch::Local& local);
+  // Whether a drop of its model or label has come after the version, though it may not list it.
+  bool IsCovered(const ModelName& name, const v1::VersionInfo& info);
   // False if the version has been dropped.
   bool NoteCached(const ModelName& name, const v1::VersionInfo& info);
 

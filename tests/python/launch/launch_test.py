@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -428,6 +429,20 @@ def test_ranks_that_a_script_starts_again_take_no_shard_of_the_dead(
     (dead := publish(0, 1)).kill()
     dead.wait(PATIENCE)
     assert [one.stdout.readline() for one in (publish(1, 2), publish(0, 2))] == ["committed\n"] * 2
+    assert newest(reader, model) == [2, 2]
+
+
+def test_a_retry_that_a_shell_execs_takes_no_shard_of_the_try_before(cluster, reader, model, stack):
+    """The retry has the start time of its shell, which is older than that shard."""
+    job = {"TORCHELASTIC_RUN_ID": "job", "FERRY_ADDRESS": cluster.addresses[0], "MODEL": model}
+    script = 'sh -c "echo started; read go"; exec "$@"'
+    command = ["sh", "-c", script, "sh", sys.executable, "-uc", textwrap.dedent(PUBLISHER)]
+    retry = stack.enter_context(started(command, PART="1", VALUE="2", **job))
+    assert retry.stdout.readline() == "started\n"
+    run(PUBLISHER.split("    try:")[0] + "    client.close()", PART="0", VALUE="1", **job)
+    print(file=retry.stdin, flush=True)
+    assert retry.stdout.readline() == "published\n"
+    assert "committed" in run(PUBLISHER, PART="0", VALUE="2", **job)
     assert newest(reader, model) == [2, 2]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -183,6 +184,34 @@ def test_drops_fail_until_a_silent_reader_is_back_whatever_is_listed():
             client.drop("m")
 
 
+def test_a_silent_reader_fails_the_drop_of_a_label_that_is_used_again_until_it_has_ended():
+    with Fleet(2, "--peer_timeout=1s") as (hub, engine):
+        publish([client := hub.connect()], 1)
+        assert fetched(engine) == 1
+        os.kill(engine.pid, signal.SIGSTOP)
+        eventually(lambda: len(client.status()["members"]) == 1)
+        for label in 0, 5, 6, 1:
+            publish([client], label)
+        with pytest.raises(ferry.Unavailable, match="not reached node 'node1'"):
+            client.drop("m", 1)
+        engine.kill()
+        assert [info.version for info in client.drop("m")] == [6]
+
+
+def test_a_running_fetch_does_not_deliver_a_retired_version_of_a_dropped_model():
+    with Fleet(2, "--parcel_size=1K") as (hub, engine):
+        publish([client := hub.connect()], 1, 16 * MIB)
+        running = (reader := engine.connect()).prefetch("m")
+        eventually(lambda: client.status()["weights"]["sent_bytes"] != "0")
+        with frozen(engine.pid):
+            for version in 2, 3:
+                publish([client], version)
+        assert [info.version for info in client.drop("m")] == [2, 3]
+        with pytest.raises(ferry.Unavailable, match="dropped"):
+            running.wait(PATIENCE)
+        assert reader.status()["weights"]["copy_count"] == "0"
+
+
 def test_a_copy_of_a_retired_version_can_be_dropped_too():
     with Fleet(2) as (hub, engine):
         publish([client := hub.connect()], 1, keep=1)
@@ -230,4 +259,5 @@ def test_a_damaged_list_of_drops_is_reported_and_kept():
         fleet.restart()
         assert ".drops.json" in problems(fleet[0])
         fleet[0].connect().drop("m")
-        assert path.read_bytes() == damaged and os.listdir(fleet[1].state_dir) == [".drops.json"]
+        assert path.read_bytes() == damaged
+        eventually(lambda: os.listdir(fleet[1].state_dir) == [".drops.json"])

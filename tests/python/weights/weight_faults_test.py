@@ -273,6 +273,22 @@ def test_a_frozen_reader_gives_way_to_the_trainer_and_still_finishes():
         assert assert_has(reader, "m", 1, count, version=1).bytes_received == 0
 
 
+def test_a_slow_reader_whose_versions_cannot_be_spilled_gives_up_and_says_why():
+    count, flags = 8 * MIB, ["--memory_limit=129M", "--parcel_size=1K", "--peer_timeout=60s"]
+    with ferry.LocalCluster(2, flags, environment=lambda _: {"TMPDIR": "/proc"}) as cluster:
+        trainer, reader = connect(cluster, 0), connect(cluster, 1)
+        publish([trainer], "m", filled(0, count), 0, keep=1)
+        slow, sent = reader.prefetch("m"), 0
+        for version in 1, 3, 5:
+            eventually(lambda sent=sent: held(trainer, "sent_bytes") > sent + 64 * 1024)
+            with frozen(cluster.pids[1]):
+                for step in version, version + 1:
+                    publish([trainer], "m", filled(step, count), step, keep=1)
+                sent = held(trainer, "sent_bytes")
+        with pytest.raises(ferry.OutOfMemory, match="3 versions .* gave way"):
+            slow.wait(PATIENCE)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_remote_clients_into_is_whole_though_its_daemon_dies_at_the_first_write(ranks):
     count, names = 16 * MIB, [f"w{i}" for i in range(8)]

@@ -35,10 +35,12 @@ std::string ReadProc(const std::string& pid, const char* file) {
 struct Stat {
   std::string parent;
   int64_t start_ticks = 0;
+  bool has_had_children = false;
 };
 
 // "PID (NAME) STATE PARENT ...". The name may hold spaces and parentheses. See proc(5).
 std::optional<Stat> StatOf(const std::string& pid) {
+  constexpr size_t kChildFaultsAfterName = 8;
   constexpr size_t kStartTimeAfterName = 19;
   const std::string line = ReadProc(pid, "stat");
   const std::vector<std::string> fields =
@@ -48,7 +50,7 @@ std::optional<Stat> StatOf(const std::string& pid) {
       !absl::SimpleAtoi(fields[kStartTimeAfterName], &ticks)) {
     return std::nullopt;
   }
-  return Stat{fields[1], ticks};
+  return Stat{fields[1], ticks, fields[kChildFaultsAfterName] != "0"};
 }
 
 // Any agent has PyTorch loaded. An orphan has passed to init, or to another such reaper.
@@ -96,11 +98,16 @@ bool HasAgent() {
   return std::filesystem::is_directory(error_file.parent_path(), absent);
 }
 
+// A shell execs its last command, as in `train || train`, which then has the shell's start time. So
+// a process that had run others before this library was loaded counts from the load.
+const absl::Duration kEarliestStart =
+    StatOf("self").value_or(Stat()).has_had_children ? AgeOf(0) : absl::ZeroDuration();
+
 }  // namespace
 
 absl::Duration AgeOfOwnProcess() {
   const std::optional<Stat> own = StatOf("self");
-  return own ? AgeOf(own->start_ticks) : absl::ZeroDuration();
+  return own ? std::min(AgeOf(own->start_ticks), AgeOf(0) - kEarliestStart) : absl::ZeroDuration();
 }
 
 const TorchrunWorker* TorchrunWorker::Own() {

@@ -11,7 +11,7 @@
 
 namespace ferry::internal {
 
-// Since its fork, to within a clock tick. Zero without /proc.
+// Since it started, or at least since it loaded this library. Zero without /proc.
 absl::Duration AgeOfOwnProcess();
 
 // Any thread may use it.

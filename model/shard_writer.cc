@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <mutex>
 #include <numeric>
 #include <thread>
 
+#include "core/mutex.h"
 #include "kernels/copy/strided_copy.h"
 
 namespace ferry {
@@ -96,6 +96,7 @@ class ShardWriter {
         std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads));
     for (std::jthread& thread : threads) thread = std::jthread([&] { Work(progress); });
     threads.clear();
+    const MutexLock lock(mutex_);
     return status_;
   }
 
@@ -105,7 +106,7 @@ class ShardWriter {
     for (size_t i = next_chunk_++; i < chunks_.size(); i = next_chunk_++) {
       const absl::StatusOr<int64_t> size =
           WriteChunk(chunks_[i], memory.data(), memory.data() + kChunkBytes);
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       status_.Update(size.status());
       if (status_.ok() && progress) status_ = progress(written_bytes_ += *size, total_bytes_);
       if (!status_.ok()) return;
@@ -164,9 +165,9 @@ class ShardWriter {
   int64_t total_bytes_ = 0;
   std::atomic<size_t> next_chunk_ = 0;
 
-  std::mutex mutex_;
-  int64_t written_bytes_ = 0;
-  absl::Status status_;
+  Mutex mutex_;
+  int64_t written_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

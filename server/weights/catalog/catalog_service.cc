@@ -21,7 +21,7 @@ void CatalogService::Start() {
 
 void CatalogService::Update(absl::FunctionRef<void(Catalog&, Catalog::Step)> change) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!catalog_) Start();
   const Instant now = EventLoop::Clock::now();
   change(*catalog_, {now, after});
@@ -32,6 +32,7 @@ void CatalogService::Update(absl::FunctionRef<void(Catalog&, Catalog::Step)> cha
   if (next == kNever) return;
   alarm_ = loop_.After(absl::FromChrono(next - now), [this] {
     Update([this](Catalog& catalog, Catalog::Step step) {
+      mutex_.AssertHeld();
       alarm_time_ = kNever;
       catalog.Tick(step);
     });
@@ -77,6 +78,7 @@ void CatalogService::Check(const ModelName& name, const v1::Manifest& manifest) 
     const absl::StatusOr<ModelVersions::Contents> contents =
         checker_.Check(manifest, completed, stopping_.get_token());
     Update([&](Catalog& catalog, Catalog::Step step) {
+      mutex_.AssertHeld();
       catalog.OnChecked(name, manifest.info().id(), contents, step);
       if (--checks_.at(name).count == 0) checks_.erase(name);
     });
@@ -84,17 +86,17 @@ void CatalogService::Check(const ModelName& name, const v1::Manifest& manifest) 
 }
 
 void CatalogService::Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (catalog_) catalog_->Describe(models);
 }
 
 int64_t CatalogService::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return catalog_ ? catalog_->size() : 0;
 }
 
 bool CatalogService::IsBusy() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !checks_.empty() || (catalog_ && catalog_->has_undelivered());
 }
 

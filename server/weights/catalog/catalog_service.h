@@ -1,7 +1,6 @@
 #pragma once
 
-#include <mutex>
-
+#include "core/mutex.h"
 #include "server/runtime/strand.h"
 #include "server/weights/catalog/catalog.h"
 #include "server/weights/catalog/version_check.h"
@@ -35,9 +34,9 @@ class CatalogService {
   void Update(absl::FunctionRef<void(Catalog&, Catalog::Step)> change);
   void Watch(const v1::Member& member);
   void Send(const v1::Member& member, const v1::CatalogUpdate& update);
-  // These need the lock.
-  void Start();
-  void Check(const ModelName& name, const v1::Manifest& manifest);
+  void Start() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Check(const ModelName& name, const v1::Manifest& manifest)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Peers& peers_;
   EventLoop& loop_;
@@ -45,13 +44,14 @@ class CatalogService {
   VersionChecker checker_;
   std::stop_source stopping_;
 
-  std::mutex mutex_;
-  std::optional<Catalog> catalog_;  // From the first call, by when the daemon has its address.
-  Instant alarm_time_ = kNever;
-  EventLoop::Timer alarm_;
+  Mutex mutex_;
+  std::optional<Catalog> catalog_
+      ABSL_GUARDED_BY(mutex_);  // From the first call, by when the daemon has its address.
+  Instant alarm_time_ ABSL_GUARDED_BY(mutex_) = kNever;
+  EventLoop::Timer alarm_ ABSL_GUARDED_BY(mutex_);
   // For each model that has any, so that versions commit in the order in which they became
   // complete.
-  std::map<ModelName, Checks> checks_;
+  std::map<ModelName, Checks> checks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

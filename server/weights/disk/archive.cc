@@ -45,11 +45,11 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
       continue;
     }
     const v1::StoredVersion& stored = found.versions.emplace_back(folder->stored);
-    const std::lock_guard guard(mutex_);
+    const MutexLock guard(mutex_);
     Index(stored);
     entries_[stored.id()].folder = std::make_shared<VersionFolder>(*std::move(folder));
   }
-  const std::lock_guard guard(mutex_);
+  const MutexLock guard(mutex_);
   for (const auto& [id, entry] : entries_) {
     disk_.Run([this, folder = entry.folder, stop = entry.erased.get_token()] {
       for (const auto& [rank, layout] : folder->layouts) {
@@ -70,7 +70,7 @@ void Archive::Index(const v1::StoredVersion& stored) {
 }
 
 std::optional<Archive::Entry> Archive::Forget(uint64_t version_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto entry = entries_.extract(version_id);
   if (!entry) return std::nullopt;
   std::erase_if(places_, [&](const auto& place) { return place.second.first == version_id; });
@@ -78,7 +78,7 @@ std::optional<Archive::Entry> Archive::Forget(uint64_t version_id) {
 }
 
 void Archive::Save(v1::StoredVersion stored, VersionFolder::Shards shards) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Index(stored);
   Entry& entry = entries_[stored.id()];
   entry.in_memory = shards;
@@ -110,7 +110,7 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
       Annotate(folder.status(), name.ToString(stored.version()) + " is only in memory");
   {
     VersionFolder::Shards freed_unlocked;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto entry = entries_.find(stored.id());
     if (entry == entries_.end()) {  // It has been erased meanwhile.
       lock.unlock();
@@ -134,12 +134,12 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
 }
 
 bool Archive::IsWriting() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second.folder; });
 }
 
 std::shared_ptr<HeldShard> Archive::Load(uint64_t shard_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto place = places_.find(shard_id);
   if (place == places_.end()) return nullptr;
   const auto [version_id, rank] = place->second;
@@ -188,13 +188,13 @@ absl::Status Archive::NoteDamage(const std::string& path, const absl::Status& fi
 }
 
 void Archive::NoteProblem(const std::string& text, absl::string_view event) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::ranges::count(problems_, text) > 0) return;
   Log(Severity::kError, problems_.emplace_back(text), {{"event", event}});
 }
 
 VersionFolder::Shards Archive::Unload(uint64_t version_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = entries_.find(version_id);
   if (entry == entries_.end() || entry->second.folder == nullptr) return {};
   return std::exchange(entry->second.in_memory, {});
@@ -234,7 +234,7 @@ absl::Status Archive::RecordDrops(v1::StoredDrops drops) {
 }
 
 void Archive::Describe(v1::NodeStatus::Weights& status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, entry] : entries_) {
     if (entry.folder != nullptr) status.set_stored_count(status.stored_count() + 1);
   }
@@ -244,7 +244,7 @@ void Archive::Describe(v1::NodeStatus::Weights& status) {
 
 // A write that has begun is finished, so that a clean shutdown keeps what it can.
 void Archive::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [id, entry] : entries_) {
     if (entry.folder != nullptr) entry.erased.request_stop();
   }

@@ -2,8 +2,8 @@
 
 #include <functional>
 #include <map>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "core/os/unique_fd.h"
 #include "server/memory/memory_manager.h"
 #include "server/runtime/strand.h"
@@ -66,7 +66,7 @@ class Archive {
     std::stop_source erased;
   };
 
-  void Index(const v1::StoredVersion& stored);  // Needs the lock.
+  void Index(const v1::StoredVersion& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<Entry> Forget(uint64_t version_id);
 
   void Write(const v1::StoredVersion& stored, VersionFolder::Shards shards,
@@ -86,13 +86,14 @@ class Archive {
   std::string state_dir_;
   UniqueFd lock_;
   std::shared_ptr<Pool> pool_;
-
-  std::mutex mutex_;
-  std::map<uint64_t, Entry> entries_;                    // By version.
-  std::map<uint64_t, std::pair<uint64_t, int>> places_;  // The version and the rank, by shard.
-  std::vector<std::string> problems_;
   absl::Status unreadable_drops_;
-  std::map<ModelName, std::string> failures_;  // Of each one's last save.
+
+  Mutex mutex_;
+  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // By version.
+  std::map<uint64_t, std::pair<uint64_t, int>> places_
+      ABSL_GUARDED_BY(mutex_);  // The version and the rank, by shard.
+  std::vector<std::string> problems_ ABSL_GUARDED_BY(mutex_);
+  std::map<ModelName, std::string> failures_ ABSL_GUARDED_BY(mutex_);  // Of each one's last save.
 };
 
 }  // namespace ferry::server

@@ -6,10 +6,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <map>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "core/mutex.h"
 
 namespace ferry::internal {
 namespace {
@@ -28,26 +29,32 @@ struct DeferredFree {
     return deferred;
   }
 
-  bool IsIdle() const { return !sweeping && in_use.empty() && kept.empty(); }
+  bool IsIdle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return !sweeping && in_use.empty() && kept.empty();
+  }
 
   void Add(absl::FunctionRef<void()> insert, Held& held) {
     if (getpid() != process) {
       new Held(std::move(held));  // A forked child has neither the thread nor the driver.
       return;
     }
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     insert();
     if (!std::exchange(started, true)) std::thread(&DeferredFree::Work, this).detach();
     changed.notify_all();
   }
 
   void Work() {
-    for (std::unique_lock lock(mutex);;) {
-      changed.wait(lock, [this] { return !IsIdle(); });
-      changed.wait_for(lock, kAWhile / 4, [this] { return !in_use.empty() || flush_count > 0; });
+    for (MutexLock lock(mutex);;) {
+      while (IsIdle()) changed.wait(lock);
+      changed.wait_for(lock, kAWhile / 4, [this] {
+        mutex.AssertHeld();
+        return !in_use.empty() || flush_count > 0;
+      });
       auto due = std::exchange(in_use, {});
       std::vector<Held> expired;
       std::erase_if(kept, [&](const auto& entry) {
+        mutex.AssertHeld();
         if (flush_count == 0 && Clock::now() < entry.second + kAWhile) return false;
         expired.push_back(entry.first);
         return true;
@@ -68,33 +75,46 @@ struct DeferredFree {
   }
 
   const pid_t process = getpid();
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable changed;
-  std::map<cuda::Gpu*, std::vector<Held>> in_use;
-  std::map<Held, Clock::time_point> kept;  // Since when.
-  int flush_count = 0;
-  bool started = false;
-  bool sweeping = false;
+  std::map<cuda::Gpu*, std::vector<Held>> in_use ABSL_GUARDED_BY(mutex);
+  std::map<Held, Clock::time_point> kept ABSL_GUARDED_BY(mutex);  // Since when.
+  int flush_count ABSL_GUARDED_BY(mutex) = 0;
+  bool started ABSL_GUARDED_BY(mutex) = false;
+  bool sweeping ABSL_GUARDED_BY(mutex) = false;
 };
 
 }  // namespace
 
 void DropWhenIdle(cuda::Gpu& gpu, Held held) {
   DeferredFree& deferred = DeferredFree::Get();
-  deferred.Add([&] { deferred.in_use[&gpu].push_back(std::move(held)); }, held);
+  deferred.Add(
+      [&] {
+        deferred.mutex.AssertHeld();
+        deferred.in_use[&gpu].push_back(std::move(held));
+      },
+      held);
 }
 
 void KeepAWhile(Held mapping) {
   DeferredFree& deferred = DeferredFree::Get();
-  deferred.Add([&] { deferred.kept[mapping] = Clock::now(); }, mapping);
+  deferred.Add(
+      [&] {
+        deferred.mutex.AssertHeld();
+        deferred.kept[mapping] = Clock::now();
+      },
+      mapping);
 }
 
 void FlushDeferredFrees() {
   DeferredFree& deferred = DeferredFree::Get();
-  std::unique_lock lock(deferred.mutex);
+  MutexLock lock(deferred.mutex);
   ++deferred.flush_count;
   deferred.changed.notify_all();
-  deferred.changed.wait_for(lock, kLongestFlush, [&] { return deferred.IsIdle(); });
+  deferred.changed.wait_for(lock, kLongestFlush, [&] {
+    deferred.mutex.AssertHeld();
+    return deferred.IsIdle();
+  });
   --deferred.flush_count;
 }
 

@@ -13,7 +13,7 @@ absl::StatusOr<std::string> Gpus::DaemonName(const std::string& device) {
     return device;  // The daemon judges it.
   }
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto known = daemon_names_.find(ordinal); known != daemon_names_.end()) {
       return known->second;
     }
@@ -28,14 +28,14 @@ absl::StatusOr<std::string> Gpus::DaemonName(const std::string& device) {
   if (!result.ok()) {
     return own == nullptr ? result.status() : Annotate(result.status(), "this process's " + device);
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (own != nullptr) own_[result->open_gpu().device()] = own;
   return daemon_names_[ordinal] = result->open_gpu().device();
 }
 
 std::string Gpus::OwnName(const std::string& daemon_name) {
   if (daemon_name == "cpu") return daemon_name;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto own = own_.find(daemon_name);
   return own == own_.end() ? daemon_name : own->second->info().device;
 }
@@ -62,7 +62,7 @@ absl::StatusOr<cuda::Gpu*> Gpus::Find(int ordinal) const {
 
 absl::StatusOr<cuda::Gpu*> Gpus::Find(const std::string& daemon_name) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto own = own_.find(daemon_name); own != own_.end()) return own->second;
   }
   return absl::UnavailableError(
@@ -84,7 +84,7 @@ absl::StatusOr<std::unique_ptr<cuda::Stream>> Gpus::CallersStream(cuda::Gpu& gpu
 absl::StatusOr<std::shared_ptr<Lane>> Gpus::TakeLane(cuda::Gpu& gpu) {
   std::unique_ptr<Lane> lane;
   {
-    const std::lock_guard lock(lanes_->mutex);
+    const MutexLock lock(lanes_->mutex);
     if (auto idle = lanes_->idle.extract(&gpu)) lane = std::move(idle.mapped());
   }
   if (lane == nullptr) {
@@ -92,7 +92,7 @@ absl::StatusOr<std::shared_ptr<Lane>> Gpus::TakeLane(cuda::Gpu& gpu) {
   }
   return std::shared_ptr<Lane>(lane.release(), [lanes = lanes_](Lane* dropped) {
     std::unique_ptr<Lane> owned(dropped);
-    const std::lock_guard lock(lanes->mutex);
+    const MutexLock lock(lanes->mutex);
     if (!lanes->closed) lanes->idle.emplace(&dropped->gpu, std::move(owned));
   });
 }
@@ -118,7 +118,7 @@ absl::StatusOr<std::unique_ptr<cuda::Event>> Gpus::NewSharedEvent(cuda::Gpu& gpu
 }
 
 void Gpus::Close() {
-  const std::lock_guard lock(lanes_->mutex);
+  const MutexLock lock(lanes_->mutex);
   lanes_->closed = true;
   lanes_->idle.clear();
 }

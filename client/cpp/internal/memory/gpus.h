@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "core/mutex.h"
 #include "kernels/cuda/gpu.h"
 #include "proto/clients.pb.h"
 
@@ -65,9 +65,9 @@ class Gpus {
 
  private:
   struct Lanes {
-    std::mutex mutex;
-    std::multimap<const cuda::Gpu*, std::unique_ptr<Lane>> idle;
-    bool closed = false;
+    Mutex mutex;
+    std::multimap<const cuda::Gpu*, std::unique_ptr<Lane>> idle ABSL_GUARDED_BY(mutex);
+    bool closed ABSL_GUARDED_BY(mutex) = false;
   };
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(cuda::Gpu& gpu);
@@ -79,9 +79,9 @@ class Gpus {
   const Hooks hooks_;
   const std::shared_ptr<Lanes> lanes_ = std::make_shared<Lanes>();
 
-  std::mutex mutex_;
-  std::map<int, std::string> daemon_names_;  // By the program's number.
-  std::map<std::string, cuda::Gpu*> own_;    // By the daemon's name.
+  Mutex mutex_;
+  std::map<int, std::string> daemon_names_ ABSL_GUARDED_BY(mutex_);  // By the program's number.
+  std::map<std::string, cuda::Gpu*> own_ ABSL_GUARDED_BY(mutex_);    // By the daemon's name.
 };
 
 }  // namespace ferry::internal

@@ -26,7 +26,7 @@ void AwaitAllAtExit() {
 void LateErrors::Expect(uint64_t group_id) {
   AwaitAllAtExit();
   ++running_count;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   running_.insert(group_id);
 }
 
@@ -37,7 +37,7 @@ void LateErrors::Settle(uint64_t group_id, const absl::Status& outcome) {
       "that was computed from them are wrong");
   // The program may never call again.
   if (!error.ok()) absl::FPrintF(stderr, "tensorferry: %s\n", error.message());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   running_.erase(running_.find(group_id));
   error_.Update(error);
   settled_.notify_all();
@@ -46,12 +46,12 @@ void LateErrors::Settle(uint64_t group_id, const absl::Status& outcome) {
 }
 
 void LateErrors::Await(std::optional<uint64_t> group_id) {
-  std::unique_lock lock(mutex_);
-  settled_.wait(lock, [&] { return group_id ? !running_.contains(*group_id) : running_.empty(); });
+  MutexLock lock(mutex_);
+  while (group_id ? running_.contains(*group_id) : !running_.empty()) settled_.wait(lock);
 }
 
 absl::Status LateErrors::Take() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::exchange(error_, absl::OkStatus());
 }
 

@@ -3,10 +3,10 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <set>
 
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::internal {
@@ -30,10 +30,10 @@ class LateErrors {
   absl::Status Explain(uint64_t group_id, const absl::Status& error);
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable settled_;
-  std::multiset<uint64_t> running_;
-  absl::Status error_;
+  std::multiset<uint64_t> running_ ABSL_GUARDED_BY(mutex_);
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal

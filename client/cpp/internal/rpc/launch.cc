@@ -3,7 +3,7 @@
 namespace ferry::internal {
 
 absl::StatusOr<bool> Launch::OrderStream() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::shared_ptr<Lane> lane = lane_;
   lock.unlock();  // Asking for the stream may run the program's code.
   if (lane == nullptr) return false;
@@ -16,13 +16,13 @@ absl::StatusOr<bool> Launch::OrderStream() {
 }
 
 void Launch::OnRecorded(std::shared_ptr<Lane> lane) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!has_reached_) lane_ = std::move(lane);
   Reach();
 }
 
 void Launch::OnOutcome(const absl::Status& outcome) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   lane_ = nullptr;
   if (trusted_) connection_.late_errors().Settle(group_id_, outcome);
   Reach();

@@ -3,9 +3,9 @@
 
 #include <future>
 #include <memory>
-#include <mutex>
 
 #include "client/cpp/internal/rpc/connection.h"
+#include "core/mutex.h"
 
 namespace ferry::internal {
 
@@ -29,17 +29,17 @@ class Launch {
   void OnOutcome(const absl::Status& outcome);
 
  private:
-  void Reach();
+  void Reach() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Connection& connection_;
   const uint64_t group_id_;
   std::promise<void> promise_;
   const std::shared_future<void> reached_ = promise_.get_future();
 
-  std::mutex mutex_;
-  std::shared_ptr<Lane> lane_;  // From the recording until the outcome.
-  bool has_reached_ = false;
-  bool trusted_ = false;  // A wait has returned.
+  Mutex mutex_;
+  std::shared_ptr<Lane> lane_ ABSL_GUARDED_BY(mutex_);  // From the recording until the outcome.
+  bool has_reached_ ABSL_GUARDED_BY(mutex_) = false;
+  bool trusted_ ABSL_GUARDED_BY(mutex_) = false;  // A wait has returned.
 };
 
 }  // namespace ferry::internal

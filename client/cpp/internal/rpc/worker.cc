@@ -2,16 +2,17 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
+
+#include "core/mutex.h"
 
 namespace ferry::internal {
 
 struct Worker::State {
   void Work() {
-    for (std::unique_lock lock(mutex);; lock.lock()) {
-      wake.wait(lock, [this] { return stopping || !jobs.empty(); });
+    for (MutexLock lock(mutex);; lock.lock()) {
+      while (!stopping && jobs.empty()) wake.wait(lock);
       if (jobs.empty()) return;
       absl::AnyInvocable<void()> job = std::move(jobs.front());
       jobs.pop_front();
@@ -20,24 +21,24 @@ struct Worker::State {
     }
   }
 
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable wake;
-  std::deque<absl::AnyInvocable<void()>> jobs;
-  bool started = false;
-  bool stopping = false;
+  std::deque<absl::AnyInvocable<void()>> jobs ABSL_GUARDED_BY(mutex);
+  bool started ABSL_GUARDED_BY(mutex) = false;
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
 };
 
 Worker::Worker() : state_(std::make_shared<State>()) {}
 
 Worker::~Worker() {
-  const std::lock_guard lock(state_->mutex);
+  const MutexLock lock(state_->mutex);
   state_->stopping = true;
   state_->wake.notify_one();
 }
 
 void Worker::Run(absl::AnyInvocable<void()> job) {
   const std::shared_ptr<State> state = state_;  // The job may destroy this worker.
-  const std::lock_guard lock(state->mutex);
+  const MutexLock lock(state->mutex);
   state->jobs.push_back(std::move(job));
   if (!std::exchange(state->started, true)) std::thread(&State::Work, state).detach();
   state->wake.notify_one();

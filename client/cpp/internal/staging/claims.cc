@@ -7,13 +7,13 @@ namespace ferry::internal {
 
 Claims::Id Claims::Add(const Array& array, std::shared_future<void> released) {
   Claim claim = {array, ExtentOf(array), std::move(released)};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return claims_.insert(claims_.end(), std::move(claim));
 }
 
 void Claims::Remove(Id id) {
   std::list<Claim> removed;  // An array's owner must not be dropped under the lock.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   removed.splice(removed.end(), claims_, id);
 }
 
@@ -22,7 +22,7 @@ absl::Status Claims::Await(const Array& array, const Interrupter& interrupter,
   const Extent extent = ExtentOf(array);
   std::vector<Claim> nearby;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     std::ranges::copy_if(claims_, std::back_inserter(nearby),
                          [&](const Claim& claim) { return claim.extent.Overlaps(extent); });
   }

@@ -3,10 +3,10 @@
 
 #include <future>
 #include <list>
-#include <mutex>
 
 #include "client/cpp/internal/rpc/interrupter.h"
 #include "core/array.h"
+#include "core/mutex.h"
 
 namespace ferry::internal {
 
@@ -30,8 +30,8 @@ class Claims {
   absl::Status Await(const Array& array, const Interrupter& interrupter, absl::Duration timeout);
 
  private:
-  std::mutex mutex_;
-  std::list<Claim> claims_;
+  Mutex mutex_;
+  std::list<Claim> claims_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal

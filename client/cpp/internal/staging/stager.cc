@@ -23,7 +23,7 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
   absl::StatusOr<v1::Result> result = connection_->Call(call);
   if (absl::IsResourceExhausted(result.status())) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       cached_.clear();
       cached_bytes_ = 0;
     }
@@ -94,7 +94,7 @@ absl::StatusOr<std::optional<Tensor>> Stager::FindTensor(const Array& array, boo
 absl::StatusOr<Stager::Buffer> Stager::TakeBuffer(int64_t size, const cuda::Gpu* gpu) {
   if (size <= kLargestCachedBuffer) {
     size = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(size, kSmallestBuffer)));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (auto buffer = cached_.extract({gpu, size})) {
       cached_bytes_ -= size;
       return std::move(buffer.mapped());
@@ -115,7 +115,7 @@ absl::StatusOr<Stager::Buffer> Stager::TakeBuffer(int64_t size, const cuda::Gpu*
 
 void Stager::ReturnBuffer(Buffer buffer) {
   const int64_t size = buffer.tensor.nbytes();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (size > kLargestCachedBuffer || cached_bytes_ + size > kMostCachedBytes) return;
   const std::pair key(buffer.gpu, size);
   cached_.emplace(key, std::move(buffer));

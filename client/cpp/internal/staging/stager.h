@@ -3,10 +3,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "client/cpp/internal/rpc/connection.h"
 #include "client/cpp/operand.h"
+#include "core/mutex.h"
 
 namespace ferry::internal {
 
@@ -48,9 +48,10 @@ class Stager {
  private:
   const std::shared_ptr<Connection> connection_;
 
-  std::mutex mutex_;
-  std::multimap<std::pair<const cuda::Gpu*, int64_t>, Buffer> cached_;  // By place and size.
-  int64_t cached_bytes_ = 0;
+  Mutex mutex_;
+  std::multimap<std::pair<const cuda::Gpu*, int64_t>, Buffer> cached_
+      ABSL_GUARDED_BY(mutex_);  // By place and size.
+  int64_t cached_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry::internal

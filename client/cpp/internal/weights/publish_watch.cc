@@ -28,20 +28,20 @@ class LiveWatches {
   }
 
   void Add(PublishWatch* watch) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     owners_[watch] = getpid();
     last_process_ = getpid();
   }
 
   void Remove(PublishWatch* watch) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     owners_.erase(watch);
   }
 
  private:
   void PrintAll() {
     if (last_process_ != getpid()) return;  // A forked child may have inherited a held lock.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [watch, process] : owners_) {
       if (process != getpid()) continue;
       watch->AwaitPromptOutcomes();
@@ -49,8 +49,8 @@ class LiveWatches {
     }
   }
 
-  std::mutex mutex_;
-  std::map<PublishWatch*, pid_t> owners_;
+  Mutex mutex_;
+  std::map<PublishWatch*, pid_t> owners_ ABSL_GUARDED_BY(mutex_);
   std::atomic<pid_t> last_process_ = 0;
 };
 
@@ -66,7 +66,7 @@ PublishWatch::~PublishWatch() {
 }
 
 uint64_t PublishWatch::Add(const std::string& model, int64_t version, int rank, int rank_count) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t id = ++last_id_;
   const auto left = catch_up_left_.find(model);
   entries_[id] = {model,
@@ -82,7 +82,7 @@ uint64_t PublishWatch::Add(const std::string& model, int64_t version, int rank, 
 }
 
 void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   settled_.notify_all();
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
@@ -104,17 +104,17 @@ void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
 }
 
 bool PublishWatch::HasCommitted(const std::string& model) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return committed_models_.contains(model);
 }
 
 void PublishWatch::BeginWait(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = entries_.find(id); found != entries_.end()) ++found->second.wait_count;
 }
 
 void PublishWatch::EndWait(uint64_t id, bool has_heard) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
   --found->second.wait_count;
@@ -128,8 +128,9 @@ void PublishWatch::EndWait(uint64_t id, bool has_heard) {
 }
 
 absl::Status PublishWatch::CheckBeforePublish(const std::string& model, int64_t version) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const bool is_due = std::ranges::any_of(entries_, [this](const auto& any) {
+    mutex_.AssertHeld();
     const Entry& entry = any.second;
     return entry.IsUnheard() &&
            !(entry.MayHaveBeenSkipped() && catch_up_left_.contains(entry.model));
@@ -146,7 +147,7 @@ absl::Status PublishWatch::CheckBeforePublish(const std::string& model, int64_t 
 }
 
 void PublishWatch::AwaitPromptOutcomes() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
     Clock::time_point deadline;
     for (const auto& [id, entry] : entries_) {
@@ -158,12 +159,12 @@ void PublishWatch::AwaitPromptOutcomes() {
 }
 
 void PublishWatch::OnClosing() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   is_closing_ = true;
 }
 
 absl::Status PublishWatch::Take() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return TakeLocked();
 }
 

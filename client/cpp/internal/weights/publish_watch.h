@@ -5,11 +5,11 @@
 #include <condition_variable>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::internal {
@@ -71,15 +71,15 @@ class PublishWatch {
     bool MayHaveBeenSkipped() const;
   };
 
-  absl::Status TakeLocked();
+  absl::Status TakeLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable settled_;
-  std::map<uint64_t, Entry> entries_;         // By id, which rises.
-  std::map<std::string, int> catch_up_left_;  // By model.
-  std::set<std::string> committed_models_;
-  uint64_t last_id_ = 0;
-  bool is_closing_ = false;
+  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);         // By id, which rises.
+  std::map<std::string, int> catch_up_left_ ABSL_GUARDED_BY(mutex_);  // By model.
+  std::set<std::string> committed_models_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool is_closing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::internal

@@ -7,7 +7,6 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <sstream>
@@ -19,6 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "client/cpp/internal/weights/launcher.h"
 #include "client/cpp/internal/weights/tcp_store.h"
+#include "core/mutex.h"
 #include "core/os/secret.h"
 #include "core/text.h"
 
@@ -159,9 +159,9 @@ absl::Status TorchrunWorker::CheckNotOrphaned(int rank) const {
 }
 
 absl::StatusOr<std::string> TorchrunWorker::NameOfStore() const {
-  static auto* const kMutex = new std::mutex();
-  static auto* const kName = new std::string();
-  const std::lock_guard lock(*kMutex);
+  static auto* const kMutex = new Mutex();
+  static auto* const kName ABSL_PT_GUARDED_BY(*kMutex) = new std::string();
+  const MutexLock lock(*kMutex);
   if (!kName->empty() || agent_pid_.empty() ||
       OwnVariable("TORCHELASTIC_USE_AGENT_STORE") != "True") {
     return *kName;
@@ -172,8 +172,7 @@ absl::StatusOr<std::string> TorchrunWorker::NameOfStore() const {
   if (name.ok()) return *kName = *name;
   return absl::UnavailableError(absl::StrFormat(
       "cannot get this launch's name from torchrun's store at %s, port %d (%s); check that its "
-      "agent "
-      "runs, or give run= a name that is the same on all ranks and new for each launch",
+      "agent runs, or give run= a name that is the same on all ranks and new for each launch",
       Quote(host), MasterPort(), name.status().message()));
 }
 

@@ -173,8 +173,8 @@ class Client {
   absl::Status DequantizeFp8(const Operand& codes, const Operand& scales,
                              const Operand& destination, const Scaling& scaling = {}) const;
 
-  // Takes one seat of a named group, and blocks until all are taken, through any daemons of the
-  // cluster.
+  // Takes one rank slot of a named group, and blocks until all are taken, through any daemons of
+  // the cluster.
   absl::StatusOr<Group> JoinGroup(const std::string& name, int rank, int size,
                                   const GroupOptions& options = {}) const;
 

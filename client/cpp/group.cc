@@ -12,8 +12,8 @@ namespace ferry {
 
 using internal::Use;
 
-struct internal::Seat {
-  ~Seat() {
+struct internal::RankSlot {
+  ~RankSlot() {
     if (closed || !connection().CheckProcess().ok()) return;
     connection().late_errors().Await(id);
     connection().Post(LeaveCall());
@@ -61,15 +61,15 @@ class Group::Call {
  public:
   Call(const Group& group, Request* (v1::Call::*request_field)(),
        Response* (v1::Result::*response_field)(), const CollectiveOptions& options)
-      : seat_(group.seat_),
+      : slot_(group.slot_),
         staging_(std::make_shared<internal::Staging>(
-            seat_->stager, options.timeout.value_or(absl::InfiniteDuration()))),
+            slot_->stager, options.timeout.value_or(absl::InfiniteDuration()))),
         request_((call_.*request_field)()),
         response_field_(response_field),
         refusal_(options.refusal) {
     request_->mutable_task()->set_sync_op(options.sync_op);
     if (options.timeout) *request_->mutable_task()->mutable_timeout() = ToProto(*options.timeout);
-    request_->mutable_collective()->set_group_id(seat_->id);
+    request_->mutable_collective()->set_group_id(slot_->id);
     request_->mutable_collective()->set_use_calc_stream(options.use_calc_stream);
   }
 
@@ -82,11 +82,11 @@ class Group::Call {
   }
 
   absl::StatusOr<Task> Run() {
-    FERRY_RETURN_IF_ERROR(seat_->CheckNotShrunk());
+    FERRY_RETURN_IF_ERROR(slot_->CheckNotShrunk());
     const absl::Status accepted = Commit();
     const bool sync_op = request_->task().sync_op();
     if (accepted.ok()) AskForEvent();
-    absl::StatusOr<v1::Result> result = seat_->connection().Call(std::move(call_));
+    absl::StatusOr<v1::Result> result = slot_->connection().Call(std::move(call_));
     FERRY_RETURN_IF_ERROR(accepted);
     if (!result.ok()) return Explain(result.status());
     result_ = *std::move(result);
@@ -111,7 +111,7 @@ class Group::Call {
   // An asynchronous call that needs the response of a synchronous one. It is not waited for, so
   // even the daemon's refusal comes through the task.
   absl::StatusOr<Task> RunForResponse() {
-    if (seat_->shrunk || !Commit().ok()) return Run();
+    if (slot_->shrunk || !Commit().ok()) return Run();
     request_->mutable_task()->set_sync_op(true);
     return Track(std::move(call_), /*task_id=*/0);
   }
@@ -120,7 +120,7 @@ class Group::Call {
   absl::StatusOr<Task> RunMakingList(std::vector<Tensor>& out) {
     FERRY_ASSIGN_OR_RETURN(Task task, Run());
     for (const v1::TensorInfo& made : response().output_list()) {
-      out.push_back(Tensor(seat_->stager->connection(), made));
+      out.push_back(Tensor(slot_->stager->connection(), made));
     }
     return task;
   }
@@ -138,8 +138,8 @@ class Group::Call {
 
   absl::Status Explain(const absl::Status& error) const {
     // An interrupted wait must not block again.
-    if (absl::IsCancelled(error) || !seat_->connection().CheckProcess().ok()) return error;
-    return seat_->connection().late_errors().Explain(seat_->id, error);
+    if (absl::IsCancelled(error) || !slot_->connection().CheckProcess().ok()) return error;
+    return slot_->connection().late_errors().Explain(slot_->id, error);
   }
 
   // With an event to wait for, the daemon need only accept the call, even if it is a sync_op.
@@ -150,12 +150,12 @@ class Group::Call {
     if (!kIsCollective || area == nullptr || area->lane()->done == nullptr || refused) return;
     request_->mutable_collective()->set_record_event_id(area->lane()->done_id);
     request_->mutable_task()->set_sync_op(false);
-    launch_ = std::make_shared<internal::Launch>(seat_->connection(), seat_->id);
+    launch_ = std::make_shared<internal::Launch>(slot_->connection(), slot_->id);
   }
 
   // The answer comes before that of the task's end, so the worker still has the staging.
   void TrackEvent() {
-    internal::Connection& connection = seat_->connection();
+    internal::Connection& connection = slot_->connection();
     v1::Call call;
     call.mutable_wait_event()->set_event_id(staging_->only_gpu_area()->lane()->done_id);
     auto follow = [launch = launch_, weak = std::weak_ptr(staging_)] {
@@ -171,11 +171,11 @@ class Group::Call {
 
   // A task that ends with `call`.
   Task Track(v1::Call call, uint64_t task_id) {
-    internal::Connection& connection = seat_->connection();
+    internal::Connection& connection = slot_->connection();
     std::promise<Task::Outcome> promise;
-    Task::Running running = {.connection = {seat_, &connection},
+    Task::Running running = {.connection = {slot_, &connection},
                              .end = promise.get_future(),
-                             .group_id = seat_->id,
+                             .group_id = slot_->id,
                              .launch = launch_};
 
     // On the worker, because it may copy for long, or drop the last reference to the connection.
@@ -207,7 +207,7 @@ class Group::Call {
     return task;
   }
 
-  const std::shared_ptr<internal::Seat>& seat_;
+  const std::shared_ptr<internal::RankSlot>& slot_;
   std::shared_ptr<internal::Staging> staging_;
   std::shared_ptr<internal::Launch> launch_;
   v1::Call call_;
@@ -219,11 +219,11 @@ class Group::Call {
 };
 
 Group::Group(std::shared_ptr<internal::Stager> stager, uint64_t id, int rank, int size)
-    : seat_(new internal::Seat{std::move(stager), id, rank, size}) {}
+    : slot_(new internal::RankSlot{std::move(stager), id, rank, size}) {}
 
-int Group::rank() const { return seat_->rank; }
-int Group::size() const { return seat_->size; }
-const std::vector<int>& Group::former_ranks() const { return seat_->former_ranks; }
+int Group::rank() const { return slot_->rank; }
+int Group::size() const { return slot_->size; }
+const std::vector<int>& Group::former_ranks() const { return slot_->former_ranks; }
 
 absl::StatusOr<Task> Group::AllGather(const Parts& out, const Operand& input,
                                       const CollectiveOptions& options) const {
@@ -236,7 +236,7 @@ absl::StatusOr<Task> Group::AllGather(const Parts& out, const Operand& input,
 absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Operand& input,
                                       const CollectiveOptions& options) const {
   if (!out.empty()) return AllGather(Parts(out), input, options);
-  seat_->stager->MakeRoomOnGpu(input, /*tensor_count=*/size(), /*copies_in_each=*/1);
+  slot_->stager->MakeRoomOnGpu(input, /*tensor_count=*/size(), /*copies_in_each=*/1);
   Call call(*this, &v1::Call::mutable_all_gather, &v1::Result::mutable_all_gather, options);
   call.Add(input, Use::kRead, call->mutable_input());
   return call.RunMakingList(out);
@@ -244,12 +244,12 @@ absl::StatusOr<Task> Group::AllGather(std::vector<Tensor>& out, const Operand& i
 
 absl::StatusOr<Group::Shared> Group::AllGatherShared(const Operand& input,
                                                      const CollectiveOptions& options) const {
-  seat_->stager->MakeRoomOnGpu(input, /*tensor_count=*/1, /*copies_in_each=*/size());
+  slot_->stager->MakeRoomOnGpu(input, /*tensor_count=*/1, /*copies_in_each=*/size());
   Call call(*this, &v1::Call::mutable_all_gather_shared, &v1::Result::mutable_all_gather_shared,
             options);
   call.Add(input, Use::kRead, call->mutable_input());
   FERRY_ASSIGN_OR_RETURN(Task task, call.Run());
-  return Shared{Tensor(seat_->stager->connection(), call.response().output()), std::move(task)};
+  return Shared{Tensor(slot_->stager->connection(), call.response().output()), std::move(task)};
 }
 
 absl::StatusOr<Task> Group::AllReduce(const Operand& tensor, Reduction reduction,
@@ -349,28 +349,28 @@ absl::StatusOr<Task> Group::Recv(const Operand& tensor, std::optional<int> sourc
 
 absl::Status Group::Recover(std::optional<absl::Duration> timeout) const {
   v1::Call call;
-  return seat_->Rejoin(call, *call.mutable_recover_group(), timeout).status();
+  return slot_->Rejoin(call, *call.mutable_recover_group(), timeout).status();
 }
 
 absl::StatusOr<Group> Group::Shrink(std::optional<absl::Duration> timeout) const {
   v1::Call call;
   FERRY_ASSIGN_OR_RETURN(const v1::Result result,
-                         seat_->Rejoin(call, *call.mutable_shrink_group(), timeout));
-  seat_->closed = seat_->shrunk = true;
+                         slot_->Rejoin(call, *call.mutable_shrink_group(), timeout));
+  slot_->closed = slot_->shrunk = true;
   const auto& former = result.shrink_group().former_ranks();
-  Group smaller(seat_->stager, seat_->id, result.shrink_group().rank(), former.size());
-  smaller.seat_->former_ranks.assign(former.begin(), former.end());
+  Group smaller(slot_->stager, slot_->id, result.shrink_group().rank(), former.size());
+  smaller.slot_->former_ranks.assign(former.begin(), former.end());
   return smaller;
 }
 
 absl::Status Group::Close() const {
-  if (seat_->closed.exchange(true)) return absl::OkStatus();
-  internal::Connection& connection = seat_->connection();
+  if (slot_->closed.exchange(true)) return absl::OkStatus();
+  internal::Connection& connection = slot_->connection();
   FERRY_RETURN_IF_ERROR(connection.CheckProcess());
-  connection.late_errors().Await(seat_->id);
-  const absl::Status left = connection.Call(seat_->LeaveCall()).status();
+  connection.late_errors().Await(slot_->id);
+  const absl::Status left = connection.Call(slot_->LeaveCall()).status();
   FERRY_RETURN_IF_ERROR(connection.late_errors().Take());
-  return absl::IsUnavailable(left) ? absl::OkStatus() : left;  // The seat went with its client.
+  return absl::IsUnavailable(left) ? absl::OkStatus() : left;  // A lost client has no rank slot.
 }
 
 }  // namespace ferry

@@ -18,7 +18,7 @@ namespace v1 {
 class Call;
 }
 namespace internal {
-struct Seat;
+struct RankSlot;
 }
 
 struct CollectiveOptions {
@@ -33,7 +33,7 @@ struct CollectiveOptions {
   std::string refusal;
 };
 
-// One rank's seat in a group. Copies share it; it is given up on Close(), or when its copies and
+// One rank slot of a group. Copies share it; it is given up on Close(), or when its copies and
 // its tasks are all gone. Any thread may call any method.
 //
 // All ranks must make the same collective calls in the same order. If they do not, or if one's call
@@ -123,7 +123,7 @@ class Group {
 
   Group(std::shared_ptr<internal::Stager> stager, uint64_t id, int rank, int size);
 
-  std::shared_ptr<internal::Seat> seat_;
+  std::shared_ptr<internal::RankSlot> slot_;
 };
 
 }  // namespace ferry

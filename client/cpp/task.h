@@ -48,7 +48,7 @@ class Task {
     int source_rank = -1;
   };
   struct Running {
-    std::shared_ptr<internal::Connection> connection;  // Also keeps the seat.
+    std::shared_ptr<internal::Connection> connection;  // Also keeps the rank slot alive.
     std::function<void(internal::Connection&)> cancel;
     std::shared_future<Outcome> end;
     uint64_t group_id = 0;

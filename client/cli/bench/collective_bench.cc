@@ -103,7 +103,7 @@ absl::Status OnEveryRank(std::vector<Rank>& ranks, absl::FunctionRef<absl::Statu
   return cause.ok() ? symptom : cause;
 }
 
-absl::StatusOr<std::vector<Rank>> SeatRanks(const ConnectOptions& connect,
+absl::StatusOr<std::vector<Rank>> JoinRanks(const ConnectOptions& connect,
                                             const BenchOptions& options) {
   FERRY_ASSIGN_OR_RETURN(const Client first, Client::Connect(connect));
   FERRY_ASSIGN_OR_RETURN(const v1::NodeStatus status, first.GetStatus());
@@ -202,7 +202,7 @@ absl::Status BenchCollectives(const ConnectOptions& connect, const BenchOptions&
   for (const Kind& kind : kKinds) {
     if (!options.Includes(kind.name)) continue;
     if (ranks.empty()) {
-      FERRY_ASSIGN_OR_RETURN(ranks, SeatRanks(connect, options));
+      FERRY_ASSIGN_OR_RETURN(ranks, JoinRanks(connect, options));
     }
     absl::PrintF("#\n# %s on %s: the slowest rank's median of %d calls\n", kind.name,
                  options.on_gpus ? "GPUs" : "the host", options.repeats);

@@ -248,20 +248,20 @@ class Client(WeightSync):
     def group(
         self, name: str, rank: int, size: int, backend: str = "auto", timeout: Seconds = 600.0
     ) -> Group:
-        """Takes one seat of a named group, and blocks until all are taken.
+        """Takes one rank slot of a named group, and blocks until all are taken.
 
         The ranks may use any daemons of one cluster. `timeout` is for joining, and for each call.
         `backend` carries tensors that are on a GPU: "nccl", "flagcx", or "gloo" through the host.
         "auto" is NCCL, except that joining works without it.
         """
-        seat = self._client.join_group(
+        slot = self._client.join_group(
             _arguments.text("name", name),
             _arguments.integer("rank", rank),
             _arguments.integer("size", size),
             _arguments.text("backend", backend),
             _arguments.seconds("timeout", timeout),
         )
-        return Group(seat, self.is_local)
+        return Group(slot, self.is_local)
 
     def close(self) -> None:
         """Fails its tasks, leaves its groups and frees its tensors. Views stay valid.

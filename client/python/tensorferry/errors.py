@@ -43,7 +43,7 @@ class NotFound(Error):
 
 
 class AlreadyExists(Error):
-    """A live client has this seat in the group."""
+    """A live client has this rank slot in the group."""
 
 
 class Unavailable(Error):

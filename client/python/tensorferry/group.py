@@ -23,7 +23,7 @@ _UNUSED_PARTS = _native.Parts([])
 
 
 class Group:
-    """One rank's seat in a group. Any thread may use it.
+    """One rank slot of a group. Any thread may use it.
 
     All ranks must make the same collective calls in the same order. If they do not, or if one
     rank's call is refused, all get an error, no output changes, and the group stays usable. A
@@ -37,26 +37,26 @@ class Group:
         timeout: Default: the group's.
     """
 
-    def __init__(self, seat: _native.Group, is_local: bool) -> None:
+    def __init__(self, slot: _native.Group, is_local: bool) -> None:
         """Use `Client.group`."""
-        self._seat = seat
+        self._slot = slot
         self._is_local = is_local
-        self._checking = _Checking(seat.barrier)
+        self._checking = _Checking(slot.barrier)
 
     @property
     def rank(self) -> int:
-        """This seat's number, from 0."""
-        return self._seat.rank
+        """This process's rank in the group, from 0."""
+        return self._slot.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._seat.size
+        return self._slot.size
 
     @property
     def former_ranks(self) -> list[int]:
         """By rank: the rank that it had before the `shrink` that made this group, if one did."""
-        return self._seat.former_ranks
+        return self._slot.former_ranks
 
     def all_gather(
         self,
@@ -74,10 +74,10 @@ class Group:
             source, options = operand("x", x), _options(sync_op, use_calc_stream, timeout)
             made, outputs = self._gather_outputs(out, x)
         if outputs is None:
-            task, handles = self._seat.all_gather_new(source, options)
+            task, handles = self._slot.all_gather_new(source, options)
             made = [Tensor(handle, self._is_local) for handle in handles]
         else:
-            task = self._seat.all_gather(outputs, source, options)
+            task = self._slot.all_gather(outputs, source, options)
         if _is_empty_list(out):
             out.extend(made)
         return Task(task, NoneType)
@@ -113,7 +113,7 @@ class Group:
         """
         with self._checking:
             source, options = operand("x", x), _options(sync_op, use_calc_stream, timeout)
-        task, handle = self._seat.all_gather_shared(source, options)
+        task, handle = self._slot.all_gather_shared(source, options)
         result = functools.partial(_operands.of_kind, x, Tensor(handle, self._is_local))
         return result() if sync_op else Task(task, functools.cache(result))
 
@@ -132,7 +132,7 @@ class Group:
         with self._checking:
             tensor, reduction = operand("x", x, written=True), _arguments.reduction(op)
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.all_reduce(tensor, reduction, options), NoneType)
+        return Task(self._slot.all_reduce(tensor, reduction, options), NoneType)
 
     def reduce(
         self,
@@ -148,7 +148,7 @@ class Group:
             root, reduction = integer("root", root), _arguments.reduction(op)
             tensor = operand("x", x, written=root == self.rank)
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.reduce(tensor, root, reduction, options), NoneType)
+        return Task(self._slot.reduce(tensor, root, reduction, options), NoneType)
 
     def reduce_scatter(
         self,
@@ -164,7 +164,7 @@ class Group:
             output, inputs = operand("out", out, written=True), parts("x", x)
             reduction = _arguments.reduction(op)
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.reduce_scatter(output, inputs, reduction, options), NoneType)
+        return Task(self._slot.reduce_scatter(output, inputs, reduction, options), NoneType)
 
     def broadcast(
         self,
@@ -179,7 +179,7 @@ class Group:
             root = integer("root", root)
             tensor = operand("x", x, written=root != self.rank)
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.broadcast(tensor, root, options), NoneType)
+        return Task(self._slot.broadcast(tensor, root, options), NoneType)
 
     def gather(
         self,
@@ -198,10 +198,10 @@ class Group:
                 ([], _UNUSED_PARTS) if root != self.rank else self._gather_outputs(out, x)
             )
         if outputs is None:
-            task, handles = self._seat.gather_new(source, root, options)
+            task, handles = self._slot.gather_new(source, root, options)
             made = [Tensor(handle, self._is_local) for handle in handles]
         else:
-            task = self._seat.gather(outputs, source, root, options)
+            task = self._slot.gather(outputs, source, root, options)
         if _is_empty_list(out):
             out.extend(made)
         return Task(task, NoneType)
@@ -220,7 +220,7 @@ class Group:
             root, output = integer("root", root), operand("out", out, written=True)
             inputs = parts("x", x) if root == self.rank else _UNUSED_PARTS
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.scatter(output, inputs, root, options), NoneType)
+        return Task(self._slot.scatter(output, inputs, root, options), NoneType)
 
     def all_to_all(
         self,
@@ -240,7 +240,7 @@ class Group:
             outputs = parts("out", out, written=True, splits=out_splits)
             inputs = parts("x", x, splits=in_splits)
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.all_to_all(outputs, inputs, options), NoneType)
+        return Task(self._slot.all_to_all(outputs, inputs, options), NoneType)
 
     def barrier(
         self, sync_op: bool = True, use_calc_stream: bool = False, timeout: Seconds | None = None
@@ -248,7 +248,7 @@ class Group:
         """Ends when all ranks have called it."""
         with self._checking:
             options = _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.barrier(options), NoneType)
+        return Task(self._slot.barrier(options), NoneType)
 
     def send(
         self,
@@ -264,9 +264,9 @@ class Group:
         Sends and receives are outside the order of the collectives.
         """
         dst, tag = integer("dst", dst), integer("tag", tag, bits=64)
-        with _Checking(lambda refused: self._seat.send(_UNUSED_OPERAND, dst, tag, refused)):
+        with _Checking(lambda refused: self._slot.send(_UNUSED_OPERAND, dst, tag, refused)):
             tensor, options = operand("x", x), _options(sync_op, use_calc_stream, timeout)
-        return Task(self._seat.send(tensor, dst, tag, options), NoneType)
+        return Task(self._slot.send(tensor, dst, tag, options), NoneType)
 
     def recv(
         self,
@@ -282,10 +282,10 @@ class Group:
         The task's `wait` gives the rank that sent.
         """
         src, tag = None if src is None else integer("src", src), integer("tag", tag, bits=64)
-        with _Checking(lambda refused: self._seat.recv(_UNUSED_OPERAND, src, tag, refused)):
+        with _Checking(lambda refused: self._slot.recv(_UNUSED_OPERAND, src, tag, refused)):
             tensor = operand("x", x, written=True)
             options = _options(sync_op, use_calc_stream, timeout)
-        task = self._seat.recv(tensor, src, tag, options)
+        task = self._slot.recv(tensor, src, tag, options)
         return Task(task, task.source_rank)
 
     def recover(self, timeout: Seconds | None = None) -> None:
@@ -295,7 +295,7 @@ class Group:
         may have succeeded on some ranks, so agree on where to go on from. After an error, this and
         `shrink` may still be called.
         """
-        self._seat.recover(_limit(timeout))
+        self._slot.recover(_limit(timeout))
 
     def shrink(self, timeout: Seconds | None = None) -> Group:
         """Returns a group of the ranks that are left, in their old order, and closes this one.
@@ -303,11 +303,11 @@ class Group:
         All of those must call it. It waits for none that has left or died, or that a `Timeout` has
         blamed, and such a rank gets `PeerLost`.
         """
-        return Group(self._seat.shrink(_limit(timeout)), self._is_local)
+        return Group(self._slot.shrink(_limit(timeout)), self._is_local)
 
     def close(self) -> None:
-        """Gives up the seat. Wait for its tasks first: an unfinished one fails on all ranks."""
-        self._seat.close()
+        """Gives up the rank slot. Wait for its tasks first: an unfinished one fails on all ranks."""
+        self._slot.close()
 
     def __enter__(self) -> Group:
         return self

@@ -208,7 +208,7 @@ class WeightSync:
         except InvalidArgument as error:  # The group's other ranks must hear of it.
             name, options = "", _native.FetchOptions()
             options.refusal = str(error).encode(errors="replace").decode()
-        options.group = _seat_of(group)
+        options.group = _slot_of(group)
         return Fetched(_native.fetch(self._client, name, options), into, self._client.is_local)
 
     def prefetch(
@@ -235,7 +235,7 @@ class WeightSync:
             version, newer_than, names, layout, rank, dtype, device, quantize, timeout, ignore
         )
         self._set_into(options, into)
-        options.group = _seat_of(group)
+        options.group = _slot_of(group)
         return Task(_native.prefetch(self._client, text("model", model), options), lambda: None)
 
     def describe(self, model: str, version: int | None = None) -> Description:
@@ -329,10 +329,10 @@ def _patterns(name: str, patterns: Iterable[str] | None) -> list[str]:
     return [text(f"a pattern of {name}", pattern) for pattern in patterns or ()]
 
 
-def _seat_of(group: Group | None) -> _native.Group | None:
+def _slot_of(group: Group | None) -> _native.Group | None:
     if group is not None and not isinstance(group, Group):
         raise refusal("group", group, "give what Client.group returns")
-    return None if group is None else group._seat
+    return None if group is None else group._slot
 
 
 def _as_json(metadata: Any) -> str:

@@ -1,4 +1,6 @@
-// Internal: what a client's ops share in working on its process's own arrays.
+// Internal: staging copies a program's arrays to and from buffers that the daemon can reach.
+// A Stager, one per client, caches those buffers and finds the arrays that need no copy.
+// A Staging, one per op, stages the op's operands, with one StagingArea per device.
 #pragma once
 
 #include <map>

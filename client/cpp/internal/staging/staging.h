@@ -1,4 +1,4 @@
-// Internal: one op's operands on their way to the daemon and back.
+// Internal: stages one op's operands. Has a StagingArea per device, and uses the client's Stager.
 #pragma once
 
 #include <future>

@@ -1,4 +1,4 @@
-// Internal: the part of an op's Staging that is on one device.
+// Internal: one op's copies on one device. The op's Staging owns it; the Stager lends its buffer.
 #pragma once
 
 #include <memory>

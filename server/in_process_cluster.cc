@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "core/mutex.h"
 #include "core/wire.h"
 #include "google/protobuf/text_format.h"
 #include "server/ops/peers.h"
@@ -24,17 +25,18 @@ class InProcessCluster::Switchboard {
   PeerControl& LineOf(int node) { return lines_.emplace_back(*this, AddressOf(node)); }
 
   void Plug(int node, Node* served) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     plugged_[AddressOf(node)] = served;
   }
 
   // Fails the open calls, as GrpcPeerControl does.
   void Stop() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     stopped_ = true;
+    const uint64_t call_count = call_count_;
     lock.unlock();
     loop_->Stop();
-    for (uint64_t id = 1; id <= call_count_; ++id) Answer(id, absl::UnavailableError("stopped"));
+    for (uint64_t id = 1; id <= call_count; ++id) Answer(id, absl::UnavailableError("stopped"));
     threads_.Stop();
   }
 
@@ -53,7 +55,7 @@ class InProcessCluster::Switchboard {
   void Connect(const std::string& from, const std::string& to, v1::PeerRequest request,
                absl::Duration timeout, PeerReply reply) {
     Deferred after;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return after.Reply(std::move(reply), absl::UnavailableError("stopped"));
     const uint64_t id = ++call_count_;
     open_[id] = std::move(reply);
@@ -61,14 +63,14 @@ class InProcessCluster::Switchboard {
     if (plugged_[from] == nullptr || plugged_[to] == nullptr) return;
     threads_.Run([this, id, node = plugged_[to], request = std::move(request)] {
       ServePeer(*node, request, [this, id](absl::StatusOr<v1::PeerResponse> response) {
-        const std::lock_guard relock(mutex_);
+        const MutexLock relock(mutex_);
         if (!stopped_) threads_.Run([this, id, response] { Answer(id, response); });
       });
     });
   }
 
   void Answer(uint64_t id, absl::StatusOr<v1::PeerResponse> response) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto call = open_.extract(id);
     lock.unlock();
     if (call) call.mapped()(std::move(response));
@@ -78,11 +80,11 @@ class InProcessCluster::Switchboard {
   BlockingPool threads_;
   std::list<Line> lines_;
 
-  std::mutex mutex_;
-  std::map<std::string, Node*> plugged_;
-  std::map<uint64_t, PeerReply> open_;
-  uint64_t call_count_ = 0;
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::map<std::string, Node*> plugged_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, PeerReply> open_ ABSL_GUARDED_BY(mutex_);
+  uint64_t call_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 InProcessCluster::InProcessCluster(int node_count, ServerOptions options)

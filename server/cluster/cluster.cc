@@ -49,7 +49,10 @@ Cluster::Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop)
 
 void Cluster::Join(Done first_try) {
   if (is_coordinator_) {
-    if (!admission_id_) OnJoinAnswered(v1::PeerResponse());
+    MutexLock lock(mutex_);
+    const bool admitted = admission_id_.has_value();
+    lock.unlock();
+    if (!admitted) OnJoinAnswered(v1::PeerResponse());
     return first_try(absl::OkStatus());
   }
   v1::PeerRequest request;
@@ -64,7 +67,7 @@ void Cluster::Join(Done first_try) {
 
 void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stopped_) return;
   if (response.ok() &&
       std::exchange(admission_id_, response->admission_id()) != response->admission_id()) {
@@ -104,19 +107,19 @@ void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, Pe
 
 void Cluster::TellCoordinator(v1::PeerRequest request) {
   if (is_coordinator_) return Coordinate(request, [](const absl::StatusOr<v1::PeerResponse>&) {});
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   news_.push_back(std::move(request));
   if (news_.size() == 1) loop_.After(absl::ZeroDuration(), [this] { SendNews(); });
 }
 
 void Cluster::SendNews() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   v1::PeerRequest request = news_.front();
   lock.unlock();
   AskCoordinator(std::move(request), options_.peer_timeout,
                  [this](const absl::StatusOr<v1::PeerResponse>& response) {
                    const bool heard = !absl::IsUnavailable(response.status());
-                   const std::lock_guard relock(mutex_);
+                   const MutexLock relock(mutex_);
                    if (heard) news_.pop_front();
                    if (news_.empty()) return;
                    loop_.After(heard ? absl::ZeroDuration() : kRetryDelay, [this] { SendNews(); });
@@ -129,7 +132,7 @@ void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   if (request.has_join() && request.join().member().id() == self_.id()) is_coordinator_ = true;
   if (is_coordinator_) return Coordinate(request, std::move(reply));
 
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool joined = joined_.ok();
   lock.unlock();
   if (!joined) return reply(absl::UnavailableError("that daemon is in no cluster yet"));
@@ -186,7 +189,7 @@ absl::Status Cluster::CheckNetworks(const v1::Member& member, const Origin& orig
 }
 
 void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool known = member.id() == self_.id() || members_.contains(member.id());
   const absl::Status fits = known ? absl::OkStatus() : CheckNetworks(member, origin);
   lock.unlock();
@@ -200,7 +203,7 @@ void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
               absl::StrFormat("it cannot reach node %s at %s (%s); check that daemon's --advertise",
                               Quote(member.name()), Quote(member.address()), reached.message())));
         }
-        std::unique_lock relock(mutex_);
+        MutexLock relock(mutex_);
         const bool is_new = members_.try_emplace(member.id(), member, origin, RandomId()).second;
         relock.unlock();
         if (is_new) {
@@ -218,7 +221,7 @@ void Cluster::Remove(const v1::Member& member, const std::string& cause) {
   Log(Severity::kInfo, absl::StrCat("node ", Quote(member.name()), " has gone: ", cause),
       {{"event", "node_lost"}, {"peer", member.name()}});
   directory_.Forget(member.id(), cause);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   members_.erase(member.id());
   constexpr size_t kMostLost = 16;
   std::erase_if(lost_, [&](const Lost& lost) { return lost.member.name() == member.name(); });
@@ -229,7 +232,7 @@ void Cluster::Remove(const v1::Member& member, const std::string& cause) {
 v1::PeerResponse Cluster::ListMembers() {
   v1::PeerResponse response;
   for (v1::Member& member : Members()) *response.add_members() = std::move(member);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [member, cause, time] : lost_) {
     if (std::ranges::count(response.members(), member.name(), &v1::Member::name) > 0) continue;
     v1::LostMember& lost = *response.add_lost_members();
@@ -241,14 +244,14 @@ v1::PeerResponse Cluster::ListMembers() {
 }
 
 absl::Status Cluster::join_outcome() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return joined_;
 }
 
 v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   v1::PeerResponse response;
   *response.add_members() = self_;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto admitted = members_.find(member.id());
   if (admitted != members_.end()) response.set_admission_id(admitted->second.admission_id);
   return response;
@@ -261,7 +264,7 @@ EventLoop::Clock::time_point Cluster::settled_at() const {
 
 std::vector<v1::Member> Cluster::Members() {
   std::vector<v1::Member> members = {self_};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, admitted] : members_) members.push_back(admitted.member);
   std::sort(members.begin() + 1, members.end(),
             [](const v1::Member& a, const v1::Member& b) { return a.name() < b.name(); });
@@ -270,7 +273,7 @@ std::vector<v1::Member> Cluster::Members() {
 
 void Cluster::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopped_ = true;
   }
   directory_.Stop();

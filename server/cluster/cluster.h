@@ -3,10 +3,10 @@
 #include <atomic>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "core/mutex.h"
 #include "server/cluster/directory.h"
 #include "server/cluster/liveness.h"
 #include "server/cluster/peer_control.h"
@@ -92,7 +92,8 @@ class Cluster {
   void SendNews();
   void Coordinate(const v1::PeerRequest& request, PeerReply reply);
   void Admit(const v1::Member& member, const Origin& origin, Done done);
-  absl::Status CheckNetworks(const v1::Member& member, const Origin& origin);  // Needs the lock.
+  absl::Status CheckNetworks(const v1::Member& member, const Origin& origin)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Remove(const v1::Member& member, const std::string& cause);
   v1::PeerResponse AdmissionOf(const v1::Member& member);
 
@@ -110,13 +111,13 @@ class Cluster {
   std::atomic<uint64_t> first_coordinator_id_ = 0;
   std::vector<std::function<void()>> on_admitted_;
 
-  std::mutex mutex_;
-  std::map<uint64_t, Admitted> members_;  // The others, if we coordinate.
-  std::deque<v1::PeerRequest> news_;      // The first is on its way.
-  std::optional<uint64_t> admission_id_;  // Our own.
-  std::deque<Lost> lost_;                 // The last few.
-  absl::Status joined_ = absl::UnknownError("it has not asked yet");
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::map<uint64_t, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // The others, if we coordinate.
+  std::deque<v1::PeerRequest> news_ ABSL_GUARDED_BY(mutex_);      // The first is on its way.
+  std::optional<uint64_t> admission_id_ ABSL_GUARDED_BY(mutex_);  // Our own.
+  std::deque<Lost> lost_ ABSL_GUARDED_BY(mutex_);                 // The last few.
+  absl::Status joined_ ABSL_GUARDED_BY(mutex_) = absl::UnknownError("it has not asked yet");
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

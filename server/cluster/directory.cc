@@ -49,7 +49,7 @@ absl::Status LeftOutError(const v1::PeerRequest::ClaimSeat& claim) {
 void Directory::ClaimSeat(const Request& request, PeerReply reply) {
   if (absl::Status valid = CheckClaim(request); !valid.ok()) return reply(valid);
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t id = request.claim_id();
   if (stopped_) return after.Reply(std::move(reply), StoppedError());
   if (withdrawn_.contains(id)) return after.Reply(std::move(reply), WithdrawnError());
@@ -234,7 +234,7 @@ void Directory::DismissStaleClaims(const Name& name, Deferred& after) {
 
 void Directory::Expire(uint64_t claim_id) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto claim = claims_.find(claim_id);
   if (claim == claims_.end()) return;
   const Request request = claim->second.request;
@@ -265,11 +265,11 @@ void Directory::Expire(uint64_t claim_id) {
 
 void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const uint64_t claim_id = request.claim_id();
   if (claim_id != 0 && withdrawn_.insert(claim_id).second) {
     loop_.After(absl::Minutes(1), [this, claim_id] {
-      const std::lock_guard relock(mutex_);
+      const MutexLock relock(mutex_);
       withdrawn_.erase(claim_id);
     });
   }
@@ -290,7 +290,7 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
 
 void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto name = name_of_epoch_.find(request.epoch_id());
   if (name == name_of_epoch_.end() || !entries_.at(name->second).last->roster.is_running()) {
     return after.Reply(std::move(reply), BrokenUpError());
@@ -315,7 +315,7 @@ void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply rep
 
 void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = name_of_epoch_.find(request.epoch_id());
   if (found == name_of_epoch_.end()) return;
   const Name name = found->second;
@@ -332,10 +332,13 @@ void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
 void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
                         const v1::Member& coordinator) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const v1::Epoch& epoch = request.epoch();
   const Name name = NameIn(epoch);
-  const auto is_fenced = [this](uint64_t seat) { return fenced_.contains(seat); };
+  const auto is_fenced = [this](uint64_t seat) {
+    mutex_.AssertHeld();
+    return fenced_.contains(seat);
+  };
   if (stopped_ || std::ranges::any_of(request.held_seat_ids(), is_fenced)) return;
   std::optional<Formed>& last = entries_[name].last;
   if (!name_of_epoch_.contains(epoch.id()) &&
@@ -359,7 +362,7 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
 
 void Directory::GiveUpOnUnheard(uint64_t epoch_id) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = name_of_epoch_.find(epoch_id);
   if (found == name_of_epoch_.end()) return;
   const Name name = found->second;
@@ -371,7 +374,7 @@ void Directory::GiveUpOnUnheard(uint64_t epoch_id) {
 
 void Directory::Forget(uint64_t member_id, const std::string& cause) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto next = claims_.begin(); next != claims_.end();) {
     const auto claim = next++;
     if (claim->second.request.member().id() != member_id) continue;
@@ -393,13 +396,13 @@ void Directory::Forget(uint64_t member_id, const std::string& cause) {
 }
 
 int64_t Directory::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ssize(entries_);
 }
 
 void Directory::Stop() {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
   while (!claims_.empty()) Settle(claims_.begin()->first, StoppedError(), after);
   for (auto& [name, entry] : entries_) {

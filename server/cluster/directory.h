@@ -1,11 +1,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 
+#include "core/mutex.h"
 #include "server/cluster/peer_control.h"
 #include "server/cluster/roster.h"
 #include "server/runtime/deferred.h"
@@ -67,16 +67,21 @@ class Directory {
     Line shrinking;
   };
 
-  // These need the lock.
-  absl::Status CheckStanding(const Entry& entry, const Request& request) const;
-  absl::Status CheckVacancy(Entry& entry, const Request& request, int rank, Deferred& after);
-  void Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after);
-  void SettleAll(Line line, const absl::Status& error, Deferred& after);
-  void Form(const Name& name, Line line, Deferred& after);
-  void Replace(const Name& name, std::optional<Formed> formed, Deferred& after);
-  void FailExchange(Formed& formed, const absl::Status& error, Deferred& after);
-  void DismissStaleClaims(const Name& name, Deferred& after);
-  void Review(Name name, Deferred& after);
+  absl::Status CheckStanding(const Entry& entry, const Request& request) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckVacancy(Entry& entry, const Request& request, int rank, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SettleAll(Line line, const absl::Status& error, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Form(const Name& name, Line line, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Replace(const Name& name, std::optional<Formed> formed, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailExchange(Formed& formed, const absl::Status& error, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DismissStaleClaims(const Name& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Review(Name name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Expire(uint64_t claim_id);
   void GiveUpOnUnheard(uint64_t epoch_id);
@@ -84,14 +89,15 @@ class Directory {
   EventLoop& loop_;
   const absl::Duration peer_timeout_;
 
-  std::mutex mutex_;
-  std::map<Name, Entry> entries_;
-  std::map<uint64_t, Claim> claims_;
-  std::map<uint64_t, Name> name_of_epoch_;
-  std::set<uint64_t> withdrawn_;  // Lately, in case the claim is still on its way.
+  Mutex mutex_;
+  std::map<Name, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Claim> claims_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Name> name_of_epoch_ ABSL_GUARDED_BY(mutex_);
+  // Lately, in case the claim is still on its way.
+  std::set<uint64_t> withdrawn_ ABSL_GUARDED_BY(mutex_);
   // Seats that are still held, though their groups have gone on without them, and may have closed.
-  std::set<uint64_t> fenced_;
-  bool stopped_ = false;
+  std::set<uint64_t> fenced_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -17,14 +17,14 @@ void Liveness::Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost)
 
 void Liveness::WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss on_loss) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stopped_) return;
   if (!watched_.contains(member.id())) after.Add([&] { Poll(member); });
   watched_[member.id()][watcher] = std::move(on_loss);
 }
 
 void Liveness::Unwatch(uint64_t member_id, uint64_t watcher) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = watched_.find(member_id); found != watched_.end()) {
     found->second.erase(watcher);
   }
@@ -46,7 +46,7 @@ void Liveness::Poll(const v1::Member& member) {
     // A call that has long outlasted its deadline shows only that we were frozen ourselves.
     const bool may_live = status.ok() || took > peer_timeout_ * 1.25;
     Deferred after;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return;
     auto& watchers = watched_.at(member.id());
     if (may_live && !watchers.empty()) return after.Add([this, member] { Poll(member); });
@@ -64,11 +64,11 @@ void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
   }
 
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stopped_) return after.Reply(std::move(reply), StoppedError());
   held_[++held_count_] = std::move(reply);
   loop_.After(*hold, [this, id = held_count_] {
-    std::unique_lock relock(mutex_);
+    MutexLock relock(mutex_);
     const auto held = held_.extract(id);
     relock.unlock();
     if (held) held.mapped()(v1::PeerResponse());
@@ -77,7 +77,7 @@ void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
 
 void Liveness::Stop() {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
   watched_.clear();
   for (auto& [id, reply] : held_) after.Reply(std::move(reply), StoppedError());

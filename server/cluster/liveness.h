@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "core/mutex.h"
 #include "server/cluster/peer_control.h"
 #include "server/runtime/event_loop.h"
 
@@ -57,12 +57,12 @@ class Liveness {
   PeerControl& peers_;
   EventLoop& loop_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   // By member, then by watcher. A member is here for as long as a call to it is open.
-  std::map<uint64_t, std::map<uint64_t, OnLoss>> watched_;
-  std::map<uint64_t, PeerReply> held_;
-  uint64_t held_count_ = 0;
-  bool stopped_ = false;
+  std::map<uint64_t, std::map<uint64_t, OnLoss>> watched_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, PeerReply> held_ ABSL_GUARDED_BY(mutex_);
+  uint64_t held_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -1,10 +1,10 @@
 #include "server/comm/epoch_peers.h"
 
 #include <memory>
-#include <mutex>
 
 #include <algorithm>
 #include "absl/strings/str_cat.h"
+#include "core/mutex.h"
 #include "core/wire.h"
 
 namespace ferry::server {
@@ -17,8 +17,8 @@ struct LateRanks {
   ~LateRanks() { done(std::move(ranks)); }
 
   absl::AnyInvocable<void(std::vector<int>)> done;
-  std::mutex mutex;
-  std::vector<int> ranks;
+  Mutex mutex;
+  std::vector<int> ranks ABSL_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -96,7 +96,7 @@ void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::v
         node->member().address(), request, absl::Seconds(1),
         [late, all = node->ranks()](const absl::StatusOr<v1::PeerResponse>& response) {
           const auto& ranks = response.ok() ? response->late_ranks() : all;
-          const std::lock_guard lock(late->mutex);
+          const MutexLock lock(late->mutex);
           late->ranks.insert(late->ranks.end(), ranks.begin(), ranks.end());
         });
   }

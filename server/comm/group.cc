@@ -64,7 +64,7 @@ void Group::Start(absl::Duration timeout, Done on_ready) {
   if (placement_.node_count() == 1) return Link(std::move(on_ready));
   const auto abort = Aborter();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     watchdog_ = services_.loop.After(timeout, [abort, name = name_] {
       abort(absl::DeadlineExceededError("the daemons of " + name +
                                         " did not link up; check their logs"));
@@ -98,7 +98,7 @@ void Group::Link(Done on_ready) {
   absl::StatusOr<std::shared_ptr<Transport>> transport = OpenBackends();
   if (!transport.ok()) End({transport.status()});
 
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   services_.loop.Cancel(watchdog_);
   // A rank on a quicker node may have left already, which does not undo the joining.
   if (IsAborted()) {
@@ -123,7 +123,7 @@ v1::NodeStatus::Group Group::Describe() {
   for (const int rank : placement_.local_ranks()) group.add_local_ranks(rank);
   group.set_node_count(placement_.node_count());
   group.set_epoch_id(peers_.epoch().id());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   group.set_finished_collective_count(current_);
   if (HasEnded(current_)) {
     group.set_end_cause(ToProto(ending_->error).message());
@@ -141,13 +141,18 @@ v1::NodeStatus::Group Group::Describe() {
   return group;
 }
 
+std::shared_ptr<Transport> Group::links() {
+  const MutexLock lock(mutex_);
+  return transport_;
+}
+
 bool Group::has_ended() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return ending_.has_value();
 }
 
 absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Seat& state = seats_[seat];
   if (HasEnded(state.next_sequence)) return ending_->error;
   if (state.next_sequence - current_ < kMaxRoundsAhead) {
@@ -165,7 +170,7 @@ absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
 }
 
 bool Group::IsAwaited(int seat) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return seats_[seat].next_sequence <
          std::ranges::max(seats_, {}, &Seat::next_sequence).next_sequence;
 }
@@ -174,7 +179,7 @@ void Group::Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuf
                    Done done) {
   {
     Deferred after;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!done) --seats_[seat].unfinished;
     if (HasEnded(sequence)) {
       if (done) after.Reply(std::move(done), ending_->error);
@@ -198,7 +203,7 @@ void Group::Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuf
 
 void Group::Advance() {
   const auto self = shared_from_this();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // Rounds may finish as they start. One loop serves them all, where recursion could go too deep.
   if (std::exchange(advancing_, true)) return;
   while (!busy_) {
@@ -231,7 +236,7 @@ void Group::StartClosingWatchdog() {
 void Group::Run(uint64_t sequence, Round round) {
   shared_results_.Forget(sequence);
   absl::StatusOr<AgreementResult> result =
-      Agree(placement_, transport_.get(), sequence, round.signatures,
+      Agree(placement_, links().get(), sequence, round.signatures,
             PackInlinePayload(placement_, round.signatures, round.buffers));
   if (!result.ok()) return EndRounds(std::move(round.callers), result.status());
   if (result->closing) {
@@ -253,7 +258,7 @@ void Group::Run(uint64_t sequence, Round round) {
   const Collective& collective = *round.signatures[0];
   std::unique_ptr<Communicator>& communicator = communicators_[collective.backend];
   if (communicator == nullptr) {
-    communicator = NewCclCommunicator(*services_.ccl, peers_.epoch(), placement_, transport_);
+    communicator = NewCclCommunicator(*services_.ccl, peers_.epoch(), placement_, links());
   }
   communicator->Start(collective, sequence, std::move(round.buffers), abort_.get_token(),
                       std::move(done));
@@ -274,7 +279,7 @@ void Group::RunInline(uint64_t sequence, Round round, std::vector<std::string> p
 void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
   {
     Deferred after;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Answer(callers, outcome, after);
     ++current_;
     running_.reset();
@@ -295,7 +300,7 @@ void Group::EndRounds(std::vector<Done> callers, const absl::Status& symptom) {
   const absl::Status cause = AwaitCause(symptom);
   {
     Deferred after;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     rounds_over_ = true;
     Answer(callers, cause, after);
     services_.loop.Cancel(watchdog_);
@@ -304,7 +309,7 @@ void Group::EndRounds(std::vector<Done> callers, const absl::Status& symptom) {
 }
 
 void Group::CloseIfUnused() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool unused = rounds_over_ && (IsAborted() || left_count_ == seats_.size());
   if (!unused || std::exchange(closing_, true)) return;
   StartClosingWatchdog();
@@ -314,10 +319,10 @@ void Group::CloseIfUnused() {
 }
 
 void Group::Close() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!IsAborted()) {
     lock.unlock();
-    Agree(placement_, transport_.get(), kFarewellTag, {}).IgnoreError();
+    Agree(placement_, links().get(), kFarewellTag, {}).IgnoreError();
     lock.lock();
   }
   closed_ = true;
@@ -333,9 +338,12 @@ void Group::Close() {
 }
 
 absl::Status Group::AwaitCause(const absl::Status& symptom) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto delay = placement_.node_count() > 1 ? kCauseDelay : std::chrono::seconds(0);
-  if (!ended_.wait_for(lock, delay, [this] { return HasEnded(current_); })) {
+  if (!ended_.wait_for(lock, delay, [this] {
+        mutex_.AssertHeld();
+        return HasEnded(current_);
+      })) {
     lock.unlock();
     End({peers_.BlameLink(symptom)});
     lock.lock();
@@ -344,7 +352,7 @@ absl::Status Group::AwaitCause(const absl::Status& symptom) {
 }
 
 void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (sequence < current_) return;
   if (absl::IsDeadlineExceeded(reason)) {
     const bool is_first = !expired_;
@@ -361,7 +369,7 @@ void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
 }
 
 void Group::BlameLateRanks(const absl::Status& reason) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t sequence = current_;
   if (sequence > *expired_) return expired_.reset();  // It finished after all.
   lock.unlock();
@@ -369,7 +377,7 @@ void Group::BlameLateRanks(const absl::Status& reason) {
                                   reason](std::vector<int> late) {
     for (const int rank : self->LateRanks(sequence)) late.push_back(rank);
     std::ranges::sort(late);
-    std::unique_lock relock(self->mutex_);
+    MutexLock relock(self->mutex_);
     const bool moved_on = self->current_ != sequence;
     relock.unlock();
     if (moved_on) return self->BlameLateRanks(reason);
@@ -384,7 +392,7 @@ void Group::BlameLateRanks(const absl::Status& reason) {
 }
 
 std::vector<int> Group::LateRanks(uint64_t sequence) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (sequence < current_ || (sequence == current_ && busy_ && ready_)) return {};
   const auto round = rounds_.find(sequence);
   std::vector<int> late;
@@ -398,7 +406,7 @@ std::vector<int> Group::LateRanks(uint64_t sequence) {
 
 void Group::Leave(int seat, absl::string_view cause) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (std::exchange(seats_[seat].has_left, true)) return;
   }
   const int rank = placement_.local_ranks()[seat];
@@ -406,7 +414,7 @@ void Group::Leave(int seat, absl::string_view cause) {
       absl::StrFormat("rank %d has left %s: %s; %s", rank, name_, cause, kGroupRemedy), {rank})};
   const bool has_mail = !matcher_->Withdraw(rank, ending.error);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ++left_count_;
     if (ready_ && seats_[seat].unfinished == 0 && !has_mail) {
       ending.from_sequence = seats_[seat].next_sequence;
@@ -418,7 +426,7 @@ void Group::Leave(int seat, absl::string_view cause) {
 
 void Group::End(const Ending& ending) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // Each rank that leaves is news to those who await its sends.
   if (Adopt(ending, after) || (ending.from_sequence && !IsAborted())) {
     own_cause_.Update(ending.error);
@@ -428,13 +436,13 @@ void Group::End(const Ending& ending) {
 
 void Group::HearEnd(const Ending& ending) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Adopt(ending, after);
 }
 
 void Group::RepeatEnd() {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ending_) after.Add([this, cause = own_cause_] { peers_.Retire(cause); });
 }
 

@@ -3,10 +3,10 @@
 #include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "core/mutex.h"
 #include "proto/node.pb.h"
 #include "server/comm/agreement.h"
 #include "server/comm/communicator.h"
@@ -96,6 +96,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::function<void(absl::Status)> Aborter();
   absl::StatusOr<std::shared_ptr<Transport>> OpenBackends();
   void Link(Done on_ready);
+  std::shared_ptr<Transport> links();
   void Advance();
   void Run(uint64_t sequence, Round round);
   void RunInline(uint64_t sequence, Round round, std::vector<std::string> payloads, Done done);
@@ -106,12 +107,16 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::Status AwaitCause(const absl::Status& symptom);
   void BlameLateRanks(const absl::Status& reason);
 
-  // These need the lock.
-  bool Adopt(Ending ending, Deferred& after);
-  void Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after);
-  void StartClosingWatchdog();
-  bool HasEnded(uint64_t sequence) const { return ending_ && ending_->Covers(sequence); }
-  bool IsAborted() const { return ending_ && !ending_->from_sequence; }
+  bool Adopt(Ending ending, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartClosingWatchdog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool HasEnded(uint64_t sequence) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return ending_ && ending_->Covers(sequence);
+  }
+  bool IsAborted() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return ending_ && !ending_->from_sequence;
+  }
 
   const GroupServices& services_;
   const Placement placement_;
@@ -125,24 +130,28 @@ class Group : public std::enable_shared_from_this<Group> {
   std::map<Backend, std::unique_ptr<Communicator>> communicators_;
   std::unique_ptr<Communicator> for_inline_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable ended_;
-  std::shared_ptr<Transport> transport_;
-  std::vector<Seat> seats_;
-  std::map<uint64_t, Round> rounds_;  // Those that have not started.
-  uint64_t current_ = 0;              // The first round that has not finished.
-  bool busy_ = true;                  // Linking, running `current_`, or past the last round.
-  std::optional<Opening> running_;    // Of `current_`, once all seats have arrived.
-  bool ready_ = false;
-  bool advancing_ = false;
-  bool rounds_over_ = false;
-  bool closing_ = false;
-  bool closed_ = false;
-  size_t left_count_ = 0;  // Of the seats.
-  std::optional<Ending> ending_;
-  absl::Status own_cause_;           // The first that arose here.
-  std::optional<uint64_t> expired_;  // The last round with a call that has missed its deadline.
-  EventLoop::Timer watchdog_;        // Bounds linking and closing, which no task's deadline covers.
+  std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Seat> seats_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, Round> rounds_ ABSL_GUARDED_BY(mutex_);  // Those that have not started.
+  uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;  // The first round that has not finished.
+  // Linking, running `current_`, or past the last round.
+  bool busy_ ABSL_GUARDED_BY(mutex_) = true;
+  // Of `current_`, once all seats have arrived.
+  std::optional<Opening> running_ ABSL_GUARDED_BY(mutex_);
+  bool ready_ ABSL_GUARDED_BY(mutex_) = false;
+  bool advancing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool rounds_over_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  size_t left_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the seats.
+  std::optional<Ending> ending_ ABSL_GUARDED_BY(mutex_);
+  absl::Status own_cause_ ABSL_GUARDED_BY(mutex_);  // The first that arose here.
+  // The last round with a call that has missed its deadline.
+  std::optional<uint64_t> expired_ ABSL_GUARDED_BY(mutex_);
+  // Bounds linking and closing, which no task's deadline covers.
+  EventLoop::Timer watchdog_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

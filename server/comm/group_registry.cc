@@ -69,7 +69,7 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   if (!quota.ok()) return reply(quota.status());
 
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const absl::Duration timeout = *FromProto(claim.timeout());
   Entry& entry = entries_[id] = {.owner = client,
                                  .quota = *std::move(quota),
@@ -78,7 +78,7 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   after.Add([this, client, id] {
     const uint64_t hook = client->AddEndHook(
         [this, id](const std::string& cause) { Vacate(id, cause, ClientEndedError(cause)); });
-    const std::lock_guard relock(mutex_);
+    const MutexLock relock(mutex_);
     if (const auto own = entries_.find(id); own != entries_.end()) own->second.end_hook = hook;
   });
   ReleaseOwnOldSeat(entry, after);
@@ -101,7 +101,7 @@ void GroupRegistry::Rejoin(const Client& client, uint64_t seat_id, Kind kind,
                            std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
                            Reply<Seated> reply) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const absl::StatusOr<Entry*> entry = FindOwn(client, seat_id);
   if (!entry.ok()) return after.Reply(std::move(reply), entry.status());
   if (!(*entry)->fenced.ok()) return after.Reply(std::move(reply), (*entry)->fenced);
@@ -141,7 +141,7 @@ GroupRegistry::Entry* GroupRegistry::FindAttempt(ClaimId id) {
 }
 
 void GroupRegistry::Claim(ClaimId id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const Entry* const entry = FindAttempt(id);
   if (entry == nullptr || !entry->attempt->is_claiming) return;
   const absl::Duration left =
@@ -165,7 +165,7 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
     return;
   }
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Entry* const entry = FindAttempt(id);
   if (entry == nullptr || !entry->attempt->is_claiming) return;
   Attempt& attempt = *entry->attempt;
@@ -195,12 +195,12 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
   FERRY_ASSIGN_OR_RETURN(const Placement placement,
                          Placement::Of(epoch, services_.cluster.self().id()));
   const auto group = std::make_shared<Group>(services_, epoch, placement, [this, id = epoch.id()] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     groups_.erase(id);
     group_closed_.notify_all();
   });
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!groups_.emplace(epoch.id(), group).second) return absl::OkStatus();  // A repeated answer.
 
   std::vector<ClaimId> seated;
@@ -227,7 +227,7 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
 
 void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Entry* const entry = FindAttempt(id);
   if (entry == nullptr) return;
   constexpr char kCause[] = "it gave up joining";
@@ -268,7 +268,7 @@ absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& clien
 }
 
 absl::StatusOr<Seat> GroupRegistry::Find(const Client& client, uint64_t seat_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FERRY_ASSIGN_OR_RETURN(const Entry* const entry, FindOwn(client, seat_id));
   return entry->seat;
 }
@@ -281,7 +281,7 @@ absl::Status GroupRegistry::Leave(const Client& client, uint64_t seat_id) {
 
 // `error` is for a call that still waits.
 void GroupRegistry::Vacate(uint64_t seat_id, const std::string& cause, const absl::Status& error) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto removed = entries_.extract(seat_id);
   lock.unlock();
   if (!removed) return;
@@ -310,7 +310,7 @@ void GroupRegistry::Withdraw(const Request& claim, uint64_t claim_id, bool relea
 void GroupRegistry::Reannounce() {
   if (services_.cluster.is_coordinator()) return;
   Deferred after;
-  const std::lock_guard lock(mutex_);  // So that no seat's release comes before this.
+  const MutexLock lock(mutex_);  // So that no seat's release comes before this.
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
   for (const auto& [id, entry] : entries_) {
     if (entry.seat.group == nullptr || !entry.fenced.ok()) continue;
@@ -326,21 +326,21 @@ void GroupRegistry::Reannounce() {
 }
 
 std::shared_ptr<Group> GroupRegistry::FindEpoch(uint64_t epoch_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = groups_.find(epoch_id);
   return found == groups_.end() ? nullptr : found->second;
 }
 
 std::vector<std::shared_ptr<Group>> GroupRegistry::All() {
   std::vector<std::shared_ptr<Group>> all;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, group] : groups_) all.push_back(group);
   return all;
 }
 
 void GroupRegistry::Describe(v1::NodeStatus& status) {
   for (const std::shared_ptr<Group>& group : All()) *status.add_groups() = group->Describe();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, entry] : entries_) {
     if (!entry.attempt || !entry.attempt->is_claiming) continue;
     const Request& claim = entry.attempt->claim;
@@ -358,8 +358,11 @@ void GroupRegistry::Describe(v1::NodeStatus& status) {
 
 void GroupRegistry::Close() {
   {
-    std::unique_lock lock(mutex_);
-    group_closed_.wait_for(lock, std::chrono::seconds(2), [this] { return groups_.empty(); });
+    MutexLock lock(mutex_);
+    group_closed_.wait_for(lock, std::chrono::seconds(2), [this] {
+      mutex_.AssertHeld();
+      return groups_.empty();
+    });
   }
   for (const auto& group : All()) {
     group->HearEnd({absl::UnavailableError("the daemon is shutting down")});

@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/mutex.h"
 #include "proto/groups.pb.h"
 #include "server/comm/group.h"
 #include "server/comm/group_services.h"
@@ -85,12 +85,12 @@ class GroupRegistry {
     uint64_t claim;
   };
 
-  // These need the lock.
   void BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout, const std::stop_token& hung_up,
-                    Reply<Seated> reply, Deferred& after);
-  void ReleaseOwnOldSeat(const Entry& entry, Deferred& after);
-  Entry* FindAttempt(ClaimId id);
-  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t seat_id);
+                    Reply<Seated> reply, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReleaseOwnOldSeat(const Entry& entry, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Entry* FindAttempt(ClaimId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t seat_id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Claim(ClaimId id);
   void OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response);
@@ -102,10 +102,10 @@ class GroupRegistry {
 
   const GroupServices services_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable group_closed_;
-  std::map<uint64_t, Entry> entries_;
-  std::map<uint64_t, std::shared_ptr<Group>> groups_;  // By epoch.
+  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<Group>> groups_ ABSL_GUARDED_BY(mutex_);  // By epoch.
 };
 
 }  // namespace ferry::server

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <mutex>
 #include <optional>
 
+#include "core/mutex.h"
 #include "core/text.h"
 
 namespace ferry::server {
@@ -45,9 +45,9 @@ class Linker {
  private:
   absl::StatusOr<std::vector<std::string>> Exchange(const std::vector<std::string>& parts) {
     struct Answer {
-      std::mutex mutex;
+      Mutex mutex;
       std::condition_variable_any arrived;
-      std::optional<absl::StatusOr<v1::PeerResponse>> response;
+      std::optional<absl::StatusOr<v1::PeerResponse>> response ABSL_GUARDED_BY(mutex);
     };
     const auto answer = std::make_shared<Answer>();
     v1::PeerRequest request;
@@ -56,13 +56,17 @@ class Linker {
     request.mutable_exchange()->mutable_parts()->Add(parts.begin(), parts.end());
     cluster_.AskCoordinator(std::move(request), absl::Minutes(10),
                             [answer](absl::StatusOr<v1::PeerResponse> response) {
-                              const std::lock_guard lock(answer->mutex);
+                              const MutexLock lock(answer->mutex);
                               answer->response = std::move(response);
                               answer->arrived.notify_all();
                             });
 
-    std::unique_lock lock(answer->mutex);
-    if (!answer->arrived.wait(lock, stop_, [&] { return answer->response.has_value(); })) {
+    MutexLock lock(answer->mutex);
+    const auto has_arrived = [&] {
+      answer->mutex.AssertHeld();
+      return answer->response.has_value();
+    };
+    if (!answer->arrived.wait(lock, stop_, has_arrived)) {
       return absl::CancelledError("the group has ended");
     }
     FERRY_ASSIGN_OR_RETURN(const v1::PeerResponse response, *std::move(answer->response));

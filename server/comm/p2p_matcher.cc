@@ -51,7 +51,7 @@ P2pMatcher::P2pMatcher(Placement placement, EpochPeers peers, const GroupService
 
 void P2pMatcher::Open(std::unique_ptr<Queue> queue, std::shared_ptr<Transport> transport,
                       std::function<void(absl::Status)> end_epoch) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   queue_ = std::move(queue);
   transport_ = std::move(transport);
   end_epoch_ = std::move(end_epoch);
@@ -59,13 +59,13 @@ void P2pMatcher::Open(std::unique_ptr<Queue> queue, std::shared_ptr<Transport> t
 
 void P2pMatcher::Close() {
   std::shared_ptr<Transport> destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   destroyed_unlocked = std::move(transport_);
 }
 
 absl::StatusOr<P2pMatcher::RequestPtr> P2pMatcher::Reserve(Route route, bool is_send) {
   const auto request = std::make_shared<Request>(Request{route, is_send});
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(FindObstacle(route));
   // Refused calls open no task, so the limit on tasks does not bound them.
   const int64_t limit = int64_t{2} * kMaxOpenTasks * std::ssize(placement_.local_ranks());
@@ -86,7 +86,7 @@ absl::StatusOr<P2pMatcher::RequestPtr> P2pMatcher::Reserve(Route route, bool is_
 
 void P2pMatcher::Start(const RequestPtr& request, Payload payload, Reply<int> reply) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   request->payload = std::move(payload);
   request->reply = std::move(reply);
   request->started = true;
@@ -98,7 +98,7 @@ void P2pMatcher::Start(const RequestPtr& request, Payload payload, Reply<int> re
 }
 
 void P2pMatcher::Interrupt(const RequestPtr& request, const absl::Status& reason) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (request->settled) return;
   const int peer = request->peer();
   const std::string call = absl::StrFormat(
@@ -119,7 +119,7 @@ void P2pMatcher::Interrupt(const RequestPtr& request, const absl::Status& reason
 
 bool P2pMatcher::Withdraw(int rank, const absl::Status& error) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   int64_t unmet = 0;
   for (const auto& [route, requests] : receives_) {
     if (route.destination == rank) unmet += std::ranges::count(requests, true, &Request::IsWaiting);
@@ -168,7 +168,7 @@ void P2pMatcher::HearOffer(const v1::PeerRequest::Offer& offer, Reply<uint64_t> 
 
 void P2pMatcher::Admit(Offer offer) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Route route = offer.route;
   absl::Status obstacle = FindObstacle(route);
   if (offers_.contains(route)) obstacle.Update(absl::DataLossError("the offer was made twice"));
@@ -263,7 +263,7 @@ void P2pMatcher::CopyLocally(Delivery delivery) {
 
 // One at a time, since they share one link; and so the sender needs only one thread too.
 void P2pMatcher::ReceiveFrom(int node) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (std::deque<Delivery>& waiting = inbound_.at(node); !waiting.empty(); lock.lock()) {
     Delivery delivery = std::move(waiting.front());
     waiting.pop_front();
@@ -279,7 +279,7 @@ void P2pMatcher::ReceiveFrom(int node) {
 
 void P2pMatcher::OnAnswer(const RequestPtr& send, const absl::StatusOr<uint64_t>& link_tag) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const int node = placement_.NodeOf(send->route.destination);
   if (aborted_.ok()) {
     --queued_count_;
@@ -288,7 +288,7 @@ void P2pMatcher::OnAnswer(const RequestPtr& send, const absl::StatusOr<uint64_t>
     if (sends_.contains(send->route)) {
       loop_.After(absl::ZeroDuration(), [self = shared_from_this(), route = send->route] {
         Deferred offers;
-        const std::lock_guard relock(self->mutex_);
+        const MutexLock relock(self->mutex_);
         self->OfferNext(route, offers);
       });
     }
@@ -309,7 +309,7 @@ void P2pMatcher::OnAnswer(const RequestPtr& send, const absl::StatusOr<uint64_t>
 
 absl::Status P2pMatcher::Transfer(uint64_t link_tag, absl::Span<const Transport::Send> sends,
                                   absl::Span<const Transport::Receive> receives) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(aborted_);
   const std::shared_ptr<Transport> transport = transport_;
   lock.unlock();
@@ -320,8 +320,12 @@ absl::Status P2pMatcher::Transfer(uint64_t link_tag, absl::Span<const Transport:
 }
 
 absl::Status P2pMatcher::AwaitCause(const absl::Status& symptom) {
-  std::unique_lock lock(mutex_);
-  if (on_abort_.wait_for(lock, kCauseDelay, [this] { return !aborted_.ok(); })) return aborted_;
+  MutexLock lock(mutex_);
+  if (on_abort_.wait_for(lock, kCauseDelay, [this] {
+        mutex_.AssertHeld();
+        return !aborted_.ok();
+      }))
+    return aborted_;
   lock.unlock();
   const absl::Status cause = peers_.BlameLink(symptom);
   end_epoch_(cause);
@@ -330,7 +334,7 @@ absl::Status P2pMatcher::AwaitCause(const absl::Status& symptom) {
 
 void P2pMatcher::Finish(Request& request, const absl::Status& outcome) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Settle(request, outcome, after);
 }
 
@@ -353,7 +357,7 @@ absl::Status P2pMatcher::FindObstacle(const Route& route) const {
 
 void P2pMatcher::HearEnd(const Ending& ending) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (ending.from_sequence) {
     for (const int rank : RanksAtFault(ending.error)) left_.emplace(rank, ending.error);
   } else {
@@ -373,6 +377,7 @@ void P2pMatcher::FailWhatIsStuck(Deferred& after) {
     if (!obstacle.ok()) after.Reply(std::move(offers_.extract(offer).mapped().answer), obstacle);
   }
   const auto fail = [&](const std::deque<RequestPtr>& requests, const absl::Status& obstacle) {
+    mutex_.AssertHeld();
     if (obstacle.ok()) return false;
     for (const RequestPtr& request : requests) {
       const bool answered_here = request->offered && IsLocal(request->route.destination);
@@ -381,10 +386,15 @@ void P2pMatcher::FailWhatIsStuck(Deferred& after) {
     queued_count_ -= std::ssize(requests);
     return true;
   };
-  std::erase_if(receives_,
-                [&](auto& queue) { return fail(queue.second, FindObstacle(queue.first)); });
+  std::erase_if(receives_, [&](auto& queue) {
+    mutex_.AssertHeld();
+    return fail(queue.second, FindObstacle(queue.first));
+  });
   // A send to a rank that has left may have been received first, which only its answer can tell.
-  std::erase_if(sends_, [&](auto& queue) { return fail(queue.second, aborted_); });
+  std::erase_if(sends_, [&](auto& queue) {
+    mutex_.AssertHeld();
+    return fail(queue.second, aborted_);
+  });
 }
 
 }  // namespace ferry::server

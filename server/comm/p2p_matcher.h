@@ -5,9 +5,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 
+#include "core/mutex.h"
 #include "server/comm/epoch_peers.h"
 #include "server/comm/group_services.h"
 #include "server/comm/placement.h"
@@ -99,14 +99,14 @@ class P2pMatcher : public std::enable_shared_from_this<P2pMatcher> {
   absl::Status CheckAgreement(const Offer& offer, const Payload& wanted) const;
   bool IsLocal(int rank) const { return placement_.NodeOf(rank) == placement_.self; }
 
-  // These need the lock.
-  absl::Status FindObstacle(const Route& route) const;
-  void OfferNext(const Route& route, Deferred& after);
-  void Match(int destination, int64_t tag, Deferred& after);
-  RequestPtr TakeReceive(const Route& route);
-  void Dispatch(Delivery delivery, Deferred& after);
-  void Settle(Request& request, const absl::Status& outcome, Deferred& after);
-  void FailWhatIsStuck(Deferred& after);
+  absl::Status FindObstacle(const Route& route) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OfferNext(const Route& route, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Match(int destination, int64_t tag, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  RequestPtr TakeReceive(const Route& route) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Dispatch(Delivery delivery, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle(Request& request, const absl::Status& outcome, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FailWhatIsStuck(Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Placement placement_;
   EpochPeers peers_;
@@ -116,18 +116,19 @@ class P2pMatcher : public std::enable_shared_from_this<P2pMatcher> {
   std::function<void(absl::Status)> end_epoch_;
   std::stop_source stop_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable on_abort_;
-  std::shared_ptr<Transport> transport_;
-  Queues sends_;
-  Queues receives_;
-  std::map<Route, Offer> offers_;                // That have met no receive yet.
-  std::map<int, std::deque<Delivery>> inbound_;  // By sending node; one thread serves each.
-  std::map<int, int64_t> unfinished_;            // By local rank.
-  std::map<int, absl::Status> left_;             // By rank.
-  absl::Status aborted_;
-  int64_t queued_count_ = 0;
-  uint64_t next_link_tag_ = kFirstSendTag;
+  std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
+  Queues sends_ ABSL_GUARDED_BY(mutex_);
+  Queues receives_ ABSL_GUARDED_BY(mutex_);
+  std::map<Route, Offer> offers_ ABSL_GUARDED_BY(mutex_);  // That have met no receive yet.
+  // By sending node; one thread serves each.
+  std::map<int, std::deque<Delivery>> inbound_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, int64_t> unfinished_ ABSL_GUARDED_BY(mutex_);  // By local rank.
+  std::map<int, absl::Status> left_ ABSL_GUARDED_BY(mutex_);   // By rank.
+  absl::Status aborted_ ABSL_GUARDED_BY(mutex_);
+  int64_t queued_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t next_link_tag_ ABSL_GUARDED_BY(mutex_) = kFirstSendTag;
 };
 
 }  // namespace ferry::server

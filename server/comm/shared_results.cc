@@ -3,7 +3,7 @@
 namespace ferry::server {
 
 absl::StatusOr<std::shared_ptr<Storage>> SharedResults::Take(uint64_t sequence, int64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pool_ == nullptr) {
     FERRY_ASSIGN_OR_RETURN(pool_, memory_.NewPool(DeviceId(), Protection::kReadOnly));
   }
@@ -17,12 +17,12 @@ absl::StatusOr<std::shared_ptr<Storage>> SharedResults::Take(uint64_t sequence, 
 }
 
 void SharedResults::Forget(uint64_t sequence) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   taken_.erase(taken_.begin(), taken_.lower_bound({sequence + 1, 0}));
 }
 
 void SharedResults::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pool_ != nullptr) pool_->Close();
 }
 

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "core/mutex.h"
 #include "server/memory/memory_manager.h"
 
 namespace ferry::server {
@@ -28,9 +28,9 @@ class SharedResults {
  private:
   MemoryManager& memory_;
 
-  std::mutex mutex_;
-  std::shared_ptr<Pool> pool_;  // Made on first use.
-  std::map<std::pair<uint64_t, int64_t>, std::weak_ptr<Storage>> taken_;
+  Mutex mutex_;
+  std::shared_ptr<Pool> pool_ ABSL_GUARDED_BY(mutex_);  // Made on first use.
+  std::map<std::pair<uint64_t, int64_t>, std::weak_ptr<Storage>> taken_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

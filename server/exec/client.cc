@@ -22,31 +22,32 @@ absl::Duration Client::IdleTime() const {
 
 void Client::NoteFetch(const std::string& model) {
   constexpr size_t kMostModels = 64;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (fetched_models_.size() < kMostModels) fetched_models_.insert(model);
 }
 
 bool Client::HasFetched(const std::string& model) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return fetched_models_.contains(model);
 }
 
 uint64_t Client::AddEndHook(EndHook hook) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!end_cause_) return end_hooks_.emplace(++hook_count_, std::move(hook)).first->first;
+  const std::string cause = *end_cause_;
   lock.unlock();
-  hook(*end_cause_);
+  hook(cause);
   return 0;
 }
 
 void Client::RemoveEndHook(uint64_t id) {
   decltype(end_hooks_)::node_type destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   destroyed_unlocked = end_hooks_.extract(id);
 }
 
 void Client::End(const std::string& cause) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (end_cause_) return;
   end_cause_ = cause;
   auto hooks = std::exchange(end_hooks_, {});

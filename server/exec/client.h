@@ -3,12 +3,12 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "server/exec/event_table.h"
 #include "server/exec/scheduler.h"
 #include "server/memory/budget.h"
@@ -49,7 +49,7 @@ class Client {
 
   // Held from checking an op until it is enqueued, so that ops take their places on streams in the
   // order in which they saw the tensors and took their sequence numbers.
-  std::mutex& submit_mutex() { return submit_mutex_; }
+  Mutex& submit_mutex() ABSL_LOCK_RETURNED(submit_mutex_) { return submit_mutex_; }
 
   // So that a copy which no one reads any more does not count as lagging. It keeps the first few.
   void NoteFetch(const std::string& model);
@@ -82,15 +82,15 @@ class Client {
   const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
   const Quota weights_calls_{kMaxWeightsCalls, "this client",
                              "publishes and fetches at once; wait for some"};
-  std::mutex submit_mutex_;
+  Mutex submit_mutex_;
   std::atomic<EventLoop::Clock::time_point> last_active_ = EventLoop::Clock::now();
   const std::shared_ptr<void> activity_ = std::make_shared<char>();
 
-  std::mutex mutex_;
-  std::map<uint64_t, EndHook> end_hooks_;
-  uint64_t hook_count_ = 0;
-  std::set<std::string> fetched_models_;
-  std::optional<std::string> end_cause_;
+  Mutex mutex_;
+  std::map<uint64_t, EndHook> end_hooks_ ABSL_GUARDED_BY(mutex_);
+  uint64_t hook_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<std::string> fetched_models_ ABSL_GUARDED_BY(mutex_);
+  std::optional<std::string> end_cause_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The cause of an end that the client has asked for.

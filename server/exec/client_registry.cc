@@ -15,7 +15,7 @@ absl::StatusOr<std::shared_ptr<Client>> ClientRegistry::Connect(ClientOptions op
                            absl::FormatDuration(kShortest));
   }
   auto client = std::make_shared<Client>(std::move(options), memory_, loop_);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_) return absl::UnavailableError("the daemon is shutting down");
   if (clients_.size() >= kMaxClients) {
     return absl::ResourceExhaustedError(
@@ -27,7 +27,7 @@ absl::StatusOr<std::shared_ptr<Client>> ClientRegistry::Connect(ClientOptions op
 }
 
 absl::StatusOr<std::shared_ptr<Client>> ClientRegistry::Find(absl::string_view secret) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = clients_.find(std::string(secret));
   if (found != clients_.end()) return found->second.client;
   return absl::UnavailableError(
@@ -37,13 +37,13 @@ absl::StatusOr<std::shared_ptr<Client>> ClientRegistry::Find(absl::string_view s
 
 std::vector<std::shared_ptr<Client>> ClientRegistry::All() {
   std::vector<std::shared_ptr<Client>> all;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [secret, entry] : clients_) all.push_back(entry.client);
   return all;
 }
 
 void ClientRegistry::End(const Client& client, const std::string& cause) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto removed = clients_.extract(client.secret());
   last_end_ = EventLoop::Clock::now();
   lock.unlock();
@@ -55,7 +55,7 @@ void ClientRegistry::End(const Client& client, const std::string& cause) {
 }
 
 absl::Duration ClientRegistry::CloseIfUnusedFor(absl::Duration limit) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!clients_.empty()) return limit;
   const absl::Duration left = limit - absl::FromChrono(EventLoop::Clock::now() - last_end_);
   if (left > absl::ZeroDuration()) return left;
@@ -65,7 +65,7 @@ absl::Duration ClientRegistry::CloseIfUnusedFor(absl::Duration limit) {
 
 void ClientRegistry::Close() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
   for (const auto& client : All()) End(*client, "its daemon shut down");
@@ -77,7 +77,7 @@ EventLoop::Timer ClientRegistry::ScheduleIdleCheck(const std::string& secret,
 }
 
 void ClientRegistry::CheckIdle(const std::string& secret) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = clients_.find(secret);
   if (found == clients_.end()) return;
   const std::shared_ptr<Client> client = found->second.client;

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/exec/client.h"
 #include "server/runtime/thread_pool.h"
 
@@ -44,10 +44,10 @@ class ClientRegistry {
   EventLoop& loop_;
   ThreadPool& threads_;
 
-  std::mutex mutex_;
-  std::unordered_map<std::string, Entry> clients_;
-  EventLoop::Clock::time_point last_end_ = EventLoop::Clock::now();
-  bool closed_ = false;
+  Mutex mutex_;
+  std::unordered_map<std::string, Entry> clients_ ABSL_GUARDED_BY(mutex_);
+  EventLoop::Clock::time_point last_end_ ABSL_GUARDED_BY(mutex_) = EventLoop::Clock::now();
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -5,7 +5,7 @@
 namespace ferry::server {
 
 absl::Status SharedEvent::Promise() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (state_ != State::kIdle) {
     return InvalidArgument("an unfinished op is to record that event; give another");
   }
@@ -14,7 +14,7 @@ absl::Status SharedEvent::Promise() {
 }
 
 void SharedEvent::Become(State state) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (state_ == State::kIdle) return;  // The op has ended already.
   state_ = state;
   Reply<bool> waiter = std::exchange(waiter_, nullptr);
@@ -23,7 +23,7 @@ void SharedEvent::Become(State state) {
 }
 
 void SharedEvent::AwaitRecording(Reply<bool> reply) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const State state = state_;
   if (state == State::kPromised && !waiter_) {
     waiter_ = std::move(reply);
@@ -35,7 +35,7 @@ void SharedEvent::AwaitRecording(Reply<bool> reply) {
 }
 
 absl::StatusOr<uint64_t> EventTable::Create(Device& device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (events_.size() >= kMaxEvents) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "this client has reached the limit of %d events; wait for some of its ops on GPUs",
@@ -47,7 +47,7 @@ absl::StatusOr<uint64_t> EventTable::Create(Device& device) {
 }
 
 absl::StatusOr<std::shared_ptr<SharedEvent>> EventTable::Find(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (id >= 1 && id <= events_.size()) return events_[id - 1];
   return absl::NotFoundError(
       absl::StrFormat("this client has no event %d; give an id from CreateEvent", id));

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/device/device.h"
 
 namespace ferry::server {
@@ -33,9 +33,9 @@ class SharedEvent {
   Device& device_;
   const std::unique_ptr<Event> event_;
 
-  std::mutex mutex_;
-  State state_ = State::kIdle;
-  Reply<bool> waiter_;
+  Mutex mutex_;
+  State state_ ABSL_GUARDED_BY(mutex_) = State::kIdle;
+  Reply<bool> waiter_ ABSL_GUARDED_BY(mutex_);
 };
 
 // One client's events. Any thread may use it.
@@ -45,8 +45,8 @@ class EventTable {
   absl::StatusOr<std::shared_ptr<SharedEvent>> Find(uint64_t id);
 
  private:
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<SharedEvent>> events_;  // Ids count from 1.
+  Mutex mutex_;
+  std::vector<std::shared_ptr<SharedEvent>> events_ ABSL_GUARDED_BY(mutex_);  // Ids count from 1.
 };
 
 }  // namespace ferry::server

@@ -29,7 +29,7 @@ bool UsesAbandonedStorage(const Op& op) {
 }  // namespace
 
 absl::StatusOr<TaskId> Scheduler::Enqueue(Op& op, Done& on_end) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(closed_);
   if (unfinished_.size() + unreported_.size() >= kMaxOpenTasks) {
     return absl::ResourceExhaustedError(absl::StrFormat(
@@ -56,7 +56,7 @@ absl::StatusOr<TaskId> Scheduler::Enqueue(Op& op, Done& on_end) {
 }
 
 void Scheduler::StartReady() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // Ops may end as they start. One loop serves them all, where recursion could exhaust the stack.
   if (std::exchange(starting_, true)) return;
   while (const std::optional<TaskId> id = FindReady()) {
@@ -114,7 +114,7 @@ Launcher Scheduler::LauncherFor(const Task& task) {
 }
 
 absl::StatusOr<Queue*> Scheduler::QueueFor(StreamId stream, Device& device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::unique_ptr<Queue>& queue = queues_[{stream, &device}];
   if (queue == nullptr) {
     FERRY_ASSIGN_OR_RETURN(queue, device.NewQueue());
@@ -123,7 +123,7 @@ absl::StatusOr<Queue*> Scheduler::QueueFor(StreamId stream, Device& device) {
 }
 
 void Scheduler::Interrupt(TaskId id, const absl::Status& reason) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = unfinished_.find(id);
   if (found == unfinished_.end()) return;
   Task& task = found->second;
@@ -140,7 +140,7 @@ void Scheduler::Interrupt(TaskId id, const absl::Status& reason) {
 }
 
 void Scheduler::Finish(TaskId id, absl::Status outcome) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Task& task = unfinished_.at(id);
   task.finishing = true;
   if (!outcome.ok() && !task.interruption.ok() &&
@@ -175,7 +175,7 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
 
 void Scheduler::Wait(TaskId id, absl::Duration timeout, std::stop_token unheard,
                      Reply<bool> reply) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   absl::StatusOr<bool> answer = true;
   if (const auto ended = unreported_.extract(id)) {
     if (!ended.mapped().ok()) answer = ended.mapped();
@@ -199,7 +199,7 @@ void Scheduler::Wait(TaskId id, absl::Duration timeout, std::stop_token unheard,
 }
 
 void Scheduler::GiveUpWaiting(TaskId id, uint64_t waiter_id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto task = unfinished_.find(id);
   if (task == unfinished_.end()) return;
   const auto waiter = task->second.waiters.extract(waiter_id);
@@ -209,7 +209,7 @@ void Scheduler::GiveUpWaiting(TaskId id, uint64_t waiter_id) {
 
 absl::Status Scheduler::Cancel(TaskId id) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!unfinished_.contains(id) && !unreported_.contains(id)) return NoSuchTask(id);
   }
   Interrupt(id, absl::CancelledError("the op was cancelled"));
@@ -219,7 +219,7 @@ absl::Status Scheduler::Cancel(TaskId id) {
 void Scheduler::Close(const absl::Status& reason) {
   std::vector<TaskId> ids;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = reason;
     for (const auto& [id, task] : unfinished_) ids.push_back(id);
   }
@@ -227,7 +227,7 @@ void Scheduler::Close(const absl::Status& reason) {
 }
 
 int64_t Scheduler::open_task_count() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ssize(unfinished_) + std::ssize(unreported_);
 }
 

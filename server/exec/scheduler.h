@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/exec/hazards.h"
 #include "server/exec/op.h"
 #include "server/runtime/event_loop.h"
@@ -56,8 +56,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     std::map<uint64_t, Waiter> waiters;
   };
 
-  std::optional<TaskId> FindReady();
-  void LeaveStream(TaskId id, StreamId stream);
+  std::optional<TaskId> FindReady() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LeaveStream(TaskId id, StreamId stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Launcher LauncherFor(const Task& task);
   absl::StatusOr<Queue*> QueueFor(StreamId stream, Device& device);
   void Interrupt(TaskId id, const absl::Status& reason);
@@ -66,16 +66,18 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   EventLoop& loop_;
 
-  std::mutex mutex_;
-  std::map<TaskId, Task> unfinished_;
-  std::map<TaskId, absl::Status> unreported_;
-  std::map<StreamId, std::set<TaskId>> streams_;
-  Hazards hazards_;
-  std::set<TaskId> candidates_;  // Not held back by their stream, nor known to be by a hazard.
-  std::map<std::pair<StreamId, const Device*>, std::unique_ptr<Queue>> queues_;
-  uint64_t waiter_count_ = 0;
-  bool starting_ = false;
-  absl::Status closed_;
+  Mutex mutex_;
+  std::map<TaskId, Task> unfinished_ ABSL_GUARDED_BY(mutex_);
+  std::map<TaskId, absl::Status> unreported_ ABSL_GUARDED_BY(mutex_);
+  std::map<StreamId, std::set<TaskId>> streams_ ABSL_GUARDED_BY(mutex_);
+  Hazards hazards_ ABSL_GUARDED_BY(mutex_);
+  // Not held back by their stream, nor known to be by a hazard.
+  std::set<TaskId> candidates_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<StreamId, const Device*>, std::unique_ptr<Queue>> queues_
+      ABSL_GUARDED_BY(mutex_);
+  uint64_t waiter_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool starting_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status closed_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "core/wire.h"
 #include "server/ops/operands.h"
 
@@ -82,7 +83,7 @@ void SubmitOp(const Caller& caller, absl::string_view name, absl::string_view mo
   }
 
   const absl::StatusOr<TaskId> task = [&]() -> absl::StatusOr<TaskId> {
-    const std::lock_guard lock(client.submit_mutex());
+    const MutexLock lock(client.submit_mutex());
     absl::StatusOr<Op> op = prepare();
     if (!op.ok()) {
       OpLog& log = caller.node.op_log;

@@ -1,13 +1,13 @@
 #include "server/rpc/grpc_peer_control.h"
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <thread>
 
 #include "absl/time/clock.h"
 #include "core/address.h"
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "core/os/secret.h"
 #include "core/wire.h"
 #include "grpcpp/create_channel.h"
@@ -61,7 +61,7 @@ struct GrpcPeerControl::State {
     for (bool ok = false; queue.Next(&tag, &ok);) {
       const std::unique_ptr<OpenCall> call(static_cast<OpenCall*>(tag));
       {
-        const std::lock_guard lock(mutex);
+        const MutexLock lock(mutex);
         open.erase(call.get());
         // A failed channel backs off, and would fail calls to a daemon that has since come back.
         const auto cached = stubs.find(call->address);
@@ -78,10 +78,10 @@ struct GrpcPeerControl::State {
   grpc::CompletionQueue queue;
   std::thread thread;
 
-  std::mutex mutex;
-  std::map<std::string, std::shared_ptr<v1::Peer::Stub>> stubs;
-  std::set<OpenCall*> open;
-  bool stopped = false;
+  Mutex mutex;
+  std::map<std::string, std::shared_ptr<v1::Peer::Stub>> stubs ABSL_GUARDED_BY(mutex);
+  std::set<OpenCall*> open ABSL_GUARDED_BY(mutex);
+  bool stopped ABSL_GUARDED_BY(mutex) = false;
 };
 
 GrpcPeerControl::GrpcPeerControl(std::optional<std::string> token,
@@ -102,7 +102,7 @@ void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
   if (!host_port.ok()) return reply(host_port.status());
   request.set_protocol_version(kPeerProtocolVersion);
 
-  std::unique_lock lock(state_->mutex);
+  MutexLock lock(state_->mutex);
   if (state_->stopped) {
     lock.unlock();
     return reply(absl::UnavailableError("this daemon is shutting down"));
@@ -119,7 +119,7 @@ void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
 
 void GrpcPeerControl::Stop() {
   {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     if (std::exchange(state_->stopped, true)) return;
     for (OpenCall* call : state_->open) call->context.TryCancel();
     state_->queue.Shutdown();

@@ -1,9 +1,8 @@
 #include "server/rpc/parsed_size.h"
 
-#include <mutex>
-
 #include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
+#include "core/mutex.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "google/protobuf/wire_format_lite.h"
@@ -46,13 +45,13 @@ const Descriptor* MessageIn(const FieldDescriptor* field) {
 // A trainer sends the same layout at every step, and counting 20,000 tensors takes 20 ms.
 int64_t SizeOfLayout(const std::string& bytes, const Descriptor& type, int64_t limit) {
   constexpr size_t kMostKnown = 256;
-  static std::mutex mutex;
-  static auto* const kKnown = new absl::flat_hash_map<size_t, int64_t>();
+  static Mutex mutex;
+  static auto* const kKnown ABSL_PT_GUARDED_BY(mutex) = new absl::flat_hash_map<size_t, int64_t>();
   const size_t key = absl::HashOf(bytes, &type, limit);  // Seeded anew in each process.
-  if (const std::lock_guard lock(mutex); kKnown->contains(key)) return kKnown->at(key);
+  if (const MutexLock lock(mutex); kKnown->contains(key)) return kKnown->at(key);
   google::protobuf::io::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
   const int64_t size = ParsedSize(stream, type, limit);
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (kKnown->size() == kMostKnown) kKnown->clear();
   return (*kKnown)[key] = size;
 }

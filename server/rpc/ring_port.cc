@@ -24,7 +24,7 @@ void RingPort::Read(v1::SubmitRequest& request, const std::shared_ptr<Budget>& o
 
 std::optional<bool> RingPort::Write(const v1::SubmitResponse& response,
                                     absl::AnyInvocable<void(bool)> on_written) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Ring::Frame(response, frame_);
   unsent_ = frame_;
   const std::optional<bool> sent = Flush();
@@ -45,7 +45,7 @@ void RingPort::Finish(const absl::Status& status) { ring_.Close(status.message()
 bool RingPort::AnswerBell() {
   ring_.StayAwake();
   if (ring_.AnswerBell()) return true;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   hung_up_ = true;
   return false;
 }
@@ -59,7 +59,7 @@ bool RingPort::Step() {
 bool RingPort::Doze() { return !resume_ && (!on_read_ || ring_.AskForBytes()); }
 
 bool RingPort::StepWriting() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!on_written_) return false;
   const size_t before = unsent_.size();
   const std::optional<bool> sent = Flush();
@@ -113,7 +113,7 @@ absl::StatusOr<SubmitPort::Share> RingPort::ParseMessage() {
 
 void RingPort::Abandon() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     hung_up_ = true;
   }
   StepWriting();

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "core/mutex.h"
 #include "core/os/ring.h"
 #include "server/rpc/submit_port.h"
 
@@ -42,7 +42,7 @@ class RingPort : public SubmitPort {
   bool StepReading();
   absl::Status BeginMessage(uint32_t length);
   absl::StatusOr<Share> ParseMessage();
-  std::optional<bool> Flush();  // Needs the lock.
+  std::optional<bool> Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Ring ring_;
   Budget& overhead_;
@@ -55,10 +55,10 @@ class RingPort : public SubmitPort {
   std::string message_;
   Share message_share_;
 
-  std::mutex mutex_;
-  std::string frame_;
-  absl::string_view unsent_;  // Of `frame_`.
-  absl::AnyInvocable<void(bool)> on_written_;
+  Mutex mutex_;
+  std::string frame_ ABSL_GUARDED_BY(mutex_);
+  absl::string_view unsent_ ABSL_GUARDED_BY(mutex_);  // Of `frame_`.
+  absl::AnyInvocable<void(bool)> on_written_ ABSL_GUARDED_BY(mutex_);
   bool hung_up_ = false;  // Written only by the thread that serves the rings.
 };
 

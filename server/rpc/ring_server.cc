@@ -34,7 +34,7 @@ absl::StatusOr<std::unique_ptr<RingServer>> RingServer::Start(Node& node) {
 }
 
 void RingServer::Serve(Ring ring, std::shared_ptr<Client> client) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (stopping_) return ring.Close("it is shutting down");
   arrivals_.push_back({std::move(ring), std::move(client)});
   eventfd_write(news_.get(), 1);
@@ -42,7 +42,7 @@ void RingServer::Serve(Ring ring, std::shared_ptr<Client> client) {
 
 void RingServer::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     eventfd_write(news_.get(), 1);
   }
@@ -80,7 +80,7 @@ bool RingServer::AnswerBells(bool may_sleep) {
 }
 
 bool RingServer::Admit() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   eventfd_t count = 0;
   eventfd_read(news_.get(), &count);
   std::vector<Arrival> arrivals = std::exchange(arrivals_, {});

@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "core/mutex.h"
 #include "core/os/ring.h"
 #include "server/node.h"
 #include "server/rpc/ring_port.h"
@@ -48,9 +48,9 @@ class RingServer {
   const UniqueFd epoll_;
   const UniqueFd news_;  // An eventfd.
 
-  std::mutex mutex_;
-  std::vector<Arrival> arrivals_;
-  bool stopping_ = false;
+  Mutex mutex_;
+  std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
   // Only for the thread. Both are by socket.
   std::map<int, std::shared_ptr<RingPort>> ports_;

@@ -63,7 +63,7 @@ void Router::StartAccepting() {
 }
 
 void Router::AcceptNext(const Route& route) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (open_queue_ == nullptr) return;
   const auto call = std::make_shared<IncomingCall>(overhead_, open_queue_);
   // gRPC returns this tag only if the call does come.
@@ -89,7 +89,7 @@ void Router::Run() {
 }
 
 void Router::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   open_queue_ = nullptr;
 }
 

@@ -3,9 +3,9 @@
 #include <functional>
 #include <list>
 #include <map>
-#include <mutex>
 
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "server/rpc/gatekeeper.h"
 #include "server/rpc/incoming_call.h"
 
@@ -77,8 +77,9 @@ class Router {
   std::list<Route> routes_;
   std::map<std::string, std::unique_ptr<Service>> services_;
 
-  std::mutex mutex_;
-  std::shared_ptr<grpc::ServerCompletionQueue> open_queue_;  // Null once stopped.
+  Mutex mutex_;
+  // Null once stopped.
+  std::shared_ptr<grpc::ServerCompletionQueue> open_queue_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

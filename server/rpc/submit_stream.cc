@@ -34,7 +34,7 @@ void SubmitStream::DispatchCalls() {
   const auto end_of_turn = EventLoop::Clock::now() + kLongestTurn;
   while (true) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (closing_) return;
       paused_ = outbox_bytes_ > kMaxOutboxBytes;
       if (paused_) return;
@@ -73,14 +73,14 @@ void SubmitStream::OnRead(absl::StatusOr<SubmitPort::Share> share) {
 }
 
 void SubmitStream::HangUp(uint64_t call_id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto call = hang_ups_.extract(call_id);
   lock.unlock();
   if (call) call.mapped().request_stop();
 }
 
 void SubmitStream::OnResult(v1::Result result) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   --unanswered_;
   hang_ups_.erase(result.id());
   if (result.id() != 0 && !broken_) {
@@ -101,7 +101,7 @@ void SubmitStream::EndWrite(bool ok) {
 }
 
 void SubmitStream::OnWritten(bool ok) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   EndWrite(ok);
   WriteOrFinish();
   if (!std::exchange(paused_, false)) return;
@@ -110,7 +110,7 @@ void SubmitStream::OnWritten(bool ok) {
 }
 
 void SubmitStream::Close(absl::Status status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!closing_) closing_ = std::move(status);
   WriteOrFinish();
 }

@@ -3,9 +3,9 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 
+#include "core/mutex.h"
 #include "proto/clients.pb.h"
 #include "server/node.h"
 #include "server/rpc/submit_port.h"
@@ -30,9 +30,8 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   void OnResult(v1::Result result);
   void OnWritten(bool ok);
   void Close(absl::Status status);
-  // These need the lock.
-  void WriteOrFinish();
-  void EndWrite(bool ok);
+  void WriteOrFinish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndWrite(bool ok) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Node& node_;
   const std::shared_ptr<Client> client_;
@@ -45,18 +44,18 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   std::shared_ptr<void> request_share_;
   int next_call_ = 0;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   // What has not been read counts against the client's budget, on whichever of its streams it is.
-  std::deque<std::pair<v1::Result, Budget::Charge>> outbox_;
-  std::vector<Budget::Charge> being_written_;
-  int64_t outbox_bytes_ = 0;
-  int64_t unanswered_ = 0;
-  std::map<uint64_t, std::stop_source> hang_ups_;  // By unanswered call.
-  bool paused_ = false;
-  bool writing_ = false;
-  bool broken_ = false;
-  bool finished_ = false;
-  std::optional<absl::Status> closing_;
+  std::deque<std::pair<v1::Result, Budget::Charge>> outbox_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Budget::Charge> being_written_ ABSL_GUARDED_BY(mutex_);
+  int64_t outbox_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t unanswered_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, std::stop_source> hang_ups_ ABSL_GUARDED_BY(mutex_);  // By unanswered call.
+  bool paused_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<absl::Status> closing_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

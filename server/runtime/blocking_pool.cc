@@ -9,7 +9,7 @@
 namespace ferry::server {
 
 void BlockingPool::Run(absl::AnyInvocable<void()> work) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   queue_.push_back(std::move(work));
   if (queue_.size() <= idle_count_) return wake_.notify_one();
   try {
@@ -22,16 +22,19 @@ void BlockingPool::Run(absl::AnyInvocable<void()> work) {
 }
 
 void BlockingPool::Stop() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
   wake_.notify_all();
-  exited_.wait(lock, [this] { return thread_count_ == 0; });
+  while (thread_count_ != 0) exited_.wait(lock);
 }
 
 void BlockingPool::Work() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
-    wake_.wait_for(lock, std::chrono::seconds(10), [this] { return stopping_ || !queue_.empty(); });
+    wake_.wait_for(lock, std::chrono::seconds(10), [this] {
+      mutex_.AssertHeld();
+      return stopping_ || !queue_.empty();
+    });
     --idle_count_;
     if (queue_.empty()) break;
     absl::AnyInvocable<void()> work = std::move(queue_.front());

@@ -2,9 +2,9 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 
 #include "absl/functional/any_invocable.h"
+#include "core/mutex.h"
 
 namespace ferry::server {
 
@@ -22,13 +22,13 @@ class BlockingPool {
  private:
   void Work();
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable wake_;
   std::condition_variable exited_;
-  std::deque<absl::AnyInvocable<void()>> queue_;
-  size_t thread_count_ = 0;
-  size_t idle_count_ = 0;
-  bool stopping_ = false;
+  std::deque<absl::AnyInvocable<void()>> queue_ ABSL_GUARDED_BY(mutex_);
+  size_t thread_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t idle_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -20,7 +20,7 @@ absl::StatusOr<std::unique_ptr<EventLoop>> EventLoop::Start() {
 EventLoop::Timer EventLoop::After(absl::Duration delay, absl::AnyInvocable<void()> callback) {
   delay = std::clamp(delay, absl::ZeroDuration(), absl::Hours(1'000'000));
   const Clock::time_point time = Clock::now() + absl::ToChronoNanoseconds(delay);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const Timer timer = {time, ++timer_count_};
   timers_.emplace(timer, std::move(callback));
   if (time < alarm_time_) SetAlarm(time);
@@ -29,12 +29,12 @@ EventLoop::Timer EventLoop::After(absl::Duration delay, absl::AnyInvocable<void(
 
 void EventLoop::Cancel(const Timer& timer) {
   decltype(timers_)::node_type destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   destroyed_unlocked = timers_.extract(timer);
 }
 
 absl::Status EventLoop::Watch(int fd, std::function<void()> callback) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   epoll_event event = {.events = EPOLLIN, .data = {.fd = fd}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) return ErrnoError("epoll_ctl");
   watches_[fd] = std::move(callback);
@@ -43,7 +43,7 @@ absl::Status EventLoop::Watch(int fd, std::function<void()> callback) {
 
 void EventLoop::Unwatch(int fd) {
   decltype(watches_)::node_type destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
   destroyed_unlocked = watches_.extract(fd);
 }
@@ -56,7 +56,7 @@ void EventLoop::Stop() {
   // Callbacks may own objects that must go before the loop's other users do.
   decltype(timers_) timers;
   decltype(watches_) watches;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   timers.swap(timers_);
   watches.swap(watches_);
 }
@@ -68,7 +68,7 @@ void EventLoop::Run() {
     if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
     std::function<void()> callback;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const int fd = event.data.fd;
       if (const auto watch = watches_.find(fd); watch != watches_.end()) callback = watch->second;
     }
@@ -80,7 +80,7 @@ void EventLoop::RunDueTimers() {
   while (true) {
     decltype(timers_)::node_type due;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       const auto next = timers_.empty() ? Clock::time_point::max() : timers_.begin()->first.first;
       if (next > Clock::now()) return SetAlarm(next);
       due = timers_.extract(timers_.begin());

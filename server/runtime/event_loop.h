@@ -5,10 +5,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 
 #include "absl/time/time.h"
+#include "core/mutex.h"
 #include "core/os/unique_fd.h"
 #include "core/status.h"
 
@@ -40,16 +40,16 @@ class EventLoop {
 
   void Run();
   void RunDueTimers();
-  void SetAlarm(Clock::time_point time);
+  void SetAlarm(Clock::time_point time) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const UniqueFd epoll_;
   const UniqueFd alarm_;
 
-  std::mutex mutex_;
-  std::map<Timer, absl::AnyInvocable<void()>> timers_;
-  std::map<int, std::function<void()>> watches_;
-  Clock::time_point alarm_time_ = Clock::time_point::max();
-  uint64_t timer_count_ = 0;
+  Mutex mutex_;
+  std::map<Timer, absl::AnyInvocable<void()>> timers_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::function<void()>> watches_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point alarm_time_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::max();
+  uint64_t timer_count_ ABSL_GUARDED_BY(mutex_) = 0;
 
   bool stopping_ = false;  // Only the loop's thread uses it.
   std::thread thread_;

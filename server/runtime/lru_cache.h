@@ -5,9 +5,9 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "absl/functional/function_ref.h"
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::server {
@@ -35,7 +35,7 @@ class LruCache {
  private:
   Pointer Keep(uint64_t key, Pointer value) {
     std::vector<Pointer> destroyed_unlocked;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (Pointer known = values_.contains(key) ? values_[key].lock() : nullptr) {
       value = std::move(known);
       if (std::erase(recent_, value) > 0) bytes_ -= value->footprint();
@@ -55,10 +55,10 @@ class LruCache {
 
   const size_t most_count_;
   const int64_t most_bytes_;
-  std::mutex mutex_;
-  std::map<uint64_t, std::weak_ptr<const T>> values_;
-  std::deque<Pointer> recent_;
-  int64_t bytes_ = 0;  // Of those.
+  Mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<const T>> values_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Pointer> recent_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of those.
 };
 
 }  // namespace ferry::server

@@ -2,8 +2,8 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "server/runtime/blocking_pool.h"
 
 namespace ferry::server {
@@ -15,7 +15,7 @@ class Strand {
   explicit Strand(BlockingPool& threads) : threads_(threads) {}
 
   void Run(absl::AnyInvocable<void()> work) const {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     state_->queue.push_back(std::move(work));
     if (!std::exchange(state_->running, true)) threads_.Run([state = state_] { state->Drain(); });
   }
@@ -23,7 +23,7 @@ class Strand {
  private:
   struct State {
     void Drain() {
-      for (std::unique_lock lock(mutex); (running = !queue.empty()); lock.lock()) {
+      for (MutexLock lock(mutex); (running = !queue.empty()); lock.lock()) {
         absl::AnyInvocable<void()> work = std::move(queue.front());
         queue.pop_front();
         lock.unlock();
@@ -31,9 +31,9 @@ class Strand {
       }
     }
 
-    std::mutex mutex;
-    std::deque<absl::AnyInvocable<void()>> queue;
-    bool running = false;
+    Mutex mutex;
+    std::deque<absl::AnyInvocable<void()>> queue ABSL_GUARDED_BY(mutex);
+    bool running ABSL_GUARDED_BY(mutex) = false;
   };
 
   BlockingPool& threads_;

@@ -25,7 +25,7 @@ void ThreadPool::ParallelFor(int64_t chunk_count, absl::AnyInvocable<void(int64_
   if (chunk_count == 0) return done();
   auto job = std::make_shared<Job>(Job{std::move(body), std::move(done), chunk_count, chunk_count});
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     jobs_.push_back(std::move(job));
   }
   for (int64_t i = 0; i < std::min<int64_t>(chunk_count, thread_count_); ++i) wake_.notify_one();
@@ -37,7 +37,7 @@ void ThreadPool::Run(absl::AnyInvocable<void()> work) {
 
 void ThreadPool::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   wake_.notify_all();
@@ -45,9 +45,9 @@ void ThreadPool::Stop() {
 }
 
 void ThreadPool::Work() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
-    wake_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    while (!stopping_ && jobs_.empty()) wake_.wait(lock);
     if (jobs_.empty()) return;
     const std::shared_ptr<Job> job = std::move(jobs_.front());
     jobs_.pop_front();

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::server {
@@ -20,12 +20,12 @@ class WaitGroup {
   }
 
   void Add(const absl::Status& outcome) const {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     state_->status.Update(outcome);
   }
 
   bool has_failed() const {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     return !state_->status.ok();
   }
 
@@ -34,8 +34,8 @@ class WaitGroup {
     ~State() { done(status); }
 
     Done done;
-    std::mutex mutex;
-    absl::Status status;
+    Mutex mutex;
+    absl::Status status ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<State> state_;

@@ -5,8 +5,8 @@
 namespace ferry::server {
 
 absl::Status Pause(absl::Duration time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
+  Mutex mutex;
+  MutexLock lock(mutex);
   std::condition_variable_any().wait_for(lock, stop, absl::ToChronoMicroseconds(time),
                                          [] { return false; });
   return stop.stop_requested() ? StoppedWaitingError() : absl::OkStatus();

@@ -3,12 +3,12 @@
 
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <stop_token>
 
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
+#include "core/mutex.h"
 #include "core/status.h"
 #include "server/runtime/blocking_pool.h"
 
@@ -22,7 +22,7 @@ class Future {
  public:
   // Only the first counts.
   void Set(Result result) const {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     if (!state_->result) state_->result = std::move(result);
     state_->arrived.notify_all();
   }
@@ -32,8 +32,8 @@ class Future {
   }
 
   Result Await(const std::stop_token& stop) const {
-    std::unique_lock lock(state_->mutex);
-    if (!state_->arrived.wait(lock, stop, [&] { return state_->result.has_value(); })) {
+    MutexLock lock(state_->mutex);
+    if (!state_->arrived.wait(lock, stop, [this] { return IsSet(); })) {
       return StoppedWaitingError();
     }
     return *state_->result;
@@ -41,17 +41,21 @@ class Future {
 
   // The end of the time counts as a stop request.
   Result AwaitFor(absl::Duration time) const {
-    std::unique_lock lock(state_->mutex);
-    state_->arrived.wait_for(lock, absl::ToChronoNanoseconds(time),
-                             [&] { return state_->result.has_value(); });
+    MutexLock lock(state_->mutex);
+    state_->arrived.wait_for(lock, absl::ToChronoNanoseconds(time), [this] { return IsSet(); });
     return state_->result.value_or(StoppedWaitingError());
   }
 
  private:
+  bool IsSet() const {
+    state_->mutex.AssertHeld();
+    return state_->result.has_value();
+  }
+
   struct State {
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable_any arrived;
-    std::optional<Result> result;
+    std::optional<Result> result ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<State> state_ = std::make_shared<State>();

@@ -18,7 +18,7 @@ void WorkQueue::Run(uint64_t key, const std::stop_token& stop, absl::AnyInvocabl
   item->on_stop.emplace(stop, [this, weak = std::weak_ptr(item)] {
     if (const std::shared_ptr<Item> live = weak.lock()) RunOutOfTurn(live);
   });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (item->is_taken) return;
   waiting_.push_back(item);
   if (std::shared_ptr<Item> next = TakeNext()) {
@@ -27,7 +27,7 @@ void WorkQueue::Run(uint64_t key, const std::stop_token& stop, absl::AnyInvocabl
 }
 
 void WorkQueue::RunOutOfTurn(const std::shared_ptr<Item>& item) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(item->is_taken, true)) return;
   waiting_.remove(item);
   stopped_.Run(std::move(item->work));
@@ -35,8 +35,10 @@ void WorkQueue::RunOutOfTurn(const std::shared_ptr<Item>& item) {
 
 std::shared_ptr<WorkQueue::Item> WorkQueue::TakeNext() {
   if (std::ssize(running_) >= width_) return nullptr;
-  const auto next = std::ranges::find_if(
-      waiting_, [&](const auto& item) { return item->key == 0 || !running_.contains(item->key); });
+  const auto next = std::ranges::find_if(waiting_, [&](const auto& item) {
+    mutex_.AssertHeld();
+    return item->key == 0 || !running_.contains(item->key);
+  });
   if (next == waiting_.end()) return nullptr;
   std::shared_ptr<Item> item = std::move(*next);
   waiting_.erase(next);
@@ -50,7 +52,7 @@ void WorkQueue::Work(std::shared_ptr<Item> item) {
     const uint64_t key = item->key;
     std::exchange(item->work, nullptr)();
     item = nullptr;  // Unlocked, since its stop callback may be waiting for the lock.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     running_.erase(running_.find(key));
     item = TakeNext();
   }

@@ -2,10 +2,10 @@
 
 #include <list>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <stop_token>
 
+#include "core/mutex.h"
 #include "server/runtime/strand.h"
 
 namespace ferry::server {
@@ -25,16 +25,16 @@ class WorkQueue {
   struct Item;
 
   void RunOutOfTurn(const std::shared_ptr<Item>& item);
-  std::shared_ptr<Item> TakeNext();  // Needs the lock.
+  std::shared_ptr<Item> TakeNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Work(std::shared_ptr<Item> item);
 
   BlockingPool& threads_;
   const int width_;
   const Strand stopped_;
 
-  std::mutex mutex_;
-  std::list<std::shared_ptr<Item>> waiting_;
-  std::multiset<uint64_t> running_;  // Their keys.
+  Mutex mutex_;
+  std::list<std::shared_ptr<Item>> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::multiset<uint64_t> running_ ABSL_GUARDED_BY(mutex_);  // Their keys.
 };
 
 }  // namespace ferry::server

@@ -38,17 +38,17 @@ OpLog::Handle OpLog::Open(absl::string_view name, uint64_t client_id, const OpLa
     std::fill_n(record.subject.end() - 4, 3, '.');
   }
   record.accepted = Clock::now();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return open_.insert(open_.end(), record);
 }
 
 void OpLog::Start(Handle handle) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   handle->started = Clock::now();
 }
 
 void OpLog::Close(Handle handle, const absl::Status& outcome) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Record record = *handle;
   open_.erase(handle);
   record.ended = Clock::now();
@@ -64,14 +64,14 @@ void OpLog::Close(Handle handle, const absl::Status& outcome) {
 }
 
 void OpLog::Describe(v1::NodeStatus& status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto queued = std::ranges::count_if(open_, [](const Record& op) { return !op.started; });
   status.set_queued_op_count(queued);
   status.set_running_op_count(std::ssize(open_) - queued);
 }
 
 v1::Trace OpLog::Trace() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const Clock::time_point now = Clock::now();
   v1::Trace trace;
   trace.set_now_ns(absl::GetCurrentTimeNanos());
@@ -105,7 +105,7 @@ v1::Trace OpLog::Trace() {
 
 OpLog::Clock::time_point OpLog::LastBusy(std::initializer_list<absl::string_view> ignored) {
   const auto counts = [&](const Record& op) { return std::ranges::count(ignored, op.name) == 0; };
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(open_, counts) ? Clock::now() : last_end_;
 }
 

@@ -4,12 +4,12 @@
 #include <chrono>
 #include <functional>
 #include <list>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "core/mutex.h"
 #include "proto/node.pb.h"
 #include "server/telemetry/op_label.h"
 
@@ -54,11 +54,11 @@ class OpLog {
  private:
   std::function<void(const Record&)> observer_;
 
-  std::mutex mutex_;
-  std::list<Record> open_;
-  std::vector<Record> ring_{kRingSize};
-  uint64_t ended_count_ = 0;
-  Clock::time_point last_end_;
+  Mutex mutex_;
+  std::list<Record> open_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Record> ring_ ABSL_GUARDED_BY(mutex_){kRingSize};
+  uint64_t ended_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::time_point last_end_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

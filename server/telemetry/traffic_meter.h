@@ -3,9 +3,10 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <string>
 #include <utility>
+
+#include "core/mutex.h"
 
 namespace ferry::server {
 
@@ -18,20 +19,20 @@ class TrafficMeter {
   // It lives as long as the meter. Where names keep changing, the late ones share "other".
   std::atomic<int64_t>& Counter(const std::string& node_name, Purpose purpose) {
     constexpr size_t kMostCounters = 8192;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool has_room = counters_.size() < kMostCounters;
     return counters_[{has_room || counters_.contains({node_name, purpose}) ? node_name : "other",
                       purpose}];
   }
 
   std::map<Key, int64_t> Read() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return {counters_.begin(), counters_.end()};
   }
 
  private:
-  std::mutex mutex_;
-  std::map<Key, std::atomic<int64_t>> counters_;
+  Mutex mutex_;
+  std::map<Key, std::atomic<int64_t>> counters_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

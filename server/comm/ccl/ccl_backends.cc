@@ -3,7 +3,7 @@
 namespace ferry::server {
 
 absl::StatusOr<std::shared_ptr<const CclLibrary>> CclBackends::Library(Backend backend) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<const CclLibrary>& library = libraries_[backend];
   if (library == nullptr) {
     FERRY_ASSIGN_OR_RETURN(CclLibrary opened, backend == Backend::kNccl

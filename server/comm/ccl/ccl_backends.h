@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/time/time.h"
 #include "core/collective.h"
+#include "core/mutex.h"
 #include "server/comm/ccl/ccl_library.h"
 #include "server/comm/ccl/gpu_turns.h"
 #include "server/device/cuda/gpu_set.h"
@@ -39,8 +39,8 @@ class CclBackends {
   GpuTurns turns;
 
  private:
-  std::mutex mutex_;
-  std::map<Backend, std::shared_ptr<const CclLibrary>> libraries_;
+  Mutex mutex_;
+  std::map<Backend, std::shared_ptr<const CclLibrary>> libraries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -15,7 +15,7 @@ absl::Status CheckStop(const std::stop_token& stop) {
 }  // namespace
 
 CclLibrary::Comm CclRank::comm() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return comm_;
 }
 
@@ -31,7 +31,7 @@ void CclRank::Start(std::string id, int rank, int rank_count, std::stop_token st
       [=, this, self = shared_from_this(), called = false]() mutable -> absl::StatusOr<bool> {
         FERRY_RETURN_IF_ERROR(CheckStop(stop));
         if (!std::exchange(called, true)) {
-          const std::lock_guard lock(mutex_);
+          const MutexLock lock(mutex_);
           FERRY_RETURN_IF_ERROR(
               library_->Check(library_->start(&comm_, rank_count, id.data(), rank), "starting"));
         }
@@ -48,7 +48,7 @@ void CclRank::StartOnOwnThread(std::string id, int rank, int rank_count, std::st
     CclLibrary::Comm made = nullptr;
     FERRY_RETURN_IF_ERROR(
         library_->Check(library_->start(&made, rank_count, id.data(), rank), "starting"));
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (!released_) std::swap(comm_, made);
     lock.unlock();
     if (made != nullptr) library_->abort(made);
@@ -134,7 +134,7 @@ CclLibrary::Result CclRank::Make(const CclCall& call, CclLibrary::Comm comm) {
 }
 
 void CclRank::Release(bool in_good_order) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   released_ = true;
   const CclLibrary::Comm open = comm_;
   lock.unlock();

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/comm/ccl/ccl_library.h"
 #include "server/comm/ccl/ccl_plan.h"
 #include "server/device/cuda/cuda_device.h"
@@ -43,9 +43,9 @@ class CclRank : public std::enable_shared_from_this<CclRank> {
   std::unique_ptr<cuda::Stream> stream_;
   void* stream_handle_ = nullptr;
 
-  std::mutex mutex_;
-  CclLibrary::Comm comm_ = nullptr;
-  bool released_ = false;
+  Mutex mutex_;
+  CclLibrary::Comm comm_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool released_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

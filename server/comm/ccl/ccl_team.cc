@@ -4,6 +4,8 @@
 #include <future>
 #include <thread>
 
+#include "core/mutex.h"
+
 namespace ferry::server {
 namespace {
 
@@ -30,10 +32,12 @@ void Release(const Ranks& ranks, bool in_good_order, absl::Duration limit) {
 
 // How a step is going. The ranks' callbacks may outlast the wait for them.
 struct Progress {
-  std::mutex mutex;
+  explicit Progress(size_t rank_count) : running(rank_count) {}
+
+  Mutex mutex;
   std::condition_variable_any changed;
-  size_t running = 0;
-  absl::Status status;
+  size_t running ABSL_GUARDED_BY(mutex);
+  absl::Status status ABSL_GUARDED_BY(mutex);
   std::stop_source stop;
 };
 
@@ -60,20 +64,26 @@ bool CclTeam::Has(const std::vector<CudaDevice*>& devices) const {
 }
 
 absl::Status CclTeam::Run(Step step, const std::stop_token& stop) {
-  const auto progress = std::make_shared<Progress>();
-  progress->running = ranks_.size();
+  const auto progress = std::make_shared<Progress>(ranks_.size());
+
   for (size_t i = 0; i < ranks_.size(); ++i) {
     step(*ranks_[i], i, progress->stop.get_token(), [progress](const absl::Status& outcome) {
-      const std::lock_guard lock(progress->mutex);
+      const MutexLock lock(progress->mutex);
       --progress->running;
       progress->status.Update(outcome);
       progress->changed.notify_all();
     });
   }
 
-  std::unique_lock lock(progress->mutex);
-  const auto all_ended = [&] { return progress->running == 0; };
-  progress->changed.wait(lock, stop, [&] { return all_ended() || !progress->status.ok(); });
+  MutexLock lock(progress->mutex);
+  const auto all_ended = [&] {
+    progress->mutex.AssertHeld();
+    return progress->running == 0;
+  };
+  progress->changed.wait(lock, stop, [&] {
+    progress->mutex.AssertHeld();
+    return all_ended() || !progress->status.ok();
+  });
   if (all_ended() && progress->status.ok()) return absl::OkStatus();
 
   // An abort is safe only while no other thread is in the library.

@@ -11,9 +11,10 @@ GpuTurns::Turn GpuTurns::TryTake(const Gpus& gpus) {
 }
 
 GpuTurns::Turn GpuTurns::Take(const Gpus& gpus, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto place = line_.insert(line_.end(), gpus);
   const auto is_first = [&] {
+    mutex_.AssertHeld();
     return std::none_of(line_.begin(), place, [&](const Gpus& earlier) {
       return std::ranges::find_first_of(earlier, gpus) != earlier.end();
     });
@@ -21,7 +22,7 @@ GpuTurns::Turn GpuTurns::Take(const Gpus& gpus, const std::stop_token& stop) {
   const bool taken = changed_.wait(lock, stop, is_first);
   lock.unlock();
   const Turn turn(this, [this, place](void*) {
-    const std::lock_guard relock(mutex_);
+    const MutexLock relock(mutex_);
     line_.erase(place);
     changed_.notify_all();
   });

@@ -3,10 +3,10 @@
 #include <condition_variable>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <stop_token>
 
+#include "core/mutex.h"
 #include "server/device/device_id.h"
 
 namespace ferry::server {
@@ -28,9 +28,10 @@ class GpuTurns {
   Turn Take(const Gpus& gpus, const std::stop_token& stop);
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable_any changed_;
-  std::list<Gpus> line_;  // Those that hold and those that wait, in the order of their coming.
+  // Those that hold and those that wait, in the order of their coming.
+  std::list<Gpus> line_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -60,7 +60,7 @@ absl::StatusOr<CudaDevice*> GpuSet::Open(const std::string& name) {
         Printable(name, 100), names));
   }
 
-  const std::lock_guard opening(opening_mutex_);
+  const MutexLock opening(opening_mutex_);
   if (CudaDevice* const device = FindOpened(name)) return device;
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<CudaDevice> device,
                          CudaDevice::Open(*gpu, arenas_, threads_));
@@ -71,7 +71,7 @@ absl::StatusOr<CudaDevice*> GpuSet::Open(const std::string& name) {
     Log(Severity::kError, failure.message(), {{"event", "gpu_failed"}});
     Report(id, failure);
   });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return (opened_[id] = std::move(device)).get();
 }
 
@@ -84,18 +84,18 @@ CudaDevice* GpuSet::FindOpened(const std::string& name) {
 
 std::vector<CudaDevice*> GpuSet::opened() {
   std::vector<CudaDevice*> devices;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [id, device] : opened_) devices.push_back(device.get());
   return devices;
 }
 
 void GpuSet::Watch(Watcher watcher) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   watcher_ = std::move(watcher);
 }
 
 void GpuSet::Report(DeviceId id, const absl::Status& health) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (watcher_) watcher_(id, health);
 }
 

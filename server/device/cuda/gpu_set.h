@@ -3,11 +3,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/device/cuda/cuda_device.h"
 
 namespace ferry::server {
@@ -47,10 +47,10 @@ class GpuSet {
   ThreadPool& threads_;
   CudaArenas arenas_;
 
-  std::mutex opening_mutex_;
-  std::mutex mutex_;
-  std::map<DeviceId, std::unique_ptr<CudaDevice>> opened_;
-  Watcher watcher_;
+  Mutex opening_mutex_;
+  Mutex mutex_;
+  std::map<DeviceId, std::unique_ptr<CudaDevice>> opened_ ABSL_GUARDED_BY(mutex_);
+  Watcher watcher_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -18,7 +18,7 @@ constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
 }  // namespace
 
 void Issuer::Poll(Step step, Done done) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (stopping_) {
     lock.unlock();
     return done(absl::UnavailableError("the daemon is shutting down"));
@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<cuda::Stream>> Issuer::TakeStream() {
 
 void Issuer::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
     wake_.notify_one();
   }
@@ -66,18 +66,20 @@ void Issuer::Work() {
   gpu_.MakeCurrent().IgnoreError();  // For NCCL. Our own calls would report the error again.
   std::list<Job> jobs;
   Clock::time_point last_change;
-  for (std::unique_lock lock(mutex_);; lock.lock()) {
+  for (MutexLock lock(mutex_);; lock.lock()) {
     // An op is often several jobs in a row.
     Spin spin;
     for (bool again = jobs.empty(); again && arrived_.empty(); lock.lock()) {
       lock.unlock();
       again = spin.Again();
     }
-    if (jobs.empty()) wake_.wait(lock, [this] { return stopping_ || !arrived_.empty(); });
+    while (jobs.empty() && !stopping_ && arrived_.empty()) wake_.wait(lock);
     if (jobs.empty() && arrived_.empty()) return;
     if (const Clock::duration quiet = Clock::now() - last_change; quiet > kSpin) {
-      wake_.wait_for(lock, std::min(quiet / 16, kLongestPause),
-                     [this] { return !arrived_.empty(); });
+      wake_.wait_for(lock, std::min(quiet / 16, kLongestPause), [this] {
+        mutex_.AssertHeld();
+        return !arrived_.empty();
+      });
     }
     const bool any_arrived = !arrived_.empty();
     jobs.splice(jobs.end(), arrived_);

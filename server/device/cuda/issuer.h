@@ -3,10 +3,10 @@
 #include <condition_variable>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "core/mutex.h"
 #include "kernels/cuda/gpu.h"
 #include "server/runtime/thread_pool.h"
 
@@ -48,10 +48,10 @@ class Issuer {
   ThreadPool& threads_;
   std::vector<std::unique_ptr<cuda::Stream>> idle_streams_;  // Only the thread uses them.
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable wake_;
-  std::list<Job> arrived_;
-  bool stopping_ = false;
+  std::list<Job> arrived_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

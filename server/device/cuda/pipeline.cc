@@ -30,6 +30,7 @@ absl::StatusOr<std::unique_ptr<Pipeline>> Pipeline::Create(cuda::Gpu& gpu) {
   std::unique_ptr<Pipeline> pipeline(new Pipeline());
   FERRY_ASSIGN_OR_RETURN(pipeline->pinned_, gpu.AllocatePinned(kSlotCount * kChunkBytes));
   FERRY_ASSIGN_OR_RETURN(pipeline->on_gpu_, gpu.Allocate(kSlotCount * kChunkBytes));
+  const MutexLock lock(pipeline->mutex_);
   for (int64_t offset = 0; offset < kSlotCount * kChunkBytes; offset += kChunkBytes) {
     pipeline->free_.push_back(
         {pipeline->pinned_.get() + offset, pipeline->on_gpu_->data() + offset});
@@ -41,7 +42,7 @@ void Pipeline::Run(int64_t count, int64_t chunk, Carry carry, std::stop_token st
   const auto flow = std::make_shared<Flow>(
       Flow{WaitGroup(std::move(done)), count, chunk, std::move(carry), std::move(stop)});
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     waiting_.push_back(flow);
   }
   Dispatch();
@@ -51,7 +52,7 @@ void Pipeline::Run(int64_t count, int64_t chunk, Carry carry, std::stop_token st
 void Pipeline::Dispatch() {
   while (true) {
     FlowPtr flow;  // Before the lock, since dropping it may end the op.
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (free_.empty() || waiting_.empty()) return;
     flow = std::move(waiting_.front());
     waiting_.pop_front();
@@ -66,7 +67,7 @@ void Pipeline::Dispatch() {
     flow->carry(begin, end, slot, [this, slot, flow](const absl::Status& outcome) mutable {
       flow->parts.Add(outcome);
       {
-        const std::lock_guard relock(mutex_);
+        const MutexLock relock(mutex_);
         free_.push_back(slot);
       }
       Dispatch();

@@ -3,11 +3,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <vector>
 
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "kernels/cuda/gpu.h"
 
 namespace ferry::server {
@@ -44,9 +44,9 @@ class Pipeline {
   std::shared_ptr<std::byte> pinned_;
   std::unique_ptr<cuda::Memory> on_gpu_;
 
-  std::mutex mutex_;
-  std::vector<Slot> free_;
-  std::deque<FlowPtr> waiting_;  // Those with chunks left.
+  Mutex mutex_;
+  std::vector<Slot> free_ ABSL_GUARDED_BY(mutex_);
+  std::deque<FlowPtr> waiting_ ABSL_GUARDED_BY(mutex_);  // Those with chunks left.
 };
 
 }  // namespace ferry::server

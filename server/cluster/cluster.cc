@@ -159,7 +159,7 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
                    [this, claim = request.claim_seat(),
                     reply = std::move(reply)](const absl::Status& admitted) mutable {
                      if (!admitted.ok()) return reply(admitted);
-                     directory_.ClaimSeat(claim, std::move(reply));
+                     directory_.ClaimSlot(claim, std::move(reply));
                    });
     case v1::PeerRequest::kWithdraw:
       directory_.Withdraw(request.withdraw());

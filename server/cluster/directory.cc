@@ -13,7 +13,7 @@ namespace ferry::server {
 namespace {
 
 // Those of a daemon that never comes back are never given up.
-constexpr size_t kMostFencedSeats = size_t{4} * kMaxRanks;
+constexpr size_t kMostFencedSlots = size_t{4} * kMaxRanks;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator is shutting down"); }
 absl::Status WithdrawnError() { return absl::CancelledError("the claim was withdrawn"); }
@@ -46,7 +46,7 @@ absl::Status LeftOutError(const v1::PeerRequest::ClaimSeat& claim) {
 
 }  // namespace
 
-void Directory::ClaimSeat(const Request& request, PeerReply reply) {
+void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   if (absl::Status valid = CheckClaim(request); !valid.ok()) return reply(valid);
   Deferred after;
   const MutexLock lock(mutex_);
@@ -83,7 +83,7 @@ void Directory::ClaimSeat(const Request& request, PeerReply reply) {
   Review(name, after);
 }
 
-// Whether the last epoch leaves room for the claim. This is what fences a seat of an older one.
+// Whether the last epoch leaves room for the claim. This is what fences a slot of an older one.
 absl::Status Directory::CheckStanding(const Entry& entry, const Request& request) const {
   const bool joins = request.kind() == Request::KIND_JOIN;
   const auto unknown = [&] {
@@ -205,10 +205,10 @@ void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred
   if (entry.last) {
     FailExchange(*entry.last, BrokenUpError(), after);
     name_of_epoch_.erase(entry.last->roster.epoch().id());
-    for (const uint64_t seat : entry.last->roster.HeldSeats()) {
-      if (formed && !formed->roster.RankOf(seat)) fenced_.insert(seat);
+    for (const uint64_t slot : entry.last->roster.HeldSlots()) {
+      if (formed && !formed->roster.RankOf(slot)) fenced_.insert(slot);
     }
-    while (fenced_.size() > kMostFencedSeats) fenced_.erase(fenced_.begin());
+    while (fenced_.size() > kMostFencedSlots) fenced_.erase(fenced_.begin());
   }
   entry.last = std::move(formed);
   if (entry.last) name_of_epoch_[entry.last->roster.epoch().id()] = name;
@@ -279,7 +279,7 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   Settle(claim_id, WithdrawnError(), after);
   if (std::optional<Formed>& last = entry->second.last) {
     last->roster.Release(request.seat_id());
-    // The answer that would have seated it may have been lost, so that no node would end the epoch.
+    // If the answer to this claim was lost, its node never started the epoch, and will not end it.
     for (const auto& [member_id, ids] : last->claim_ids) {
       if (claim_id != 0 && std::ranges::count(ids, claim_id) > 0) last->roster.End();
     }
@@ -335,9 +335,9 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
   const MutexLock lock(mutex_);
   const v1::Epoch& epoch = request.epoch();
   const Name name = NameIn(epoch);
-  const auto is_fenced = [this](uint64_t seat) {
+  const auto is_fenced = [this](uint64_t slot) {
     mutex_.AssertHeld();
-    return fenced_.contains(seat);
+    return fenced_.contains(slot);
   };
   if (stopped_ || std::ranges::any_of(request.held_seat_ids(), is_fenced)) return;
   std::optional<Formed>& last = entries_[name].last;

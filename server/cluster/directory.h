@@ -21,7 +21,7 @@ class Directory {
   Directory(EventLoop& loop, absl::Duration peer_timeout)
       : loop_(loop), peer_timeout_(peer_timeout) {}
 
-  void ClaimSeat(const v1::PeerRequest::ClaimSeat& request, PeerReply reply);
+  void ClaimSlot(const v1::PeerRequest::ClaimSeat& request, PeerReply reply);
   void Withdraw(const v1::PeerRequest::Withdraw& request);
   void Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply);
   void Retire(const v1::PeerRequest::RetireEpoch& request);
@@ -95,7 +95,7 @@ class Directory {
   std::map<uint64_t, Name> name_of_epoch_ ABSL_GUARDED_BY(mutex_);
   // Lately, in case the claim is still on its way.
   std::set<uint64_t> withdrawn_ ABSL_GUARDED_BY(mutex_);
-  // Seats that are still held, though their groups have gone on without them, and may have closed.
+  // Slots that are still held, though their groups have gone on without them, and may have closed.
   std::set<uint64_t> fenced_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -22,10 +22,10 @@ class DirectoryTest : public testing::Test {
   // The result changes when the claim is answered. Each rank has a member of its own.
   const absl::StatusOr<v1::PeerResponse>& Claim(uint64_t id, int rank,
                                                 Request::Kind kind = Request::KIND_JOIN,
-                                                uint64_t seat = 0) {
+                                                uint64_t slot = 0) {
     v1::PeerRequest::ClaimSeat claim;
     claim.set_claim_id(id);
-    claim.set_seat_id(kind == Request::KIND_JOIN ? id : seat);
+    claim.set_seat_id(kind == Request::KIND_JOIN ? id : slot);
     claim.set_kind(kind);
     *claim.mutable_member() = FromAddress("node" + std::to_string(rank));
     claim.mutable_member()->set_id(100 + rank);
@@ -34,7 +34,7 @@ class DirectoryTest : public testing::Test {
     claim.set_size(2);
     claim.mutable_timeout()->set_seconds(600);
     auto& answer = answers_.emplace_back(absl::UnknownError("waiting"));
-    directory_.ClaimSeat(claim, [&answer](auto response) { answer = response; });
+    directory_.ClaimSlot(claim, [&answer](auto response) { answer = response; });
     return answer;
   }
 
@@ -62,7 +62,7 @@ class DirectoryTest : public testing::Test {
     directory_.Restore(request, FromAddress("coordinator"));
   }
 
-  // With seats 1 and 2.
+  // With slots 1 and 2.
   v1::Epoch Form() {
     Claim(1, 0);
     return Must(Claim(2, 1)).epoch();
@@ -95,7 +95,7 @@ TEST_F(DirectoryTest, AWithdrawalMayOvertakeItsClaim) {
   EXPECT_THAT(Claim(2, 0), Fails(StatusCode::kUnknown, "waiting"));
 }
 
-TEST_F(DirectoryTest, ALostMembersSeatsComeFree) {
+TEST_F(DirectoryTest, ALostMembersSlotsComeFree) {
   const auto& lost = Claim(1, 0);
   directory_.Forget(100, "gone");
   EXPECT_THAT(lost, Fails(StatusCode::kUnavailable, "gone"));
@@ -120,7 +120,7 @@ TEST_F(DirectoryTest, ADaemonThatItHasLostCannotBlameTheOthers) {
   EXPECT_OK(Claim(3, 0, Request::KIND_SHRINK, 1));
 }
 
-TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSeats) {
+TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSlots) {
   const v1::Epoch old = Form();
   directory_.Forget(101, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));
@@ -141,7 +141,7 @@ TEST_F(DirectoryTest, AnEpochThatRanOnWhileItsDaemonsWereLostTakesItsNameBack) {
   EXPECT_EQ(directory_.size(), 0);
 }
 
-TEST_F(DirectoryTest, ASeatStaysFencedWhenTheOthersHaveClosed) {
+TEST_F(DirectoryTest, ASlotStaysFencedWhenTheOthersHaveClosed) {
   const v1::Epoch old = Form();
   directory_.Forget(101, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));

@@ -7,20 +7,20 @@ namespace ferry::server {
 Roster::Roster(v1::Epoch epoch) : epoch_(std::move(epoch)) {
   for (const v1::Epoch::Node& node : epoch_.nodes()) {
     for (int i = 0; i < std::min(node.ranks_size(), node.seat_ids_size()); ++i) {
-      Count(seats_[node.seat_ids(i)] = {node.ranks(i), node.member().id()});
+      Count(slots_[node.seat_ids(i)] = {node.ranks(i), node.member().id()});
     }
   }
 }
 
-std::optional<int> Roster::RankOf(uint64_t seat_id) const {
-  const auto seat = seats_.find(seat_id);
-  return seat == seats_.end() ? std::nullopt : std::optional(seat->second.rank);
+std::optional<int> Roster::RankOf(uint64_t slot_id) const {
+  const auto slot = slots_.find(slot_id);
+  return slot == slots_.end() ? std::nullopt : std::optional(slot->second.rank);
 }
 
-std::vector<uint64_t> Roster::HeldSeats() const {
+std::vector<uint64_t> Roster::HeldSlots() const {
   std::vector<uint64_t> ids;
-  for (const auto& [id, seat] : seats_) {
-    if (seat.is_held) ids.push_back(id);
+  for (const auto& [id, slot] : slots_) {
+    if (slot.is_held) ids.push_back(id);
   }
   return ids;
 }
@@ -36,36 +36,36 @@ void Roster::LeaveOut(absl::Span<const int> ranks) {
   }
 }
 
-void Roster::Release(uint64_t seat_id) {
-  const auto seat = seats_.find(seat_id);
-  if (seat == seats_.end()) return;
+void Roster::Release(uint64_t slot_id) {
+  const auto slot = slots_.find(slot_id);
+  if (slot == slots_.end()) return;
   End();
-  seat->second.is_held = false;
-  Count(seat->second);
+  slot->second.is_held = false;
+  Count(slot->second);
 }
 
 void Roster::OnMemberLost(uint64_t member_id) {
-  for (const auto& [id, seat] : seats_) {
-    if (seat.member_id != member_id) continue;
+  for (const auto& [id, slot] : slots_) {
+    if (slot.member_id != member_id) continue;
     lost_members_.insert(member_id);
-    Count(seat);
+    Count(slot);
   }
 }
 
-void Roster::OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_seat_ids) {
+void Roster::OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_slot_ids) {
   lost_members_.erase(member_id);
-  const std::set<uint64_t> held(held_seat_ids.begin(), held_seat_ids.end());
-  for (const auto& [id, seat] : seats_) {
-    if (seat.member_id == member_id) held.contains(id) ? Count(seat) : Release(id);
+  const std::set<uint64_t> held(held_slot_ids.begin(), held_slot_ids.end());
+  for (const auto& [id, slot] : slots_) {
+    if (slot.member_id == member_id) held.contains(id) ? Count(slot) : Release(id);
   }
 }
 
-void Roster::Count(const Seat& seat) {
-  present_.erase(seat.rank);
-  survivors_.erase(seat.rank);
-  if (!seat.is_held || lost_members_.contains(seat.member_id)) return;
-  present_.insert(seat.rank);
-  if (!left_out_.contains(seat.rank)) survivors_.insert(seat.rank);
+void Roster::Count(const SlotState& slot) {
+  present_.erase(slot.rank);
+  survivors_.erase(slot.rank);
+  if (!slot.is_held || lost_members_.contains(slot.member_id)) return;
+  present_.insert(slot.rank);
+  if (!left_out_.contains(slot.rank)) survivors_.insert(slot.rank);
 }
 
 }  // namespace ferry::server

@@ -10,45 +10,45 @@
 
 namespace ferry::server {
 
-// What the coordinator knows of a group's last epoch, and of the clients that sat in it. A seat is
+// What the coordinator knows of a group's last epoch, and of the clients that sat in it. A slot is
 // *held* until its client gives it up, which may be long after the epoch has ended.
 class Roster {
  public:
   explicit Roster(v1::Epoch epoch);
 
   const v1::Epoch& epoch() const { return epoch_; }
-  int size() const { return static_cast<int>(seats_.size()); }
+  int size() const { return static_cast<int>(slots_.size()); }
   bool is_running() const { return !has_ended_ && lost_members_.empty(); }
-  // No seat is held on a daemon within reach.
+  // No slot is held on a daemon within reach.
   bool is_deserted() const { return present_.empty(); }
   // The ranks that a shrink waits for.
   const std::set<int>& survivors() const { return survivors_; }
   // Whether it is held or not.
-  std::optional<int> RankOf(uint64_t seat_id) const;
+  std::optional<int> RankOf(uint64_t slot_id) const;
 
-  std::vector<uint64_t> HeldSeats() const;
+  std::vector<uint64_t> HeldSlots() const;
 
   void End() { has_ended_ = true; }
   // Two daemons that have lost each other each blame the other, so only the first to do so counts.
   void Blame(uint64_t reporter_id, absl::Span<const int> ranks);
   void LeaveOut(absl::Span<const int> ranks);
-  void Release(uint64_t seat_id);
+  void Release(uint64_t slot_id);
 
   // A daemon that the coordinator has lost may come back, and its epoch may have run on meanwhile.
   void OnMemberLost(uint64_t member_id);
-  void OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_seat_ids);
+  void OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_slot_ids);
 
  private:
-  struct Seat {
+  struct SlotState {
     int rank = 0;
     uint64_t member_id = 0;
     bool is_held = true;
   };
 
-  void Count(const Seat& seat);
+  void Count(const SlotState& slot);
 
   v1::Epoch epoch_;
-  std::map<uint64_t, Seat> seats_;
+  std::map<uint64_t, SlotState> slots_;
   std::set<uint64_t> lost_members_;
   std::set<int> left_out_;
   std::set<int> present_;

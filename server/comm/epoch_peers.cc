@@ -74,7 +74,7 @@ void EpochPeers::Retire(const absl::Status& error) {
   retire.set_epoch_id(epoch_.id());
   retire.set_member_id(cluster_.self().id());
   *retire.mutable_error() = ToProto(error);
-  // One of our own that has left or given up may still want to go on. If not, its seat goes.
+  // One of our own that has left or given up may still want to go on. If not, its slot goes.
   const std::vector<int> blamed = RanksAtFault(error);
   const auto has_it = [&](const v1::Epoch::Node* node) {
     return !blamed.empty() && std::ranges::binary_search(node->ranks(), blamed[0]);

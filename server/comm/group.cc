@@ -52,7 +52,7 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
       matcher_(std::make_shared<P2pMatcher>(placement_, peers_, services)),
       shared_results_(services.memory),
       on_closed_(std::move(on_closed)),
-      seats_(placement_.local_ranks().size()) {}
+      progress_(placement_.local_ranks().size()) {}
 
 std::function<void(absl::Status)> Group::Aborter() {
   return [weak = weak_from_this()](absl::Status error) {
@@ -135,8 +135,8 @@ v1::NodeStatus::Group Group::Describe() {
   v1::Wait& wait = *group.mutable_wait();
   wait.set_op(kind ? std::string(NameOf(*kind)) : "refused call");
   *wait.mutable_duration() = ToProto(absl::FromChrono(EventLoop::Clock::now() - time));
-  for (size_t seat = 0; seat < seats_.size(); ++seat) {
-    if (running_ || round->second.arrived[seat]) wait.add_arrived_ranks(group.local_ranks(seat));
+  for (size_t index = 0; index < progress_.size(); ++index) {
+    if (running_ || round->second.arrived[index]) wait.add_arrived_ranks(group.local_ranks(index));
   }
   return group;
 }
@@ -151,16 +151,16 @@ bool Group::has_ended() {
   return ending_.has_value();
 }
 
-absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
+absl::StatusOr<uint64_t> Group::NextSequence(int index) {
   MutexLock lock(mutex_);
-  Seat& state = seats_[seat];
+  RankProgress& state = progress_[index];
   if (HasEnded(state.next_sequence)) return ending_->error;
   if (state.next_sequence - current_ < kMaxRoundsAhead) {
     ++state.unfinished;
     return state.next_sequence++;
   }
   lock.unlock();
-  const int rank = placement_.local_ranks()[seat];
+  const int rank = placement_.local_ranks()[index];
   const absl::Status error =
       PeerLostError(absl::StrFormat("rank %d of %s ran past the limit of %d unanswered calls; %s",
                                     rank, name_, kMaxRoundsAhead, kGroupRemedy),
@@ -169,18 +169,18 @@ absl::StatusOr<uint64_t> Group::NextSequence(int seat) {
   return error;
 }
 
-bool Group::IsAwaited(int seat) {
+bool Group::IsAwaited(int index) {
   const MutexLock lock(mutex_);
-  return seats_[seat].next_sequence <
-         std::ranges::max(seats_, {}, &Seat::next_sequence).next_sequence;
+  return progress_[index].next_sequence <
+         std::ranges::max(progress_, {}, &RankProgress::next_sequence).next_sequence;
 }
 
-void Group::Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuffers buffers,
+void Group::Arrive(int index, uint64_t sequence, CallSignature signature, RankBuffers buffers,
                    Done done) {
   {
     Deferred after;
     const MutexLock lock(mutex_);
-    if (!done) --seats_[seat].unfinished;
+    if (!done) --progress_[index].unfinished;
     if (HasEnded(sequence)) {
       if (done) after.Reply(std::move(done), ending_->error);
       return;
@@ -188,14 +188,14 @@ void Group::Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuf
     Round& round = rounds_[sequence];
     if (round.arrived_count == 0) round.opening.time = EventLoop::Clock::now();
     if (signature.ok() && !round.opening.kind) round.opening.kind = signature->kind;
-    round.signatures.resize(seats_.size());
-    round.buffers.resize(seats_.size());
-    round.callers.resize(seats_.size());
-    round.arrived.resize(seats_.size());
-    round.signatures[seat] = std::move(signature);
-    round.buffers[seat] = std::move(buffers);
-    round.callers[seat] = std::move(done);
-    round.arrived[seat] = true;
+    round.signatures.resize(progress_.size());
+    round.buffers.resize(progress_.size());
+    round.callers.resize(progress_.size());
+    round.arrived.resize(progress_.size());
+    round.signatures[index] = std::move(signature);
+    round.buffers[index] = std::move(buffers);
+    round.callers[index] = std::move(done);
+    round.arrived[index] = true;
     ++round.arrived_count;
   }
   Advance();
@@ -212,7 +212,7 @@ void Group::Advance() {
       StartClosingWatchdog();
     } else {
       const auto next = rounds_.find(current_);
-      if (next == rounds_.end() || next->second.arrived_count < seats_.size()) break;
+      if (next == rounds_.end() || next->second.arrived_count < progress_.size()) break;
       round = std::move(rounds_.extract(next).mapped());
       running_ = round.opening;
     }
@@ -289,10 +289,10 @@ void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
 }
 
 void Group::Answer(std::vector<Done>& callers, const absl::Status& outcome, Deferred& after) {
-  for (size_t seat = 0; seat < callers.size(); ++seat) {
-    if (!callers[seat]) continue;
-    --seats_[seat].unfinished;
-    after.Reply(std::move(callers[seat]), outcome);
+  for (size_t index = 0; index < callers.size(); ++index) {
+    if (!callers[index]) continue;
+    --progress_[index].unfinished;
+    after.Reply(std::move(callers[index]), outcome);
   }
 }
 
@@ -310,7 +310,7 @@ void Group::EndRounds(std::vector<Done> callers, const absl::Status& symptom) {
 
 void Group::CloseIfUnused() {
   MutexLock lock(mutex_);
-  const bool unused = rounds_over_ && (IsAborted() || left_count_ == seats_.size());
+  const bool unused = rounds_over_ && (IsAborted() || left_count_ == progress_.size());
   if (!unused || std::exchange(closing_, true)) return;
   StartClosingWatchdog();
   lock.unlock();
@@ -351,7 +351,7 @@ absl::Status Group::AwaitCause(const absl::Status& symptom) {
   return ending_->error;
 }
 
-void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
+void Group::Interrupt(int index, uint64_t sequence, const absl::Status& reason) {
   MutexLock lock(mutex_);
   if (sequence < current_) return;
   if (absl::IsDeadlineExceeded(reason)) {
@@ -362,7 +362,7 @@ void Group::Interrupt(int seat, uint64_t sequence, const absl::Status& reason) {
     return;
   }
   lock.unlock();
-  const int rank = placement_.local_ranks()[seat];
+  const int rank = placement_.local_ranks()[index];
   End({PeerLostError(absl::StrFormat("rank %d gave up collective %d of %s (%s); %s", rank, sequence,
                                      name_, reason.message(), kGroupRemedy),
                      {rank})});
@@ -396,28 +396,28 @@ std::vector<int> Group::LateRanks(uint64_t sequence) {
   if (sequence < current_ || (sequence == current_ && busy_ && ready_)) return {};
   const auto round = rounds_.find(sequence);
   std::vector<int> late;
-  for (size_t seat = 0; seat < seats_.size(); ++seat) {
-    if (round == rounds_.end() || !round->second.arrived[seat]) {
-      late.push_back(placement_.local_ranks()[seat]);
+  for (size_t index = 0; index < progress_.size(); ++index) {
+    if (round == rounds_.end() || !round->second.arrived[index]) {
+      late.push_back(placement_.local_ranks()[index]);
     }
   }
   return late;
 }
 
-void Group::Leave(int seat, absl::string_view cause) {
+void Group::Leave(int index, absl::string_view cause) {
   {
     const MutexLock lock(mutex_);
-    if (std::exchange(seats_[seat].has_left, true)) return;
+    if (std::exchange(progress_[index].has_left, true)) return;
   }
-  const int rank = placement_.local_ranks()[seat];
+  const int rank = placement_.local_ranks()[index];
   Ending ending = {PeerLostError(
       absl::StrFormat("rank %d has left %s: %s; %s", rank, name_, cause, kGroupRemedy), {rank})};
   const bool has_mail = !matcher_->Withdraw(rank, ending.error);
   {
     const MutexLock lock(mutex_);
     ++left_count_;
-    if (ready_ && seats_[seat].unfinished == 0 && !has_mail) {
-      ending.from_sequence = seats_[seat].next_sequence;
+    if (ready_ && progress_[index].unfinished == 0 && !has_mail) {
+      ending.from_sequence = progress_[index].next_sequence;
     }
   }
   End(ending);

@@ -19,9 +19,9 @@
 
 namespace ferry::server {
 
-// One epoch of a group, on one node. A *seat* is an index into the node's ranks. Each seat numbers
-// its calls; the calls that share a number are a *round*. Rounds run one at a time and in order:
-// when all seats have arrived, the nodes agree, and then the communicator moves the bytes.
+// One epoch of a group, on one node. `index` is a rank's position in Placement::local_ranks(). Each
+// rank numbers its calls; the calls that share a number are a *round*. Rounds run one at a time, in
+// order: once all local ranks have arrived, the nodes agree, and the communicator moves the bytes.
 //
 // An epoch ends in one of two ways. An abort closes the links at once. When a rank merely leaves,
 // the rounds that it finished still finish elsewhere, and one last agreement releases any node that
@@ -46,21 +46,22 @@ class Group : public std::enable_shared_from_this<Group> {
   v1::NodeStatus::Group Describe();
   bool has_ended();
 
-  // Numbers a seat's next call, or gives the error that ended the epoch. Each number must be
+  // Numbers a rank's next call, or gives the error that ended the epoch. Each number must be
   // followed by Arrive() or by Interrupt().
-  absl::StatusOr<uint64_t> NextSequence(int seat);
-  // Whether another seat has made the call that is this one's next.
-  bool IsAwaited(int seat);
+  absl::StatusOr<uint64_t> NextSequence(int index);
+  // Whether another local rank has already made the call that this rank will make next.
+  bool IsAwaited(int index);
 
   // `done` is null for a refusal, since its rank does not wait for the others.
-  void Arrive(int seat, uint64_t sequence, CallSignature signature, RankBuffers buffers, Done done);
+  void Arrive(int index, uint64_t sequence, CallSignature signature, RankBuffers buffers,
+              Done done);
 
   // A call was cancelled or missed its deadline. Unless its round has finished, the epoch is
   // aborted.
-  void Interrupt(int seat, uint64_t sequence, const absl::Status& reason);
+  void Interrupt(int index, uint64_t sequence, const absl::Status& reason);
 
-  // `cause` completes "rank 3 has left: ". Only a seat's first call counts.
-  void Leave(int seat, absl::string_view cause);
+  // `cause` completes "rank 3 has left: ". Only a rank's first call counts.
+  void Leave(int index, absl::string_view cause);
 
   // Ends the epoch for a reason that arose here, and tells the other nodes.
   void End(const Ending& ending);
@@ -87,7 +88,7 @@ class Group : public std::enable_shared_from_this<Group> {
     std::vector<bool> arrived;
     size_t arrived_count = 0;
   };
-  struct Seat {
+  struct RankProgress {
     uint64_t next_sequence = 0;
     int64_t unfinished = 0;
     bool has_left = false;
@@ -133,19 +134,19 @@ class Group : public std::enable_shared_from_this<Group> {
   Mutex mutex_;
   std::condition_variable ended_;
   std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Seat> seats_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RankProgress> progress_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Round> rounds_ ABSL_GUARDED_BY(mutex_);  // Those that have not started.
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;  // The first round that has not finished.
   // Linking, running `current_`, or past the last round.
   bool busy_ ABSL_GUARDED_BY(mutex_) = true;
-  // Of `current_`, once all seats have arrived.
+  // Of `current_`, once all local ranks have arrived.
   std::optional<Opening> running_ ABSL_GUARDED_BY(mutex_);
   bool ready_ ABSL_GUARDED_BY(mutex_) = false;
   bool advancing_ ABSL_GUARDED_BY(mutex_) = false;
   bool rounds_over_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
-  size_t left_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Of the seats.
+  size_t left_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Local ranks that have left.
   std::optional<Ending> ending_ ABSL_GUARDED_BY(mutex_);
   absl::Status own_cause_ ABSL_GUARDED_BY(mutex_);  // The first that arose here.
   // The last round with a call that has missed its deadline.

@@ -15,10 +15,10 @@ using Request = v1::PeerRequest::ClaimSeat;
 
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 
-// A seat that was just given up stays taken until the news has reached the coordinator.
-constexpr std::chrono::seconds kTakenSeatPatience(1);
+// A slot that was just given up stays taken until the news has reached the coordinator.
+constexpr std::chrono::seconds kTakenSlotPatience(1);
 // The ranks of a group that has ended do not all close it at once.
-constexpr std::chrono::seconds kEndedSeatPatience(5);
+constexpr std::chrono::seconds kEndedSlotPatience(5);
 
 absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& ccl) {
   if (name.empty() || name == "auto") return Backend::kNccl;  // Opened when a GPU is first used.
@@ -31,9 +31,9 @@ absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& c
 }
 
 // Small enough for a JSON number to hold.
-uint64_t NewSeatId() { return (RandomId() >> 12) + 1; }
+uint64_t NewSlotId() { return (RandomId() >> 12) + 1; }
 
-// By rank in `now`: the rank that its seat had in `before`, or -1 if it had none.
+// By rank in `now`: the rank that its slot had in `before`, or -1 if it had none.
 std::vector<int> FormerRanks(const v1::Epoch& before, const Group& now) {
   const Roster roster(before);
   std::vector<int> former(now.placement().size);
@@ -52,8 +52,8 @@ GroupRegistry::GroupRegistry(GroupServices services) : services_(std::move(servi
 }
 
 void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-                         const std::stop_token& hung_up, Reply<Seated> reply) {
-  const uint64_t id = NewSeatId();
+                         const std::stop_token& hung_up, Reply<JoinResult> reply) {
+  const uint64_t id = NewSlotId();
   Request claim;
   claim.set_seat_id(id);
   *claim.mutable_member() = services_.cluster.self();
@@ -65,7 +65,7 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   if (const absl::Status valid = CheckClaim(claim); !valid.ok()) return reply(valid);
   const absl::StatusOr<Backend> backend = ChooseGpuBackend(request.backend(), *services_.ccl);
   if (!backend.ok()) return reply(backend.status());
-  absl::StatusOr<std::shared_ptr<void>> quota = client->seats().Take();
+  absl::StatusOr<std::shared_ptr<void>> quota = client->rank_slots().Take();
   if (!quota.ok()) return reply(quota.status());
 
   Deferred after;
@@ -74,56 +74,55 @@ void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGr
   Entry& entry = entries_[id] = {.owner = client,
                                  .quota = *std::move(quota),
                                  .claim = claim,
-                                 .seat = {.timeout = timeout, .gpu_backend = *backend}};
+                                 .slot = {.timeout = timeout, .gpu_backend = *backend}};
   after.Add([this, client, id] {
     const uint64_t hook = client->AddEndHook(
         [this, id](const std::string& cause) { Vacate(id, cause, ClientEndedError(cause)); });
     const MutexLock relock(mutex_);
     if (const auto own = entries_.find(id); own != entries_.end()) own->second.end_hook = hook;
   });
-  ReleaseOwnOldSeat(entry, after);
+  ReleaseOwnOldSlot(entry, after);
   BeginAttempt(entry, Request::KIND_JOIN, timeout, hung_up, std::move(reply), after);
 }
 
 // A client may join again without closing the group that has ended.
-void GroupRegistry::ReleaseOwnOldSeat(const Entry& entry, Deferred& after) {
+void GroupRegistry::ReleaseOwnOldSlot(const Entry& entry, Deferred& after) {
   for (auto& [id, old] : entries_) {
     if (old.owner != entry.owner || old.attempt || old.known == nullptr || !old.fenced.ok() ||
-        old.claim.group() != entry.claim.group() || !old.seat.group->has_ended()) {
+        old.claim.group() != entry.claim.group() || !old.slot.group->has_ended()) {
       continue;
     }
     old.fenced = InvalidArgument("this client has joined that group anew; use the new one");
-    after.Add([this, claim = old.claim] { Withdraw(claim, 0, /*releases_seat=*/true); });
+    after.Add([this, claim = old.claim] { Withdraw(claim, 0, /*releases_slot=*/true); });
   }
 }
 
-void GroupRegistry::Rejoin(const Client& client, uint64_t seat_id, Kind kind,
+void GroupRegistry::Rejoin(const Client& client, uint64_t slot_id, Kind kind,
                            std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
-                           Reply<Seated> reply) {
+                           Reply<JoinResult> reply) {
   Deferred after;
   const MutexLock lock(mutex_);
-  const absl::StatusOr<Entry*> entry = FindOwn(client, seat_id);
+  const absl::StatusOr<Entry*> entry = FindOwn(client, slot_id);
   if (!entry.ok()) return after.Reply(std::move(reply), entry.status());
   if (!(*entry)->fenced.ok()) return after.Reply(std::move(reply), (*entry)->fenced);
-  const Seat& seat = (*entry)->seat;
-  after.Add([seat, kind] {
-    seat.group->Leave(seat.index,
+  const RankSlot& slot = (*entry)->slot;
+  after.Add([slot, kind] {
+    slot.group->Leave(slot.index,
                       kind == Request::KIND_SHRINK ? "it called shrink" : "it called recover");
   });
-  BeginAttempt(**entry, kind, timeout.value_or(seat.timeout), hung_up, std::move(reply), after);
+  BeginAttempt(**entry, kind, timeout.value_or(slot.timeout), hung_up, std::move(reply), after);
 }
 
 void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout,
-                                 const std::stop_token& hung_up, Reply<Seated> reply,
+                                 const std::stop_token& hung_up, Reply<JoinResult> reply,
                                  Deferred& after) {
   const ClaimId id = {entry.claim.seat_id(), RandomId()};
   // The reply owns the callback, because replies are destroyed outside the lock that it takes.
   const auto on_hang_up =
       std::make_shared<std::optional<std::stop_callback<std::function<void()>>>>();
   entry.attempt = {entry.claim, Clock::now() + absl::ToChronoNanoseconds(timeout),
-                   [on_hang_up, reply = std::move(reply)](absl::StatusOr<Seated> seated) mutable {
-                     reply(std::move(seated));
-                   }};
+                   [on_hang_up, reply = std::move(reply)](
+                       absl::StatusOr<JoinResult> joined) mutable { reply(std::move(joined)); }};
   entry.attempt->claim.set_claim_id(id.claim);
   entry.attempt->claim.set_kind(kind);
   after.Add([this, id, on_hang_up, hung_up] {
@@ -134,7 +133,7 @@ void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout
 }
 
 GroupRegistry::Entry* GroupRegistry::FindAttempt(ClaimId id) {
-  const auto found = entries_.find(id.seat);
+  const auto found = entries_.find(id.slot);
   const bool is_open = found != entries_.end() && found->second.attempt &&
                        found->second.attempt->claim.claim_id() == id.claim;
   return is_open ? &found->second : nullptr;
@@ -173,7 +172,7 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
   const bool is_taken = absl::IsAlreadyExists(response.status());
   if (is_taken && !attempt.refused_since) attempt.refused_since = now;
   const auto patience =
-      RanksAtFault(response.status()).empty() ? kTakenSeatPatience : kEndedSeatPatience;
+      RanksAtFault(response.status()).empty() ? kTakenSlotPatience : kEndedSlotPatience;
   if (response.ok()) {
     // The epoch comes with another rank's answer. Should that be lost, start again.
     services_.loop.After(services_.cluster.peer_timeout(), [this, id] { Claim(id); });
@@ -185,7 +184,7 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
     attempt.is_claiming = absl::IsUnavailable(response.status());
     if (absl::IsAborted(response.status())) {
       entry->fenced = response.status();
-      after.Add([this, claim = entry->claim] { Withdraw(claim, 0, /*releases_seat=*/true); });
+      after.Add([this, claim = entry->claim] { Withdraw(claim, 0, /*releases_slot=*/true); });
     }
     after.Add([&] { EndAttempt(id, response.status()); });
   }
@@ -203,7 +202,7 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
   const MutexLock lock(mutex_);
   if (!groups_.emplace(epoch.id(), group).second) return absl::OkStatus();  // A repeated answer.
 
-  std::vector<ClaimId> seated;
+  std::vector<ClaimId> placed;
   Clock::duration timeout = absl::ToChronoNanoseconds(kDefaultTimeout);
   for (int index = 0; index < epoch.claim_ids_size(); ++index) {
     const ClaimId id = {epoch.nodes(placement.self).seat_ids(index), epoch.claim_ids(index)};
@@ -212,14 +211,14 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
       after.Add([group, index] { group->Leave(index, "it ended while the group was forming"); });
       continue;
     }
-    entry->seat.group = group;
-    entry->seat.index = index;
-    seated.push_back(id);
-    timeout = std::min(timeout, absl::ToChronoNanoseconds(entry->seat.timeout));
+    entry->slot.group = group;
+    entry->slot.index = index;
+    placed.push_back(id);
+    timeout = std::min(timeout, absl::ToChronoNanoseconds(entry->slot.timeout));
   }
-  after.Add([this, group, seated, timeout] {
-    group->Start(absl::FromChrono(timeout), [this, seated](const absl::Status& outcome) {
-      for (const ClaimId id : seated) EndAttempt(id, outcome);
+  after.Add([this, group, placed, timeout] {
+    group->Start(absl::FromChrono(timeout), [this, placed](const absl::Status& outcome) {
+      for (const ClaimId id : placed) EndAttempt(id, outcome);
     });
   });
   return absl::OkStatus();
@@ -232,34 +231,34 @@ void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
   if (entry == nullptr) return;
   constexpr char kCause[] = "it gave up joining";
   if (!outcome.ok() && entry->known == nullptr) {
-    return after.Add([=, this] { Vacate(id.seat, kCause, outcome); });
+    return after.Add([=, this] { Vacate(id.slot, kCause, outcome); });
   }
   Attempt attempt = *std::exchange(entry->attempt, std::nullopt);
-  const Seat& seat = entry->seat;
+  const RankSlot& slot = entry->slot;
   if (!outcome.ok()) {
-    after.Add([this, seat, kCause, claim = attempt.claim, is_claiming = attempt.is_claiming] {
-      seat.group->Leave(seat.index, kCause);
-      if (is_claiming) Withdraw(claim, claim.claim_id(), /*releases_seat=*/false);
+    after.Add([this, slot, kCause, claim = attempt.claim, is_claiming = attempt.is_claiming] {
+      slot.group->Leave(slot.index, kCause);
+      if (is_claiming) Withdraw(claim, claim.claim_id(), /*releases_slot=*/false);
     });
     return after.Reply(std::move(attempt.reply), outcome);
   }
-  Seated seated = {id.seat, seat.rank()};
+  JoinResult joined = {id.slot, slot.rank()};
   if (attempt.claim.kind() == Request::KIND_SHRINK) {
-    seated.former_ranks = FormerRanks(entry->known->epoch(), *seat.group);
+    joined.former_ranks = FormerRanks(entry->known->epoch(), *slot.group);
   }
-  entry->claim.set_rank(seat.rank());
-  entry->claim.set_size(seat.group->placement().size);
-  after.Add([freed = std::exchange(entry->known, seat.group)] {});
-  after.Reply(std::move(attempt.reply), std::move(seated));
+  entry->claim.set_rank(slot.rank());
+  entry->claim.set_size(slot.group->placement().size);
+  after.Add([freed = std::exchange(entry->known, slot.group)] {});
+  after.Reply(std::move(attempt.reply), std::move(joined));
 }
 
 absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& client,
-                                                             uint64_t seat_id) {
-  const auto found = entries_.find(seat_id);
+                                                             uint64_t slot_id) {
+  const auto found = entries_.find(slot_id);
   if (found == entries_.end() || found->second.owner.get() != &client ||
       found->second.known == nullptr) {
     return absl::NotFoundError(absl::StrFormat(
-        "this client has no group %d; it has been closed, or belongs to another client", seat_id));
+        "this client has no group %d; it has been closed, or belongs to another client", slot_id));
   }
   if (!found->second.attempt) return &found->second;
   const Request& claim = found->second.claim;
@@ -267,54 +266,54 @@ absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& clien
                          DescribeGroup(claim.namespace_(), claim.group()));
 }
 
-absl::StatusOr<Seat> GroupRegistry::Find(const Client& client, uint64_t seat_id) {
+absl::StatusOr<RankSlot> GroupRegistry::Find(const Client& client, uint64_t slot_id) {
   const MutexLock lock(mutex_);
-  FERRY_ASSIGN_OR_RETURN(const Entry* const entry, FindOwn(client, seat_id));
-  return entry->seat;
+  FERRY_ASSIGN_OR_RETURN(const Entry* const entry, FindOwn(client, slot_id));
+  return entry->slot;
 }
 
-absl::Status GroupRegistry::Leave(const Client& client, uint64_t seat_id) {
-  if (absl::Status found = Find(client, seat_id).status(); absl::IsNotFound(found)) return found;
-  Vacate(seat_id, "it closed the group", absl::CancelledError("the group has been closed"));
+absl::Status GroupRegistry::Leave(const Client& client, uint64_t slot_id) {
+  if (absl::Status found = Find(client, slot_id).status(); absl::IsNotFound(found)) return found;
+  Vacate(slot_id, "it closed the group", absl::CancelledError("the group has been closed"));
   return absl::OkStatus();
 }
 
 // `error` is for a call that still waits.
-void GroupRegistry::Vacate(uint64_t seat_id, const std::string& cause, const absl::Status& error) {
+void GroupRegistry::Vacate(uint64_t slot_id, const std::string& cause, const absl::Status& error) {
   MutexLock lock(mutex_);
-  const auto removed = entries_.extract(seat_id);
+  const auto removed = entries_.extract(slot_id);
   lock.unlock();
   if (!removed) return;
   Entry& entry = removed.mapped();
   entry.owner->RemoveEndHook(entry.end_hook);
-  if (entry.seat.group != nullptr) entry.seat.group->Leave(entry.seat.index, cause);
-  // If the group forms first, StartGroup() finds the seat empty.
+  if (entry.slot.group != nullptr) entry.slot.group->Leave(entry.slot.index, cause);
+  // If the group forms first, StartGroup() finds the slot empty.
   const bool is_claiming = entry.attempt && entry.attempt->is_claiming;
-  if (is_claiming || entry.seat.group != nullptr) {
+  if (is_claiming || entry.slot.group != nullptr) {
     Withdraw(entry.claim, is_claiming ? entry.attempt->claim.claim_id() : 0,
-             /*releases_seat=*/true);
+             /*releases_slot=*/true);
   }
   if (entry.attempt) entry.attempt->reply(error);
 }
 
-void GroupRegistry::Withdraw(const Request& claim, uint64_t claim_id, bool releases_seat) {
+void GroupRegistry::Withdraw(const Request& claim, uint64_t claim_id, bool releases_slot) {
   v1::PeerRequest request;
   v1::PeerRequest::Withdraw& withdraw = *request.mutable_withdraw();
   withdraw.set_namespace_(claim.namespace_());
   withdraw.set_group(claim.group());
   withdraw.set_claim_id(claim_id);
-  if (releases_seat) withdraw.set_seat_id(claim.seat_id());
+  if (releases_slot) withdraw.set_seat_id(claim.seat_id());
   services_.cluster.TellCoordinator(std::move(request));
 }
 
 void GroupRegistry::Reannounce() {
   if (services_.cluster.is_coordinator()) return;
   Deferred after;
-  const MutexLock lock(mutex_);  // So that no seat's release comes before this.
+  const MutexLock lock(mutex_);  // So that no slot's release comes before this.
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
   for (const auto& [id, entry] : entries_) {
-    if (entry.seat.group == nullptr || !entry.fenced.ok()) continue;
-    requests[entry.seat.group].mutable_restore_epoch()->add_held_seat_ids(id);
+    if (entry.slot.group == nullptr || !entry.fenced.ok()) continue;
+    requests[entry.slot.group].mutable_restore_epoch()->add_held_seat_ids(id);
   }
   for (auto& [group, request] : requests) {
     request.mutable_restore_epoch()->set_member_id(services_.cluster.self().id());

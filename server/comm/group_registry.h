@@ -14,7 +14,7 @@
 namespace ferry::server {
 
 // A client's place in a group.
-struct Seat {
+struct RankSlot {
   int rank() const { return group->placement().local_ranks()[index]; }
 
   std::shared_ptr<Group> group;
@@ -29,25 +29,25 @@ class GroupRegistry {
   explicit GroupRegistry(GroupServices services);
 
   using Kind = v1::PeerRequest::ClaimSeat::Kind;
-  struct Seated {
-    uint64_t seat_id = 0;
+  struct JoinResult {
+    uint64_t slot_id = 0;
     int rank = 0;
     std::vector<int> former_ranks;  // After a shrink, by new rank.
   };
 
-  // Replies once the group is ready. The seat is given up when the client ends,
+  // Replies once the group is ready. The slot is given up when the client ends,
   // or if `hung_up` is requested first, since no one could then use it or leave it.
   void Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
-            const std::stop_token& hung_up, Reply<Seated> reply);
+            const std::stop_token& hung_up, Reply<JoinResult> reply);
 
-  // Leaves the seat's epoch, and claims a place in the next. Whatever comes of it, the seat stays.
-  void Rejoin(const Client& client, uint64_t seat_id, Kind kind,
+  // Leaves the slot's epoch, and claims a place in the next. Whatever comes of it, the slot stays.
+  void Rejoin(const Client& client, uint64_t slot_id, Kind kind,
               std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
-              Reply<Seated> reply);
+              Reply<JoinResult> reply);
 
-  // NotFound unless the seat is this client's.
-  absl::StatusOr<Seat> Find(const Client& client, uint64_t seat_id);
-  absl::Status Leave(const Client& client, uint64_t seat_id);
+  // NotFound unless the slot is this client's.
+  absl::StatusOr<RankSlot> Find(const Client& client, uint64_t slot_id);
+  absl::Status Leave(const Client& client, uint64_t slot_id);
 
   // Null once the epoch has closed.
   std::shared_ptr<Group> FindEpoch(uint64_t epoch_id);
@@ -64,40 +64,40 @@ class GroupRegistry {
   struct Attempt {
     v1::PeerRequest::ClaimSeat claim;
     EventLoop::Clock::time_point deadline;
-    Reply<Seated> reply;
+    Reply<JoinResult> reply;
     bool is_claiming = true;  // The coordinator has yet to form the group.
     std::optional<EventLoop::Clock::time_point> refused_since;
     EventLoop::Clock::time_point began = EventLoop::Clock::now();
   };
-  // From the request to join until the seat is given up.
+  // From the request to join until the slot is given up.
   struct Entry {
     std::shared_ptr<Client> owner;
     std::shared_ptr<void> quota;
     uint64_t end_hook = 0;
     v1::PeerRequest::ClaimSeat claim;  // With the rank and the size that the client knows.
-    Seat seat;                         // In the last epoch that has formed, if any has.
+    RankSlot slot;                     // In the last epoch that has formed, if any has.
     std::shared_ptr<Group> known;      // The last one that the client has been told of.
     std::optional<Attempt> attempt;
     absl::Status fenced;  // Why it can be in no later epoch. It is final, whoever coordinates.
   };
   struct ClaimId {
-    uint64_t seat;
+    uint64_t slot;
     uint64_t claim;
   };
 
   void BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout, const std::stop_token& hung_up,
-                    Reply<Seated> reply, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ReleaseOwnOldSeat(const Entry& entry, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+                    Reply<JoinResult> reply, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReleaseOwnOldSlot(const Entry& entry, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry* FindAttempt(ClaimId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t seat_id)
+  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t slot_id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Claim(ClaimId id);
   void OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response);
   absl::Status StartGroup(const v1::Epoch& epoch);
   void EndAttempt(ClaimId id, const absl::Status& outcome);
-  void Vacate(uint64_t seat_id, const std::string& cause, const absl::Status& error);
-  void Withdraw(const v1::PeerRequest::ClaimSeat& claim, uint64_t claim_id, bool releases_seat);
+  void Vacate(uint64_t slot_id, const std::string& cause, const absl::Status& error);
+  void Withdraw(const v1::PeerRequest::ClaimSeat& claim, uint64_t claim_id, bool releases_slot);
   void Reannounce();
 
   const GroupServices services_;

@@ -42,7 +42,7 @@ class Client {
   // Bounds the bytes of its messages, those of Read and Write above all, that wait in the daemon.
   const std::shared_ptr<Budget>& transfer_budget() const { return transfer_budget_; }
 
-  const Quota& seats() const { return seats_; }
+  const Quota& rank_slots() const { return rank_slots_; }
   const Quota& streams() const { return streams_; }
   const Quota& open_calls() const { return open_calls_; }
   const Quota& weights_calls() const { return weights_calls_; }
@@ -77,7 +77,7 @@ class Client {
   EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;
   const std::shared_ptr<Scheduler> tasks_;
-  const Quota seats_{kMaxSeats, "this client", "groups; close some"};
+  const Quota rank_slots_{kMaxSeats, "this client", "groups; close some"};
   const Quota streams_{kMaxStreams, "this client", "Submit streams; use one"};
   const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
   const Quota weights_calls_{kMaxWeightsCalls, "this client",

@@ -28,7 +28,7 @@ absl::StatusOr<Op> AllGatherShared(const Caller& caller, v1::AllGatherSharedRequ
                              call.client->tensors().Allocate(device, result.dtype, result.shape));
     } else {
       FERRY_ASSIGN_OR_RETURN(result.storage,
-                             call.seat.group->shared_results().Take(call.sequence, result.bytes()));
+                             call.slot.group->shared_results().Take(call.sequence, result.bytes()));
     }
     Operand output = {{result}};
     for (int rank = 0; rank < call.size(); ++rank) {

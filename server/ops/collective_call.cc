@@ -74,8 +74,8 @@ absl::Status CheckOverlap(const RankBuffers& buffers, size_t own_rank) {
 
 }  // namespace
 
-absl::Status CheckRank(absl::string_view role, int rank, const Seat& seat) {
-  const int size = seat.group->placement().size;
+absl::Status CheckRank(absl::string_view role, int rank, const RankSlot& slot) {
+  const int size = slot.group->placement().size;
   if (rank >= 0 && rank < size) return absl::OkStatus();
   return InvalidArgument("%s is %d; give a rank from 0 to %d", role, rank, size - 1);
 }
@@ -105,7 +105,7 @@ absl::StatusOr<Tensor> CollectiveCall::TakeMain(const v1::TensorRef& ref, absl::
 
 absl::Status CollectiveCall::TakeRoot(int root) {
   collective.root = root;
-  return CheckRank("the root", root, seat);
+  return CheckRank("the root", root, slot);
 }
 
 absl::Status CollectiveCall::TakeReduction(v1::Reduction reduction) {

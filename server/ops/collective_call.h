@@ -15,7 +15,7 @@
 namespace ferry::server {
 
 // `role` names the value, as in "the root".
-absl::Status CheckRank(absl::string_view role, int rank, const Seat& seat);
+absl::Status CheckRank(absl::string_view role, int rank, const RankSlot& slot);
 
 inline Block BlockOf(const Tensor& tensor) { return Block(tensor.data(), tensor.bytes()); }
 
@@ -30,8 +30,8 @@ struct Operand {
 };
 
 struct CollectiveCall {
-  int rank() const { return seat.rank(); }
-  int size() const { return seat.group->placement().size; }
+  int rank() const { return slot.rank(); }
+  int size() const { return slot.group->placement().size; }
   bool is_root() const { return rank() == collective.root; }
 
   // Any operand. All of a rank's are on one device.
@@ -60,7 +60,7 @@ struct CollectiveCall {
   absl::Status SetOperands(Operand input, Operand output);
 
   std::shared_ptr<Client> client;
-  Seat seat;
+  RankSlot slot;
   uint64_t sequence = 0;
 
   Collective collective;

@@ -13,10 +13,10 @@ namespace {
 // A call's place in its group's order.
 struct Ticket {
   void Refuse(const absl::Status& reason) const {
-    seat.group->Arrive(seat.index, sequence, reason, {}, nullptr);
+    slot.group->Arrive(slot.index, sequence, reason, {}, nullptr);
   }
 
-  Seat seat;
+  RankSlot slot;
   uint64_t sequence = 0;
   std::atomic<bool> used = false;  // The group has heard of the call.
 };
@@ -25,16 +25,16 @@ struct Ticket {
 // must agree on anyway. Gives host staging if it is the host.
 absl::StatusOr<std::optional<HostStaging>> Route(CclBackends& ccl, CollectiveCall& call) {
   if (call.device == nullptr || !call.device->id().is_gpu()) return std::nullopt;
-  if (call.seat.gpu_backend != Backend::kGloo && CclServes(call.collective)) {
-    FERRY_RETURN_IF_ERROR(ccl.Check(call.seat.gpu_backend));
-    call.collective.backend = call.seat.gpu_backend;
+  if (call.slot.gpu_backend != Backend::kGloo && CclServes(call.collective)) {
+    FERRY_RETURN_IF_ERROR(ccl.Check(call.slot.gpu_backend));
+    call.collective.backend = call.slot.gpu_backend;
     call.buffers.device = call.device->id();
     return std::nullopt;
   }
   std::shared_ptr<Storage> shared;
   if (call.collective.kind == Collective::Kind::kAllGatherShared) {
     FERRY_ASSIGN_OR_RETURN(
-        shared, call.seat.group->shared_results().Take(call.sequence, call.writes[0].bytes()));
+        shared, call.slot.group->shared_results().Take(call.sequence, call.writes[0].bytes()));
   }
   return HostStaging::Make(*call.client, *call.device, call.buffers, shared);
 }
@@ -55,7 +55,7 @@ absl::StatusOr<std::shared_ptr<SharedEvent>> PromiseEvent(uint64_t id, Collectiv
 
 }  // namespace
 
-absl::StatusOr<Seat> FindSeat(const Caller& caller, const v1::CollectiveOptions& options) {
+absl::StatusOr<RankSlot> FindRankSlot(const Caller& caller, const v1::CollectiveOptions& options) {
   if (options.group_id() != 0) return caller.node.groups.Find(*caller.client, options.group_id());
   return InvalidArgument("set collective.group_id to what JoinGroup returned");
 }
@@ -75,12 +75,12 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                                     const v1::CollectiveOptions& options, Collective::Kind kind,
                                     absl::FunctionRef<absl::Status(CollectiveCall&)> check) {
   const auto ticket = std::make_shared<Ticket>();
-  FERRY_ASSIGN_OR_RETURN(ticket->seat, FindSeat(caller, options));
-  const Seat& seat = ticket->seat;
-  if (caller.node.is_draining && !seat.group->IsAwaited(seat.index)) return DrainingError();
-  FERRY_ASSIGN_OR_RETURN(ticket->sequence, seat.group->NextSequence(seat.index));
+  FERRY_ASSIGN_OR_RETURN(ticket->slot, FindRankSlot(caller, options));
+  const RankSlot& slot = ticket->slot;
+  if (caller.node.is_draining && !slot.group->IsAwaited(slot.index)) return DrainingError();
+  FERRY_ASSIGN_OR_RETURN(ticket->sequence, slot.group->NextSequence(slot.index));
 
-  CollectiveCall call = {caller.client, seat, ticket->sequence, {.kind = kind}};
+  CollectiveCall call = {caller.client, slot, ticket->sequence, {.kind = kind}};
   std::optional<HostStaging> staging;
   std::shared_ptr<SharedEvent> event;
   const absl::Status checked = [&]() -> absl::Status {
@@ -103,24 +103,24 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
     return checked;
   }
   Op op = {.stream = options.use_calc_stream() ? StreamId::kCompute : StreamId{options.group_id()},
-           .timeout = seat.timeout,
+           .timeout = slot.timeout,
            .reads = std::move(call.reads),
            .writes = std::move(call.writes),
            .start =
                [ticket, collective = std::move(call.collective), buffers = std::move(call.buffers)](
                    const Launcher&, Done done) mutable {
                  ticket->used = true;
-                 ticket->seat.group->Arrive(ticket->seat.index, ticket->sequence,
+                 ticket->slot.group->Arrive(ticket->slot.index, ticket->sequence,
                                             std::move(collective), std::move(buffers),
                                             std::move(done));
                },
            .interrupt =
                [ticket](const absl::Status& reason) {
                  ticket->used = true;
-                 ticket->seat.group->Interrupt(ticket->seat.index, ticket->sequence, reason);
+                 ticket->slot.group->Interrupt(ticket->slot.index, ticket->sequence, reason);
                },
            .finish = std::move(finish),
-           .label = {seat.group->name(), seat.rank(), seat.group->epoch().id(), ticket->sequence}};
+           .label = {slot.group->name(), slot.rank(), slot.group->epoch().id(), ticket->sequence}};
   if (staging) std::move(*staging).Surround(op);
   return op;
 }

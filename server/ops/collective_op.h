@@ -11,7 +11,7 @@
 
 namespace ferry::server {
 
-absl::StatusOr<Seat> FindSeat(const Caller& caller, const v1::CollectiveOptions& options);
+absl::StatusOr<RankSlot> FindRankSlot(const Caller& caller, const v1::CollectiveOptions& options);
 
 // Refuses what the client's library has refused, and options that do not go together.
 absl::Status CheckOptions(const v1::TaskOptions& task, const v1::CollectiveOptions& options);

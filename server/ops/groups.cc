@@ -6,31 +6,31 @@ namespace ferry::server::ops {
 
 namespace {
 
-using Seated = absl::StatusOr<GroupRegistry::Seated>;
+using JoinResult = GroupRegistry::JoinResult;
 
 // Forming a group is no task, but it waits for late ranks as a collective does.
-Reply<GroupRegistry::Seated> Recorded(const Caller& caller, absl::string_view name,
-                                      const OpLabel& label, Reply<GroupRegistry::Seated> reply) {
+Reply<JoinResult> Recorded(const Caller& caller, absl::string_view name, const OpLabel& label,
+                           Reply<JoinResult> reply) {
   OpLog& log = caller.node.op_log;
   const auto record = log.Open(name, caller.client->id(), label, 0);
   log.Start(record);
-  return [&log, record, reply = std::move(reply)](Seated seated) mutable {
-    log.Close(record, seated.status());
-    reply(std::move(seated));
+  return [&log, record, reply = std::move(reply)](absl::StatusOr<JoinResult> joined) mutable {
+    log.Close(record, joined.status());
+    reply(std::move(joined));
   };
 }
 
 template <typename Request>
 void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind kind,
-            Reply<GroupRegistry::Seated> reply) {
+            Reply<JoinResult> reply) {
   std::optional<absl::Duration> timeout;
   if (request.has_timeout()) {
     const absl::StatusOr<absl::Duration> given = FromProto(request.timeout());
     if (!given.ok()) return reply(given.status());
     timeout = *given;
   }
-  const absl::StatusOr<Seat> seat = caller.node.groups.Find(*caller.client, request.group_id());
-  const OpLabel label = seat.ok() ? OpLabel{seat->group->name(), seat->rank()} : OpLabel();
+  const absl::StatusOr<RankSlot> slot = caller.node.groups.Find(*caller.client, request.group_id());
+  const OpLabel label = slot.ok() ? OpLabel{slot->group->name(), slot->rank()} : OpLabel();
   const bool shrinks = kind == v1::PeerRequest::ClaimSeat::KIND_SHRINK;
   caller.node.groups.Rejoin(
       *caller.client, request.group_id(), kind, timeout, caller.hung_up,
@@ -41,10 +41,10 @@ void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind ki
 
 void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
                Reply<v1::JoinGroupResponse> reply) {
-  auto respond = [reply = std::move(reply)](const Seated& seated) mutable {
-    if (!seated.ok()) return reply(seated.status());
+  auto respond = [reply = std::move(reply)](const absl::StatusOr<JoinResult>& joined) mutable {
+    if (!joined.ok()) return reply(joined.status());
     v1::JoinGroupResponse response;
-    response.set_group_id(seated->seat_id);
+    response.set_group_id(joined->slot_id);
     reply(std::move(response));
   };
   const std::string group = DescribeGroup(caller.client->options().name_space, request.name());
@@ -55,20 +55,20 @@ void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
 void RecoverGroup(const Caller& caller, const v1::RecoverGroupRequest& request,
                   Reply<v1::RecoverGroupResponse> reply) {
   Rejoin(caller, request, v1::PeerRequest::ClaimSeat::KIND_RECOVER,
-         [reply = std::move(reply)](const Seated& seated) mutable {
-           seated.ok() ? reply(v1::RecoverGroupResponse()) : reply(seated.status());
+         [reply = std::move(reply)](const absl::StatusOr<JoinResult>& joined) mutable {
+           joined.ok() ? reply(v1::RecoverGroupResponse()) : reply(joined.status());
          });
 }
 
 void ShrinkGroup(const Caller& caller, const v1::ShrinkGroupRequest& request,
                  Reply<v1::ShrinkGroupResponse> reply) {
   Rejoin(caller, request, v1::PeerRequest::ClaimSeat::KIND_SHRINK,
-         [reply = std::move(reply)](const Seated& seated) mutable {
-           if (!seated.ok()) return reply(seated.status());
+         [reply = std::move(reply)](const absl::StatusOr<JoinResult>& joined) mutable {
+           if (!joined.ok()) return reply(joined.status());
            v1::ShrinkGroupResponse response;
-           response.set_rank(seated->rank);
-           response.mutable_former_ranks()->Add(seated->former_ranks.begin(),
-                                                seated->former_ranks.end());
+           response.set_rank(joined->rank);
+           response.mutable_former_ranks()->Add(joined->former_ranks.begin(),
+                                                joined->former_ranks.end());
            reply(std::move(response));
          });
 }

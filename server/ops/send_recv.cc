@@ -30,7 +30,7 @@ struct Load {
 };
 
 template <typename Request>
-absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& request,
+absl::StatusOr<Load> Check(Client& client, const RankSlot& slot, const Request& request,
                            const P2pMatcher::Route& route, bool is_send) {
   FERRY_RETURN_IF_ERROR(CheckOptions(request.task(), request.collective()));
   if (request.collective().record_event_id() != 0) {
@@ -44,7 +44,7 @@ absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& requ
   if (!tensor.device().id().is_gpu()) return load;
 
   // NCCL's sends would have to take a place in the order of the collectives.
-  const Placement& placement = seat.group->placement();
+  const Placement& placement = slot.group->placement();
   const int peer = is_send ? route.destination : route.source;
   if (peer != P2pMatcher::kAnyRank && placement.NodeOf(peer) == placement.self) {
     load.buffer.gpu = &tensor.device();
@@ -60,13 +60,13 @@ absl::StatusOr<Load> Check(Client& client, const Seat& seat, const Request& requ
 
 // `received` is null for a send.
 template <typename Request>
-absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request& request,
+absl::StatusOr<Op> MakeOp(const Caller& caller, const RankSlot& slot, const Request& request,
                           const P2pMatcher::Route& route, v1::RecvResponse* received) {
   const bool is_send = received == nullptr;
   const auto ticket = std::make_shared<Ticket>();
-  ticket->group = seat.group;
-  FERRY_ASSIGN_OR_RETURN(ticket->p2p_request, seat.group->matcher().Reserve(route, is_send));
-  absl::StatusOr<Load> load = Check(*caller.client, seat, request, route, is_send);
+  ticket->group = slot.group;
+  FERRY_ASSIGN_OR_RETURN(ticket->p2p_request, slot.group->matcher().Reserve(route, is_send));
+  absl::StatusOr<Load> load = Check(*caller.client, slot, request, route, is_send);
   if (!load.ok()) {
     const absl::Status refusal = Annotate(load.status(), is_send ? "send" : "recv");
     ticket->Start(refusal, nullptr);
@@ -75,7 +75,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
   // The response to an asynchronous call is copied while its op runs.
   if (!IsSync(request.task())) received = nullptr;
   Op op = {.stream = request.collective().use_calc_stream() ? StreamId::kCompute : StreamId::kNone,
-           .timeout = seat.timeout,
+           .timeout = slot.timeout,
            .start =
                [ticket, buffer = load->buffer, received](const Launcher&, Done done) {
                  ticket->Start(buffer, [received, done = std::move(done)](
@@ -93,7 +93,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
                [ticket](const absl::Status& outcome) {
                  if (!ticket->used) ticket->Start(outcome, nullptr);
                }};
-  op.label = {seat.group->name(), seat.rank(), seat.group->epoch().id()};
+  op.label = {slot.group->name(), slot.rank(), slot.group->epoch().id()};
   (is_send ? op.reads : op.writes).push_back(load->tensor);
   if (load->staging) std::move(*load->staging).Surround(op);
   return op;
@@ -102,18 +102,18 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const Seat& seat, const Request&
 }  // namespace
 
 absl::StatusOr<Op> Send(const Caller& caller, v1::SendRequest& request, v1::SendResponse&) {
-  FERRY_ASSIGN_OR_RETURN(const Seat seat, FindSeat(caller, request.collective()));
-  FERRY_RETURN_IF_ERROR(CheckRank("send: the destination", request.destination_rank(), seat));
-  return MakeOp(caller, seat, request, {request.destination_rank(), request.tag(), seat.rank()},
+  FERRY_ASSIGN_OR_RETURN(const RankSlot slot, FindRankSlot(caller, request.collective()));
+  FERRY_RETURN_IF_ERROR(CheckRank("send: the destination", request.destination_rank(), slot));
+  return MakeOp(caller, slot, request, {request.destination_rank(), request.tag(), slot.rank()},
                 nullptr);
 }
 
 absl::StatusOr<Op> Recv(const Caller& caller, v1::RecvRequest& request,
                         v1::RecvResponse& response) {
-  FERRY_ASSIGN_OR_RETURN(const Seat seat, FindSeat(caller, request.collective()));
-  FERRY_RETURN_IF_ERROR(CheckRank("recv: the source", request.source_rank(), seat));
+  FERRY_ASSIGN_OR_RETURN(const RankSlot slot, FindRankSlot(caller, request.collective()));
+  FERRY_RETURN_IF_ERROR(CheckRank("recv: the source", request.source_rank(), slot));
   const int source = request.has_source_rank() ? request.source_rank() : P2pMatcher::kAnyRank;
-  return MakeOp(caller, seat, request, {seat.rank(), request.tag(), source}, &response);
+  return MakeOp(caller, slot, request, {slot.rank(), request.tag(), source}, &response);
 }
 
 }  // namespace ferry::server::ops

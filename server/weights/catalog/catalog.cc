@@ -9,8 +9,8 @@ using Request = v1::CatalogRequest;
 
 constexpr size_t kPageBytes = 16 * kMiB;
 
-// A daemon that holds no version knows only the serial of its last Hello. If that is ahead of this
-// coordinator's clock, the last coordinator may have gone on from there by this much.
+// A daemon that holds no version knows only the serial from its last Hello. If that serial is ahead
+// of ours, skip this many more: the previous coordinator may have gone on to use them.
 constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
@@ -48,7 +48,7 @@ void Catalog::NoteSerial(uint64_t serial) {
 
 void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
   if (is_stopped_) return step.after.Reply(std::move(reply), StoppedError());
-  // Its own daemon's Hello brings the drops that were on its disk, so nothing may come before that.
+  // Serve nothing before our own daemon's Hello, which brings the drops recorded on its disk.
   if (settled_at_ == kNever && request.hello().member().id() != options_.member_id) {
     return step.after.Reply(std::move(reply), absl::UnavailableError("it is still starting"));
   }
@@ -67,7 +67,7 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     Drop(name, request.drop(), std::move(reply), step);
   } else if (request.has_find()) {
     const Request::Find& find = request.find();
-    // The reader has seen that serial, unless it has made it up. That must not use them all up.
+    // Later commits must exceed the reader's serial. Ignore a huge one, which would use them up.
     if (const uint64_t seen = find.selector().newer_than(); seen < kHighestSerial / 2) {
       NoteSerial(seen);
     }
@@ -75,7 +75,8 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
                                      step.now + PeriodOf(find.selector().wait())});
   } else {
     absl::StatusOr<v1::WeightsResponse> response = Record(request, step);
-    // Once answered, a holder serves what it found on its disk. It must be a known user by then.
+    // A holder serves the versions on its disk as soon as we reply. So reply only once our own
+    // daemon has recorded the holder as a user, or a drop after a restart could miss it.
     std::deque<Outgoing>& own = sessions_.at(options_.member_id).outbox;
     if (request.report().has_manifest() && !own.empty()) {
       own.back().held_replies.emplace_back(std::move(reply), std::move(response));
@@ -131,8 +132,8 @@ Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
   return entry->second;
 }
 
-// A user that was not silent gets a session before it asks for one. A drop then waits for it as for
-// any other member, until it answers or is lost.
+// Opens a session for a user that was not silent, without waiting for its Hello. A drop then waits
+// for that user as for any other member, until the user answers or is lost.
 void Catalog::RestoreUser(const v1::ModelUser& user, Step step) {
   if (user.silent_after() != 0 && !sessions_.contains(user.id())) return users_.AddSilent(user);
   users_.Add(ModelName::Of(user), SessionOf(MemberOf(user), step).member);
@@ -238,9 +239,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
   return response;
 }
 
-// Any daemon may have a cached copy, so all are told, and the answer waits for each. A holder that
-// does not answer learns of the drop from its next Hello, so this daemon's disk must have it. One
-// that is only cut off goes on serving its own node until then, so the drop fails.
+// Tells every daemon, since any may have a cached copy, and replies once each has answered or is
+// lost. A lost holder learns of the drop at its next Hello, so the drop must be on our own disk. A
+// user that is only cut off keeps serving its own node until then, so the drop returns an error.
 void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request,
                    WeightsReply reply, Step step) {
   const auto label = request.has_version() ? std::optional(request.version()) : std::nullopt;
@@ -263,12 +264,12 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
   }
   for (const v1::ModelUser& user : users_.Of(name)) {
-    // A version that is no longer listed may be in a cache all the same.
+    // A silent user may have cached a version that the catalog no longer lists.
     const bool may_have_it = !label || user.silent_after() == 0 ||
                              user.silent_after() >= oldest_serial || user.highest_label() >= *label;
     if (!may_have_it) continue;
     dropping->user_ids.insert(user.id());
-    SessionOf(MemberOf(user), step);  // A silent one may have ended since, which this finds out.
+    SessionOf(MemberOf(user), step);  // Also finds out whether a silent user has exited since.
   }
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
@@ -308,7 +309,7 @@ absl::Status Catalog::MissedHoldersError(const ModelName& name) const {
 }
 
 void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
-  // A daemon that has been lost says what it has with its next Hello.
+  // A lost daemon needs no update: it reports what it has after its next Hello.
   const auto session = sessions_.find(member_id);
   if (session == sessions_.end()) return;
   outgoing.update.set_session_id(session->second.id);
@@ -317,7 +318,7 @@ void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
   have_news_.insert(member_id);
 }
 
-// Changes that come faster than a keeper answers share an update.
+// Batches the changes that arrive while an earlier update to the keeper is in flight.
 void Catalog::TellKeeper(uint64_t member_id, const v1::ModelUser& user) {
   const auto session = sessions_.find(member_id);
   if (session == sessions_.end()) return;
@@ -416,7 +417,7 @@ Catalog::Model& Catalog::ModelOf(const ModelName& name) {
   return models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
 }
 
-// Answers the readers that need wait no longer, and sets the alarm for the next deadline.
+// Starts the checks that are due, answers the readers that can be, and sets the model's alarm.
 void Catalog::Review(ModelName name, Step step) {
   Model& model = ModelOf(name);
   for (const v1::Manifest& complete : model.versions.TakeUnchecked()) hooks_.check(name, complete);
@@ -434,9 +435,9 @@ void Catalog::Review(ModelName name, Step step) {
 bool Catalog::Answer(const ModelName& name, Reader& reader, Model& model, Step step) {
   const Instant now = step.now;
   ModelVersions::Finding finding = model.versions.Find(reader.request, drops_);
-  // A job that resumed from an older version would lose steps without a word.
+  // Wait for missing holders: a job that resumed from an older version would silently lose steps.
   const bool is_premature = now < settled_at_ || (finding.newer_may_return && now < rebuilt_at_);
-  // Until the daemons have told of the current run, the label may be one that it has left behind.
+  // Until the daemons have reported the current run, the match may be a stale run's same label.
   if (is_premature && finding.found && WaitsForLabel(reader.request.selector())) {
     finding.found.reset();
   }

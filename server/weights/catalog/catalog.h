@@ -1,10 +1,10 @@
-// The coordinator's part in weight sync. It keeps nothing that the other daemons cannot tell it
-// again.
+// The coordinator's record of weight versions, which the other daemons rebuild after a restart.
+// A *holder* is a daemon with a version's published shards. A *label* is the version number that
+// the trainer chose; a *serial* is a rising number that the coordinator gives a commit or a drop.
 //
-// One publish, from end to end: each rank's daemon sends an offer. With the last, the model's
-// ModelVersions has a complete version, and `check` compares its shards. OnChecked() commits it
-// under the next serial, and `send` brings that to each holder, with what to save and what to free.
-// A reader's Find, held until then, is answered with the manifest.
+// One publish: each rank's daemon offers its shard. The last offer completes the version, and the
+// `check` hook compares its shards. OnChecked() commits it under the next serial, and `send` tells
+// each holder what to save and free. Readers whose Find was waiting then get the manifest.
 #pragma once
 
 #include <deque>
@@ -25,22 +25,22 @@ namespace ferry::server {
 class Catalog {
  public:
   struct Options {
-    uint64_t member_id = 0;  // Of its own daemon.
-    // Its serials come after this, and after any that it is told of.
+    uint64_t member_id = 0;  // The id of the coordinator's own daemon.
+    // New serials exceed this one, and every serial that a daemon reports.
     uint64_t last_serial = 0;
-    // From its own daemon's Hello, it commits and drops nothing for `settling`, so that the others
-    // can say what they have. For `rebuilding`, readers wait for holders that are known to be
-    // missing.
+    // Both start at the Hello of the coordinator's own daemon. During `settling`, offers and drops
+    // are held so that the other daemons can report what they have. During `rebuilding`, readers
+    // wait for holders that are known to be missing.
     Period settling = {};
     Period rebuilding = {};
   };
   struct Hooks {
-    // Answered with OnMemberLost(), if it ever is.
+    // Asks for a call of OnMemberLost() if the member is lost.
     std::function<void(const v1::Member&)> watch;
-    // Answered with OnDelivered(), once the member has. Until then it is repeated while IsDue().
+    // The owner retries the update while IsDue(), and calls OnDelivered() once the member answers.
     std::function<void(const v1::Member&, const v1::CatalogUpdate&)> send;
-    // Answered later with OnChecked(), in order for each model. To keep that order it is called at
-    // once, and not through `after`.
+    // The owner calls OnChecked() later, in the order of these calls for each model. To keep that
+    // order, this hook is called directly and not through `Step::after`.
     std::function<void(const ModelName&, const v1::Manifest&)> check;
   };
   // The time of an event. Hooks and replies go to `after`, to run once the caller has unlocked.
@@ -57,23 +57,23 @@ class Catalog {
   bool IsDue(uint64_t member_id, uint64_t sequence) const;
   void OnDelivered(uint64_t member_id, uint64_t sequence,
                    const absl::StatusOr<v1::WeightsResponse>& answer, Step step);
-  // `may_be_alive` if it has only fallen silent.
+  // `may_be_alive`: the member has stopped answering, but is not known to have exited.
   void OnMemberLost(uint64_t member_id, const std::string& cause, bool may_be_alive, Step step);
 
   // Tick() is due at next_tick().
   Instant next_tick() const;
   void Tick(Step step);
 
-  // Whether some daemon has yet to hear of a commit, or of anything else.
+  // Whether any daemon has yet to acknowledge an update.
   bool has_undelivered() const;
   void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) const;
   // Null if the model has no version.
   const CommittedVersion* NewestOf(const ModelName& name) const;
   const DropLog& drops() const { return drops_; }
-  // The models that it keeps anything for.
+  // The number of models that have any state here.
   int64_t size() const { return std::ssize(models_); }
 
-  // Fails whatever waits, now and later.
+  // Fails all waiting requests, and all later ones.
   void Stop(Step step);
 
  private:
@@ -84,16 +84,16 @@ class Catalog {
     WeightsReply reply;
     int unanswered_count = 0;
     std::set<uint64_t> holder_ids;
-    std::set<std::string> missed_nodes;  // Holders that may still have a version.
+    std::set<std::string> missed_nodes;  // Nodes of holders that may still have a dropped version.
     bool is_on_own_disk = false;
     bool is_of_whole_model = false;
     std::set<uint64_t> user_ids;
-    std::set<std::string> silent_nodes;  // They may be alive, and serve what they have.
+    std::set<std::string> silent_nodes;  // Silent users, which may still serve their copies.
   };
   struct Outgoing {
     v1::CatalogUpdate update;
     std::shared_ptr<Dropping> dropping;
-    // To send once it has been delivered.
+    // Replies to send once `update` has been delivered.
     std::vector<std::pair<WeightsReply, absl::StatusOr<v1::WeightsResponse>>> held_replies;
   };
   struct Session {
@@ -101,7 +101,7 @@ class Catalog {
     bool has_state_dir = false;
     uint64_t id = 0;
     uint64_t last_sequence = 0;
-    // So that an offer which is repeated is not judged again.
+    // The shard last offered, so that a retried offer takes effect only once.
     uint64_t last_shard_id = 0;
     std::deque<Outgoing> outbox;
     bool is_sending = false;
@@ -145,17 +145,17 @@ class Catalog {
   Instant rebuilt_at_ = kNever;
   bool is_stopped_ = false;
   uint64_t last_serial_;
-  uint64_t last_id_;  // For sessions and updates.
+  uint64_t last_id_;  // The last session id or update sequence number given out.
 
   std::map<uint64_t, Session> sessions_;     // By member.
   std::map<uint64_t, uint64_t> member_ids_;  // By session.
-  std::set<uint64_t> have_news_;             // Members.
+  std::set<uint64_t> have_news_;             // Members whose outbox Flush() must look at.
   std::vector<std::pair<v1::CatalogRequest, WeightsReply>> held_until_settled_;
   std::map<ModelName, Model> models_;
   std::set<std::pair<Instant, ModelName>> alarms_;
   DropLog drops_;
   Users users_;
-  // The nodes that drops have missed with no record on this daemon's disk, until they are back.
+  // Nodes that missed a drop which the coordinator could not record on disk, until they reconnect.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
 };
 

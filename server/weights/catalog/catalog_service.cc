@@ -6,8 +6,8 @@ namespace ferry::server {
 
 void CatalogService::Start() {
   const Cluster& cluster = peers_.cluster();
-  // The clock orders nothing. It only makes it unlikely that a serial is used twice when the daemon
-  // that has seen it is out of reach.
+  // Serials start at the wall-clock time, but order never depends on the clock. This only makes it
+  // unlikely that we reuse a serial which an unreachable daemon has seen.
   Catalog::Options options = {cluster.self().id(), static_cast<uint64_t>(std::max<int64_t>(
                                                        absl::ToUnixMicros(absl::Now()), 0))};
   if (!cluster.self().address().empty()) {

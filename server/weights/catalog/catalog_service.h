@@ -17,12 +17,12 @@ class CatalogService {
   void Serve(const v1::CatalogRequest& request, WeightsReply reply);
 
   void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models);
-  // The models that it keeps anything for.
+  // The number of models that have any state in the catalog.
   int64_t size();
-  // Whether a version is being checked, or a holder has yet to hear of one.
+  // Whether a version is being checked, or a daemon has yet to acknowledge an update.
   bool IsBusy();
 
-  // Fails whatever waits, now and later.
+  // Fails all waiting requests, and all later ones.
   void Stop();
 
  private:
@@ -45,12 +45,11 @@ class CatalogService {
   std::stop_source stopping_;
 
   Mutex mutex_;
-  std::optional<Catalog> catalog_
-      ABSL_GUARDED_BY(mutex_);  // From the first call, by when the daemon has its address.
+  // Created on first use, when the daemon knows its address.
+  std::optional<Catalog> catalog_ ABSL_GUARDED_BY(mutex_);
   Instant alarm_time_ ABSL_GUARDED_BY(mutex_) = kNever;
   EventLoop::Timer alarm_ ABSL_GUARDED_BY(mutex_);
-  // For each model that has any, so that versions commit in the order in which they became
-  // complete.
+  // One strand per model with checks to run, so that its versions commit in order of completion.
   std::map<ModelName, Checks> checks_ ABSL_GUARDED_BY(mutex_);
 };
 

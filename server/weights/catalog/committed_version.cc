@@ -9,7 +9,7 @@
 namespace ferry::server {
 namespace {
 
-// A reader asks each of them what it has.
+// Bounded, since a reader asks every listed cache what it has.
 constexpr size_t kMostCaches = 64;
 
 }  // namespace

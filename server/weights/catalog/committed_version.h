@@ -17,12 +17,12 @@ namespace ferry::server {
 // replicas, so a version may be whole with some parts absent.
 class CommittedVersion {
  public:
-  // A daemon that has a part now. Two may have the same, if a --state_dir was copied.
+  // A daemon that has a part now. Two daemons may have the same part, if a --state_dir was copied.
   struct Holding {
     int part = 0;
     v1::Member member;
     v1::DiskState disk = v1::DISK_STATE_NONE;
-    bool is_shelved = false;  // It has been told to free the memory.
+    bool is_shelved = false;  // The daemon has been told to free the part's memory.
   };
 
   // All parts start absent. Requires shards whose holders are in range.
@@ -37,43 +37,43 @@ class CommittedVersion {
   const std::map<uint64_t, Holding>& holdings() const { return holdings_; }
 
   void Hold(int part, const v1::Member& member, v1::DiskState disk);
-  // `disk` is what the daemon has left on its disk, and `may_return` whether it can come back with
-  // the part.
+  // Records that a daemon no longer serves its part. `disk` is what remains on its disk, and
+  // `may_return` is whether it can come back with the part.
   void Release(uint64_t member_id, const std::string& reason, v1::DiskState disk, bool may_return);
   void NoteCache(const v1::Member& member);
   void ForgetCache(uint64_t member_id) { caches_.erase(member_id); }
 
-  // Every byte is on some daemon that is here.
+  // Whether the connected daemons together have every byte.
   bool IsWhole() const;
-  // It would be whole with the daemons that this coordinator has yet to hear from.
+  // Whether IsWhole() would hold with the holders that have yet to report to this coordinator.
   bool MayBecomeWhole() const;
   bool HasAnySource() const { return !holdings_.empty() || !caches_.empty(); }
   bool IsBeingWritten() const;
-  // Every byte is on the disk of a daemon that is here, and has been read back.
+  // Whether every byte is on the disk of a connected daemon, and has been read back.
   bool IsVerified() const;
-  // The disks, with those of absent daemons, may have every byte.
+  // Whether the disks, including those of absent daemons, may have every byte.
   bool MayBeStored() const;
-  // The same, once the daemons that are here have written their parts.
+  // Whether the disks will have every byte once the connected daemons have saved their parts.
   bool CanBeStored() const;
   // The names of the absent daemons that can come back with a part.
   std::vector<std::string> AwaitedNodes() const;
 
-  // Empty while it is whole.
+  // Empty while IsWhole().
   std::string UnavailableReason() const;
   v1::VersionInfo Describe() const;
   uint64_t AttemptId() const;
   v1::Found ToFound() const;
 
-  // A later run has gone back to a step at or before this one.
+  // A later run has resumed from a label at or before this version's.
   bool is_abandoned = false;
-  Instant next_save = Instant::min();  // After one has failed.
-  // Keeps the layouts here, for readers whose holders have died.
+  Instant next_save = Instant::min();  // The earliest retry of a failed save.
+  // Keeps the layouts in the coordinator's memory, for readers whose holders have died.
   std::shared_ptr<const void> layout;
 
  private:
   struct Part {
     std::vector<uint64_t> member_ids;  // In `holdings_`.
-    // The rest is for when there are none.
+    // The fields below apply while `member_ids` is empty.
     std::string absence;
     v1::DiskState disk = v1::DISK_STATE_NONE;
     bool is_unheard = true;

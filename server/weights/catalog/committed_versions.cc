@@ -67,13 +67,13 @@ CommittedVersions::Versions::iterator CommittedVersions::Erase(Versions::iterato
   return versions_.erase(version);
 }
 
-// Each holder hears of the commit and of what it frees at once, so that its trainer finds the room
-// free when its wait ends.
+// One update tells a holder both of the commit and of the versions that it evicts, so the memory is
+// already free when the trainer's wait returns.
 void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void> layout,
                                Instant now) {
   for (auto& [position, earlier] : versions_) {
     manifest.add_follows(position.id);
-    // A fetch may have read it back into memory.
+    // Shelve the version again if need be: a fetch may have read it back into memory.
     for (auto& [id, holding] : earlier.holdings()) holding.is_shelved = false;
   }
   first_own_serial_ = std::min(first_own_serial_, manifest.info().serial());
@@ -151,7 +151,7 @@ void CommittedVersions::OnMemberLost(const Loss& loss, Instant now) {
     const auto holding = version.holdings().find(loss.member_id);
     if (holding == version.holdings().end()) continue;
     v1::DiskState disk = holding->second.disk;
-    // A daemon that is shutting down saves unasked.
+    // A daemon saves its parts as it shuts down, so its disk may have more than it reported.
     if (disk < v1::DISK_STATE_UNVERIFIED) {
       disk = loss.has_state_dir ? v1::DISK_STATE_UNKNOWN : v1::DISK_STATE_NONE;
     }
@@ -187,7 +187,7 @@ void CommittedVersions::Review(Updates updates, Instant now) {
   for (auto& [member_id, update] : updates) tell_(member_id, std::move(name_.WriteTo(update)));
 }
 
-// A guest may publish while the coordinator has yet to hear of the trainer's versions.
+// Skips a `keep` of 0: a guest publish may commit before the trainer's versions are reported.
 int CommittedVersions::keep() const {
   for (const CommittedVersion& version : versions_ | std::views::values | std::views::reverse) {
     if (version.manifest().keep() > 0) return version.manifest().keep();
@@ -214,13 +214,13 @@ void CommittedVersions::StartSaving(Updates& updates, Instant now) {
       updates[member_id].set_save_version_id(version.info().id());
       has_started = true;
     }
-    // While the newest cannot be saved, older ones must not take the disk's last room.
+    // While the newest version cannot be saved, older ones must not take the remaining disk space.
     if (has_started || !version.MayBeStored()) return;
   }
 }
 
 void CommittedVersions::LetGo(Updates& updates) {
-  std::vector<const CommittedVersion*> whole;  // Those after the one in hand.
+  std::vector<const CommittedVersion*> whole;  // The whole versions newer than `version`.
   for (auto next = versions_.end(); next != versions_.begin();) {
     const auto old = --next;
     CommittedVersion& version = old->second;
@@ -277,8 +277,8 @@ std::optional<CommittedVersions::Position> CommittedVersions::NewestOnlyCached(
 CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
   const v1::VersionSelector& selector = query.request.selector();
   std::optional<Position> only_cached = NewestOnlyCached(query);
-  // A reader may have one of this coordinator's versions that has since been let go. Those of
-  // earlier coordinators are older than that, whatever their serials.
+  // The reader's serial may be that of an evicted version of this coordinator. Versions of earlier
+  // coordinators are older than that version, whatever their serials.
   const Position seen = {selector.newer_than() >= first_own_serial_, selector.newer_than(), 0};
   if (only_cached < seen) only_cached.reset();
   Match match;
@@ -291,8 +291,7 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
     if ((is_whole || (!selector.whole() && (is_cached || version.HasAnySource()))) &&
         std::ranges::count(query.request.failed_attempt_ids(), version.AttemptId()) == 0) {
       match.found = version.ToFound();
-      // A daemon that is not back yet may have the version of a later run that left this one
-      // behind.
+      // A daemon that has yet to reconnect may have a later run's version that abandons this one.
       match.newer_may_return |= WaitsForLabel(selector) && !position.is_of_this_coordinator;
       return match;
     }

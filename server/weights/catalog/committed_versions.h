@@ -1,15 +1,15 @@
-// The committed versions of one model: their order, which to save, and which to let go.
+// The committed versions of one model: their order, which to save, and which to evict.
 //
-// Order. What this coordinator has committed is newer than all that it has only been told of, and
-// within either kind the serial decides. Serials of two coordinators that never heard of each other
-// may be the wrong way round, so nothing is let go for its serial alone.
+// Order. Versions that this coordinator committed are newer than all versions of earlier
+// coordinators; within each kind the serial decides. Serials of two coordinators that never heard
+// of each other may be out of order, so no version is evicted because of its serial alone.
 //
-// Saving. All holders save the same version, and then the newest one that is not yet saved. On
-// their own, holders whose disks are slower than the trainer would each skip different versions.
+// Saving. All holders save the same version, and then the newest unsaved one. Left to choose,
+// holders whose disks are slower than the trainer would each skip different versions.
 //
-// Letting go. A version leaves memory once `keep` whole versions are known to be newer. If the
-// disks may have it, it is only *shelved*: its files stay until `keep` versions that *follow* it
-// (that committed while it was listed) have been written and read back.
+// Eviction. A version leaves memory once `keep` whole versions are known to be newer. If the disks
+// may have it, it is only *shelved*: its files stay until `keep` versions that *follow* it (that
+// committed while it was listed) have been written and read back.
 #pragma once
 
 #include <compare>
@@ -23,7 +23,7 @@
 
 namespace ferry::server {
 
-// It has no thread, clock or lock of its own. What the holders must hear of goes to `tell`.
+// Has no thread, clock or lock of its own. Sends updates to the holders through `tell`.
 class CommittedVersions {
  public:
   using Tell = std::function<void(uint64_t member_id, v1::CatalogUpdate)>;
@@ -42,7 +42,7 @@ class CommittedVersions {
 
   // Oldest first.
   const Versions& versions() const { return versions_; }
-  // Of all that it has listed, also those that have been let go.
+  // The highest label ever listed, including evicted versions.
   int64_t highest_label() const { return highest_label_; }
   // Null if there is none.
   const CommittedVersion* newest() const;
@@ -50,9 +50,9 @@ class CommittedVersions {
 
   // Fills in which versions the new one follows.
   void Commit(v1::Manifest manifest, std::shared_ptr<const void> layout, Instant now);
-  // A holder that has missed the commit offers its shard again.
+  // If the shard's version has committed, tells the holder, which missed that, and returns true.
   bool ConfirmIfCommitted(const v1::ShardOffer& offer, const v1::Member& holder, Instant now);
-  // InvalidArgument if it is malformed, or is of another version than the one that has its id.
+  // InvalidArgument if the report is malformed, or contradicts the known version with its id.
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
   void OnCached(uint64_t version_id, const v1::Member& member);
@@ -66,23 +66,23 @@ class CommittedVersions {
   };
   void OnMemberLost(const Loss& loss, Instant now);
 
-  // Repeats a save that has failed, if that is due, and returns when it next will be.
+  // Retries a failed save if its pause is over. Returns when the next retry is due.
   Instant Tick(Instant now);
 
-  // Telling the daemons is left to the caller.
+  // Removes and returns the versions that match. The caller tells the daemons.
   std::vector<CommittedVersion> Remove(absl::FunctionRef<bool(const v1::Manifest&)> is_meant,
                                        Instant now);
 
   struct Query {
     const v1::CatalogRequest::Find& request;
     const DropLog& drops;
-    // Set if versions that an earlier run left behind do not count.
+    // If set, versions that a later run has abandoned do not match.
     std::optional<absl::string_view> current_run;
   };
   struct Match {
-    std::optional<v1::Found> found;  // The newest that is worth a try.
-    absl::Status unavailable;        // Of the newest that was passed over for its lost bytes.
-    bool newer_may_return = false;   // With a daemon that has yet to be heard from.
+    std::optional<v1::Found> found;  // The newest match that the reader may be able to fetch.
+    absl::Status unavailable;        // Why the newest match with lost shards was skipped.
+    bool newer_may_return = false;   // A daemon yet to report may have a newer match.
   };
   Match Find(const Query& query) const;
 
@@ -107,8 +107,8 @@ class CommittedVersions {
 
   Versions versions_;
   std::map<uint64_t, Position> positions_;  // By id.
-  // By run, the lowest label that it has committed, which may have been let go long ago. A holder
-  // can still come back with a version that the run has left behind.
+  // Each run's lowest committed label, kept after that version is evicted: a holder may still
+  // return with an older run's version, which this label marks as abandoned.
   std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;
   int64_t highest_label_ = INT64_MIN;
   uint64_t first_own_serial_ = UINT64_MAX;

@@ -49,7 +49,7 @@ class CommittedVersionsTest : public testing::Test {
     committed_.Commit(manifest, nullptr, {});
     return manifest;
   }
-  // 0 if there is none.
+  // The id of the version that is found, or 0.
   uint64_t Found(const v1::CatalogRequest::Find& request = {}) const {
     const CommittedVersions::Match match = committed_.Find({request, drops_});
     return match.found ? match.found->manifest().info().id() : 0;

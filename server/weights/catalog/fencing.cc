@@ -49,7 +49,7 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
   const bool must_agree = MustAgree(offer);
   std::string key = KeyOf(offer);
   const bool is_current = key == (must_agree ? WithoutNonce(current_.key) : current_.key);
-  // A shard that has outlived its publisher, as while the coordinator was down, is of no new run.
+  // An exited publisher's shard, re-offered after a coordinator restart, must not fence a live run.
   const bool is_left_over = !is_current && offer.has_ended_ago() && has_live_publisher();
   if (HasEnded(key) || HasEnded(GivenKeyOf(offer)) || is_left_over) {
     return FencedError(offer.rank());
@@ -158,7 +158,7 @@ void Fencing::OnHolderLost(uint64_t holder_id) {
   for (auto& [rank, slot] : current_.ranks) slot.has_ended |= slot.holder_id == holder_id;
 }
 
-// A launch ends only when another name takes over, since its attempts all offer under its key.
+// A launch's key is fenced only when another name takes over: every new attempt offers under it.
 void Fencing::Begin(std::string key) {
   const std::string given = WithoutNonce(current_.key);
   if (!given.empty() && given != WithoutNonce(key)) End(given);

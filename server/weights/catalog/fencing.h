@@ -1,14 +1,14 @@
-// Fencing. Only shards of one *run* combine, and a new run ends the one before for good. A run is
-// known by a key:
+// Fencing keeps a stale trainer's shards out of new versions. Only shards of one *run* combine, and
+// a new run *fences* (permanently ends) the previous run. A run is identified by a key:
 //
 //   run:NAME               from `run=`
 //   launch:NAME            from the launcher, or from torch.distributed
 //   launch:NAME\nNONCE     an *attempt* of a launch that keeps its name when it restarts
 //   client:ID              a publisher of size 1 with neither
 //
-// The processes of an attempt agree on NONCE through their first version. They offer it under the
-// launch's key, and it commits only if they were all there at once (v1::RollCall). Its id is the
-// nonce, and no other process can join the attempt afterwards.
+// The processes of an attempt agree on NONCE through their first version. They offer that version
+// under the launch's key, and it commits only if they were all alive at the same time
+// (v1::RollCall). The version's id becomes the nonce, and no other process can join the attempt.
 #pragma once
 
 #include <deque>
@@ -26,33 +26,33 @@ namespace ferry::server {
 class Fencing {
  public:
   std::string KeyOf(const v1::ShardOffer& offer) const;
-  // Whether the offer's process is of no attempt yet, and needs to be.
+  // Whether the offer's process needs an attempt and does not belong to one yet.
   bool MustAgree(const v1::ShardOffer& offer) const;
 
-  // Makes the offer's run the current one, and says whether its rank had another publisher there.
-  // Mismatch if the run has been fenced. An offer that must agree ends its launch's attempt only
-  // if a process of that has died.
+  // Makes the offer's run the current one. Returns whether the offer replaces another publisher of
+  // its rank, or Mismatch if the run has been fenced. An offer that must agree ends its launch's
+  // current attempt only if a process of that attempt has died.
   absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, uint64_t holder_id);
 
-  // Begins the attempt whose first version this is. `publisher_ids` are by rank.
+  // Begins the attempt whose first version is `first`. `publisher_ids` is indexed by rank.
   void BeginAttempt(const v1::Manifest& first, std::span<const uint64_t> publisher_ids);
 
-  // Empty before the first.
+  // The current run's key. Empty before the first run.
   const std::string& current() const { return current_.key; }
   bool HasEnded(const std::string& key) const { return ended_.contains(key); }
   bool HasRank(int rank) const { return current_.ranks.contains(rank); }
   bool has_live_publisher() const;
 
-  // As Manifest.runs has them.
+  // The keys for Manifest.runs: recently ended runs, and then the current run.
   std::vector<std::string> Recent() const;
-  // Takes the newest version that a restarted coordinator has heard of so far.
+  // After a coordinator restart, restores the runs from the newest version reported so far.
   void Restore(const v1::Manifest& newest);
-  // Takes any version, for the processes of its attempt. One from a disk names none.
+  // Restores the processes of the version's attempt. A manifest read from disk lists none.
   void RestoreAttempt(const v1::Manifest& manifest);
 
-  // A publisher that is connected, and has no rank in the current run yet.
+  // Records a connected publisher that has no rank in the current run yet.
   void Announce(uint64_t publisher_id, uint64_t holder_id) { announced_[publisher_id] = holder_id; }
-  // Returns the ranks of the current run that it was the last to publish for.
+  // Returns the ranks of the current run whose latest publisher this was.
   std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died);
   void OnHolderLost(uint64_t holder_id);
 
@@ -67,7 +67,7 @@ class Fencing {
     std::string key;
     int rank_count = 0;
     std::map<int, RankSlot> ranks;
-    bool has_successor = false;  // A process has come that is not of this attempt.
+    bool has_successor = false;  // A process outside this attempt has offered under its launch.
   };
   struct Attempt {
     std::string key;
@@ -81,7 +81,7 @@ class Fencing {
 
   Run current_;
   bool has_had_offer_ = false;
-  std::map<uint64_t, uint64_t> announced_;  // Their holders, by publisher.
+  std::map<uint64_t, uint64_t> announced_;  // Holder id by publisher id.
   std::deque<Attempt> attempts_;            // The last few, newest first.
   std::set<std::string> ended_;
   std::deque<std::string> ended_in_order_;

@@ -8,8 +8,8 @@
 namespace ferry::server {
 namespace {
 
-// torchrun's agents pass a barrier just before they start their workers. They give up on an agent
-// 15 s after its last heartbeat, which came at most 5 s before that agent's workers started.
+// How far apart one attempt's torchrun workers may start. Agents start them right after a barrier,
+// and restart 15 s after an agent's last heartbeat, at most 5 s before its workers started.
 constexpr std::chrono::seconds kMostStartSkew(10);
 
 Coming ComingOf(const ModelVersions::Arrival& arrival) {
@@ -17,8 +17,7 @@ Coming ComingOf(const ModelVersions::Arrival& arrival) {
           arrival.time - PeriodOf(arrival.offer.publisher_age())};
 }
 
-// Whether its publisher had gone before the other came, and so may be of an earlier start of the
-// job.
+// Whether `arrival`'s publisher ended before `other`'s appeared, as if the job had restarted.
 bool HadLeft(const ModelVersions::Arrival& arrival, const ModelVersions::Arrival& other) {
   const uint64_t process_id = arrival.offer.process_id();
   if (process_id == 0 ? !arrival.offer.publisher_died() : process_id == other.offer.process_id())
@@ -93,16 +92,16 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
   pending->shards[offer.rank()] = std::move(arrival);
   if (std::ssize(pending->shards) < pending->rank_count) return;
 
-  // Shards that are offered again, after a commit that their holders never heard of, make the same
-  // id again. So a drop of that commit covers this one.
+  // Derive the id from the shards: if holders miss a commit and offer the same shards again, the
+  // version gets the same id, so a drop of the first commit covers the second.
   std::vector<uint64_t> shard_ids;
   for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
   pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids), now);
   unchecked_.push_back(*pending->manifest);
 }
 
-// Being connected is not enough for a worker whose agent was cut off: torchrun has restarted the
-// job without it, and it could answer the roll call in place of its successor.
+// Fences torchrun workers that started long before the newest. An agent is cut off, torchrun
+// restarts the job without it, and its old worker could answer the roll call for its successor.
 absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
   const v1::ShardOffer& offer = arrival.offer;
   if (!offer.has_worker_age()) return absl::OkStatus();
@@ -121,8 +120,8 @@ absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
   return check(arrival);
 }
 
-// For publishers that are new to a launch, whose ranks a launcher or a script may have started
-// again. Of two that were never there together, the earlier one's shard goes.
+// For a publisher that is new to its launch, which may have been restarted. If two publishers were
+// never alive at the same time, fails the shard of the earlier one.
 absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::string& run_key) {
   bool is_earlier = false;
   FailWhere([&](const Pending& pending, const Arrival& other) {
@@ -133,8 +132,8 @@ absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::strin
   return is_earlier ? LeftBeforeAgreeingError(arrival.offer.rank()) : absl::OkStatus();
 }
 
-// An earlier version of the same processes may have begun their attempt since this one was
-// complete.
+// Begins the attempt of `pending`'s processes, unless an earlier version of theirs began it while
+// `pending` was being checked.
 absl::Status ModelVersions::Agree(Pending& pending) {
   std::set<std::string> keys;
   std::vector<uint64_t> publisher_ids;
@@ -154,7 +153,7 @@ absl::Status ModelVersions::Agree(Pending& pending) {
   return absl::OkStatus();
 }
 
-// Processes may publish again before they have agreed. Those shards now go to their attempt.
+// Moves shards that were offered before their processes had agreed into those processes' attempt.
 void ModelVersions::RegroupAgreed(Instant now) {
   std::vector<Arrival> agreed;
   for (Pending& pending : pending_) {
@@ -197,8 +196,8 @@ void ModelVersions::FailFenced() {
   });
 }
 
-// Within a run, a new process may replace a rank. Its predecessor's shards must go, and so must
-// those of other dead processes, in case the whole job has been started again under the same name.
+// A new process has replaced a rank within a run. Fails its predecessor's pending shards, and those
+// of other dead processes, in case the whole job was restarted under the same name.
 void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
   FailWhere([&](const Pending& pending, const Arrival& other) {
     const bool is_replaced =
@@ -213,7 +212,7 @@ void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
   });
 }
 
-// If not, the version fails too: there is no telling which shard is the right one.
+// On a mismatch the whole pending version fails, since there is no telling which shard is right.
 absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending& pending) {
   absl::Status error;
   if (offer.rank_count() != pending.rank_count) {
@@ -414,7 +413,7 @@ std::vector<CommittedVersion> ModelVersions::Drop(std::optional<int64_t> label, 
       [&](const v1::Manifest& manifest) { return is_meant(manifest.info().version()); }, now);
 }
 
-// Not while the current run has a publisher, or a fenced run could take over from it.
+// Keeps the runs while a publisher is live, or a fenced run could take over from that publisher.
 void ModelVersions::ForgetRunsIfDropped() {
   if (is_dropped_ && !fencing_.has_live_publisher()) fencing_ = {};
 }

@@ -20,7 +20,7 @@ class ModelVersions {
         tell_(std::move(tell)),
         committed_(name_, coordinator_id, tell_) {}
 
-  // Whether a new one would do as well.
+  // Whether this record holds nothing, and so can be deleted.
   bool is_blank() const {
     return committed_.versions().empty() && pending_.empty() && fencing_.current().empty() &&
            !fencing_.has_live_publisher();
@@ -32,13 +32,13 @@ class ModelVersions {
     v1::ShardOffer offer;
     v1::Member holder;
     bool has_state_dir = false;
-    bool was_dropped = false;  // While its holder was away.
+    bool was_dropped = false;  // A drop covered the shard while its holder was disconnected.
     Instant time;
-    Instant ended = kNever;  // Its publisher.
+    Instant ended = kNever;  // When the shard's publisher ended.
   };
-  // Requires a rank within its count.
+  // Requires 0 <= rank < rank_count.
   void Offer(Arrival arrival, Instant now);
-  // The versions that have got their last rank, to check the shards of, and then to Conclude().
+  // Returns the newly complete versions. The caller checks their shards, then calls Conclude().
   std::vector<v1::Manifest> TakeUnchecked() { return std::exchange(unchecked_, {}); }
 
   // What the check has found.
@@ -50,7 +50,7 @@ class ModelVersions {
   void Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents, uint64_t serial,
                 Instant now);
 
-  // Does what is due, such as failing the versions that are late, and returns when more will be.
+  // Fails overdue versions and retries failed saves. Returns when to call it again.
   Instant Tick(Instant now);
 
   void Withdraw(uint64_t shard_id);
@@ -65,16 +65,16 @@ class ModelVersions {
     committed_.OnCached(version_id, member);
   }
 
-  // Returns the committed versions that have gone. Telling the daemons is left to the caller.
+  // Returns the committed versions that it removed. The caller tells the daemons.
   std::vector<CommittedVersion> Drop(std::optional<int64_t> label, Instant now);
   // For a drop that an earlier coordinator made.
   void Apply(const v1::Drop& drop, Instant now);
 
   struct Finding : CommittedVersions::Match {
-    // A match has all its ranks, and is about to commit or fail.
+    // A matching version has all its ranks, and is about to commit or fail.
     bool is_imminent = false;
     bool is_worth_waiting = false;
-    // For a reader that gets nothing.
+    // The error to return if no version is found.
     absl::Status otherwise;
   };
   Finding Find(const v1::CatalogRequest::Find& request, const DropLog& drops) const;
@@ -91,9 +91,9 @@ class ModelVersions {
     int rank_count = 0;
     Instant deadline;
     bool is_guest = false;
-    bool must_agree = false;               // Its processes are of no attempt yet.
+    bool must_agree = false;               // Its processes belong to no attempt yet.
     std::map<int, Arrival> shards;         // By rank.
-    std::optional<v1::Manifest> manifest;  // Once it has them all.
+    std::optional<v1::Manifest> manifest;  // Set once every rank has offered.
   };
 
   absl::StatusOr<std::string> AdmitRun(const Arrival& arrival);
@@ -115,16 +115,16 @@ class ModelVersions {
   const uint64_t coordinator_id_;
   const CommittedVersions::Tell tell_;
   Fencing fencing_;
-  bool is_dropped_ = false;     // All of the model, and no run has published since.
+  bool is_dropped_ = false;     // The whole model was dropped, and no run has published since.
   std::list<Pending> pending_;  // Oldest first.
   std::vector<v1::Manifest> unchecked_;
   CommittedVersions committed_;
-  // The launch that has last had a torchrun worker, and the latest start of those.
+  // The launch of the last torchrun worker to offer, and the latest start among its workers.
   std::pair<std::string, Instant> last_worker_;
-  // By publisher, rank and label: those that have run ahead under one label since the last commit,
-  // so that their shards of that label may be of any step.
+  // Errors by (publisher, rank, label), for ranks that published a pending label twice. Their
+  // shards of that label could be from any step, so they are refused until the next commit.
   std::map<std::tuple<uint64_t, int, int64_t>, absl::Status> out_of_step_;
-  std::string last_failure_;  // Since the last commit, for readers who wonder.
+  std::string last_failure_;  // Since the last commit. Appended to readers' errors.
 };
 
 }  // namespace ferry::server

@@ -28,7 +28,7 @@ void Users::AddSilent(const v1::ModelUser& user) {
   BoundSilent(model);
 }
 
-// Nodes that are taken away for good would otherwise pile up.
+// Forgets the oldest silent user, or nodes that are removed for good would pile up.
 void Users::BoundSilent(Model& model) {
   constexpr size_t kMostSilent = 1024;
   std::multimap<uint64_t, uint64_t> by_age;
@@ -39,7 +39,7 @@ void Users::BoundSilent(Model& model) {
 }
 
 void Users::AddKeeper(const ModelName& name, uint64_t keeper_id) {
-  // Its own daemon is one from the first user on.
+  // Add() makes our own daemon a keeper when the model gets its first user.
   if (keeper_id == own_id_) return;
   Model& model = models_[name];
   if (!model.keeper_ids.insert(keeper_id).second) return;
@@ -66,7 +66,7 @@ Users::Memory Users::MemoryOf(const ModelName& name, uint64_t member_id,
   if (member_id == own_id_) return Memory::kWill;
   const Model& model = models_.at(name);
   const Entry& entry = model.entries.at(member_id);
-  // A version that is only cached has no holder to tell of it.
+  // No holder can report a version that is only cached, so the next coordinator will not list it.
   if (entry.is_on_own_disk || version.is_only_cached()) return Memory::kWill;
   if (!entry.told.contains(own_id_)) return Memory::kSoon;
   Memory memory = version.awaits_a_holder() ? Memory::kWillNot : Memory::kWill;

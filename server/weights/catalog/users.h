@@ -1,6 +1,6 @@
-// The coordinator's record of who uses each model; see common/user_table.h. A user that is cut off
-// cannot introduce itself to the next coordinator, so *keepers* remember it: the coordinator's own
-// daemon, and the model's holders.
+// The coordinator's record of each model's *users*: the daemons that have published or fetched it,
+// all of which a drop must reach. A user that is cut off cannot report to the next coordinator, so
+// *keepers* remember the users: the coordinator's own daemon, and the model's holders.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@
 
 namespace ferry::server {
 
-// It has no thread, clock or lock of its own. What the keepers must hear of goes to `tell`.
+// Has no thread, clock or lock of its own. Sends each change to the keepers through `tell`.
 class Users {
  public:
   using Tell = std::function<void(uint64_t keeper_id, const v1::ModelUser&)>;
@@ -23,30 +23,30 @@ class Users {
   Users(uint64_t own_id, Tell tell) : own_id_(own_id), tell_(std::move(tell)) {}
 
   void Add(const ModelName& name, const v1::Member& member);
-  // One that an earlier coordinator has found silent.
+  // Adds a user that had stopped answering an earlier coordinator.
   void AddSilent(const v1::ModelUser& user);
   void AddKeeper(const ModelName& name, uint64_t keeper_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
-  // It has dropped all that it had of the model.
+  // Call when the member has dropped everything that it had of the model.
   void Forget(const ModelName& name, uint64_t member_id);
 
-  // Whether the next coordinator will hear of the user, if it hears of the version: from its own
-  // disk, or from one of the version's holders.
+  // Whether a restarted coordinator that learns of `version` will also learn of this user, from its
+  // own disk or from a holder. kSoon: it will once a keeper acknowledges an update in flight.
   enum class Memory { kWill, kSoon, kWillNot };
   Memory MemoryOf(const ModelName& name, uint64_t member_id, const v1::Found& version) const;
-  // Returns whether that is news.
+  // A keeper has acknowledged `user`. Returns whether MemoryOf() may have changed.
   bool OnTold(uint64_t keeper_id, const v1::ModelUser& user, bool is_on_disk);
 
-  // It is silent no more, and its node's earlier daemon has ended.
+  // On a Hello: the member is no longer silent, and silent users with its node name have exited.
   void OnGreeted(const v1::Member& member);
-  // `silent_after` is 0 if it is known to have ended.
+  // `silent_after` is the last serial when the member fell silent, or 0 if it has exited.
   void OnMemberLost(uint64_t member_id, uint64_t silent_after,
                     absl::FunctionRef<int64_t(const ModelName&)> highest_label);
 
  private:
   struct Entry {
     v1::ModelUser user;
-    std::set<uint64_t> told;  // Keepers, until it is on the disk.
+    std::set<uint64_t> told;  // Keepers that have acknowledged. Unused once on our disk.
     bool is_on_own_disk = false;
   };
   struct Model {

@@ -8,15 +8,14 @@
 
 namespace ferry::server {
 
-// What the coordinator makes sure of before a version commits: its ranks agree on each tensor,
-// leave no gap, have some bytes, and have the same bytes wherever they overlap. Any thread may use
-// it.
+// Checks a version before it commits: its ranks agree on each tensor, leave no gap, have some
+// bytes, and have the same bytes wherever they overlap. Any thread may use it.
 class VersionChecker {
  public:
   VersionChecker(const Peers& peers, LayoutStore& layouts)
       : peers_(peers), layouts_(layouts), checks_(8, layouts.memo_bytes()) {}
 
-  // Blocks, to ask the holders.
+  // Blocks while it asks the holders for checksums. `completed` is when the last rank offered.
   absl::StatusOr<ModelVersions::Contents> Check(const v1::Manifest& manifest, Instant completed,
                                                 const std::stop_token& stop);
 

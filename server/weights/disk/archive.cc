@@ -25,7 +25,7 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
   state_dir_ = state_dir;
   lock_ = std::move(lock);
   FERRY_ASSIGN_OR_RETURN(pool_, memory_.NewPool(DeviceId(), Protection::kWritable));
-  pool_->Close();  // No one would reuse its arenas.
+  pool_->Close();  // Frees each arena once it is empty, since none would be reused.
 
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListVersionFolders(state_dir));
   Contents found;
@@ -112,7 +112,7 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
     VersionFolder::Shards freed_unlocked;
     MutexLock lock(mutex_);
     const auto entry = entries_.find(stored.id());
-    if (entry == entries_.end()) {  // It has been erased meanwhile.
+    if (entry == entries_.end()) {  // The version was erased during the write.
       lock.unlock();
       if (folder.ok()) folder->Remove().IgnoreError();
       return;
@@ -164,8 +164,7 @@ absl::Status Archive::Fill(const VersionFolder& folder, int rank, HeldShard& sha
   return absl::OkStatus();
 }
 
-// A version that is found damaged is given up before this returns, so that the fetch can go on to
-// an older one.
+// Reports a damaged version before returning, so that the fetch can fall back to an older one.
 absl::Status Archive::Read(const VersionFolder& folder, int rank, std::byte* shard,
                            const std::stop_token& stop) {
   const absl::Status read = folder.Read(rank, shard, stop);
@@ -176,7 +175,7 @@ absl::Status Archive::Read(const VersionFolder& folder, int rank, std::byte* sha
   return damage;
 }
 
-// The folder stays, since some of it may yet be of use to someone.
+// Keeps the folder, since an operator may be able to salvage part of it.
 absl::Status Archive::NoteDamage(const std::string& path, const absl::Status& finding) {
   const std::string text =
       absl::IsUnimplemented(finding)
@@ -209,7 +208,7 @@ void Archive::Erase(uint64_t version_id, Done done) {
     if (!removed.ok()) NoteProblem(std::string(removed.message()), "erase_failed");
     done(removed);
   };
-  // One that is being written is removed by its writer, which may have yet to stop.
+  // Write() removes a version that it is still writing, so queue `done` behind it on `disk_`.
   entry->folder ? blocking_.Run(std::move(remove)) : disk_.Run(std::move(remove));
 }
 
@@ -242,7 +241,7 @@ void Archive::Describe(v1::NodeStatus::Weights& status) {
   for (const auto& [name, text] : failures_) status.add_storage_problems(Printable(text, 2000));
 }
 
-// A write that has begun is finished, so that a clean shutdown keeps what it can.
+// Stops reads but lets writes finish, so that a clean shutdown saves what it can.
 void Archive::Stop() {
   const MutexLock lock(mutex_);
   for (auto& [id, entry] : entries_) {

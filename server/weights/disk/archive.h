@@ -12,12 +12,12 @@
 
 namespace ferry::server {
 
-// The versions in --state_dir. It writes them one at a time in the background, and reads a shard
-// back when a fetch wants it. Any thread may use it, and it blocks only where it says so.
+// The versions in --state_dir. Writes them one at a time in the background, and reads a shard back
+// when a fetch needs it. Any thread may use it. Only Open() and RecordDrops() block.
 class Archive {
  public:
-  // Each is told once how a version's save, or the check of one that was there, has ended.
-  // `on_verified` is also told of damage that is found later.
+  // `on_saved` gets the outcome of a Save(). `on_verified` gets the outcome of checking a version
+  // that Open() found, and any damage that a later read finds.
   struct Hooks {
     std::function<void(uint64_t version_id, const absl::Status&)> on_saved;
     std::function<void(uint64_t version_id, const absl::Status&)> on_verified;
@@ -30,27 +30,27 @@ class Archive {
         hooks_(std::move(hooks)),
         disk_(blocking) {}
 
-  // Before any other use. Gives what is there, and goes on to check the versions' bytes.
+  // Call Open() first. It lists the stored versions, and checks their bytes in the background.
   struct Contents {
     std::vector<v1::StoredVersion> versions;
     v1::StoredDrops drops;
-    uint64_t last_serial = 0;  // Also of the folders that do not open.
+    uint64_t last_serial = 0;  // The highest, counting folders that fail to open.
   };
   absl::StatusOr<Contents> Open(const std::string& state_dir);
   bool is_open() const { return lock_.valid(); }
 
-  // Writes it and reads it back. A shard that is evicted before it is written ends that.
+  // Writes the version and reads it back. Fails if a shard is evicted before it is written.
   void Save(v1::StoredVersion stored, VersionFolder::Shards shards);
   bool IsWriting();
 
-  // Null if it has no such shard. Otherwise the result is ready, or will be.
+  // Null if there is no such shard. Otherwise wait for the shard's `ready`.
   std::shared_ptr<HeldShard> Load(uint64_t shard_id);
-  // Lets go of the memory of a version's shards, and gives those.
+  // Stops holding a saved version's shards in memory, and returns them.
   VersionFolder::Shards Unload(uint64_t version_id);
 
-  // `done` runs once it is off the disk.
+  // `done` runs once the version is off the disk.
   void Erase(uint64_t version_id, Done done);
-  // Stops serving a version that may have been dropped, and says that its folder is still there.
+  // Stops serving a version that may have been dropped. Keeps its folder, and logs the path.
   void SetAside(uint64_t version_id);
   // Blocks. For one thread at a time.
   absl::Status RecordDrops(v1::StoredDrops drops);
@@ -61,7 +61,7 @@ class Archive {
  private:
   struct Entry {
     ModelName name;
-    std::shared_ptr<const VersionFolder> folder;  // Null while it is being written.
+    std::shared_ptr<const VersionFolder> folder;  // Null while the version is being written.
     VersionFolder::Shards in_memory;
     std::stop_source erased;
   };
@@ -90,10 +90,10 @@ class Archive {
 
   Mutex mutex_;
   std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // By version.
-  std::map<uint64_t, std::pair<uint64_t, int>> places_
-      ABSL_GUARDED_BY(mutex_);  // The version and the rank, by shard.
+  // The version id and the rank, by shard id.
+  std::map<uint64_t, std::pair<uint64_t, int>> places_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> problems_ ABSL_GUARDED_BY(mutex_);
-  std::map<ModelName, std::string> failures_ ABSL_GUARDED_BY(mutex_);  // Of each one's last save.
+  std::map<ModelName, std::string> failures_ ABSL_GUARDED_BY(mutex_);  // If the last save failed.
 };
 
 }  // namespace ferry::server

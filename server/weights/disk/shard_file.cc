@@ -9,7 +9,7 @@
 namespace ferry::server {
 namespace {
 
-constexpr int64_t kPieceBytes = kMiB;  // A part of the format.
+constexpr int64_t kPieceBytes = kMiB;  // Part of the file format: the checksum depends on it.
 
 // The tensors of a file, in the layout's order.
 struct Contents {
@@ -31,7 +31,7 @@ Contents ContentsOf(const ShardLayout& layout, bool raw) {
   return contents;
 }
 
-// Buffers that overlap could take any amount of disk.
+// Names must be unique, and overlapping buffers, each written in full, could fill the disk.
 bool SuitsSafetensors(const Contents& contents, int64_t shard_bytes) {
   std::set<absl::string_view> names = {"__metadata__"};
   for (const TensorSpec& tensor : contents.tensors) {
@@ -41,8 +41,8 @@ bool SuitsSafetensors(const Contents& contents, int64_t shard_bytes) {
   return true;
 }
 
-// Calls `move(offset in the shard, offset in the file, size)` for each piece, which returns where
-// its bytes now are. Gives the checksum of those.
+// Calls `move(offset in the shard, offset in the file, size)` for each piece; `move` returns the
+// piece's address in memory. Returns the checksum of all pieces.
 absl::StatusOr<uint64_t> ForEachPiece(
     const Contents& contents, const std::stop_token& stop,
     absl::FunctionRef<absl::StatusOr<const std::byte*>(int64_t, int64_t, int64_t)> move) {

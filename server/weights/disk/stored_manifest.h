@@ -12,17 +12,17 @@ namespace ferry::server {
 
 inline constexpr int kStoredFormat = 1;
 
-// With no files yet.
+// Leaves `files` empty. `holder` is this daemon's index in the manifest's holders.
 v1::StoredVersion ToStored(const ModelName& name, const v1::Manifest& manifest, int holder);
 v1::Manifest FromStored(const v1::StoredVersion& stored);
 
 // Adds the checksum.
 absl::StatusOr<std::string> PrintManifest(v1::StoredVersion stored);
 
-// Unimplemented if it is of a later format, and DataLoss if it is damaged.
+// Unimplemented if the text has a later format, and DataLoss if it is damaged.
 absl::StatusOr<v1::StoredVersion> ParseManifest(absl::string_view text);
 
-// The same two for the drops.
+// Like PrintManifest() and ParseManifest(), for the list of drops.
 absl::StatusOr<std::string> PrintDrops(v1::StoredDrops stored);
 absl::StatusOr<v1::StoredDrops> ParseDrops(absl::string_view text);
 

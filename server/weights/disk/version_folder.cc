@@ -37,7 +37,7 @@ void SyncFolder(const std::string& path) {
   fsync(UniqueFd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
 }
 
-// Writing until the disk is full would harm its other users, at every try.
+// Fails early: filling the disk on every retry would harm its other users.
 absl::Status CheckRoom(const std::string& state_dir, const VersionFolder::Shards& shards) {
   int64_t needed = 0;
   for (const auto& [rank, shard] : shards) needed += shard->layout->size_bytes;
@@ -86,7 +86,7 @@ absl::Status VersionFolder::ReadBack(LayoutStore& store, const std::stop_token& 
   std::error_code ignored;
   for (fs::directory_iterator file(path, ignored); file != fs::directory_iterator();
        file.increment(ignored)) {
-    // Or the bytes would come from the page cache, whatever the disk has.
+    // Evict the file from the page cache, so that the check reads what the disk has.
     const UniqueFd fd(open(file->path().c_str(), O_RDONLY | O_CLOEXEC));
     posix_fadvise(fd.get(), 0, 0, POSIX_FADV_DONTNEED);
   }

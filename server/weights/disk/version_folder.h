@@ -16,24 +16,24 @@ namespace ferry::server {
 struct VersionFolder {
   using Shards = std::map<int, std::shared_ptr<HeldShard>>;  // By rank.
 
-  // No name that a user chose is a part of it.
+  // "version-SERIAL-ID". No name that a user chose appears in the path.
   static std::string NameOf(const v1::StoredVersion& stored);
-  // By its name alone. 0 if that has none.
+  // The serial in the folder's name, or 0 if there is none. Does not open the folder.
   static uint64_t SerialIn(const std::string& path);
 
   static absl::StatusOr<VersionFolder> Write(const std::string& state_dir, v1::StoredVersion stored,
                                              const Shards& shards, const std::stop_token& stop);
 
-  // Checks all but the tensors' bytes.
+  // Checks everything except the tensors' bytes.
   static absl::StatusOr<VersionFolder> Open(const std::string& path, LayoutStore& layouts);
 
-  // Checks all that Write() has left on the disk.
+  // Verifies the files that Write() wrote, reading from the disk and not the page cache.
   absl::Status ReadBack(LayoutStore& store, const std::stop_token& stop) const;
 
   // As ReadShardFile() does. Requires a rank in `layouts`.
   absl::Status Read(int rank, std::byte* shard, const std::stop_token& stop) const;
 
-  // It is gone at once, even if the process is killed before its files are.
+  // Renames the folder before deleting it, so a crash midway leaves no partial version.
   absl::Status Remove() const;
 
   std::string path;
@@ -41,10 +41,10 @@ struct VersionFolder {
   std::map<int, std::shared_ptr<const ShardLayout>> layouts;  // By rank.
 };
 
-// The versions' folders. It removes what a killed daemon has left half written or half removed.
+// Returns the folders' paths. Deletes any that a killed daemon left half written or half removed.
 absl::StatusOr<std::vector<std::string>> ListVersionFolders(const std::string& state_dir);
 
-// The drops that the daemon has recorded beside them. The file is replaced whole or not at all.
+// The drops recorded in --state_dir. WriteDrops() replaces the file atomically.
 absl::StatusOr<v1::StoredDrops> ReadDrops(const std::string& state_dir);
 absl::Status WriteDrops(const std::string& state_dir, v1::StoredDrops drops);
 

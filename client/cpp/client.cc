@@ -56,7 +56,7 @@ absl::StatusOr<ConnectionPtr> ConnectToOwnDaemon(const ConnectOptions& options) 
   std::string socket = FromEnvironment("FERRY_SOCKET");
   if (socket.empty()) socket = DefaultSocketPath();
   absl::StatusOr<ConnectionPtr> connection = ConnectTo("unix:" + socket, options);
-  // It takes several tries if a daemon is just starting, or just leaving for want of clients.
+  // Retry: a daemon may be just starting, or just exiting because it has no clients.
   const absl::Time deadline = absl::Now() + absl::Seconds(30);
   for (absl::Duration pause;
        options.start_daemon && absl::IsUnavailable(connection.status()) && absl::Now() < deadline;
@@ -84,7 +84,7 @@ absl::StatusOr<IntervalPlan> PlanIntervals(const Intervals& intervals, const Arr
   return IntervalPlan::Make(list, whole.numel(), direction);
 }
 
-// An interval op whose whole tensor is an array that has been through Resolve().
+// Runs an interval op in this process. `whole` must have been through Stager::Resolve().
 absl::Status CopyIntervalsHere(internal::Stager& stager, const Array& whole, const Operand& packed,
                                const Intervals& intervals, IntervalPlan::Direction direction) {
   const bool slicing = direction == IntervalPlan::Direction::kSlice;
@@ -94,7 +94,7 @@ absl::Status CopyIntervalsHere(internal::Stager& stager, const Array& whole, con
   return stager.connection()->late_errors().Take();
 }
 
-// Dense, and on the same device as `like`. A GPU's is in the daemon's memory.
+// A new dense array on the device of `like`. On a GPU, the daemon allocates the memory.
 absl::StatusOr<Array> NewArray(const Client& client, const Array& like, Shape shape) {
   if (!like.gpu) return Array::Allocate(like.dtype, std::move(shape));
   FERRY_ASSIGN_OR_RETURN(const Tensor tensor, client.Empty(shape, like.dtype, {like.device()}));
@@ -138,7 +138,7 @@ void Client::Abort() const {
 }
 
 absl::Status Client::CheckPublishes() const {
-  if (!connection_->CheckProcess().ok()) return absl::OkStatus();  // They are the parent's.
+  if (!connection_->CheckProcess().ok()) return absl::OkStatus();  // A fork has no publishes.
   connection_->publishes().AwaitPromptOutcomes();
   return connection_->publishes().Take();
 }

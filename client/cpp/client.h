@@ -49,7 +49,7 @@ struct ConnectOptions {
   std::string name_space;
   // A remote client ends if its process is frozen or cut off for this long.
   absl::Duration idle_limit = absl::Seconds(60);
-  // To look at a daemon that has been told to stop. It still refuses new work.
+  // Connects even to a daemon that is shutting down, to inspect it. It still refuses new work.
   bool even_if_draining = false;
 
   // Whether to start this user's daemon if there is no address and it is not running. It serves all
@@ -57,27 +57,27 @@ struct ConnectOptions {
   bool start_daemon = true;
   // The ferryd to start. If empty: the one beside the running program, or else the one on PATH.
   std::string daemon_program;
-  // "NAME=value" entries to add to its environment.
+  // "NAME=value" entries to add to that daemon's environment.
   std::vector<std::string> daemon_environment;
 
-  // Optional. A thread that waits asks this every 50 ms. On true the wait ends with Cancelled, and
-  // the call is cancelled, unless the wait is Task::Wait().
+  // Optional. A waiting thread calls this every 50 ms. On true the wait ends with Cancelled, and
+  // the call is cancelled too, unless the wait is Task::Wait().
   std::function<bool()> interrupted;
 
   // Optional. Gives the CUstream, or cudaStream_t, in which the calling thread works on a GPU.
   // Default: the default stream.
   std::function<void*(int gpu)> current_stream;
 
-  // For HOST:PORT. Each that is empty: $FERRY_TLS_CA, $FERRY_TLS_CERT or $FERRY_TLS_KEY.
+  // For HOST:PORT. Empty fields default to $FERRY_TLS_CA, $FERRY_TLS_CERT and $FERRY_TLS_KEY.
   TlsFiles tls;
 
-  // Optional. Gives the GPU memory that the program's allocator caches back to the driver, and says
-  // whether there may have been any. An allocation on a full GPU calls it, and is tried once more.
+  // Optional. Returns the program's cached GPU memory to the driver, and says whether there may
+  // have been any. An allocation that finds the GPU full calls this, and then retries once.
   std::function<bool()> free_gpu_cache;
 };
 
 struct TensorOptions {
-  // Or "cuda:N", as this process counts. If it is remote or sees no GPU, as the daemon does.
+  // Or "cuda:N", in this process's numbering; in the daemon's if the client is remote or GPU-less.
   std::string device = "cpu";
   std::optional<Shard> shard;
 };
@@ -112,8 +112,8 @@ class Client {
   // until this thread's next Close().
   const absl::Status& Close() const;
 
-  // The same, for a program that has failed. It waits for no publish, and the daemon takes it for
-  // a death: the client's pending shards join no later attempt's.
+  // Close() for a program that has failed. Waits for no publish, and the daemon treats it as a
+  // crash, so the client's pending shards never combine with those of a restarted job.
   void Abort() const;
 
   // Whether tensors can be mapped.
@@ -143,11 +143,11 @@ class Client {
   // Copies with broadcasting and casting.
   absl::Status Copy(const Operand& source, const Operand& destination) const;
 
-  // The same, and then leaves `source` with shape [0].
+  // Like Copy(), and then leaves `source` with shape [0].
   absl::Status Move(const Tensor& source, const Operand& destination) const;
 
-  // The source's intervals, back to back and in the order given: in a new 1-d one of the source's
-  // kind, or in `out`. Of an array, only the intervals are read.
+  // Copies the source's intervals back to back, in the order given, to `out` or to a new 1-d tensor
+  // or array. If the source is an array, only the intervals are read.
   absl::StatusOr<Tensor> SliceIntervals(const Tensor& source, const Intervals& intervals) const;
   absl::StatusOr<Array> SliceIntervals(const Array& source, const Intervals& intervals) const;
   absl::Status SliceIntervals(const Operand& source, const Intervals& intervals,
@@ -157,7 +157,7 @@ class Client {
   absl::Status SetIntervals(const Operand& source, const Operand& destination,
                             const Intervals& intervals) const;
 
-  // For a list that is used more than once.
+  // Stores a list in the daemon, so that repeated calls need not send it again.
   absl::StatusOr<Tensor> UploadIntervals(absl::Span<const Interval> intervals) const;
 
   // To or from FP8; the dtypes give the direction.
@@ -179,8 +179,8 @@ class Client {
                                   const GroupOptions& options = {}) const;
 
   // Copies this rank's part of a version into the daemon, and returns. The task ends when the
-  // version has committed, which takes all ranks. It need not be waited for: if it fails unheard,
-  // the next Publish() returns that error and publishes nothing, or else Close() does.
+  // version commits, which takes all ranks. Waiting is optional: if nobody sees a failure, the next
+  // Publish() returns that error and publishes nothing, or else Close() returns it.
   absl::StatusOr<Task> Publish(const std::string& model, const StateDict& state,
                                const PublishOptions& options) const;
 
@@ -191,7 +191,7 @@ class Client {
   // Blocks until this node has a whole and verified copy of a version, in the layout wanted.
   absl::StatusOr<Fetched> Fetch(const std::string& model, const FetchOptions& options = {}) const;
 
-  // Has the daemon make that copy meanwhile. It writes nothing to `into`, and needs no other rank.
+  // Starts Fetch()'s copy in the background. Writes nothing to `into`, and needs no other rank.
   absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options = {}) const;
 
   // Lists the tensors of the newest version, or of the newest with this label, and fetches none.
@@ -201,7 +201,7 @@ class Client {
   // Oldest first. With no name, those of all models in the namespace.
   absl::StatusOr<std::vector<v1::VersionInfo>> Versions(const std::string& model = "") const;
 
-  // Frees one version, or all, on every node. Returns those, or NotFound if there are none.
+  // Frees one version, or all, on every node. Returns the dropped versions, or NotFound if none.
   absl::StatusOr<std::vector<v1::VersionInfo>> Drop(
       const std::string& model, std::optional<int64_t> version = std::nullopt) const;
 
@@ -209,7 +209,7 @@ class Client {
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;
   absl::StatusOr<bool> CanReshape(const Topology& source, const Topology& target) const;
 
-  // Has the daemon call PlanTransfer() of plan/transfer.h. For plans past 2^20 copies, call that.
+  // Runs plan/transfer.h's PlanTransfer() in the daemon. Past 2^20 copies, call that one directly.
   absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
                                             std::optional<int> node = std::nullopt) const;
 
@@ -225,7 +225,7 @@ class Client {
       const Operand& source, const Operand& destination, v1::Call& call, Request& request,
       const std::function<void(internal::Staging&)>& add_more = nullptr) const;
 
-  // An op that has succeeded may have read the output of a collective that has since failed.
+  // Adds any late error: an op that succeeded may have read the output of a failed collective.
   absl::Status Conclude(const absl::StatusOr<v1::Result>& result) const;
 
   // Returns the tensor that the call must keep alive, if the list is in one.

@@ -53,7 +53,7 @@ absl::StatusOr<std::vector<v1::VersionInfo>> Client::Drop(const std::string& mod
   v1::Call call;
   call.mutable_drop_versions()->set_model(model);
   if (version) call.mutable_drop_versions()->set_version(*version);
-  // The answer has no room for the metadata of many large versions.
+  // List the versions first: the drop's response omits metadata once it grows too large.
   std::vector<v1::VersionInfo> listed = Versions(model).value_or(std::vector<v1::VersionInfo>());
   FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
   std::vector dropped(result.drop_versions().versions().begin(),

@@ -21,7 +21,7 @@ struct internal::RankSlot {
 
   Connection& connection() const { return *stager->connection(); }
 
-  // The daemon would take its id for the smaller group's.
+  // The shrunk group reuses this id, so the daemon would run the call on that group.
   absl::Status CheckNotShrunk() const {
     return shrunk ? absl::NotFoundError("this group has shrunk; use the one that shrink returned")
                   : absl::OkStatus();
@@ -108,8 +108,8 @@ class Group::Call {
     return waited;
   }
 
-  // An asynchronous call that needs the response of a synchronous one. It is not waited for, so
-  // even the daemon's refusal comes through the task.
+  // Runs an asynchronous call as a sync_op in the background, to get its full response. Nothing
+  // waits here, so even the daemon's refusal arrives through the task.
   absl::StatusOr<Task> RunForResponse() {
     if (slot_->shrunk || !Commit().ok()) return Run();
     request_->mutable_task()->set_sync_op(true);
@@ -153,7 +153,7 @@ class Group::Call {
     launch_ = std::make_shared<internal::Launch>(slot_->connection(), slot_->id);
   }
 
-  // The answer comes before that of the task's end, so the worker still has the staging.
+  // The event's answer arrives before the task's, so `staging_` is still alive when `follow` runs.
   void TrackEvent() {
     internal::Connection& connection = slot_->connection();
     v1::Call call;
@@ -161,7 +161,7 @@ class Group::Call {
     auto follow = [launch = launch_, weak = std::weak_ptr(staging_)] {
       const std::shared_ptr<internal::Staging> staging = weak.lock();
       internal::StagingArea* const area = staging ? staging->only_gpu_area() : nullptr;
-      // Otherwise the wait lasts until the end, and Finish() tries again.
+      // On failure the caller's wait lasts until the task ends, and Finish() retries the copy.
       if (area != nullptr && area->CopyBackWhenDone().ok()) launch->OnRecorded(area->lane());
     };
     connection.Start(std::move(call), [&connection, follow](absl::StatusOr<v1::Result> result) {
@@ -178,7 +178,7 @@ class Group::Call {
                              .group_id = slot_->id,
                              .launch = launch_};
 
-    // On the worker, because it may copy for long, or drop the last reference to the connection.
+    // Finish on the worker: copying back may be slow, or drop the connection's last reference.
     const bool needs_worker = !staging_->empty();
     if (!needs_worker) staging_ = nullptr;
     auto finish = [promise = std::move(promise), staging = std::move(staging_)](

@@ -28,8 +28,8 @@ struct CollectiveOptions {
   bool use_calc_stream = false;
   // Default: the group's.
   std::optional<absl::Duration> timeout;
-  // For libraries on top of this one: why they refuse the call. It then fails, on the other ranks
-  // too, where keeping silent would leave them waiting.
+  // For libraries built on this client: their reason to refuse the call. The call then fails on all
+  // ranks, whereas skipping it would leave the other ranks waiting.
   std::string refusal;
 };
 
@@ -108,12 +108,12 @@ class Group {
   // Shrink() may still be called. The timeout defaults to the group's.
   absl::Status Recover(std::optional<absl::Duration> timeout = std::nullopt) const;
 
-  // The same, but it gives a group of the ranks that are left, in their old order, and closes this
-  // one. It waits for none that has left or died, or that a Timeout has blamed.
+  // Like Recover(), but closes this group and returns one of the remaining ranks, in their old
+  // order. Does not wait for ranks that have left or died, or that a Timeout has blamed.
   absl::StatusOr<Group> Shrink(std::optional<absl::Duration> timeout = std::nullopt) const;
 
-  // Wait for its tasks first: one that has not been waited for fails on all ranks. Repeating it is
-  // harmless.
+  // Wait for the group's tasks first: a task that has not been waited for fails on all ranks.
+  // Repeating Close() is harmless.
   absl::Status Close() const;
 
  private:

@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
 
 LocalCluster::~LocalCluster() {
   if (getpid() != owner_) return;
-  // The coordinator goes last, so that no one misses it.
+  // Stop the coordinator last, so that no other daemon sees it disappear.
   for (auto daemon = daemons_.rbegin(); daemon != daemons_.rend(); ++daemon) {
     (*daemon)->Signal(SIGINT);
     (*daemon)->Signal(SIGCONT);

@@ -42,7 +42,7 @@ absl::Status Task::Synchronize(absl::Duration timeout) const {
 }
 
 bool Task::done() const {
-  // In a fork it would never end, and Wait() says why.
+  // In a forked child the task would never end, so report it done and let Wait() give the error.
   return running_ == nullptr || !running_->connection->CheckProcess().ok() ||
          running_->end.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }

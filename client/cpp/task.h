@@ -19,15 +19,15 @@ class WeightSync;
 // thread may call any method.
 class Task {
  public:
-  // Blocks until it has ended, and returns its outcome, as often as asked. If `timeout` passes
-  // first, that is DeadlineExceeded, and the task goes on, as it does if the wait is interrupted.
+  // Blocks until the task has ended, and returns its outcome; may be repeated. If `timeout` passes
+  // first, returns DeadlineExceeded. Neither that nor an interruption stops the task.
   //
   // If NCCL or FlagCX carries operands that the caller's stream can see, this blocks only until the
   // collective is launched, and has that stream wait for it. Should it then fail, the client's next
   // op or read gives that error.
   absl::Status Wait(absl::Duration timeout = absl::InfiniteDuration()) const;
 
-  // The same, except that it always blocks until the end.
+  // Like Wait(), but always blocks until the task has ended.
   absl::Status Synchronize(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   bool done() const;
@@ -52,12 +52,12 @@ class Task {
     std::function<void(internal::Connection&)> cancel;
     std::shared_future<Outcome> end;
     uint64_t group_id = 0;
-    std::shared_ptr<internal::Launch> launch;  // Null unless a stream can wait for it.
+    std::shared_ptr<internal::Launch> launch;  // Null unless a GPU stream can wait for the task.
     uint64_t publish_id = 0;                   // PublishWatch's, if it is a publish.
   };
 
-  std::shared_ptr<const Running> running_;  // Null if it had ended when the call returned.
-  int source_rank_ = -1;                    // If it was known by then.
+  std::shared_ptr<const Running> running_;  // Null if the task ended before the call returned.
+  int source_rank_ = -1;                    // If known when the call returned.
 };
 
 }  // namespace ferry

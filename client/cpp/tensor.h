@@ -37,7 +37,7 @@ class Mapping {
   std::byte* data() const { return data_.get(); }
   int64_t size() const { return size_; }
 
-  // The CUDA device that has the bytes, as this process counts. Absent if there are none.
+  // The CUDA device, in this process's numbering. Absent if no bytes are on a GPU.
   std::optional<int> gpu() const { return gpu_; }
 
   template <typename T>
@@ -69,7 +69,7 @@ class Tensor {
   // Other ranks share its bytes, and no op may write to it.
   bool read_only() const;
 
-  // The same for two that start at the same byte of one tensor.
+  // Equal for two views that start at the same byte of the same tensor.
   std::pair<const void*, int64_t> identity() const {
     return {handle_.get(), window_ ? window_->offset_bytes : 0};
   }
@@ -117,7 +117,7 @@ class Tensor {
                      absl::Duration timeout = absl::InfiniteDuration()) const;
   v1::TensorRef Ref() const;
 
-  // Both, for an op that has no Staging to order it with the caller's stream: this waits for that.
+  // Admit() and Ref(), for an op without a Staging. Also waits for the caller's GPU stream.
   absl::Status Encode(const internal::Connection& connection, v1::TensorRef& ref) const;
 
   // Null unless it is on a GPU, and the program's streams may use it.

@@ -49,20 +49,20 @@ struct PublishOptions {
   // Casts the floating-point tensors of two or more dimensions as they are copied, except for FP8
   // and its scales.
   std::optional<DType> dtype;
-  // Where the copy is made that the caller waits for. From a GPU, the daemon takes it to the host.
+  // Where Publish() makes its copy. From a GPU, the daemon then moves the copy to the host.
   std::string device = "cpu";
   int keep = 2;
   // Only shards of one run combine. Default: `launch`, or with a size of 1, this client.
   std::string run;
   std::string metadata;  // Python reads it as JSON.
-  // For the other ranks.
+  // How long to wait for the other ranks.
   absl::Duration timeout = absl::Seconds(600);
   // Stands in for `run`. Default: from the variables of torchrun, Slurm or MPI.
   std::optional<LaunchId> launch;
   // A one-off publish, which fences no run and fails while the model's trainer is connected. A
   // `keep` of 0 then means the model's.
   bool guest = false;
-  // By the entries' names. The last that matches counts, before `dtype`.
+  // Dtypes by entry name. The last match wins, and overrides `dtype`.
   std::vector<DTypeChoice> dtypes;
   // Patterns of the entries that may differ between ranks, such as BatchNorm's statistics. Readers
   // get the lowest rank's.
@@ -94,16 +94,16 @@ struct FetchOptions {
   std::optional<DType> dtype;
   std::string device = "cpu";  // Of the results.
   Quantization quantize = Quantization::kNone;
-  // All its ranks make the call, and all get the same version, or all an error and no write.
+  // If set, all ranks make the call, and all get the same version, or all an error and no write.
   std::optional<Group> group;
-  // For a version to come, and for the group's other ranks. The transfer gets 600 s more.
+  // How long to wait for a version, and for the group's other ranks. The transfer gets 600 s more.
   absl::Duration timeout = absl::Seconds(600);
   // As in CollectiveOptions.
   std::string refusal;
-  // By the buffers' names. The last that matches counts, before `dtype`.
+  // Dtypes by buffer name. The last match wins, and overrides `dtype`.
   std::vector<DTypeChoice> dtypes;
-  // Patterns of the tensors to leave out: those that `layout` or `into` has no place for, or with
-  // neither, any.
+  // Patterns of the tensors to leave out. With `layout` or `into`, they apply only to tensors that
+  // have no place there.
   std::vector<std::string> ignore;
 };
 
@@ -124,7 +124,7 @@ class Fetched {
   // Over the network, for this call: by the daemon, and by a remote client for `into`.
   int64_t bytes_received() const { return bytes_received_; }
 
-  // With the scales of those that are quantized.
+  // Includes the scales of quantized buffers.
   const std::vector<TensorSpec>& buffers() const;
 
   // On the host it is read-only, and shared with the node's other readers. Not for `into`.

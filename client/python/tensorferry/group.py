@@ -306,7 +306,7 @@ class Group:
         return Group(self._slot.shrink(_limit(timeout)), self._is_local)
 
     def close(self) -> None:
-        """Gives up the rank slot. Wait for its tasks first: an unfinished one fails on all ranks."""
+        """Frees the rank slot. Wait for its tasks first: an unfinished one fails on all ranks."""
         self._slot.close()
 
     def __enter__(self) -> Group:

@@ -62,7 +62,7 @@ struct DeferredFree {
       sweeping = true;
       lock.unlock();
       expired.clear();
-      // A GPU that has failed runs nothing more. One that is capturing a graph refuses for now.
+      // A failed GPU runs nothing more, so free its memory. During a graph capture, retry later.
       std::erase_if(due, [](const auto& entry) {
         return entry.first->Synchronize().ok() || !entry.first->failure().ok();
       });
@@ -78,7 +78,7 @@ struct DeferredFree {
   Mutex mutex;
   std::condition_variable changed;
   std::map<cuda::Gpu*, std::vector<Held>> in_use ABSL_GUARDED_BY(mutex);
-  std::map<Held, Clock::time_point> kept ABSL_GUARDED_BY(mutex);  // Since when.
+  std::map<Held, Clock::time_point> kept ABSL_GUARDED_BY(mutex);  // With last use.
   int flush_count ABSL_GUARDED_BY(mutex) = 0;
   bool started ABSL_GUARDED_BY(mutex) = false;
   bool sweeping ABSL_GUARDED_BY(mutex) = false;

@@ -1,4 +1,4 @@
-// Internal: a thread that lets go of memory when that is safe. Any thread may call these.
+// Internal: a thread that frees memory once that is safe. Any thread may call these functions.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ void DropWhenIdle(cuda::Gpu& gpu, std::shared_ptr<void> held);
 // cannot free memory that this process maps.
 void KeepAWhile(std::shared_ptr<void> mapping);
 
-// For when memory is short: hurries both, and waits for some seconds at most.
+// For when memory is short: frees all deferred memory as soon as possible, waiting up to 10 s.
 void FlushDeferredFrees();
 
 }  // namespace ferry::internal

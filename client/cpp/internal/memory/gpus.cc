@@ -10,7 +10,7 @@ absl::StatusOr<std::string> Gpus::DaemonName(const std::string& device) {
   int ordinal = 0;
   if (!absl::ConsumePrefix(&number, "cuda:") || !absl::SimpleAtoi(number, &ordinal) ||
       ordinal < 0) {
-    return device;  // The daemon judges it.
+    return device;  // The daemon validates any other name.
   }
   {
     const MutexLock lock(mutex_);

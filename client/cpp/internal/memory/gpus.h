@@ -13,16 +13,16 @@
 
 namespace ferry::internal {
 
-// What orders one op with a stream of the caller's.
+// The events and the stream that order one op with the caller's CUDA stream.
 struct Lane {
   cuda::Gpu& gpu;
-  // The daemon's two events. We record `ready` behind the op's inputs, and it `done` behind the op.
-  // They are null where CUDA cannot share them, as with another container. The host waits instead.
+  // The daemon's events: the client records `ready` after the inputs, the daemon `done` after the
+  // op. Both are null if CUDA cannot share them, as across containers; then the host waits instead.
   uint64_t ready_id = 0;
   uint64_t done_id = 0;
   std::unique_ptr<cuda::Event> ready;
   std::unique_ptr<cuda::Event> done;
-  // Copies staged outputs back, whether or not anyone waits. `landed` comes behind that.
+  // `stream` copies staged outputs back even if nobody waits. `landed` is recorded after that.
   std::unique_ptr<cuda::Stream> stream;
   std::unique_ptr<cuda::Event> landed;
 };
@@ -50,14 +50,14 @@ class Gpus {
   absl::StatusOr<cuda::Gpu*> Find(int ordinal) const;
   absl::StatusOr<cuda::Gpu*> Find(const std::string& daemon_name);
 
-  // Only on a thread of the program's.
+  // Call only on one of the program's own threads, since the current stream is per thread.
   absl::StatusOr<std::unique_ptr<cuda::Stream>> CallersStream(cuda::Gpu& gpu) const;
 
-  // Has the program give the GPU memory that it caches back to the driver. False if it has none.
+  // FreeCache() has the program return its cached GPU memory to the driver. False if it had none.
   bool can_free_cache() const { return hooks_.free_cache != nullptr; }
   bool FreeCache() const { return hooks_.free_cache(); }
 
-  // It is pooled again when dropped.
+  // The lane returns to the pool when its last reference is dropped.
   absl::StatusOr<std::shared_ptr<Lane>> TakeLane(cuda::Gpu& gpu);
 
   // Lets go of the daemon's events.
@@ -71,7 +71,7 @@ class Gpus {
   };
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(cuda::Gpu& gpu);
-  // Null if this process cannot open it.
+  // Null if this process cannot import the daemon's event.
   absl::StatusOr<std::unique_ptr<cuda::Event>> NewSharedEvent(cuda::Gpu& gpu, uint64_t& id);
 
   const Caller call_;

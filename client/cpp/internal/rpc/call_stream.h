@@ -1,4 +1,4 @@
-// Internal: what carries a client's calls, in order.
+// Internal: the ordered transport for a client's calls: a gRPC stream, or a shared-memory ring.
 #pragma once
 
 #include <chrono>
@@ -27,8 +27,8 @@ class CallStream {
   // Blocks until the stream ends.
   virtual void ReadAll(Deliver deliver) = 0;
 
-  // For a thread that is about to sleep until `done`. It may read for a moment itself, in
-  // ReadAll()'s place, which saves two wake-ups if the answer comes soon.
+  // For a thread that is about to sleep until `done`: reads for a moment in ReadAll()'s place,
+  // which saves two wake-ups if the answer comes soon.
   virtual void ReadBriefly(Deliver /*deliver*/, absl::FunctionRef<bool()> /*done*/) {}
 
   virtual void CloseWrites() = 0;

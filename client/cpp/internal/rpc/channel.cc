@@ -95,7 +95,7 @@ class GrpcCallStream : public CallStream {
 
 absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::string& token,
                                       const TlsFiles& tls, Interrupter interrupter) {
-  // A fork has none of gRPC's threads, and shares its poller, so it would take the parent's events.
+  // A forked child lacks gRPC's threads but shares its poller, so would steal the parent's events.
   static const pid_t first_user = getpid();
   if (getpid() != first_user) {
     return InvalidArgument(

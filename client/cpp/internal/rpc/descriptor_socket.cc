@@ -13,7 +13,7 @@
 namespace ferry::internal {
 namespace {
 
-// Whether its --socket_group is one of ours.
+// Whether this process is in the daemon's --socket_group.
 bool IsSharedWithUs(const std::string& socket_path) {
   struct stat info = {};
   return stat(socket_path.c_str(), &info) == 0 && (info.st_mode & 0077) == 0060 &&
@@ -32,7 +32,7 @@ absl::StatusOr<UniqueFd> Ask(UniqueFd& socket, const v1::DescriptorRequest& requ
   if (!packet.ok() && HasHungUp(socket.get())) packet = ReceivePacket(socket.get());
   v1::DescriptorResponse response;
   if (!packet.ok() || !response.ParseFromString(packet->bytes)) {
-    socket = {};  // A late answer would be taken for the next one.
+    socket = {};  // A late answer would be mistaken for the next request's.
     return absl::UnavailableError(
         absl::StrFormat("lost the daemon's descriptor socket (%s)", packet.status().message()));
   }
@@ -45,7 +45,7 @@ absl::StatusOr<UniqueFd> Ask(UniqueFd& socket, const v1::DescriptorRequest& requ
 absl::StatusOr<UniqueFd> ConnectToDescriptorSocket(const std::string& socket_path) {
   FERRY_ASSIGN_OR_RETURN(UniqueFd socket, ConnectUnix(DescriptorSocketPath(socket_path),
                                                       SOCK_SEQPACKET, absl::Seconds(30)));
-  // The default path is one that anyone could have taken.
+  // Any user could have bound the default path, so check who runs the daemon.
   FERRY_ASSIGN_OR_RETURN(const uid_t owner, PeerUser(socket.get()));
   const bool was_chosen =
       socket_path != DefaultSocketPath() && (geteuid() == 0 || IsSharedWithUs(socket_path));
@@ -72,7 +72,7 @@ absl::Status FindRefusal(const std::string& socket_path) {
 }
 
 absl::Status AttachProcess(UniqueFd& socket, const std::string& client_secret) {
-  // Where the kernel has no pidfds, the daemon goes by the sockets alone.
+  // If the kernel has no pidfds, the daemon detects this process's death by its sockets alone.
   const UniqueFd process(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
   v1::DescriptorRequest request;
   request.set_client_secret(client_secret);

@@ -1,4 +1,5 @@
-// Internal: the client's end of a local daemon's descriptor socket. `socket_path` is gRPC's.
+// Internal: the client's end of the socket over which a local daemon passes file descriptors.
+// `socket_path` is always the path of the daemon's gRPC socket.
 #pragma once
 
 #include <string>
@@ -9,13 +10,13 @@
 
 namespace ferry::internal {
 
-// Refuses a daemon of a user whom this one has no reason to trust.
+// Refuses a daemon that runs as a user whom this process has no reason to trust.
 absl::StatusOr<UniqueFd> ConnectToDescriptorSocket(const std::string& socket_path);
 
 // Why the daemon has turned this process away, if it has. gRPC's socket can only hang up.
 absl::Status FindRefusal(const std::string& socket_path);
 
-// Has the daemon watch this process for the client. Both close a socket that has failed.
+// AttachProcess() has the daemon watch this process. Both functions close `socket` if it fails.
 absl::Status AttachProcess(UniqueFd& socket, const std::string& client_secret);
 absl::StatusOr<UniqueFd> RequestDescriptor(UniqueFd& socket, const v1::DescriptorRequest& request);
 

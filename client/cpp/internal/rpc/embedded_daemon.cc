@@ -36,7 +36,7 @@ absl::Status EnsureDaemon(const std::string& socket_path, const std::string& pro
         "daemon that runs",
         Quote(socket_path), Printable(absl::StripAsciiWhitespace(cause), 1000)));
   };
-  // It serves all the user's trainers, of which each may see only its own GPU.
+  // Withhold CUDA_VISIBLE_DEVICES: the daemon serves all the user's trainers, whatever their GPUs.
   const auto launcher = Subprocess::Start(command, {.capture_errors = true,
                                                     .environment = environment,
                                                     .inherit_ferry_variables = true,

@@ -10,7 +10,7 @@
 namespace ferry::internal {
 namespace {
 
-// Of all clients. A program that exits with one would end the group under its peers.
+// Running collectives of all clients. Exit waits for them, or their peers would lose the group.
 std::atomic<int> running_count = 0;
 
 void AwaitAllAtExit() {
@@ -35,7 +35,7 @@ void LateErrors::Settle(uint64_t group_id, const absl::Status& outcome) {
       outcome,
       "an earlier collective failed on the GPU after its wait had returned, so its outputs and all "
       "that was computed from them are wrong");
-  // The program may never call again.
+  // Print it now, since the program may never make another call.
   if (!error.ok()) absl::FPrintF(stderr, "tensorferry: %s\n", error.message());
   const MutexLock lock(mutex_);
   running_.erase(running_.find(group_id));

@@ -11,22 +11,22 @@
 
 namespace ferry::internal {
 
-// If one of those fails, the program has gone on with wrong values, and its next call must say so.
-// Safe to use from several threads.
+// If such a collective fails, the program has already used wrong values, so its next call must
+// report this *late error*. Safe to use from several threads.
 class LateErrors {
  public:
   // Each Expect() is followed by a Settle().
   void Expect(uint64_t group_id);
   void Settle(uint64_t group_id, const absl::Status& outcome);
 
-  // Blocks until those of the group, or all, have ended. Each has a deadline.
+  // Blocks until the group's collectives, or all groups', have ended. Each has a deadline.
   void Await(std::optional<uint64_t> group_id);
 
-  // Gives an error once.
+  // Returns the first late error, if any, and clears it.
   absl::Status Take();
 
-  // For the error of a call on a group. If it says that the group has ended, it matters more
-  // whether an earlier collective has failed too.
+  // If `error` may mean that the group has ended, waits for the group's running collectives and
+  // returns their late error, which matters more. Otherwise, or if there is none, returns `error`.
   absl::Status Explain(uint64_t group_id, const absl::Status& error);
 
  private:

@@ -5,7 +5,7 @@ namespace ferry::internal {
 absl::StatusOr<bool> Launch::OrderStream() {
   MutexLock lock(mutex_);
   const std::shared_ptr<Lane> lane = lane_;
-  lock.unlock();  // Asking for the stream may run the program's code.
+  lock.unlock();  // CallersStream() may run the program's code.
   if (lane == nullptr) return false;
   FERRY_ASSIGN_OR_RETURN(const auto stream, connection_.gpus().CallersStream(lane->gpu));
   FERRY_RETURN_IF_ERROR(stream->Wait(*lane->landed));

@@ -1,4 +1,4 @@
-// Internal: a collective that a stream may wait for before it has ended.
+// Internal: lets the caller's GPU stream, instead of the host, wait for a running collective.
 #pragma once
 
 #include <future>
@@ -16,7 +16,7 @@ class Launch {
   Launch(Connection& connection, uint64_t group_id)
       : connection_(connection), group_id_(group_id) {}
 
-  // Ready once OrderStream() can answer.
+  // Ready once OnRecorded() or OnOutcome() has been called. Wait for it before OrderStream().
   const std::shared_future<void>& reached() const { return reached_; }
 
   // Has the caller's stream wait for the collective. False if its outcome is known already.
@@ -25,7 +25,7 @@ class Launch {
   // The lane's `landed` has been recorded.
   void OnRecorded(std::shared_ptr<Lane> lane);
 
-  // As soon as the daemon's answer comes, so that no later answer overtakes it.
+  // Call as soon as the daemon answers, so that a late error is noted before any later result.
   void OnOutcome(const absl::Status& outcome);
 
  private:
@@ -39,7 +39,7 @@ class Launch {
   Mutex mutex_;
   std::shared_ptr<Lane> lane_ ABSL_GUARDED_BY(mutex_);  // From the recording until the outcome.
   bool has_reached_ ABSL_GUARDED_BY(mutex_) = false;
-  bool trusted_ ABSL_GUARDED_BY(mutex_) = false;  // A wait has returned.
+  bool trusted_ ABSL_GUARDED_BY(mutex_) = false;  // A wait returned before the outcome was known.
 };
 
 }  // namespace ferry::internal

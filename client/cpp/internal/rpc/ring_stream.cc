@@ -28,7 +28,7 @@ class RingStream : public CallStream {
     Ring::Frame(request, frame_, kMaxMessageBytes);
     absl::string_view unsent = frame_;
     ring_.Put(unsent);
-    // A full ring is rare, and the bell is the reader's, so this polls.
+    // Polls for room: a full ring is rare, and only the reading thread may wait on the socket.
     for (Spin spin; !unsent.empty() && !ended_;) {
       if (!spin.Again()) std::this_thread::sleep_for(std::chrono::microseconds(100));
       const size_t before = unsent.size();
@@ -89,7 +89,7 @@ class RingStream : public CallStream {
     while (Read(deliver) || !ring_.AskForBytes()) continue;
   }
 
-  // In several spells, so that the time for which this process was stopped counts only once.
+  // Polls in several spells, so that a SIGSTOP of this process uses up one spell, not the timeout.
   bool AwaitBell() {
     constexpr int kSpells = 3;
     pollfd bell = {.fd = ring_.socket(), .events = POLLIN};

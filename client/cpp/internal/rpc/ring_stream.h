@@ -7,7 +7,7 @@
 
 namespace ferry::internal {
 
-// To a daemon on this node.
+// Opens a call stream over shared memory, to a daemon on this node.
 absl::StatusOr<std::unique_ptr<CallStream>> OpenRingStream(const std::string& socket_path,
                                                            const std::string& client_secret);
 

@@ -1,4 +1,4 @@
-// Internal: a thread for what follows a result, and may be too slow for the one that reads results.
+// Internal: a thread for follow-up work that is too slow for the thread that reads results.
 #pragma once
 
 #include <memory>

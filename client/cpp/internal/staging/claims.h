@@ -1,4 +1,4 @@
-// Internal: the arrays that a client's unfinished ops are still to write.
+// Internal: a *claim* marks an array that one of the client's unfinished ops has yet to write.
 #pragma once
 
 #include <future>
@@ -26,7 +26,7 @@ class Claims {
   Id Add(const Array& array, std::shared_future<void> released);
   void Remove(Id id);
 
-  // Waits for those that share a byte with `array`.
+  // Waits for the claims that overlap `array`.
   absl::Status Await(const Array& array, const Interrupter& interrupter, absl::Duration timeout);
 
  private:

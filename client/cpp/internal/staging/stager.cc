@@ -35,7 +35,7 @@ absl::StatusOr<Tensor> Stager::Allocate(v1::AllocateRequest request) {
 }
 
 void Stager::MakeRoomOnGpu(const Operand& input, int tensor_count, int copies_in_each) {
-  // The collective reports whatever is wrong here.
+  // Errors are ignored here, since the collective itself reports them.
   if (!connection_->gpus().can_free_cache()) return;
   const std::string device = std::visit([](const auto& any) { return any.device(); }, input);
   const auto* array = std::get_if<Array>(&input);

@@ -19,11 +19,11 @@ class Stager {
 
   const std::shared_ptr<Connection>& connection() const { return connection_; }
 
-  // Gives up the cached buffers if that is what it takes.
+  // If memory is short, frees the cached buffers and retries once.
   absl::StatusOr<Tensor> Allocate(v1::AllocateRequest request);
 
-  // For a collective whose outputs the daemon makes on the GPU of `input`, and which cannot be
-  // tried twice. Allocates and frees as much, so that the daemon finds the memory in its pool.
+  // Call before a collective whose outputs the daemon allocates on `input`'s GPU, since it cannot
+  // be retried. Allocates and frees that much memory, so that the daemon finds it in its pool.
   void MakeRoomOnGpu(const Operand& input, int tensor_count, int copies_in_each);
 
   // Checks an array, and waits for earlier ops that are to write it. Returns the daemon's tensor
@@ -31,7 +31,7 @@ class Stager {
   absl::StatusOr<Operand> Resolve(const Operand& operand, bool for_writing,
                                   absl::Duration timeout = absl::InfiniteDuration());
 
-  // The same for an array, which is not copied if no tensor has it.
+  // Resolve() for an array. Nullopt if no tensor of the daemon has the same elements.
   absl::StatusOr<std::optional<Tensor>> FindTensor(
       const Array& array, bool for_writing, absl::Duration timeout = absl::InfiniteDuration());
 
@@ -41,9 +41,9 @@ class Stager {
     const cuda::Gpu* gpu;
   };
 
-  // Of at least this size, on a GPU or the host. Small ones are cached, which saves two round trips
-  // an op; the daemon pools the rest, and can take them back when memory is short. No stream may
-  // still use one when it is returned or dropped.
+  // A buffer of at least `size` bytes, on the host if `gpu` is null. Small buffers are cached here,
+  // which saves two round trips per op; the daemon pools the rest, and can reclaim them. No stream
+  // may still be using a buffer when it is returned or dropped.
   absl::StatusOr<Buffer> TakeBuffer(int64_t size, const cuda::Gpu* gpu);
   void ReturnBuffer(Buffer buffer);
 
@@ -51,8 +51,8 @@ class Stager {
   const std::shared_ptr<Connection> connection_;
 
   Mutex mutex_;
-  std::multimap<std::pair<const cuda::Gpu*, int64_t>, Buffer> cached_
-      ABSL_GUARDED_BY(mutex_);  // By place and size.
+  // By GPU and size.
+  std::multimap<std::pair<const cuda::Gpu*, int64_t>, Buffer> cached_ ABSL_GUARDED_BY(mutex_);
   int64_t cached_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

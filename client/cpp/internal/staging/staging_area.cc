@@ -41,7 +41,7 @@ absl::Status StagingArea::Allocate() {
                          previous->array.dtype == staged.array.dtype;
     staged.offset = adjoins ? size : RoundUp(size, kAlignment);
     previous = &staged;
-    size = std::min(staged.offset + staged.array.nbytes(), kMaxElements);  // No budget has that.
+    size = std::min(staged.offset + staged.array.nbytes(), kMaxElements);  // Avoids overflow.
   }
   FERRY_ASSIGN_OR_RETURN(buffer_, stager_.TakeBuffer(size, gpu_));
   for (auto& [array, use, ref, offset, slot] : staged_) {
@@ -105,7 +105,7 @@ absl::Status StagingArea::Finish() {
       StridedCopy(array).Unpack(buffer_->mapped.get() + offset, 0, array.numel());
     }
   }
-  // Only now: after an interruption, the daemon might still be using it.
+  // Reuse the buffer only after success: after an interruption, the daemon may still be using it.
   if (buffer_) stager_.ReturnBuffer(*buffer_);
   return absl::OkStatus();
 }

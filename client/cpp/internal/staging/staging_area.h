@@ -11,8 +11,8 @@ namespace ferry::internal {
 
 enum class Use { kRead, kWrite, kReadAndWrite };
 
-// Its arrays share one buffer in the daemon. On a GPU it also orders the op with the caller's
-// stream, even if it has no array.
+// The staged arrays share one buffer in the daemon. On a GPU the area also orders the op with the
+// caller's stream, even if it stages no array.
 class StagingArea {
  public:
   struct Staged {
@@ -37,10 +37,10 @@ class StagingArea {
   // On a GPU, the copies go in the caller's stream, and `task` is to wait for them.
   absl::Status CopyIn(v1::TaskOptions& task);
 
-  // Once the daemon has recorded the lane's `done`: queues the copies back behind that.
+  // Queues the output copies behind the lane's `done`. Call once the daemon has recorded that.
   absl::Status CopyBackWhenDone();
 
-  // Once the op has succeeded. When it returns, the outputs are in their arrays.
+  // Call once the op has succeeded. On return, the outputs are in their arrays.
   absl::Status Finish();
 
  private:

@@ -20,10 +20,10 @@ using EntryOfName = absl::flat_hash_map<absl::string_view, int>;
 // The entries of `into` that are wanted.
 struct Selection {
   std::vector<int> weights;
-  // Those that are no buffer of the layout, if there is one, and are filled by their own names.
+  // Entries that are not buffers of the layout, if there is one, and are fetched by name.
   std::vector<int> extras;
-  // Those that the daemon fills by their weights: with the scales of its own conversion, or with
-  // published ones that it cuts as the layout cuts the weights.
+  // Scales that the daemon fills along with their weights: from its own quantization, or from
+  // published scales, cut as the layout cuts the weights.
   std::vector<int> scales;
 };
 
@@ -48,7 +48,7 @@ absl::StatusOr<int> FindScales(const StateDict& into, int entry, bool in_blocks,
                          FormatTensor(DType::kFloat32, needed));
 }
 
-// Those of `names`, and the scales of those that are codes. Empty for all.
+// The entries in `names`, plus the scales of the quantized ones. Empty means all entries.
 absl::StatusOr<absl::flat_hash_set<std::string>> NamedEntries(const FetchOptions& options,
                                                               const EntryOfName& by_name) {
   absl::flat_hash_set<std::string> named;
@@ -74,7 +74,7 @@ absl::StatusOr<Selection> Select(const FetchOptions& options, const RankLayout* 
   EntryOfName by_name;
   for (int i = 0; const Weight& weight : into) by_name[weight.name] = i++;
   FERRY_ASSIGN_OR_RETURN(const auto named, NamedEntries(options, by_name));
-  absl::flat_hash_set<int> made;  // The scales of our conversion.
+  absl::flat_hash_set<int> made;  // The scales that `quantize` produces.
   for (int i = 0; options.quantize != Quantization::kNone && i < std::ssize(into); ++i) {
     if (DTypeOf(into[i].tensor) != DType::kFloat8E4M3FN) continue;
     FERRY_ASSIGN_OR_RETURN(
@@ -184,7 +184,7 @@ absl::Status SpecInto(const FetchOptions& options, const std::vector<int>& ties,
       if (!own.contains(tensor.name)) fetch_spec.want.add_other_ranks_tensors(tensor.name);
     }
   }
-  absl::flat_hash_map<int, int> first_writes;  // By the first of the tied.
+  absl::flat_hash_map<int, int> first_writes;  // By the first entry of each tied set.
   auto& tied_names = *fetch_spec.want.mutable_tied_names();
   for (size_t i = 0; const int entry : description.entries) {
     const TensorSpec& buffer = description.layout.ranks[0].buffers[i++];

@@ -13,7 +13,7 @@ namespace ferry::internal {
 absl::StatusOr<int> CheckFetchOptions(const FetchOptions& options);
 
 struct FetchSpec {
-  // `ties` are those of `into`. Options with the same key make the same spec.
+  // `ties` is FindTies() of `into`. Options with the same key make the same spec.
   static absl::StatusOr<FetchSpec> Of(const FetchOptions& options, const std::vector<int>& ties,
                                       int rank);
   static std::string KeyOf(const FetchOptions& options, const std::vector<int>& ties, int rank);

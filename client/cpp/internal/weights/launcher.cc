@@ -79,7 +79,7 @@ bool HasStartedTooFew(const std::string& process_count, int rank_count) {
   return absl::SimpleAtoi(process_count, &count) && count < std::max(rank_count, 2);
 }
 
-// Containers on one kernel have its boot id, and each its own loopback.
+// The boot id and the network namespace: containers share a boot id, but not a loopback.
 std::string OwnHost() {
   std::string boot_id;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot_id);
@@ -97,7 +97,7 @@ std::string OwnVariable(const char* name) {
 
 LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count) {
   if (!variables("TORCHELASTIC_RUN_ID").empty()) return OfTorchrun(variables, host);
-  // Before Slurm: in an allocation, mpirun's local ranks are in no step, and its others in one.
+  // Check MPI before Slurm: in an allocation, only mpirun's remote ranks run in a Slurm step.
   if (const std::optional<std::string> name = NameOfMpiJob(variables)) {
     const std::string open_mpi_count = variables("OMPI_COMM_WORLD_SIZE");
     const std::string count = open_mpi_count.empty() ? variables("PMI_SIZE") : open_mpi_count;

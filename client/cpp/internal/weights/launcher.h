@@ -13,10 +13,10 @@ using Variables = std::function<std::string(const char* name)>;
 
 // Names the job of the innermost launcher: torchrun, an MPI launcher, or Slurm's srun. The name is
 // empty if that launcher gives none, or if it cannot have started all `rank_count` ranks. `host`
-// tells apart the places at which a loopback address leads to different processes.
+// identifies the network namespace, since each has its own loopback addresses.
 LaunchId LaunchFrom(const Variables& variables, const std::string& host, int rank_count);
 
-// The same for this process.
+// LaunchFrom() with this process's environment.
 LaunchId OwnLaunch(int rank_count);
 std::string OwnVariable(const char* name);
 

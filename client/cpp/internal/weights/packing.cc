@@ -97,7 +97,7 @@ absl::StatusOr<Packing> Packing::Of(const StateDict& state, const std::vector<in
 
   Packing packing;
   v1::PackedLayout proto;
-  absl::flat_hash_map<std::pair<int, DType>, int64_t> offsets;  // By the first of the tied.
+  absl::flat_hash_map<std::pair<int, DType>, int64_t> offsets;  // By first tied entry.
   for (size_t i = 0; const TensorSpec& buffer : layout.ranks[0].buffers) {
     const int entry = description.entries[i++];
     const auto [offset, is_new] =

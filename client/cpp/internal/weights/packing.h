@@ -12,7 +12,7 @@ namespace ferry::internal {
 absl::Status CheckPackingOptions(const PublishOptions& options);
 
 struct Packing {
-  // `ties` are those of `state`. Arguments with the same key make the same packing.
+  // `ties` is FindTies(state). Arguments with the same key make the same packing.
   static absl::StatusOr<Packing> Of(const StateDict& state, const std::vector<int>& ties,
                                     const PublishOptions& options);
   static std::string KeyOf(const StateDict& state, const std::vector<int>& ties,
@@ -25,7 +25,7 @@ struct Packing {
   };
 
   std::string packed_layout;
-  std::vector<Slot> slots;  // Tied entries have one.
+  std::vector<Slot> slots;  // Tied entries share a slot.
   int64_t size_bytes = 0;
 };
 

@@ -6,8 +6,8 @@
 
 namespace ferry::internal {
 
-// Passes unless these entries look like that. ZeRO-3 leaves small parameters whole, and any model
-// may have an empty buffer, so it takes an empty weight or a majority. `what` names the state dict.
+// Fails if `entries` look like placeholders: a weight is empty, or most entries are. (ZeRO-3 leaves
+// small parameters whole, and any model may have an empty buffer.) `what` names the state dict.
 absl::Status CheckNoPlaceholders(absl::string_view what, const StateDict& state,
                                  const std::vector<int>& entries, const RankLayout* rank);
 

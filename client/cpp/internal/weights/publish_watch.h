@@ -1,4 +1,4 @@
-// Internal: the publishes whose outcome the program has yet to hear.
+// Internal: the publishes whose outcome has not yet been reported to the program.
 #pragma once
 
 #include <chrono>
@@ -14,8 +14,8 @@
 
 namespace ferry::internal {
 
-// A program need not wait for a publish, but must hear once that it has failed: from a wait, from a
-// later publish, from Close(), or at last on standard error. Safe to use from several threads.
+// A program need not wait for a publish, but each failure must reach it once: through a wait, a
+// later publish, Close(), or finally standard error. Safe to use from several threads.
 //
 // A publish that reports an earlier failure skips its own version. Ranks learn of a failure at
 // different steps, so rank 0 may skip version 6, which then fails on rank 1, which skips 7, which
@@ -33,24 +33,24 @@ class PublishWatch {
 
   bool HasCommitted(const std::string& model);
 
-  // Around a wait for the task. While it lasts, the outcome is left for it.
+  // Call around a wait for the task. In between, only that wait may report the outcome.
   void BeginWait(uint64_t id);
   void EndWait(uint64_t id, bool has_heard);
 
   // The error, if any, that a new publish must return instead of publishing.
   absl::Status CheckBeforePublish(const std::string& model, int64_t version);
 
-  // Blocks for the outcomes that should come promptly: a few seconds after the publish if it has
-  // one rank, and a moment if it has more, since those may never publish.
+  // Waits for recent publishes' outcomes: until 5 s after a publish with one rank, and 0.5 s after
+  // one with several, since the other ranks may never publish.
   void AwaitPromptOutcomes();
 
   // The client is ending, which interrupts its tasks. Their shards stay, and may yet commit.
   void OnClosing();
 
-  // Gives all unheard failures, as one error, and forgets them.
+  // Returns all unreported failures as one error, and forgets them.
   absl::Status Take();
 
-  // The same, and writes the error to standard error.
+  // Like Take(), and writes the error to standard error.
   absl::Status Print();
 
  private:
@@ -62,7 +62,7 @@ class PublishWatch {
     int rank = 0;
     int rank_count = 1;
     Clock::time_point prompt_until;
-    bool is_catching_up = false;  // Another rank may have skipped this version for a report.
+    bool is_catching_up = false;  // Another rank may have skipped it to report a failure.
     bool is_overtaken = false;    // A later version of the model has committed.
     int wait_count = 0;
     std::optional<absl::Status> failure;

@@ -45,7 +45,7 @@ void AppendRank(std::string& key, const Layout& layout, const RankLayout& rank) 
   }
 }
 
-// One piece for each combination of its stripes.
+// Adds one piece for each combination of the weight's stripes.
 absl::Status AddPieces(const Weight& weight, Piece whole, std::vector<Piece>& pieces) {
   std::vector<Piece> made = {std::move(whole)};
   for (const auto& [axis, stripes] : weight.stripes) {

@@ -17,18 +17,18 @@ std::optional<Shard> ShardOf(const Weight& weight);
 // Passes if the layout has this rank.
 absl::Status CheckRankOf(const Layout& layout, int rank);
 
-// For the description of a state dict.
+// Fails if a state dict's description of this size is too large to send.
 absl::Status CheckFitsInMessage(size_t bytes);
 
-// For each entry: itself, or the first that is the same part of a tensor in the very same memory.
+// For each entry, the first entry with the same memory, dtype and shape: itself, unless tied.
 std::vector<int> FindTies(const StateDict& state);
 
-// Two state dicts have the same key if their names, dtypes, shapes, places and ties are the same,
-// and so is their rank of any layout.
+// A cache key. Two state dicts have the same key if they agree in names, dtypes, shapes, shards and
+// ties, and in their rank's part of `layout`, if there is one.
 std::string KeyOf(const StateDict& state, const std::vector<int>& ties, const Layout* layout,
                   int rank);
 
-// Adds the options that go by name to such a key.
+// Adds the options that select tensors by name to a key from KeyOf().
 void AppendToKey(std::string& key, const std::vector<std::string>& names);
 void AppendToKey(std::string& key, const std::vector<DTypeChoice>& choices,
                  std::optional<DType> fallback);

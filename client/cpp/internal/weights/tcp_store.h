@@ -1,5 +1,4 @@
-// Internal: the one call that is needed of PyTorch's TCPStore, for programs that do not load
-// PyTorch.
+// Internal: a minimal client of PyTorch's TCPStore, for programs that do not load PyTorch.
 #pragma once
 
 #include <string>
@@ -8,7 +7,7 @@
 
 namespace ferry::internal {
 
-// Gives `key` the value unless it has one, and returns the one that it has then. Blocks.
+// Sets `key` to `value` unless it is already set, and returns the stored value. Blocks.
 absl::StatusOr<std::string> SetIfAbsent(const std::string& host, int port, const std::string& key,
                                         const std::string& value);
 

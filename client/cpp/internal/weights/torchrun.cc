@@ -53,7 +53,7 @@ std::optional<Stat> StatOf(const std::string& pid) {
   return Stat{fields[1], ticks, fields[kChildFaultsAfterName] != "0"};
 }
 
-// Any agent has PyTorch loaded. An orphan has passed to init, or to another such reaper.
+// An agent has PyTorch loaded. An orphan's parent is init or another reaper, which does not.
 bool IsAgent(const std::string& pid) {
   const std::string maps = ReadProc(pid, "maps");
   return maps.empty() ? pid != "1" : absl::StrContains(maps, "libtorch");
@@ -98,8 +98,8 @@ bool HasAgent() {
   return std::filesystem::is_directory(error_file.parent_path(), absent);
 }
 
-// A shell execs its last command, as in `train || train`, which then has the shell's start time. So
-// a process that had run others before this library was loaded counts from the load.
+// A shell execs its last command, as in `train || train`, so that command inherits the shell's
+// start time. If this process had children before this library loaded, count from the load.
 const absl::Duration kEarliestStart =
     StatOf("self").value_or(Stat()).has_had_children ? AgeOf(0) : absl::ZeroDuration();
 

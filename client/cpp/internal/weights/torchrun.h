@@ -1,6 +1,6 @@
-// Internal: the worker that one of several torchrun agents has started, which is this process or a
-// script that has run it. A job that is launched again may have all the same variables, so these
-// are the facts that keep a worker of the old job out of the new one.
+// Internal: the torchrun worker that this process belongs to (itself, or a script that ran it), in
+// a job with several agents. A relaunched job may have identical environment variables, so these
+// facts are what keeps a worker of the old job from publishing into the new one.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace ferry::internal {
 
-// Since it started, or at least since it loaded this library. Zero without /proc.
+// The time since this process started, or at least since it loaded this library. 0 without /proc.
 absl::Duration AgeOfOwnProcess();
 
 // Any thread may use it.
@@ -22,11 +22,11 @@ class TorchrunWorker {
 
   absl::Duration Age() const;
 
-  // Whether the agent has ended, or has stopped the worker and missed this process.
+  // Whether the agent has exited, or has stopped the worker but left this process running.
   bool IsOrphaned() const;
 
-  // Mismatch if the agent has ended, or the store that the agent was connected to. Once it has
-  // passed it always does, since the process has its run by then.
+  // Mismatch if the agent has exited, or has lost its store. After one success it always succeeds,
+  // since the process belongs to a run by then.
   absl::Status CheckNotOrphaned(int rank) const;
 
   // The random name that the first worker to ask gives to the agents' TCPStore. Empty if they share
@@ -41,7 +41,7 @@ class TorchrunWorker {
 
   const std::string pid_;
   const int64_t start_ticks_;
-  const std::string agent_pid_;  // Its parent at the first publish. Empty if no agent started it.
+  const std::string agent_pid_;  // The worker's parent at the first publish. Empty if no agent.
 };
 
 }  // namespace ferry::internal

@@ -28,7 +28,7 @@ inline constexpr int kSocketInUseExitCode = 3;
 // The socket beside a daemon's gRPC socket, over which it hands out memory.
 std::string DescriptorSocketPath(absl::string_view socket_path);
 
-// The name by which gRPC, which reads it as a URI, knows the socket.
+// The socket's path as a gRPC target, which is a URI.
 std::string GrpcTargetOfSocket(absl::string_view socket_path);
 
 // Refuses a path that a Unix socket address cannot hold.

@@ -28,10 +28,10 @@ struct Array {
   bool read_only = false;
   // Optional. Keeps the memory alive while an op needs it, and may be dropped on any thread.
   std::shared_ptr<void> owner;
-  std::optional<int> gpu;  // The CUDA device that has the memory, as this process counts.
+  std::optional<int> gpu;  // The memory's CUDA device, in this process's numbering.
 };
 
-// The functions below require an array that has passed this.
+// The functions below require an array that has passed CheckArray().
 absl::Status CheckArray(const Array& array);
 
 // Refuses an array that is read-only, or whose elements may share memory.
@@ -47,7 +47,7 @@ std::vector<StridedAxis> MergedAxes(const Array& array);
 
 bool IsDense(const Array& array);
 
-// The addresses from its lowest byte to just past its highest.
+// The addresses from an array's lowest byte to just past its highest.
 struct Extent {
   bool Overlaps(const Extent& other) const {
     return std::max(begin, other.begin) < std::min(end, other.end);
@@ -58,7 +58,7 @@ struct Extent {
 };
 Extent ExtentOf(const Array& array);
 
-// Whether they share a byte. Two columns of one matrix do not.
+// Whether the arrays share a byte. Two columns of one matrix do not.
 bool Overlap(const Array& a, const Array& b);
 
 }  // namespace ferry

@@ -29,7 +29,7 @@ std::vector<Box> BoxesOfRange(const Box& box, Interval range) {
   const Index strides = StridesOf(box.shape);
   std::vector<Box> boxes;
   for (int64_t next = range.start; next < range.end; next += boxes.back().numel()) {
-    // It goes along the outermost axis of which a whole step starts here and fits.
+    // The next box extends along the outermost axis on which a whole step starts here and fits.
     Box& part = boxes.emplace_back(box);
     for (int axis = 0; axis < box.axis_count(); ++axis) {
       const int64_t index = next / strides[axis] % box.shape[axis];

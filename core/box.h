@@ -63,7 +63,7 @@ struct Box {
 // Of a dense, row-major tensor.
 Index StridesOf(absl::Span<const int64_t> shape);
 
-// The fewest boxes that make up these elements of `box`, counted in row-major order, in that order.
+// The fewest boxes, in order, that make up the elements `range` of `box`, counted row-major.
 std::vector<Box> BoxesOfRange(const Box& box, Interval range);
 
 }  // namespace ferry

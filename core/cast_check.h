@@ -5,7 +5,7 @@
 
 namespace ferry {
 
-// Refuses a cast to or from a dtype that is only ever moved.
+// Refuses a cast to or from an opaque dtype, which can be copied but not converted.
 inline absl::Status CheckCast(DType from, DType to) {
   if (from == to || (!IsOpaque(from) && !IsOpaque(to))) return absl::OkStatus();
   return InvalidArgument(

@@ -32,7 +32,7 @@ std::string Collective::ToString() const {
   std::string text = absl::StrCat(NameOf(kind), "(", NameOf(dtype));
   if (!is_uneven()) {
     text += FormatShape(shape);
-  } else if (kind != Kind::kAllToAll) {  // Whose counts differ by rank even when all is well.
+  } else if (kind != Kind::kAllToAll) {  // An all-to-all's counts rightly differ by rank.
     const std::vector<int64_t>& counts = kind == Kind::kAllGather ? receive_counts : send_counts;
     absl::StrAppend(&text, ", lengths=", Printable(FormatShape(counts), 100));
   }

@@ -30,11 +30,11 @@ struct Piece {
   Box box;
   bool transposed = false;  // The box's last two axes are swapped.
 
-  // Only these elements of the box, counted in row-major order after any swap. They lie in a row.
+  // If set, only these elements of the box, row-major after any swap, and stored contiguously.
   std::optional<Interval> flat;
 
-  // It fills a box of this buffer, from `position` on. The axes are matched from the last; those
-  // that only one side has have one element.
+  // The piece fills a box of this buffer, starting at `position`. Axes are matched from the last;
+  // an axis that only the piece or only the buffer has must span one element.
   int buffer = 0;
   Index position;
 };
@@ -55,13 +55,12 @@ struct Layout {
   std::vector<RankLayout> ranks;
 };
 
-// Passes if it is within the limits, its names are distinct, and each piece lies within its tensor
-// and its buffer, and has their dtype.
+// Checks that the layout is within the limits, that its names are distinct, and that each piece
+// lies within its tensor and its buffer, and has their dtype.
 absl::Status CheckLayout(const Layout& layout);
 absl::Status CheckLayoutSize(int64_t rank_count, int64_t piece_count);
 
-// For NAME_scale or NAME_scale_inv, as FP8 checkpoints call a weight's scales: NAME. Otherwise
-// empty.
+// NAME for NAME_scale or NAME_scale_inv, as FP8 checkpoints name scales. Otherwise empty.
 absl::string_view NameScaledBy(absl::string_view name);
 
 // The box of its buffer that a piece fills. Requires a layout that passed CheckLayout().

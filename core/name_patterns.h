@@ -35,7 +35,7 @@ std::optional<DType> ChooseCast(absl::Span<const DTypeChoice> choices,
                                 std::optional<DType> fallback, absl::string_view name,
                                 bool is_matrix);
 
-// Passes if all are float32, float16 or bfloat16. `remedy` says how to get FP8.
+// Checks that each dtype is float32, float16 or bfloat16. `remedy` tells the user how to get FP8.
 absl::Status CheckCasts(absl::Span<const DTypeChoice> choices, std::optional<DType> fallback,
                         absl::string_view remedy);
 

@@ -14,15 +14,14 @@ inline constexpr int64_t kFp8Block = 128;
 
 // With neither set, the whole tensor has one scale.
 struct Scaling {
-  // One for each index of this axis, as for the heads of a KV cache. A negative one counts from the
-  // last.
+  // One scale per index of this axis, as for a KV cache's heads. Negative axes count from the last.
   std::optional<int> axis;
-  // One for each block of this many rows and columns of the last two axes. Those at the edges may
+  // One scale per block of this many rows and columns of the last two axes. Blocks at the edges may
   // be smaller.
   std::optional<std::array<int64_t, 2>> block;
 };
 
-// Any scaling, as blocks of a stack of matrices. GPUs use this too.
+// Any Scaling, expressed as blocks of a stack of matrices. GPU kernels use this struct too.
 struct ScaleGrid {
   int64_t rows = 1;
   int64_t columns = 1;

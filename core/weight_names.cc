@@ -55,7 +55,7 @@ bool IsFrameworkState(absl::string_view name) {
 bool IsAttentionScale(const TensorSpec& tensor) {
   absl::string_view last = LastPartOf(tensor.name);
   if (absl::ConsumePrefix(&last, "_")) return IsAttentionScaleName(last);
-  // Under FP8, each has a parameter too, until the model has been loaded.
+  // Under FP8, vLLM also has each of these scales as a parameter, until the model has loaded.
   return IsAttentionScaleName(last) && ElementCount(tensor.shape) == 1 &&
          absl::EndsWith(absl::StripSuffix(tensor.name, last), ".attn.");
 }
@@ -72,7 +72,7 @@ std::string FormatNames(const std::vector<absl::string_view>& names) {
   return text;
 }
 
-// A typo leaves both ends of a name alike. Wrappers add parts anywhere, and leave the others.
+// Scores by shared ends, which survive a typo, and by shared parts, which survive a wrapper module.
 std::string MentionNearest(absl::string_view name, const std::vector<TensorSpec>& specs) {
   absl::flat_hash_map<absl::string_view, const TensorSpec*> last_seen_in;  // By part of `name`.
   for (const absl::string_view part : absl::StrSplit(name, '.')) last_seen_in[part] = nullptr;

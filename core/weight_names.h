@@ -20,7 +20,7 @@ bool MayBeCodes(DType dtype);
 // "m.scale". The last is empty for any other name.
 std::array<std::string, 3> ScaleNamesOf(absl::string_view weight);
 
-// `is_codes` says whether the model has a tensor of a name, and it may be codes.
+// Whether `name` is a weight's scales. `is_codes(n)`: the model has a tensor n that may be codes.
 bool IsScales(absl::string_view name, absl::FunctionRef<bool(absl::string_view)> is_codes);
 
 // Transformer Engine's `_extra_state`, and vLLM's `_k_scale` and its like. They are in state

@@ -17,7 +17,7 @@ Location After(Location location, int64_t bytes) {
   return {location.file, location.offset + bytes};
 }
 
-// A piece in a file, as slabs along its first axis of several.
+// A piece in a file, as slabs along its first axis that has more than one element.
 struct Slabs {
   Slabs(const StoredModel& stored, size_t rank, const Piece& piece) {
     const TensorSpec& buffer = stored.layout.ranks[rank].buffers[piece.buffer];
@@ -51,7 +51,7 @@ struct Slabs {
   int64_t count = 1;
   int64_t size = 0;  // In bytes, as is the stride.
   int64_t stride = 0;
-  bool is_dense = true;  // Each slab is. That holds in the presets, and not in every layout file.
+  bool is_dense = true;  // Whether each slab is dense: true for presets, not all layout files.
 };
 
 // Requires pieces of one shape.
@@ -72,7 +72,7 @@ std::string NameOfBuffer(const StoredModel& stored, size_t rank, int buffer) {
          Quote(stored.files[stored.buffers[rank][buffer].file].path);
 }
 
-// Of the start of each buffer, so that few ranks need comparing.
+// Hashes the start of each buffer, so that only ranks with equal hashes need a full comparison.
 absl::StatusOr<size_t> Fingerprint(const StoredModel& stored, size_t rank) {
   FERRY_ASSIGN_OR_RETURN(const File file, stored.files[rank].Reopen());
   size_t hash = 0;
@@ -85,7 +85,7 @@ absl::StatusOr<size_t> Fingerprint(const StoredModel& stored, size_t rank) {
   return hash;
 }
 
-// Whether its rows or experts are all alike, or the rank has the same for another expert.
+// Whether the piece's rows or experts are all equal, or equal another expert's on this rank.
 absl::StatusOr<bool> RepeatsItself(const StoredModel& stored, size_t rank, const Piece& piece) {
   const Slabs own(stored, rank, piece);
   for (const Piece& other : stored.layout.ranks[rank].pieces) {

@@ -8,12 +8,12 @@ namespace ferry {
 absl::StatusOr<bool> HaveEqualBytes(const StoredModel& stored, StoredModel::Location a,
                                     StoredModel::Location b, int64_t size);
 
-// A plan may read any replica. Those that differ show files that are out of order, or of different
-// checkpoints.
+// Fails if replicas differ, since a plan may read any of them. That means files that are out of
+// order, or from different checkpoints.
 absl::Status CheckReplicasAgree(const StoredModel& stored);
 
-// Two ranks that have the same bytes for different weights show one rank's shard saved twice.
-// Weights that repeat themselves, such as constants and cloned experts, show nothing.
+// Fails if two ranks have the same bytes for different weights: one shard was saved twice. Skips
+// weights that repeat themselves, such as constants and cloned experts.
 absl::Status CheckRanksDiffer(const StoredModel& stored);
 
 }  // namespace ferry

@@ -34,7 +34,7 @@ bool ComesFirst(const std::string& a, const std::string& b) {
   return strverscmp(a.c_str(), b.c_str()) < 0;
 }
 
-// Without hidden ones, such as macOS leaves in archives.
+// Skips hidden files, such as macOS leaves in archives.
 absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder, absl::string_view suffix) {
   std::vector<std::string> names;
   std::error_code error;
@@ -67,7 +67,7 @@ absl::Status TwoCheckpoints(const fs::path& folder, const std::string& one,
       Quote(folder.string()), Quote(one), Quote(other));
 }
 
-// It must list all of the files that are `beside` it.
+// The index must list every file in `beside`.
 absl::StatusOr<Files> InspectIndex(const fs::path& path, absl::string_view bytes,
                                    const std::vector<std::string>& beside) {
   FERRY_ASSIGN_OR_RETURN(nlohmann::json index, ParseJsonObject(bytes));
@@ -121,8 +121,8 @@ size_t CountInName(const std::string& name) {
   return at != std::string::npos && absl::SimpleAtoi(stem.substr(at + 4), &count) ? count : 0;
 }
 
-// With no index, only their names show that files belong together: a series admits no others. Files
-// that say their own ranks may have any names.
+// Without an index, only names show that files belong together, so a numbered series must be alone
+// in its folder. Files whose metadata gives their rank may have any names.
 absl::Status CheckOneSeries(const fs::path& folder, const std::vector<std::string>& names,
                             const Files& files) {
   const auto series_of = [](const std::string& name) {

@@ -21,16 +21,16 @@ absl::StatusOr<std::string> FolderOf(const std::string& path);
 // Any JSON file but an index is taken for the config itself.
 absl::StatusOr<std::string> FindConfigFile(const std::string& path);
 
-// In the order of the numbers in their names. It checks each header, and an index against them.
-// InvalidArgument, naming both, if a folder has more than one checkpoint.
+// The files, in the order of the numbers in their names. Checks each header, and any index against
+// the headers. InvalidArgument, naming both, if a folder has more than one checkpoint.
 absl::StatusOr<std::vector<SafetensorsFileInfo>> InspectCheckpoint(const std::string& path);
 
-// The names in a checkpoint's folder, but for its weights, their index, its config and hidden ones.
+// The files in a checkpoint's folder, other than its weights, index, config and hidden files.
 struct SideFiles {
   static absl::StatusOr<SideFiles> In(const std::string& folder,
                                       const std::vector<SafetensorsFileInfo>& weights);
 
-  std::vector<std::string> companions;  // They belong with the model, as its tokenizer does.
+  std::vector<std::string> companions;  // Files that go with the model, such as its tokenizer.
   std::vector<std::string> others;
 };
 

@@ -35,7 +35,7 @@ std::string Show(const json& value) {
                                : Printable(value.dump(), 60);
 }
 
-// Looks for a setting in each of some objects in turn. It keeps the first error, and answers 1.
+// Looks up settings in several JSON objects in turn. On an error it records the first, and gives 1.
 class Settings {
  public:
   explicit Settings(std::vector<const json*> objects) : objects_(std::move(objects)) {}
@@ -182,7 +182,7 @@ absl::StatusOr<std::optional<Fp8Config>> ReadQuantization(const Settings& outer)
   if (settings.Text({"scale_fmt"}) == "ue8m0") fp8.scale_dtype = DType::kFloat8E8M0FNU;
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
     for (const std::string& module : settings.Texts({key})) {
-      // A multimodal config names the modules from the outside.
+      // A multimodal config's names start at the outer model.
       fp8.skipped_modules.push_back(absl::StrReplaceAll(module, {{"language_model.", ""}}));
     }
   }
@@ -227,7 +227,7 @@ void ReadUnknownParts(const Settings& given, ModelConfig& config) {
 
 }  // namespace
 
-// As in transformers, an entry names a module, one that it lies in, or the end of its name.
+// As in transformers, an entry matches a module's name, a parent module, or the end of the name.
 bool Fp8Config::Skips(const std::string& name) const {
   const std::string module(absl::StripSuffix(name, ".weight"));
   return std::ranges::any_of(skipped_modules, [&](const std::string& entry) {

@@ -16,7 +16,7 @@ using BlockSize = std::array<int64_t, 2>;  // Rows and columns.
 
 // A quantization_config whose quant_method is fp8.
 struct Fp8Config {
-  // Whether it leaves the tensor of this name unquantized.
+  // Whether the tensor of this name stays unquantized.
   bool Skips(const std::string& name) const;
 
   std::optional<BlockSize> block;  // Of the weights that share a scale. Default: all of a matrix.
@@ -30,7 +30,7 @@ struct ModelConfig {
   DType dtype = DType::kFloat32;
 
   int64_t vocabulary = 0;
-  int64_t positions = 0;  // If they are learnt.
+  int64_t positions = 0;  // The number of learnt position embeddings, if any.
   int64_t hidden = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -47,7 +47,7 @@ struct ModelConfig {
   bool attention_bias = false;
   bool mlp_bias = false;
 
-  bool has_head = true;  // The one that predicts tokens, which a classifier or a bare trunk lacks.
+  bool has_head = true;  // Whether there is an LM head. A classifier or a base model has none.
   int64_t labels = 0;    // Of a sequence classifier, such as a reward model.
   std::optional<Fp8Config> fp8;
 
@@ -60,8 +60,8 @@ struct ModelConfig {
 // known.
 absl::StatusOr<ModelConfig> ParseModelConfig(absl::string_view bytes);
 
-// The config in a form that transformers loads as a language model: in plain UTF-8, not nested, and
-// with no null where it takes none. One that is so already keeps its bytes.
+// The config in a form that transformers loads as a language model: plain UTF-8, not nested, and
+// without nulls that transformers rejects. A config already in that form is returned unchanged.
 absl::StatusOr<std::string> PlainConfig(absl::string_view bytes);
 
 // `path` is the file, or as in checkpoint_files.h. An error names the file too.

@@ -1,4 +1,4 @@
-// Internal: cutting sizes by degrees, and refusing the degrees that cannot.
+// Internal: splits sizes by parallelism degrees (tp, pp, ...), and explains why a degree fails.
 #pragma once
 
 #include <algorithm>
@@ -24,14 +24,14 @@ constexpr Interval Chunk(int64_t size, int64_t parts, int64_t index) {
   return Clip({index * DivideUp(size, parts), (index + 1) * DivideUp(size, parts)}, size);
 }
 
-// A *reason* says why a degree will not do, and is empty if it will.
+// A *reason* says why a degree does not work, and is empty if the degree works.
 std::string UnlessDivides(int64_t degree, int64_t size, absl::string_view what);
 std::string FirstReason(std::initializer_list<std::string> reasons);
 
 // For Megatron and vLLM, which take more ranks than KV heads.
 std::string UnlessSplitsLayers(int64_t tp, const ModelConfig& config);
 
-// If `degree` has a reason, the error gives that and the degrees up to `largest` that have none.
+// Fails if `degree` has a reason. The error lists the degrees up to `largest` that work.
 absl::Status CheckDegree(absl::string_view axis, int64_t degree, int64_t largest,
                          absl::FunctionRef<std::string(int64_t degree)> reason);
 

@@ -10,8 +10,8 @@ namespace {
 
 std::string FirstPart(const std::string& name) { return name.substr(0, name.find('.')); }
 
-// Such as an adapter, which would have to be cut and renamed with the module that it adapts. A
-// wrapper may have put any prefix before it.
+// Whether `name` lies in one of the family's modules, under any prefix. An adapter does, and would
+// have to be cut and renamed with the module that it adapts.
 bool IsInKnownModule(const std::string& name, const Family& family) {
   const auto before = [&](Role role, const char* mark) {
     const std::string& pattern = family.modules.at(role);

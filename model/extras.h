@@ -5,9 +5,9 @@
 
 namespace ferry {
 
-// InvalidArgument, naming them, if the preset has no place for some. A preset that keeps
-// transformers' modules whole has a place for all. Any other has one only for a *head*: a module
-// outside the model's own that takes its hidden state.
+// InvalidArgument, naming the extras that the preset has no place for. A preset that keeps
+// transformers' modules whole has a place for all. Other presets have a place only for a *head*: a
+// module outside the model's own that takes its hidden state.
 absl::Status CheckExtrasFit(const Model& model, const Preset& preset);
 
 // A weight or bias is cut if the preset cuts every parameter. Anything else is whole on each rank.

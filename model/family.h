@@ -44,7 +44,7 @@ struct Family {
 
   // The parameters of transformers' model, which are the global tensors. It has no other roles.
   Naming modules;
-  // Where these differ from those.
+  // Only the names that differ from `modules`.
   Naming in_checkpoints;
   Naming in_vllm;
 

@@ -11,7 +11,7 @@ namespace ferry {
 // A whole file of at most kMaxHeaderBytes. An error names it.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
 
-// The same for UTF-8 text, which loses any byte order mark.
+// Like ReadSmallFile(), for UTF-8 text. Strips any byte order mark.
 absl::StatusOr<std::string> ReadSmallText(const std::string& path);
 
 // Takes UTF-8, with or without a byte order mark. Python's NaN and Infinity become null, and what

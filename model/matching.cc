@@ -19,7 +19,7 @@ using Rest = std::map<std::string, int>;
 // A model that was saved without its head lacks the first part of each name.
 std::string WithoutFirstPart(const std::string& name) { return name.substr(name.find('.') + 1); }
 
-// Takes out the first of these names that is there. Otherwise -1.
+// Removes the first of `names` that is in `rest`, and returns its index, or -1.
 int Take(Rest& rest, std::initializer_list<std::string> names) {
   for (const std::string& name : names) {
     if (const auto node = rest.extract(name)) return node.mapped();
@@ -33,7 +33,7 @@ bool AnyHas(const std::vector<Listing>& listings, const std::string& name) {
   });
 }
 
-// The same for the weight and the bias of a module, in any layer and expert.
+// A key that a module's weight and bias share, across all layers and experts.
 std::string KindOf(absl::string_view name) {
   if (!absl::ConsumeSuffix(&name, ".weight")) absl::ConsumeSuffix(&name, ".bias");
   return WithoutNumbers(name);
@@ -151,7 +151,7 @@ class Matcher {
     return absl::OkStatus();
   }
 
-  // One more layer, expert or bias is no extra. It shows that the config is another model's.
+  // An unexpected layer, expert or bias is not an extra: it means the config is another model's.
   absl::Status CheckAreExtras(size_t rank) const {
     if (rest_[rank].empty()) return absl::OkStatus();
     std::set<std::string> kinds = {KindOf(kMegatronHeadName)};
@@ -233,8 +233,8 @@ class Matcher {
   std::vector<Rest> rest_;  // By rank.
 };
 
-// What `piece` has of `part`, which is a box of the same tensor with whole rows, and is a tensor of
-// its own with `axis_count` axes.
+// The part of `piece` within `part`, which is a box of whole rows of the same tensor. The result
+// treats `part` as a tensor of its own, with `axis_count` axes.
 std::optional<Piece> Within(Piece piece, const Box& part, int axis_count, const Shape& whole) {
   const int dropped = part.axis_count() - axis_count;
   if (dropped == 0 && part == Box::Whole(whole)) return piece;

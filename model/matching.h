@@ -14,12 +14,12 @@ namespace ferry {
 struct ListedTensor : TensorSpec {
   std::string ToString() const;
 
-  std::string file;  // Empty if it is in none.
+  std::string file;  // Empty if the tensor is not from a file.
 };
 
 // What one rank has. The names are distinct.
 struct Listing {
-  std::string path;  // Empty if it is no file or folder.
+  std::string path;  // Empty if the listing is not from a file or folder.
   std::vector<ListedTensor> tensors;
 };
 
@@ -29,7 +29,7 @@ struct MatchedModel {
   // A rank has both tensors that the config ties, and the caller must see that they are equal.
   struct Tie {
     int rank;
-    int embedding;  // Both are in the rank's listing.
+    int embedding;  // Indices in the rank's listing, as is `head`.
     int head;
   };
 
@@ -46,7 +46,7 @@ struct MatchedModel {
   std::vector<Tie> ties;
 };
 
-// `target`, a layout of the matched model, with the tensors of the listing for its global tensors.
+// Rewrites `target`, a layout of the matched model, so that its global tensors are the listing's.
 // Requires a model that was matched in the layout hf.
 Layout InTermsOfListing(const Layout& target, const MatchedModel& matched, const Listing& listing);
 

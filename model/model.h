@@ -14,7 +14,7 @@ inline constexpr char kHeadName[] = "lm_head.weight";
 inline constexpr char kScoreName[] = "score.weight";  // A sequence classifier's head.
 inline constexpr char kScalesSuffix[] = "_scale_inv";
 
-// Whether a tensor is taken for one that is trained, and not for a module's buffer.
+// Whether a tensor looks like a trained parameter, as opposed to a module's buffer.
 bool IsParameter(const TensorSpec& tensor);
 
 // How tensor parallelism cuts a parameter.
@@ -23,19 +23,19 @@ enum class Split { kNone, kRows, kColumns, kVocabulary };
 // One role's weight or bias, as the frameworks that split it see it: with a row for each output and
 // a column for each input, for each expert.
 struct Parameter {
-  // `layer_number` is the layer's in the framework, which need not be its own.
+  // `layer_number` is the framework's number for the layer, which may differ from `layer`.
   std::string NameIn(const std::string& pattern, int64_t layer_number, int64_t expert = 0) const;
 
   Role role = Role::kEmbedding;
   bool is_bias = false;
-  int layer = -1;  // If it belongs to none.
+  int layer = -1;  // -1 if the parameter is outside the layers.
   Split split = Split::kNone;
 
-  int64_t experts = 0;  // 0 if it is no expert's.
+  int64_t experts = 0;  // 0 unless the parameter belongs to experts.
   int64_t rows = 0;
   int64_t columns = 0;  // 0 for a vector.
 
-  // Where it lies in a global tensor, which it may share with others.
+  // Where the parameter lies in a global tensor, which other parameters may share.
   int tensor = 0;
   int64_t first_row = 0;
   bool transposed = false;
@@ -55,7 +55,7 @@ struct Model {
 
   bool HasFp8() const;
 
-  // Of the weights that share a scale.
+  // The size of the blocks of weights that share a scale.
   BlockSize block() const;
 
   // A role's name in `naming`, or else in transformers.

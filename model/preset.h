@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// It refers to the model.
+// Holds a reference to the model, which must outlive it.
 struct Preset {
   int64_t rank_count = 1;
   std::function<void(int rank, RankBuilder&)> fill;

@@ -57,7 +57,7 @@ absl::StatusOr<Layout> Expand(const Entry& entry, const Model& model, const Layo
   }
   if (model.scales.empty() && model.extras().empty()) return layout;
   FERRY_RETURN_IF_ERROR(AddBlockScales(model, layout));
-  FERRY_RETURN_IF_ERROR(CheckLayout(layout));  // A name may be taken, or fused scales unlike.
+  FERRY_RETURN_IF_ERROR(CheckLayout(layout));  // Finds name clashes, and fused scales that differ.
   return layout;
 }
 

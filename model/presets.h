@@ -12,7 +12,7 @@ namespace ferry {
 // an extra, or cuts within a block of scales. Scales follow the model's tensors, in their order.
 absl::StatusOr<Layout> MakeLayout(const Model& model, const LayoutSpec& spec);
 
-// The same from their text: the path of config.json or of its folder, and a spec.
+// MakeLayout() from text: the path of config.json or of its folder, and a spec.
 absl::StatusOr<Layout> MakeLayout(const std::string& config_path, absl::string_view spec);
 
 // Fills the nodes in rank order, from `first_node` on. Returns the number after the last.

@@ -1,4 +1,4 @@
-// Internal.
+// Internal: builds one rank of a preset's layout.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// Some of a parameter. An axis that the parameter lacks is ignored.
+// Part of a parameter. An axis that the parameter lacks is ignored.
 struct Slice {
   static Slice Whole(const Parameter& parameter);
 
@@ -36,7 +36,7 @@ class RankBuilder {
   void Append(const std::string& pattern, int64_t layer_number, const Parameter& parameter,
               const Slice& slice);
 
-  // The same for a name that is complete. With `stacked`, the buffer has an axis of experts.
+  // Like Append(), with a finished name. With `stacked`, the buffer has an axis of experts.
   void AppendTo(const std::string& name, const Parameter& parameter, const Slice& slice,
                 bool stacked = false);
 

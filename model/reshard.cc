@@ -11,7 +11,7 @@
 namespace ferry {
 namespace {
 
-// transformers reads no byte order mark in JSON.
+// Strips any byte order mark from JSON, since transformers cannot read one.
 absl::Status CopyCompanion(const std::string& from, const std::string& to) {
   FERRY_ASSIGN_OR_RETURN(const std::string bytes,
                          from.ends_with(".json") ? ReadSmallText(from) : ReadSmallFile(from));

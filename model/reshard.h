@@ -35,8 +35,7 @@ struct ReshardResult {
   std::vector<std::string> other_files;
 };
 
-// The folder also gets the config and the tokenizer. It appears whole, or after an error not at
-// all.
+// Also copies the config and the tokenizer. The output folder appears whole or not at all.
 absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options);
 
 }  // namespace ferry

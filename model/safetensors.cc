@@ -57,7 +57,7 @@ absl::StatusOr<DType> ParseDType(const json& name) {
                          Quote(name.get<std::string>()), absl::StrJoin(known, ", "));
 }
 
-// A file's shape counts F4's values. A TensorSpec's counts bytes, which have two each.
+// A file's shape counts F4 values, while a TensorSpec's counts bytes of two values each.
 absl::StatusOr<Shape> ShapeInMemory(DType dtype, Shape shape) {
   if (dtype != DType::kFloat4E2M1FNX2) return shape;
   if (shape.empty() || shape.back() % 2 != 0) {

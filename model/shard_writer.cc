@@ -12,7 +12,7 @@
 namespace ferry {
 namespace {
 
-// Small enough to stay in the cache between its making and its writing.
+// Small enough to stay in the CPU cache between being filled and being written.
 constexpr int64_t kChunkBytes = 2 * kMiB;
 constexpr unsigned kMostThreads = 8;
 

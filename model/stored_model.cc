@@ -18,7 +18,7 @@
 namespace ferry {
 namespace {
 
-// What checkpoints keep beside the weights, and what frameworks compute anew.
+// Whether a tensor is one that checkpoints store but frameworks recompute, and so can be left out.
 bool IsDerived(absl::string_view name) {
   return absl::EndsWith(name, ".attn.bias") || absl::EndsWith(name, ".attn.masked_bias") ||
          absl::StrContains(name, "rotary_emb.") || absl::EndsWith(name, "._extra_state");

@@ -16,15 +16,15 @@ struct StoredModel {
     int64_t offset = 0;
   };
 
-  // `files` are those of `path`. With no `spec`, it is what they say, or else hf. InvalidArgument,
-  // naming the file and the tensor, unless they have all of the layout's buffers, and
-  // the layout has a place for the rest.
+  // `files` are those of `path`. `spec` defaults to the layout in their metadata, or else hf.
+  // InvalidArgument, naming the file and the tensor, if a buffer of the layout is missing or the
+  // layout has no place for a tensor.
   static absl::StatusOr<StoredModel> Match(const std::string& path,
                                            std::vector<SafetensorsFileInfo> files,
                                            ModelConfig config, std::optional<LayoutSpec> spec);
 
-  // The same with no config, so `model` stays empty. `spec` is a layout file, or hf for the files'
-  // tensors as they are.
+  // Like Match() with no config, so `model` stays empty. `spec` is a layout file, or hf for the
+  // files' tensors as they are.
   static absl::StatusOr<StoredModel> MatchWithoutFamily(const std::string& path,
                                                         std::vector<SafetensorsFileInfo> files,
                                                         const LayoutSpec& spec);
@@ -38,7 +38,7 @@ struct StoredModel {
   Layout layout;
   std::vector<SafetensorsFileInfo> files;
   std::vector<std::vector<Location>> buffers;  // By rank.
-  // What the files have beside the weights that frameworks compute anew, and `layout` leaves out.
+  // Tensors in the files that frameworks recompute, and that `layout` leaves out.
   std::vector<std::string> derived;
 };
 

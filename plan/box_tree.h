@@ -14,11 +14,11 @@ class BoxTree {
 
   const Box& box(int index) const { return boxes_[index]; }
 
-  // Appends their indices, and returns how many steps that took.
+  // Appends the indices of the boxes that overlap `box`. Returns the number of steps taken.
   int64_t Find(const Box& box, std::vector<int>& found) const;
 
  private:
-  // A subtree is a range of `order_`, and is known by the middle of that.
+  // A subtree is a range of `order_`, and is identified by the middle index of that range.
   void Build(int begin, int end);
   int64_t Find(const Box& box, int begin, int end, std::vector<int>& found) const;
 

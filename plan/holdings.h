@@ -10,7 +10,7 @@
 
 namespace ferry {
 
-// A box that is not empty, and where it lies. A flat piece may take several.
+// A non-empty box of a global tensor, and its place in a buffer. A flat piece may need several.
 struct Fragment {
   // Requires a box within this one.
   BufferPlace At(const Box& part) const;
@@ -23,7 +23,7 @@ struct Fragment {
 void AddFragments(const Piece& piece, const RankLayout& rank, int rank_index,
                   std::vector<Fragment>& fragments);
 
-// A piece, and whose it is.
+// A piece, with the rank and the node that have it.
 struct Replica {
   int node;
   int rank;
@@ -38,12 +38,12 @@ struct Holding {
   std::vector<Replica> replicas;  // By node, and then by rank.
 };
 
-// Indexes a tensor when it is first asked for. The layout must outlive it.
+// A layout's holdings, indexed per tensor on first use. The layout must outlive this object.
 class Holdings {
  public:
   explicit Holdings(const Layout& layout);
 
-  // Those of the tensor that overlap any of `wants`, in a fixed order.
+  // The tensor's holdings that overlap any of `wants`, in a deterministic order.
   absl::StatusOr<std::vector<const Holding*>> Near(int tensor, const std::vector<Fragment>& wants,
                                                    PlanBudget& budget);
 

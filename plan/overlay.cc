@@ -48,7 +48,7 @@ Cut CutAlong(int axis, const Box& region, const Contents& contents) {
   return cut;
 }
 
-// The one that breaks the boxes into the fewest parts. None if each box has all of the region.
+// The cut that breaks the boxes into the fewest parts. None if every box covers the whole region.
 std::optional<Cut> BestCut(const Box& region, const Contents& contents) {
   std::optional<Cut> best;
   for (int axis = 0; axis < region.axis_count(); ++axis) {
@@ -61,7 +61,7 @@ std::optional<Cut> BestCut(const Box& region, const Contents& contents) {
 struct Cutter {
   bool IsLocal(const Holding* holding) const { return !holding->On(node).empty(); }
 
-  // Once one holding has all of a region, only a nearer one is a reason to cut it. It comes last.
+  // If a holding covers the region, keeps only it (last) and, if it is remote, the local holdings.
   void DropNeedless(const Box& region, Contents& contents) const {
     auto& holdings = contents.holdings;
     if (holdings.size() < 2) return;

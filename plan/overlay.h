@@ -7,8 +7,8 @@
 
 namespace ferry {
 
-// Takes a cell, all that want it, and a holding that has all of it: one with a replica on the node
-// if there is any, or null if no one has it.
+// Gets a cell, the fragments that want it, and a holding that covers it. The holding has a replica
+// on the node if any does, and is null if no rank has the cell.
 using CellVisitor = absl::FunctionRef<absl::Status(
     const Box& cell, absl::Span<const Fragment* const> wanters, const Holding* holding)>;
 

@@ -73,10 +73,10 @@ class Balancer {
   }
 
  private:
-  // Of more replicas than this, it looks at a window that moves on with each choice.
+  // With more replicas than this, compares only a window that moves on with each choice.
   static constexpr size_t kMostCompared = 8;
 
-  // A step that visits all, and that is long, because neighbours tend to share a node.
+  // A stride that visits every replica. It is long, because adjacent ranks tend to share a node.
   static size_t StepThrough(size_t count) {
     size_t step = count * 5 / 8 + 1;
     while (std::gcd(step, count) != 1) ++step;

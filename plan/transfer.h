@@ -54,7 +54,7 @@ using TransferPlan = std::vector<NodePlan>;
 struct TransferOptions {
   // Plan, and check, only what this node receives.
   std::optional<int> node;
-  // Of writes to a place. The search for them is bounded in proportion.
+  // The most writes to a place that a plan may have. Planning time is bounded in proportion.
   int64_t max_copies = kMaxCopies;
 };
 
@@ -65,8 +65,8 @@ struct TransferOptions {
 absl::StatusOr<TransferPlan> PlanTransfer(const Layout& source, const Layout& target,
                                           const TransferOptions& options = {});
 
-// The same, for a plan too large to keep: it hands over one node's share at a time, and
-// `max_copies` limits each of those.
+// Like PlanTransfer(), for a plan too large to keep: visits one node's share at a time, and
+// `max_copies` limits each share.
 absl::Status PlanEachNode(const Layout& source, const Layout& target,
                           const TransferOptions& options, absl::FunctionRef<void(NodePlan)> visit);
 

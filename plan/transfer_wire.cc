@@ -82,7 +82,7 @@ v1::Layout ToProto(const Layout& layout) {
 }
 
 absl::StatusOr<Layout> FromProto(const v1::Layout& proto) {
-  // Before they are decoded, since an empty one takes two bytes there and a hundred here.
+  // Count entries before decoding: an empty one takes two bytes on the wire, a hundred in memory.
   constexpr int64_t kMostEntries = int64_t{1} << 21;
   int64_t entries = proto.tensors_size() + proto.ranks_size();
   for (const auto& entry : proto.ranks()) entries += entry.buffers_size() + entry.pieces_size();

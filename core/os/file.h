@@ -10,17 +10,17 @@
 
 namespace ferry {
 
-// An open, regular file. Errors name it. Any thread may use it.
+// An open, regular file. Errors include its path. Any thread may use it.
 class File {
  public:
   enum class Mode { kRead, kWrite, kCreate };  // kCreate refuses a file that exists.
 
   static absl::StatusOr<File> Open(const std::string& path, Mode mode = Mode::kRead);
 
-  // For reading and writing, by this user alone. It has no name, so it goes when it is closed.
+  // An unnamed file that only this user can read and write. It is deleted when closed.
   static absl::StatusOr<File> Temporary(const std::string& folder);
 
-  // As of its opening.
+  // As of when the file was opened.
   int64_t size() const { return size_; }
   int64_t modified_ns() const { return modified_ns_; }
 
@@ -30,7 +30,7 @@ class File {
   // Blocks until its bytes are on the disk.
   absl::Status Sync() const;
 
-  // Read-only, with its pages in place if `populate`. It outlives this object. Requires a size.
+  // A read-only mapping, prefaulted if `populate`, that may outlive this object. Requires size > 0.
   absl::StatusOr<std::shared_ptr<const std::byte>> Map(int64_t offset, int64_t size,
                                                        bool populate) const;
 

@@ -19,15 +19,15 @@ constexpr uint32_t kCapacity = 1 << 16;
 constexpr char kBell = '!';
 constexpr char kPing = '?';
 
-// If the socket is full, the bell is ringing already.
+// Ignores a full socket: the packets already in it will wake the other end.
 void Send(int socket, char packet) { send(socket, &packet, 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
 bool Lower(std::atomic<uint32_t>& flag) { return flag != 0 && flag.exchange(0) != 0; }
 
 }  // namespace
 
-// An end raises its flag and then reads the other's count, and the other moves its count and then
-// reads the flag. All are sequentially consistent, so one of them sees the other.
+// No wake-up is lost: a sleeper sets its flag and then reads the other end's count, while that end
+// advances its count and then reads the flag. All are seq_cst, so at least one sees the other.
 struct Ring::Pipe {
   alignas(64) std::atomic<uint32_t> put;
   std::atomic<uint32_t> wants_room;
@@ -70,7 +70,7 @@ Ring::Ring(std::shared_ptr<Memory> memory, UniqueFd socket, End end)
       in_(end == End::kClient ? &memory_->results : &memory_->calls) {}
 
 uint32_t Ring::Room() const { return kCapacity - std::min(put_ - out_->taken, kCapacity); }
-// None if the count makes no sense, or a deserted ring could yield gigabytes.
+// 0 if the other end's count is corrupt, or an abandoned ring could yield gigabytes.
 uint32_t Ring::Waiting() const {
   const uint32_t count = in_->put - taken_;
   return count <= kCapacity ? count : 0;

@@ -14,18 +14,18 @@
 
 namespace ferry {
 
-// One end. It keeps its own positions to itself, so whatever the other end writes in the memory can
-// only spoil the bytes that this one takes. No method blocks. One thread may put while one takes.
+// One end of a ring. Its positions are private, so a faulty peer can corrupt only the bytes that
+// this end reads. No method blocks. One thread may put while another takes.
 class Ring {
  public:
   enum class End { kClient, kDaemon };
 
   static absl::StatusOr<UniqueFd> NewMemory();
 
-  // Takes the socket only if it succeeds.
+  // Takes ownership of `socket` only on success.
   static absl::StatusOr<Ring> Open(int memory, UniqueFd& socket, End end);
 
-  // A protobuf message behind its length. Of one over `limit` only a length, which gets it refused.
+  // Writes the length and then the message. Over `limit`, only the length, which the peer refuses.
   template <typename Message>
   static void Frame(const Message& message, std::string& frame, size_t limit = INT32_MAX) {
     const auto size = static_cast<uint32_t>(std::min<size_t>(message.ByteSizeLong(), UINT32_MAX));
@@ -38,10 +38,10 @@ class Ring {
   // Writes what fits, and removes that from `bytes`.
   void Put(absl::string_view& bytes);
 
-  // The same, and asks for the bell once there is room for any that are left.
+  // Like Put(). If bytes remain, asks the other end to ring the bell once there is room.
   void PutOrAskForRoom(absl::string_view& bytes);
 
-  // The length of the next message, once it has come. Each is given once.
+  // The next message's length, once it has arrived. Each length is returned once.
   std::optional<uint32_t> TakeLength();
 
   // Appends what has come, until `message` has `length` bytes. Returns whether it took any.
@@ -54,7 +54,7 @@ class Ring {
   // Readable when the bell has rung, or the other end has gone.
   int socket() const { return socket_.get(); }
   void RingBell() const;
-  // Has the other end ring, to show that it is alive.
+  // Asks the other end to ring the bell, to show that it is alive.
   void Ping() const;
   // Takes one packet, if there is one. False once the other end has gone.
   bool AnswerBell() const;
@@ -78,7 +78,7 @@ class Ring {
   Pipe* in_;
   uint32_t put_ = 0;
   uint32_t taken_ = 0;
-  std::string length_;  // The bytes of it that have come.
+  std::string length_;  // The bytes of the next length that have arrived.
 };
 
 }  // namespace ferry

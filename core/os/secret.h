@@ -19,7 +19,7 @@ uint64_t RandomId();
 // 128 random bits, as 32 hexadecimal digits.
 std::string RandomSecret();
 
-// Takes the same time wherever the two differ.
+// Compares in constant time, so that timing does not show where the secrets differ.
 bool SecretsEqual(absl::string_view offered, absl::string_view expected);
 
 // A token is one line of printable ASCII. The error never quotes it.

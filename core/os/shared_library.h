@@ -9,7 +9,7 @@ namespace ferry {
 // A library that is opened at run time, and never closed.
 class SharedLibrary {
  public:
-  // A name without a slash is looked up as the loader would. Unavailable, with the loader's words.
+  // A name without a slash is looked up as the loader would. Unavailable, with the loader's error.
   static absl::StatusOr<SharedLibrary> Open(const std::string& name);
 
   bool Has(const char* symbol) const { return Address(symbol) != nullptr; }

@@ -4,8 +4,8 @@
 
 namespace ferry {
 
-// A thread that yields to one that computes waits out its whole time slice, where a sleeping one
-// would be woken at once. So after a long yield, this thread does not spin for a while.
+// Yielding to a busy thread costs that thread's whole time slice, whereas a sleeping thread is
+// woken at once. So after a long yield, this thread stops spinning for a while.
 bool Spin::Again() {
   constexpr std::chrono::milliseconds kLongYield(1);
   constexpr std::chrono::milliseconds kRest(5);

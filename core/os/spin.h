@@ -9,7 +9,7 @@ class Spin {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Offers the core to other threads, and says whether to look again. If not, sleep.
+  // Yields the core, and returns whether to poll again. On false, the caller should sleep.
   bool Again();
 
   void Restart() { end_ = Clock::now() + kSpell; }

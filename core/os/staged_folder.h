@@ -7,11 +7,11 @@
 
 namespace ferry {
 
-// A folder that appears whole or not at all. It is filled under a hidden name beside its own, and
-// is removed unless it is committed. What a killed process leaves there goes with the next try.
+// A folder that appears atomically. It is filled under a hidden sibling name, and removed unless
+// committed. The next Begin() for the path clears whatever a killed process left there.
 class StagedFolder {
  public:
-  // Makes any missing parents. Refuses a path at which there is more than an empty folder.
+  // Creates missing parents. Fails if `path` exists and is not an empty folder.
   static absl::StatusOr<StagedFolder> Begin(const std::string& path);
 
   StagedFolder(StagedFolder&&) = default;
@@ -20,7 +20,7 @@ class StagedFolder {
   // Where a file is until the commit.
   std::string PathOf(const std::string& name) const { return staging_ + "/" + name; }
 
-  // Blocks until all is on the disk.
+  // Syncs the files to disk, and renames the folder into place.
   absl::Status Commit();
 
  private:

@@ -14,7 +14,7 @@
 namespace ferry {
 
 struct SubprocessOptions {
-  // Send its standard error to its standard output. Otherwise it shares ours.
+  // Send the child's standard error to its standard output. Otherwise it shares ours.
   bool capture_errors = false;
   // "NAME=value" entries to add. It inherits the rest, except FERRY_* variables, which would
   // override the defaults that the caller relies on.

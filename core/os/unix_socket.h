@@ -20,7 +20,7 @@ absl::StatusOr<UniqueFd> ListenUnix(const std::string& path, int type);
 
 // The user of the process at the other end, when it connected or listened.
 absl::StatusOr<uid_t> PeerUser(int socket);
-// Whether it was in the group then.
+// Whether that process was in the group at that time.
 bool PeerIsInGroup(int socket, gid_t group);
 
 struct Packet {

@@ -10,8 +10,8 @@
 
 namespace ferry::cli {
 
-// A daemon for commands to which it does not matter which one answers: the one at the address
-// given, or, if none was, one that is started for the command.
+// For commands that any daemon can answer: the daemon at the given address, or, with no address,
+// one that is started for the command.
 struct AnyDaemon {
   static absl::StatusOr<AnyDaemon> Find(const ConnectOptions& given) {
     if (!given.address.empty()) return AnyDaemon{.connect = given};
@@ -21,7 +21,7 @@ struct AnyDaemon {
                      .started = std::move(cluster)};
   }
 
-  // Those of the user's settings that say which GPUs and libraries any daemon of theirs has.
+  // The user's environment variables that choose a daemon's GPUs and libraries.
   static std::vector<std::string> GpuVariables(int /*node*/) {
     std::vector<std::string> entries;
     for (const std::string name : {"FERRY_GPUS", "FERRY_NCCL_LIBRARY", "FERRY_FLAGCX_LIBRARY"}) {

@@ -55,7 +55,7 @@ void PrintTable(const std::vector<Row>& rows) {
   }
 }
 
-// Those of the daemon that was asked have been shown already.
+// For the other nodes: the problems of the daemon that was asked have been printed already.
 void PrintProblems(const Node& node, const std::string& own_version) {
   const auto print = [&](absl::string_view text) {
     absl::PrintF("PROBLEM  on %s: %s\n", Quote(node.member().name()), Printable(text, 2000));

@@ -35,7 +35,7 @@ absl::Status RunPlanTransfer(const PlanTransferOptions& options, bool json);
 struct ReshardCommand {
   std::string input;
   std::string output;
-  std::string from;  // Both may be empty.
+  std::string from;  // `from` and `config` may be empty.
   std::string config;
   std::string to;
   std::vector<std::string> ignore;
@@ -60,7 +60,7 @@ struct ExportCommand {
   std::string model;
   std::string folder;
   std::optional<int64_t> version;
-  std::string to;  // Both may be empty.
+  std::string to;  // `to` and `config` may be empty.
   std::string config;
   bool raw = false;                 // Write whole tensors, whatever the config says.
   std::vector<std::string> ignore;  // Patterns of the tensors to leave out.

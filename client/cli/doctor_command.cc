@@ -21,7 +21,7 @@ absl::string_view NameOf(v1::Diagnosis::Level level) {
   return level == v1::Diagnosis::LEVEL_ABSENT ? "absent" : "PROBLEM";
 }
 
-// Empty if the fault is not with the file. gRPC does not tell these cases apart.
+// What is wrong with the socket file, or empty. gRPC does not tell these cases apart.
 std::string ExplainSocket(const std::string& path) {
   struct stat info = {};
   if (stat(path.c_str(), &info) != 0) {
@@ -67,7 +67,7 @@ absl::StatusOr<v1::Diagnosis> ExamineWithNewDaemon(const ConnectOptions& connect
   return diagnosis;
 }
 
-// Of this user's daemon if that runs, since it may have other flags and libraries than a new one.
+// Prefers this user's running daemon, whose flags and libraries may differ from a new daemon's.
 absl::StatusOr<v1::Diagnosis> Examine(const ConnectOptions& connect) {
   const absl::StatusOr<Client> client = Client::Connect(connect);
   if (client.ok()) return client->Diagnose();

@@ -17,7 +17,7 @@
 namespace ferry::cli {
 namespace {
 
-// The best last: the newest whole one. Others may still be in a cache.
+// The versions to try, with the best (the newest whole one) last. Others may still be cached.
 absl::StatusOr<std::vector<v1::VersionInfo>> Candidates(const Client& client,
                                                         const ExportCommand& command) {
   FERRY_ASSIGN_OR_RETURN(auto versions, client.Versions(command.model));
@@ -188,7 +188,7 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
   return output;
 }
 
-// A trainer's config may say how its readers quantize. Loaders would take that for the files'.
+// A trainer's config may say how readers quantize, which loaders would take to describe the files.
 void RemoveFalseQuantization(Output& output) {
   // Quantized weights are packed into at most 32 bits. Masks and position ids are bool and int64.
   const auto may_be_quantized = [](const TensorSpec& tensor) {

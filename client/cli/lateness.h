@@ -1,5 +1,5 @@
-// Who keeps whom waiting. A collective ends at about the same time on all its ranks, so the one
-// that spent the least time in it came last. That needs no common clock.
+// Finds stragglers. A collective ends at about the same time on all ranks, so the rank that spent
+// the least time in it arrived last. That needs no common clock.
 #pragma once
 
 #include <cstdint>

@@ -63,7 +63,7 @@ void PrintGroupsAndMembers(const v1::NodeStatus& status) {
 absl::Status RunStatus(const ConnectOptions& connect, bool whole_cluster, bool json) {
   FERRY_ASSIGN_OR_RETURN(const Client client, Client::Connect(connect));
   FERRY_ASSIGN_OR_RETURN(v1::NodeStatus status, client.GetStatus(whole_cluster));
-  // This command is not worth counting.
+  // Do not count this command's own client.
   status.set_client_count(status.client_count() - 1);
   for (int i = 0; i < status.cluster().nodes_size(); ++i) {
     v1::ClusterStatus::Node& node = *status.mutable_cluster()->mutable_nodes(i);

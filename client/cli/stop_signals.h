@@ -5,13 +5,13 @@
 
 namespace ferry::cli {
 
-// From now on, SIGINT, SIGTERM and SIGHUP are only noted. The same one again ends the process.
+// From now on, SIGINT, SIGTERM and SIGHUP are only recorded. Repeating a signal ends the process.
 void DeferStopSignals();
 
-// Cancelled if one has come.
+// Cancelled if a stop signal has arrived.
 absl::Status CheckStopSignals();
 
-// Ends the process by that signal, since a shell stops only for that.
+// Dies of the recorded signal, if any, since a shell script stops only if its child dies that way.
 void ObeyStopSignals();
 
 }  // namespace ferry::cli

@@ -14,7 +14,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// An op from its start. One that never started is only the moment of its end.
+// An op's span from its start. An op that never started is an instant, at its end.
 struct Slice {
   int64_t begin_ns;
   int64_t end_ns;

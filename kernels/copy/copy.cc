@@ -17,8 +17,8 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Streams whole cache lines only: a partial one would be read after all. Even to the cache, this is
-// quicker than memcpy from small pages that are cold.
+// Streams only whole cache lines, since a partial line must be read anyway. Even with cached
+// stores, this loop is faster than memcpy from cold, small pages.
 HWY_INLINE void Copy(const std::byte* from, std::byte* to, int64_t size, StoreHint hint) {
   constexpr int64_t kShortestLoop = 512;
   if (size < kShortestLoop || HWY_TARGET == HWY_SCALAR) {
@@ -65,7 +65,7 @@ void CopyUnfencedImpl(const ByteRun& run, StoreHint hint) {
 
 void CopyRunsImpl(absl::Span<const ByteRun> runs, StoreHint hint) {
   for (size_t i = 0; i < runs.size(); ++i) {
-    // Nothing else can foresee where the next run lies. Its first and last lines are not streamed.
+    // Prefetch the next run, which hardware cannot predict. Its end lines are not streamed.
     if (i + 1 < runs.size() && runs[i + 1].size > 0) {
       const ByteRun& next = runs[i + 1];
       for (int64_t at = 0; at < std::min(next.size, kKiB); at += kLineBytes) {

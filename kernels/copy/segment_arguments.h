@@ -27,7 +27,7 @@ struct SegmentArguments {
   int64_t row_bytes = 0;
   Axes rows;
 
-  // If intervals choose from it: as many of IntervalPlan::Run, and the one that ends them.
+  // If intervals select from the array: `run_count` IntervalPlan::Runs, and then a sentinel.
   const std::byte* runs = nullptr;
   int64_t run_count = 0;
   int64_t element_bytes = 0;

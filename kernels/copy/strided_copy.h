@@ -9,7 +9,7 @@
 namespace ferry {
 
 // Copies an array's elements, counted in row-major order, to and from dense bytes that do not
-// overlap it. It touches no byte between them.
+// overlap the array. Never touches the gaps between a strided array's elements.
 class StridedCopy {
  public:
   // Requires an array that passed CheckArray(), and whose memory outlives this.

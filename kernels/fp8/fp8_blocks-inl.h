@@ -176,7 +176,7 @@ class BlockDecoder {
   bool fits_ = true;
 };
 
-// As Convert() does, with `convert_block` wherever it will.
+// Like Convert(), but uses `convert_block` for every block that it accepts.
 template <typename From, typename To, typename ConvertBlock>
 void ConvertInBlocks(From from, const std::byte* in_bytes, To to, std::byte* out_bytes,
                      size_t count, StoreHint hint, ConvertBlock convert_block) {

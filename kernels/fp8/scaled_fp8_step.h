@@ -30,7 +30,7 @@ struct ScaledFp8Step {
   int64_t count = 0;
 };
 
-// Never 0: where that would be the quotient, every code is 0 under a scale of 1.
+// Never 0: if the quotient is 0, the scale is 1, under which every code is 0.
 constexpr float ScaleFor(float largest_magnitude) {
   const float scale = largest_magnitude / kLargestE4M3;
   return scale > 0 ? scale : 1;

@@ -7,9 +7,8 @@
 
 namespace ferry::cuda {
 
-// Copies the intervals of `runs`, which are consecutive ones of a plan, and the one that ends them.
-// `runs_on_gpu` is a copy of those. `whole` may have any strides, and `packed` is for all of the
-// plan.
+// Copies the intervals of `runs`: consecutive runs of a plan, then one more that marks their end.
+// `runs_on_gpu` is a copy of `runs`. `whole` may have any strides; `packed` covers the whole plan.
 absl::Status CopyIntervals(Stream& stream, IntervalPlan::Direction direction,
                            absl::Span<const IntervalPlan::Run> runs, const std::byte* runs_on_gpu,
                            const Array& whole, std::byte* packed);

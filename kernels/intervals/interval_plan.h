@@ -33,13 +33,13 @@ class IntervalPlan {
   // Refuses a list that is no int64[n,2], or that is too long.
   static absl::Status CheckList(DType dtype, const Shape& shape);
 
-  // Refuses a packed tensor that has not as many elements as the intervals.
+  // Refuses a packed tensor whose element count differs from the intervals' total.
   absl::Status CheckPacked(DType dtype, const Shape& shape) const;
 
   Direction direction() const { return direction_; }
   int64_t packed_count() const { return runs_.back().packed_offset; }
 
-  // One for each interval, and a last one that only ends them.
+  // One run per interval, and then a sentinel that marks the end.
   absl::Span<const Run> runs() const { return runs_; }
 
  private:

@@ -3,7 +3,7 @@
 namespace ferry::cuda {
 namespace {
 
-// Finds the intervals that have ascending packed bytes.
+// Finds the interval that holds a packed byte. Successive calls must ask for ascending bytes.
 class IntervalFinder {
  public:
   FERRY_DEVICE explicit IntervalFinder(const SegmentArguments& arguments) : arguments_(arguments) {}

@@ -37,7 +37,7 @@ struct Timing {
   int64_t transfer_count = 0;
 };
 
-// From the config to the plan. With `one_node`, it is the share of the target's middle rank's.
+// Times config to plan. With `one_node`, plans only for the node of the target's middle rank.
 absl::StatusOr<Timing> TimePlan(const char* to, bool one_node) {
   const absl::Time start = absl::Now();
   FERRY_ASSIGN_OR_RETURN(ModelConfig config, ParseModelConfig(kConfig));

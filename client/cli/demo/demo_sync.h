@@ -10,10 +10,10 @@ namespace ferry::cli {
 
 class DemoSync {
  public:
-  // Takes as many of the checkpoint's tensors as fit in a bounded size. It must outlive this.
+  // Takes as many tensors as fit in a bounded size. `checkpoint` must outlive this object.
   DemoSync(Client client, int rank, int rank_count, const Checkpoint& checkpoint);
 
-  // Of this rank's part, in each role. The other is 0.
+  // The size of this rank's part. 0 for the role that the rank does not have.
   int64_t published_bytes() const { return is_trainer_ ? own_bytes_ : 0; }
   int64_t fetched_bytes() const { return is_trainer_ ? 0 : own_bytes_; }
 

@@ -105,7 +105,7 @@ absl::StatusOr<Array> CopyOf(const Tensor& tensor) {
   return array;
 }
 
-// It holds the handle too, so that ops can use it in place.
+// The array also holds the tensor's handle, so that ops can use the array in place.
 absl::StatusOr<Array> ViewOf(const Tensor& tensor) {
   Array array = {.dtype = tensor.dtype(), .shape = tensor.shape()};
   FERRY_ASSIGN_OR_RETURN(const Mapping mapping, tensor.Map());

@@ -51,7 +51,7 @@ std::string StatusAsJson(const Client& client) {
   return Unwrap(ToJson(Await([&] { return client.GetStatus(); })));
 }
 
-// Python cannot tell when an object is destroyed, so this one can be stopped before that.
+// Python destroys objects at unpredictable times, so this wrapper can be stopped explicitly.
 struct Cluster {
   std::vector<std::string> addresses;
   std::vector<std::string> tcp_addresses;

@@ -13,7 +13,7 @@ namespace {
 
 namespace nb = nanobind;
 
-// What threads without the GIL have dropped. It has no lock, which a fork could inherit as held.
+// Objects dropped by threads without the GIL. Lock-free, since a fork could inherit a held lock.
 struct Dropped {
   std::shared_ptr<void> needs_gil;
   Dropped* next = nullptr;

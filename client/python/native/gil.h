@@ -40,7 +40,7 @@ auto Await(Call call) {
   return Unwrap(*std::move(result));
 }
 
-// A method that blocks, as Python should call it.
+// Wraps a blocking method so that it releases the GIL and raises its error.
 template <typename Class, typename Result, typename... Arguments>
 auto Blocking(Result (Class::*method)(Arguments...) const) {
   return [method](const Class& self, Arguments... arguments) {

@@ -24,7 +24,7 @@ struct State {
     weight.stripes = place->stripes;
   }
 
-  // For a tensor of PyTorch's. False if there is anything unusual about it.
+  // The fast path for a PyTorch tensor. False if the tensor needs the general path.
   bool Borrow(std::string name, nb::capsule dlpack, int64_t storage_offset,
               const Placement* place) {
     absl::StatusOr<Array> array = BorrowArray(dlpack);

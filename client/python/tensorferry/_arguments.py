@@ -1,4 +1,4 @@
-"""Checks of plain arguments. The daemon judges their meaning; these see that they can be sent."""
+"""Checks that plain arguments can be sent. The daemon validates their meaning."""
 
 import operator
 import os

@@ -23,7 +23,7 @@ class Cut(NamedTuple):
 
 
 class Places:
-    """Remembers the answers, since a training loop asks the same at every step."""
+    """Caches each DTensor's placement, since a training loop asks again at every step."""
 
     def __init__(self) -> None:
         self._by_spec: dict[int, tuple[Any, Any, _native.Placement]] = {}
@@ -103,7 +103,7 @@ def _own_ranges(size: int, cuts: list[Cut], local_length: int) -> Ranges:
     nested = _nested_ranges(size, cuts)
     if _length(nested) == local_length or all(cut.groups == 1 for cut in cuts):
         return nested
-    # Another rank, with the same length under both, would take its rows for fully_shard's.
+    # Refuse if some rank has the same length under both meanings: it would pick the wrong one.
     for indices in itertools.product(*(range(cut.parts) for cut in cuts)):
         theirs = [cut._replace(part=index) for cut, index in zip(cuts, indices, strict=True)]
         one, other = _nested_ranges(size, theirs), _ranges(size, theirs)
@@ -116,7 +116,7 @@ def _own_ranges(size: int, cuts: list[Cut], local_length: int) -> Ranges:
 
 
 def _nested_ranges(size: int, cuts: Sequence[Cut]) -> Ranges:
-    """A cut with N groups comes after those later ones that make N parts, if there are such."""
+    """Applies a cut with N groups after the later cuts that make N parts, if there are any."""
     ordered: list[Cut] = []
     for cut in reversed(cuts):
         parts = list(itertools.accumulate((c.parts for c in ordered), operator.mul, initial=1))

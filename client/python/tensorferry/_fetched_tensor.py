@@ -8,7 +8,7 @@ from tensorferry.tensor import Tensor
 
 
 class FetchedTensor(Tensor):
-    """PyTorch's functions take it as its `torch()`, so that `load_state_dict` can copy from it."""
+    """Acts as its `torch()` in PyTorch's functions, so `load_state_dict` can copy from it."""
 
     __slots__ = ()
 

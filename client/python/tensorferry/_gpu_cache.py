@@ -1,10 +1,10 @@
-"""The GPU memory that PyTorch keeps for later tensors, and so from the daemon."""
+"""PyTorch's cache of GPU memory, which the daemon cannot use until it is freed."""
 
 import sys
 
 
 def free() -> bool:
-    """Says whether there may have been any. The native module calls it when a GPU is full."""
+    """Called natively when a GPU is full. Returns whether the cache may have held memory."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return False

@@ -1,4 +1,4 @@
-"""The launch that torch.distributed gives a publisher. The C++ launcher.h has the others."""
+"""Names a publisher's launch through torch.distributed. launcher.h has the other launchers."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from tensorferry.errors import Unavailable
 # Their stores share nothing between the ranks.
 _BACKENDS_WITHOUT_STORE = ("fake", "mpi")
 
-# By default process group, so that a new one is asked again.
+# Keyed by the default process group, so that a new group agrees on a new nonce.
 _nonces: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -42,13 +42,13 @@ def identify(options: _native.PublishOptions) -> None:
 
 
 def _store_may_outlive_ranks(dist: Any) -> bool:
-    """A restart finds the nonce again in torchrun's store, a file, or the program's own store."""
+    """Whether a restart may find the old nonce: in torchrun's store, a file or a custom store."""
     is_tcp = (dist.distributed_c10d._default_pg_init_method or "").startswith(("env:", "tcp:"))
     return not is_tcp or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _agree_on_nonce(dist: Any) -> str:
-    """The first rank to ask chooses it, so none waits for another."""
+    """The first rank to ask chooses the nonce, so no rank waits for another."""
     key = "ferry/launch"
     # Each torchrun agent has its own restart count, so ranks share one only under a single agent.
     if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):

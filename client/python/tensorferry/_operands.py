@@ -31,7 +31,7 @@ _torch_export: Any = None
 
 
 def operand(name: str, value: Any, written: bool = False) -> Operand:
-    # The usual cases take few steps, because each is slow on the cold caches that a wait leaves.
+    # Keep the common cases short: every step is slow on the cold CPU caches that a wait leaves.
     kind = type(value)
     try:
         if kind is Tensor:
@@ -133,7 +133,7 @@ def _from_dlpack(value: Any) -> _native.Array:
     kind, gpu = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
     if kind != DLPACK_CUDA:
         return _native.Array.of(value)
-    # Its library has our stream wait for its own. DLPack calls the default stream 1.
+    # The array's library makes our stream wait for its own. DLPack numbers the default stream 1.
     return _native.Array.of(value.__dlpack__(stream=streams.current(gpu) or 1))
 
 
@@ -143,7 +143,7 @@ def _is_freed(tensor: Any) -> bool:
 
 
 def _unwrap_torch(tensor: Any) -> Any:
-    """These wrappers have no memory of their own, and export a null pointer."""
+    """Unwraps the subclasses that have no memory of their own, and export a null pointer."""
     if hasattr(tensor, "trigger_wait"):  # AsyncCollectiveTensor.
         return _unwrap_torch(tensor.trigger_wait())
     if hasattr(tensor, "_local_tensor"):  # DTensor.

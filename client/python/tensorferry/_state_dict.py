@@ -72,7 +72,7 @@ def _empty_shard(global_shape: Sequence[int], dtype: Any) -> Shard:
 
 
 def _local_parts(value: Any) -> list[Any]:
-    """A ShardedTensor, as in FSDP1's sharded state dict, has any number of them."""
+    """The value's local shards. A ShardedTensor, as in FSDP1, may have any number."""
     module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
     if module is None or not isinstance(value, module.ShardedTensorBase):
         return [value]

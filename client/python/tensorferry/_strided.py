@@ -17,7 +17,7 @@ from tensorferry.errors import InvalidArgument
 
 Shape = tuple[int, ...]
 
-# Of one copy. A layout has room for 128 times as many.
+# The limit for one strided copy. A layout has room for 128 times as many.
 MOST_PIECES = 1 << 16
 
 
@@ -187,7 +187,7 @@ def _split(axes: list[Axis], tensor_shape: Shape, buffer_shape: Shape) -> list[A
 
 
 def _lower(tensor: Side, buffer: Side, axes: list[Axis]) -> Iterator[Piece]:
-    """Keeps the axes that make the largest plain piece, and goes through the others."""
+    """Keeps the axes that make the largest plain piece, and loops over the other axes."""
     if (piece := _as_piece(tensor, buffer, axes)) is not None:
         yield piece
         return

@@ -152,7 +152,7 @@ class Client(WeightSync):
         return result
 
     def set_intervals(self, src: TensorLike, dst: TensorLike, intervals: Any) -> None:
-        """The inverse: writes the packed `src` to ranges of `dst`, which must not overlap."""
+        """Writes the packed `src` to ranges of `dst`, which must not overlap."""
         self._client.set_intervals(
             _operands.operand("src", src),
             _operands.operand("dst", dst, written=True),
@@ -217,7 +217,7 @@ class Client(WeightSync):
         axis: int | None = None,
         out: TensorLike | None = None,
     ) -> Any:
-        """The reverse: each code times its scale, in `out` or a new tensor of `dtype`."""
+        """Returns each FP8 code times its scale, in `out` or a new tensor of `dtype`."""
         codes, scaling = _operands.operand("q", q), _arguments.scaling(axis, block)
         factors = _operands.operand("scales", scales)
         if dtype is None and out is None:
@@ -290,7 +290,7 @@ class Client(WeightSync):
     def _new(
         self, example: TensorLike, operand: _operands.Operand, shape: list[int], dtype: DTypeLike
     ) -> Any:
-        """Of the example's kind, and on its device."""
+        """A new tensor from the example's library, and on the example's device."""
         made = _operands.empty_like(example, shape, _arguments.dtype(dtype))
         return self.empty(shape, dtype, operand.device) if made is None else made
 

@@ -326,7 +326,7 @@ class Group:
 
 
 class _Checking:
-    """Around the checks of a call. If one fails, the daemon is told, or other ranks would wait."""
+    """Tells the daemon when an argument check fails, so that the other ranks do not wait."""
 
     __slots__ = ("_call",)
 

@@ -147,7 +147,7 @@ class Layout:
         return f"<tensorferry.Layout {self._spec}>"
 
     def _check_allows(self, quantize: str) -> None:
-        """That its config's `quantization_config`, if any, describes what `quantize` makes."""
+        """Checks that any `quantization_config` describes what `quantize` makes."""
         config = self._quantization or {}
         made = {
             "weight_block_size": [128, 128] if quantize == "fp8_block" else None,

@@ -44,7 +44,7 @@ class Task(Generic[Result]):
         return self._task.done()
 
     def cancel(self) -> None:
-        """Unless the task has ended, this ends any group of its. A publish is not taken back."""
+        """Cancels a running task, which ends its group, if any. A publish is not taken back."""
         self._task.cancel()
 
 

@@ -46,7 +46,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        """Where the bytes are: "cpu", or "cuda:N" as this process counts."""
+        """Where the bytes are: "cpu", or "cuda:N" in this process's numbering."""
         return self._handle.device
 
     @property
@@ -151,7 +151,7 @@ TensorLike: TypeAlias = Tensor | Shard | SupportsDLPack
 
 def as_torch(array: _native.Array) -> TorchTensor:
     exported: Any = array.export()
-    # As a capsule, or PyTorch would ask it to order a stream.
+    # Pass a capsule, or PyTorch would ask the array to synchronize with a stream.
     return importlib.import_module("torch").from_dlpack(exported.__dlpack__())
 
 

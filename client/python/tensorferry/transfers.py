@@ -42,7 +42,7 @@ class Place:
         return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, steps)
 
     def intervals(self) -> NDArray[np.int64]:
-        """The same, for `slice_intervals` or `set_intervals`. A transposed place has many."""
+        """The place as intervals for `slice_intervals` or `set_intervals`; many if transposed."""
         axes, run = list(zip(self.shape, self.strides, strict=True)), 1
         while axes and (axes[-1][0] == 1 or axes[-1][1] == run):
             run *= axes.pop()[0]

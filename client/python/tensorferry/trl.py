@@ -76,7 +76,7 @@ class _Generation(VLLMGeneration):
         self.accelerator.wait_for_everyone()
 
     def _publish_first_version(self) -> None:
-        """A server with `--load-format ferry` answers only once there is one.
+        """Publishes now: a server with `--load-format ferry` answers only once it has a version.
 
         The trainer has not spread the model yet, so only the main process is sure to have values.
         """

@@ -40,7 +40,7 @@ class FerryCheckpointEngine(CheckpointEngine):
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        """All take the first actor's run, and wait for a version after the newest that it knows."""
+        """Gives all workers the first actor's run, and the newest version that it knows of."""
 
         def arguments(ranks: list[int]) -> dict[str, list[Any]]:
             common = metadata[0] | {"size": actor_wg_world_size}

@@ -92,7 +92,7 @@ class Fetched:
         return self._tensors
 
     def close(self) -> None:
-        """Lets go of its tensors. Those that the program still holds stay valid."""
+        """Releases the fetched tensors. Any that the program still holds stay valid."""
         self._tensors = None
 
     def __enter__(self) -> Fetched:

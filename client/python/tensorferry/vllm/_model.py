@@ -74,7 +74,7 @@ class Model:
             )
 
     def _without_lora(self, names: list[str]) -> Iterator[str]:
-        """Those of an adapter's tensors whose modules this worker has, with no room for LoRA."""
+        """The adapter's tensors whose modules are on this worker but have no LoRA support."""
         modules = dict(self._module.named_modules(remove_duplicate=False))
         fused_in = {
             part: whole
@@ -127,7 +127,7 @@ class Model:
             yield
 
     def _needed(self, unfilled: list[str]) -> list[str]:
-        """Without buffers, padded parameters, and the scales that no checkpoint need have."""
+        """Filters out buffers, padded parameters, and scales that a checkpoint may omit."""
         needed = []
         for name in unfilled:
             path, _, key = name.rpartition(".")

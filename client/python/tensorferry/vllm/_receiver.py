@@ -24,7 +24,7 @@ from tensorferry.vllm._model import Model
 from tensorferry.vllm._staging import Request, Staged, Stager, Steps, logger
 from tensorferry.weights import Version
 
-# A driver that has been silent for so long is taken for dead, and another may take its place.
+# A driver (the process that runs an update) that is silent this long may be replaced by another.
 _LEASE_SECONDS = 10.0
 # How long a serving worker waits for the daemon's first answer, to save the driver a poll.
 _MOMENT_SECONDS = 0.005
@@ -64,7 +64,7 @@ class Job:
                 self._awaited = next(self._steps)
             except StopIteration as stop:
                 self.staged = stop.value
-            except Exception as error:  # The other workers must hear of it, or they would hang.
+            except Exception as error:  # Report it, or the other workers would hang.
                 self._error = type(error).__name__, str(error)
         self.heard_at = time.monotonic()
         if self.staged is None:
@@ -149,7 +149,7 @@ class Receiver:
         self.update(self._base or self._defaults)
 
     def forget_weights(self) -> None:
-        """They are about to be overwritten or discarded."""
+        """Call when the served weights are about to be overwritten or discarded."""
         if self._base is not None:
             self._held.pop((self._base.namespace, self._base.model), None)
 
@@ -174,7 +174,7 @@ class Receiver:
         }
 
     def confirm(self, id: str, serial: int, **asked: Any) -> dict[str, Any]:
-        """`prepare` has told only of the first data-parallel rank. The others may have to wait."""
+        """Checks every data-parallel rank, since `prepare` reports only the first. May block."""
         job = self._job
         if job is not None and job.id == id and not job.is_agreed:
             self._agree(block=True)
@@ -227,12 +227,12 @@ class Receiver:
         return {"layout": traced.layout._layout.to_json()}
 
     def _outdated_adapters(self, request: Request, base: Staged) -> list[Key]:
-        """Those that the new base replaces by name, or has in its weights already."""
+        """The adapters that the new base replaces by name, or has merged into its weights."""
         own = request.namespace, request.model
         return [key for key in self._adapters.keys() if key == own or base.has_merged_adapters]
 
     def _completed(self, request: Request) -> Request:
-        """With what the server was started with."""
+        """Fills the request's unset fields from the server's startup settings."""
         model, _, ignore, namespace = self._defaults
         return Request(
             request.model or model,
@@ -273,7 +273,7 @@ class Receiver:
             except Error:
                 self._job = None
                 raise
-            # A commit has come between two workers' fetches.
+            # A version committed between two workers' fetches. Fetch again, pinned to the newest.
             pinned = job.request._replace(version=newest.version)
             self._begin(job.id, pinned, job.is_starting).restarts = job.restarts + 1
 
@@ -332,7 +332,7 @@ class Receiver:
 
 
 def _gather(value: Any) -> list[Any]:
-    """From each of the server's workers, or with data parallelism, from those of one rank."""
+    """Gathers `value` from the workers of this data-parallel rank."""
     values = [value]
     for group in get_tp_group(), get_pp_group():
         if group.world_size > 1:

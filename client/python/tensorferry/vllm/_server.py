@@ -19,7 +19,7 @@ from tensorferry.vllm.plugin import WORKER_METHOD
 
 # Each poll takes the workers from their requests for a moment, so a long transfer gets fewer.
 _POLL_SECONDS = 0.002, 0.1
-# Of the calls that undo a failed update, which may find the server frozen.
+# The timeout of the calls that undo a failed update, which may find the server frozen.
 _CLEAN_UP_SECONDS = 10.0
 _MOST_RETRIES = 5
 # A socket takes no infinite timeout.
@@ -51,7 +51,7 @@ class Server:
     def update(self, asked: dict[str, Any], timeout: float) -> Served:
         """`asked` has the fields of _staging.Request."""
         for _ in range(_MOST_RETRIES if asked["version"] is None else 0):
-            with contextlib.suppress(NotFound):  # Later commits have pushed the chosen version out.
+            with contextlib.suppress(NotFound):  # Later commits evicted the chosen version.
                 return self._update(asked, timeout)
         return self._update(asked, timeout)
 
@@ -125,10 +125,10 @@ class Server:
 
     def _start(self, deadline: float) -> None:
         try:
-            # Or older releases would take the parameters apart here, before the workers agree.
+            # Without this flag, older releases unload the parameters before the workers agree.
             self._post("/start_weight_update", {"is_checkpoint_format": False}, deadline)
         except Error as error:
-            # An update that a dead driver has started is as good. Else the next call fails.
+            # A dead driver's update may be open already. Any real failure recurs in the next call.
             if type(error) is not Error:
                 raise
 
@@ -140,7 +140,7 @@ class Server:
             raise Error(f"{error}; start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1") from None
 
     def _settle(self, id: str, is_applied: bool) -> None:
-        # If this is lost, the next update pauses the server once more than it need.
+        # If this call is lost, the next update only pauses the server needlessly.
         with contextlib.suppress(Error):
             soon = time.monotonic() + _CLEAN_UP_SECONDS
             self._call("settle", soon, id=id, is_applied=is_applied)

@@ -21,7 +21,7 @@ from tensorferry.weights import Description, Version
 logger = init_logger("vllm.tensorferry")
 
 Result = TypeVar("Result")
-# It yields whenever it waits for the daemon, so that the worker can go on serving meanwhile.
+# A generator that yields whenever it waits for the daemon, so that the worker can keep serving.
 Steps = Generator[futures.Future[Any], None, Result]
 
 # Frameworks compute these anew, so checkpoints may have them and engines need not take them.
@@ -72,7 +72,7 @@ class Staged:
 
 
 class Stager:
-    """Its calls to the daemon run on a thread of their own. Traces run on the caller's."""
+    """Calls the daemon on a background thread, and traces the model on the caller's thread."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -177,7 +177,7 @@ class Stager:
 
 
 def without(described: Description, ignore: Sequence[str]) -> dict[str, Any]:
-    """In order, so that a layer's tensors come together, and equal models get equal layouts."""
+    """Drops ignored tensors and sorts the rest, so that equal models get equal layouts."""
     if isinstance(ignore, str) or not all(isinstance(pattern, str) for pattern in ignore):
         raise InvalidArgument(f"ignore is {ignore!r}; give a list of patterns")
     return {name: described[name] for name in sorted(described) if not _matches(ignore, name)}
@@ -219,6 +219,6 @@ def _fetch(
     with client.fetch(_model_of(request), request.version, layout=layout, ignore=ignore) as got:
         buffers = {name: tensor.torch() for name, tensor in got.tensors.items()}
     for buffer in buffers.values():
-        # Or the pause would have the page faults too.
+        # Touch each page now, so that the page faults do not lengthen the pause.
         buffer.reshape(-1).view(torch.uint8)[::_PAGE_BYTES].clone()
     return got.version, got.serial, buffers, got.bytes_received

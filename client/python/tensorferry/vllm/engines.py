@@ -22,7 +22,7 @@ __all__ = ["Engines", "Served", "Update"]
 logger = logging.getLogger("tensorferry.vllm")
 
 _PAUSE_MODES = ("keep", "wait", "abort")
-# `follow` asks its daemon for commits this often, and the servers, which may have restarted, less.
+# How often `follow` polls its daemon for commits, and the servers, which may have restarted.
 _COMMIT_POLL_SECONDS = 0.05
 _SERVER_POLL_SECONDS = 2.0
 
@@ -34,7 +34,7 @@ class Update:
     served: dict[str, Served]
     failed: dict[str, Error]
     late: list[str]
-    """Their updates go on in the background."""
+    """The servers whose updates continue in the background."""
 
 
 class Engines:
@@ -153,7 +153,7 @@ class Engines:
         finally:
             commits.close()
         for lane in list(self._lanes.values()):
-            lane.finish(_SERVER_POLL_SECONDS * 5)  # Or a server could be left paused.
+            lane.finish(_SERVER_POLL_SECONDS * 5)  # Do not leave a server paused.
 
     def layout(self, version: int | None = None, timeout: Seconds = 600.0) -> Layout:
         """How the first server's workers hold the model, with a rank for each."""

@@ -21,7 +21,7 @@ class FerryLoader(BaseModelLoader):
             )
 
     def download_model(self, model_config: Any) -> None:
-        """Its weights are not in any file."""
+        """Does nothing, since the weights come from the daemon."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         from tensorferry.vllm._receiver import Receiver  # Only where it is switched on.

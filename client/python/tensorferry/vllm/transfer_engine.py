@@ -32,11 +32,11 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     ignore: list[str] = field(default_factory=list)
     namespace: str | None = None
     id: str | None = None
-    """In place of all these: the update that `Engines` has prepared."""
+    """Instead of the fields above: the id of an update that `Engines` has prepared."""
 
 
 def _overheard(method: str) -> Callable[..., Any]:
-    """vLLM tells no transfer engine when one of its own calls replaces or discards the weights."""
+    """Hooks a vLLM call that replaces or discards the weights without telling the engine."""
 
     def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         getattr(wrapper.worker.weight_transfer_engine, "on_" + method)(*args, **kwargs)

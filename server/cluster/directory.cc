@@ -26,6 +26,11 @@ std::pair<std::string, std::string> NameIn(const Message& message) {
   return {message.namespace_(), message.group()};
 }
 
+template <typename Message>
+RankSlotId SlotOf(const Message& message) {
+  return RankSlotId{message.seat_id()};
+}
+
 std::string GroupOf(const v1::PeerRequest::ClaimSeat& claim) {
   return DescribeGroup(claim.namespace_(), claim.group());
 }
@@ -50,7 +55,7 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   if (absl::Status valid = CheckClaim(request); !valid.ok()) return reply(valid);
   Deferred after;
   const MutexLock lock(mutex_);
-  const uint64_t id = request.claim_id();
+  const ClaimId id{request.claim_id()};
   if (stopped_) return after.Reply(std::move(reply), StoppedError());
   if (withdrawn_.contains(id)) return after.Reply(std::move(reply), WithdrawnError());
   Settle(id, absl::CancelledError("the claim was repeated"), after);
@@ -65,7 +70,7 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
         std::ranges::count(answered->second, id) > 0) {
       return after.Reply(std::move(reply), entry.last->AnswerFor(request.member().id()));
     }
-    former_rank = entry.last->roster.RankOf(request.seat_id());
+    former_rank = entry.last->roster.RankOf(SlotOf(request));
     if (former_rank) entry.last->roster.End();
     entry.last->NoteSuccessor(request.member());
   }
@@ -89,10 +94,10 @@ absl::Status Directory::CheckStanding(const Entry& entry, const Request& request
   const auto unknown = [&] {
     return absl::UnavailableError("the coordinator has yet to hear who is in " + GroupOf(request));
   };
-  if (!joins && fenced_.contains(request.seat_id())) return LeftOutError(request);
+  if (!joins && fenced_.contains(SlotOf(request))) return LeftOutError(request);
   if (!entry.last) return joins ? absl::OkStatus() : unknown();
   const Roster& roster = entry.last->roster;
-  const std::optional<int> rank = roster.RankOf(request.seat_id());
+  const std::optional<int> rank = roster.RankOf(SlotOf(request));
   if (!joins) {
     const bool shrinks = request.kind() == Request::KIND_SHRINK;
     return rank && (!shrinks || roster.survivors().contains(*rank)) ? absl::OkStatus()
@@ -125,8 +130,7 @@ absl::Status Directory::CheckVacancy(Entry& entry, const Request& request, int r
   return mismatch;
 }
 
-void Directory::Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer,
-                       Deferred& after) {
+void Directory::Settle(ClaimId claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after) {
   const auto settled = claims_.extract(claim_id);
   if (!settled) return;
   Claim& claim = settled.mapped();
@@ -152,9 +156,8 @@ void Directory::Formed::NoteSuccessor(const v1::Member& member) {
 
 v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
   v1::PeerResponse answer;
-  const std::vector<uint64_t>& ids = claim_ids.at(member_id);
   *answer.mutable_epoch() = roster.epoch();
-  answer.mutable_epoch()->mutable_claim_ids()->Add(ids.begin(), ids.end());
+  for (const ClaimId id : claim_ids.at(member_id)) answer.mutable_epoch()->add_claim_ids(Raw(id));
   return answer;
 }
 
@@ -183,7 +186,7 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
   epoch.set_serial(std::max<uint64_t>(absl::ToUnixMicros(absl::Now()),
                                       last ? last->roster.epoch().serial() + 1 : 0));
   std::map<uint64_t, v1::Epoch::Node*> nodes;
-  std::map<uint64_t, std::vector<uint64_t>> claim_ids;
+  std::map<uint64_t, std::vector<ClaimId>> claim_ids;
   for (int rank = 0; const auto& [place, id] : line) {
     const Request& request = claims_.at(id).request;
     v1::Epoch::Node*& node = nodes[request.member().id()];
@@ -195,7 +198,7 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
   Formed formed = {Roster(std::move(epoch)), std::move(claim_ids)};
   for (const auto& [member_id, ids] : formed.claim_ids) {
     v1::PeerResponse answer = formed.AnswerFor(member_id);
-    for (const uint64_t id : ids) Settle(id, std::exchange(answer, {}), after);
+    for (const ClaimId id : ids) Settle(id, std::exchange(answer, {}), after);
   }
   Replace(name, std::move(formed), after);
 }
@@ -204,14 +207,14 @@ void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred
   Entry& entry = entries_.at(name);
   if (entry.last) {
     FailExchange(*entry.last, BrokenUpError(), after);
-    name_of_epoch_.erase(entry.last->roster.epoch().id());
-    for (const uint64_t slot : entry.last->roster.HeldSlots()) {
+    name_of_epoch_.erase(entry.last->roster.epoch_id());
+    for (const RankSlotId slot : entry.last->roster.HeldSlots()) {
       if (formed && !formed->roster.RankOf(slot)) fenced_.insert(slot);
     }
     while (fenced_.size() > kMostFencedSlots) fenced_.erase(fenced_.begin());
   }
   entry.last = std::move(formed);
-  if (entry.last) name_of_epoch_[entry.last->roster.epoch().id()] = name;
+  if (entry.last) name_of_epoch_[entry.last->roster.epoch_id()] = name;
   DismissStaleClaims(name, after);
   // Their ranks were those of the old roster, so they must ask again.
   SettleAll(entry.shrinking, absl::UnavailableError("the group has changed"), after);
@@ -232,7 +235,7 @@ void Directory::DismissStaleClaims(const Name& name, Deferred& after) {
   }
 }
 
-void Directory::Expire(uint64_t claim_id) {
+void Directory::Expire(ClaimId claim_id) {
   Deferred after;
   const MutexLock lock(mutex_);
   const auto claim = claims_.find(claim_id);
@@ -266,22 +269,22 @@ void Directory::Expire(uint64_t claim_id) {
 void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   Deferred after;
   const MutexLock lock(mutex_);
-  const uint64_t claim_id = request.claim_id();
-  if (claim_id != 0 && withdrawn_.insert(claim_id).second) {
+  const ClaimId claim_id{request.claim_id()};
+  if (claim_id != ClaimId{} && withdrawn_.insert(claim_id).second) {
     loop_.After(absl::Minutes(1), [this, claim_id] {
       const MutexLock relock(mutex_);
       withdrawn_.erase(claim_id);
     });
   }
-  fenced_.erase(request.seat_id());
+  fenced_.erase(SlotOf(request));
   const auto entry = entries_.find(NameIn(request));
   if (entry == entries_.end()) return;
   Settle(claim_id, WithdrawnError(), after);
   if (std::optional<Formed>& last = entry->second.last) {
-    last->roster.Release(request.seat_id());
+    last->roster.Release(SlotOf(request));
     // If the answer to this claim was lost, its node never started the epoch, and will not end it.
     for (const auto& [member_id, ids] : last->claim_ids) {
-      if (claim_id != 0 && std::ranges::count(ids, claim_id) > 0) last->roster.End();
+      if (claim_id != ClaimId{} && std::ranges::count(ids, claim_id) > 0) last->roster.End();
     }
     DismissStaleClaims(entry->first, after);
   }
@@ -291,7 +294,7 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
 void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply) {
   Deferred after;
   const MutexLock lock(mutex_);
-  const auto name = name_of_epoch_.find(request.epoch_id());
+  const auto name = name_of_epoch_.find(EpochId{request.epoch_id()});
   if (name == name_of_epoch_.end() || !entries_.at(name->second).last->roster.is_running()) {
     return after.Reply(std::move(reply), BrokenUpError());
   }
@@ -316,7 +319,7 @@ void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply rep
 void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   Deferred after;
   const MutexLock lock(mutex_);
-  const auto found = name_of_epoch_.find(request.epoch_id());
+  const auto found = name_of_epoch_.find(EpochId{request.epoch_id()});
   if (found == name_of_epoch_.end()) return;
   const Name name = found->second;
   Formed& formed = *entries_.at(name).last;
@@ -334,33 +337,35 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
   Deferred after;
   const MutexLock lock(mutex_);
   const v1::Epoch& epoch = request.epoch();
+  const EpochId epoch_id{epoch.id()};
   const Name name = NameIn(epoch);
-  const auto is_fenced = [this](uint64_t slot) {
-    mutex_.AssertHeld();
-    return fenced_.contains(slot);
-  };
-  if (stopped_ || std::ranges::any_of(request.held_seat_ids(), is_fenced)) return;
+  if (stopped_) return;
+  std::set<RankSlotId> held;
+  for (const uint64_t id : request.held_seat_ids()) {
+    if (fenced_.contains(RankSlotId{id})) return;
+    held.insert(RankSlotId{id});
+  }
   std::optional<Formed>& last = entries_[name].last;
-  if (!name_of_epoch_.contains(epoch.id()) &&
+  if (!name_of_epoch_.contains(epoch_id) &&
       (!last || last->roster.epoch().serial() < epoch.serial())) {
     Formed formed = {Roster(epoch)};
     for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(node.member().id());
     formed.NoteSuccessor(coordinator);
     for (const auto& [rank, id] : entries_[name].joining) {
-      if (formed.roster.RankOf(claims_.at(id).request.seat_id())) formed.roster.End();
+      if (formed.roster.RankOf(SlotOf(claims_.at(id).request))) formed.roster.End();
     }
     Replace(name, std::move(formed), after);
-    loop_.After(peer_timeout_, [this, id = epoch.id()] { GiveUpOnUnheard(id); });
+    loop_.After(peer_timeout_, [this, epoch_id] { GiveUpOnUnheard(epoch_id); });
   }
-  if (last && last->roster.epoch().id() == epoch.id()) {
+  if (last && last->roster.epoch_id() == epoch_id) {
     last->unheard.erase(request.member_id());
-    last->roster.OnMemberBack(request.member_id(), request.held_seat_ids());
+    last->roster.OnMemberBack(request.member_id(), held);
     DismissStaleClaims(name, after);
   }
   Review(name, after);
 }
 
-void Directory::GiveUpOnUnheard(uint64_t epoch_id) {
+void Directory::GiveUpOnUnheard(EpochId epoch_id) {
   Deferred after;
   const MutexLock lock(mutex_);
   const auto found = name_of_epoch_.find(epoch_id);

@@ -10,6 +10,7 @@
 #include "server/cluster/roster.h"
 #include "server/runtime/deferred.h"
 #include "server/runtime/event_loop.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -39,7 +40,7 @@ class Directory {
  private:
   using Request = v1::PeerRequest::ClaimSeat;
   using Name = std::pair<std::string, std::string>;  // Namespace and group.
-  using Line = std::map<int, uint64_t>;              // Claims, by rank.
+  using Line = std::map<int, ClaimId>;               // Claims, by rank.
 
   struct Claim {
     Request request;
@@ -53,7 +54,7 @@ class Directory {
     void NoteSuccessor(const v1::Member& member);
 
     Roster roster;
-    std::map<uint64_t, std::vector<uint64_t>> claim_ids;                      // By member.
+    std::map<uint64_t, std::vector<ClaimId>> claim_ids;                       // By member.
     std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
     std::set<uint64_t> unheard;  // Members that have yet to restore it.
   };
@@ -71,7 +72,7 @@ class Directory {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckVacancy(Entry& entry, const Request& request, int rank, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Settle(uint64_t claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after)
+  void Settle(ClaimId claim_id, absl::StatusOr<v1::PeerResponse> answer, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SettleAll(Line line, const absl::Status& error, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -83,20 +84,20 @@ class Directory {
   void DismissStaleClaims(const Name& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Review(Name name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  void Expire(uint64_t claim_id);
-  void GiveUpOnUnheard(uint64_t epoch_id);
+  void Expire(ClaimId claim_id);
+  void GiveUpOnUnheard(EpochId epoch_id);
 
   EventLoop& loop_;
   const absl::Duration peer_timeout_;
 
   Mutex mutex_;
   std::map<Name, Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, Claim> claims_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, Name> name_of_epoch_ ABSL_GUARDED_BY(mutex_);
+  std::map<ClaimId, Claim> claims_ ABSL_GUARDED_BY(mutex_);
+  std::map<EpochId, Name> name_of_epoch_ ABSL_GUARDED_BY(mutex_);
   // Lately, in case the claim is still on its way.
-  std::set<uint64_t> withdrawn_ ABSL_GUARDED_BY(mutex_);
+  std::set<ClaimId> withdrawn_ ABSL_GUARDED_BY(mutex_);
   // Slots that are still held, though their groups have gone on without them, and may have closed.
-  std::set<uint64_t> fenced_ ABSL_GUARDED_BY(mutex_);
+  std::set<RankSlotId> fenced_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -7,18 +7,18 @@ namespace ferry::server {
 Roster::Roster(v1::Epoch epoch) : epoch_(std::move(epoch)) {
   for (const v1::Epoch::Node& node : epoch_.nodes()) {
     for (int i = 0; i < std::min(node.ranks_size(), node.seat_ids_size()); ++i) {
-      Count(slots_[node.seat_ids(i)] = {node.ranks(i), node.member().id()});
+      Count(slots_[RankSlotId{node.seat_ids(i)}] = {node.ranks(i), node.member().id()});
     }
   }
 }
 
-std::optional<int> Roster::RankOf(uint64_t slot_id) const {
+std::optional<int> Roster::RankOf(RankSlotId slot_id) const {
   const auto slot = slots_.find(slot_id);
   return slot == slots_.end() ? std::nullopt : std::optional(slot->second.rank);
 }
 
-std::vector<uint64_t> Roster::HeldSlots() const {
-  std::vector<uint64_t> ids;
+std::vector<RankSlotId> Roster::HeldSlots() const {
+  std::vector<RankSlotId> ids;
   for (const auto& [id, slot] : slots_) {
     if (slot.is_held) ids.push_back(id);
   }
@@ -36,7 +36,7 @@ void Roster::LeaveOut(absl::Span<const int> ranks) {
   }
 }
 
-void Roster::Release(uint64_t slot_id) {
+void Roster::Release(RankSlotId slot_id) {
   const auto slot = slots_.find(slot_id);
   if (slot == slots_.end()) return;
   End();
@@ -52,9 +52,8 @@ void Roster::OnMemberLost(uint64_t member_id) {
   }
 }
 
-void Roster::OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_slot_ids) {
+void Roster::OnMemberBack(uint64_t member_id, const std::set<RankSlotId>& held) {
   lost_members_.erase(member_id);
-  const std::set<uint64_t> held(held_slot_ids.begin(), held_slot_ids.end());
   for (const auto& [id, slot] : slots_) {
     if (slot.member_id == member_id) held.contains(id) ? Count(slot) : Release(id);
   }

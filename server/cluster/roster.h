@@ -7,6 +7,7 @@
 
 #include "absl/types/span.h"
 #include "proto/peer.pb.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -17,6 +18,7 @@ class Roster {
   explicit Roster(v1::Epoch epoch);
 
   const v1::Epoch& epoch() const { return epoch_; }
+  EpochId epoch_id() const { return EpochId{epoch_.id()}; }
   int size() const { return static_cast<int>(slots_.size()); }
   bool is_running() const { return !has_ended_ && lost_members_.empty(); }
   // No slot is held on a daemon within reach.
@@ -24,19 +26,19 @@ class Roster {
   // The ranks that a shrink waits for.
   const std::set<int>& survivors() const { return survivors_; }
   // Whether it is held or not.
-  std::optional<int> RankOf(uint64_t slot_id) const;
+  std::optional<int> RankOf(RankSlotId slot_id) const;
 
-  std::vector<uint64_t> HeldSlots() const;
+  std::vector<RankSlotId> HeldSlots() const;
 
   void End() { has_ended_ = true; }
   // Two daemons that have lost each other each blame the other, so only the first to do so counts.
   void Blame(uint64_t reporter_id, absl::Span<const int> ranks);
   void LeaveOut(absl::Span<const int> ranks);
-  void Release(uint64_t slot_id);
+  void Release(RankSlotId slot_id);
 
   // A daemon that the coordinator has lost may come back, and its epoch may have run on meanwhile.
   void OnMemberLost(uint64_t member_id);
-  void OnMemberBack(uint64_t member_id, absl::Span<const uint64_t> held_slot_ids);
+  void OnMemberBack(uint64_t member_id, const std::set<RankSlotId>& held);
 
  private:
   struct SlotState {
@@ -48,7 +50,7 @@ class Roster {
   void Count(const SlotState& slot);
 
   v1::Epoch epoch_;
-  std::map<uint64_t, SlotState> slots_;
+  std::map<RankSlotId, SlotState> slots_;
   std::set<uint64_t> lost_members_;
   std::set<int> left_out_;
   std::set<int> present_;

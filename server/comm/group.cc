@@ -81,8 +81,8 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
   FERRY_ASSIGN_OR_RETURN(auto mail_queue, services_.memory.host().NewQueue());
   std::shared_ptr<Transport> transport;
   if (placement_.node_count() > 1) {
-    FERRY_ASSIGN_OR_RETURN(
-        transport, ConnectLinks(peers_.epoch().id(), placement_, services_, abort_.get_token()));
+    FERRY_ASSIGN_OR_RETURN(transport,
+                           ConnectLinks(epoch_id(), placement_, services_, abort_.get_token()));
     transport = Metered(std::move(transport), peers_.epoch(), services_.cluster);
     FERRY_ASSIGN_OR_RETURN(auto inline_queue, services_.memory.host().NewQueue());
     for_inline_ = NewHostCommunicator(Placement::OnOneNode(placement_.size),

@@ -16,6 +16,7 @@
 #include "server/comm/placement.h"
 #include "server/comm/shared_results.h"
 #include "server/runtime/deferred.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -39,6 +40,7 @@ class Group : public std::enable_shared_from_this<Group> {
   void Start(absl::Duration timeout, Done on_ready);
 
   const v1::Epoch& epoch() const { return peers_.epoch(); }
+  EpochId epoch_id() const { return EpochId{epoch().id()}; }
   const Placement& placement() const { return placement_; }
   const std::string& name() const { return name_; }
   P2pMatcher& matcher() { return *matcher_; }

@@ -31,7 +31,7 @@ absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& c
 }
 
 // Small enough for a JSON number to hold.
-uint64_t NewSlotId() { return (RandomId() >> 12) + 1; }
+RankSlotId NewSlotId() { return RankSlotId{(RandomId() >> 12) + 1}; }
 
 // By rank in `now`: the rank that its slot had in `before`, or -1 if it had none.
 std::vector<int> FormerRanks(const v1::Epoch& before, const Group& now) {
@@ -39,7 +39,7 @@ std::vector<int> FormerRanks(const v1::Epoch& before, const Group& now) {
   std::vector<int> former(now.placement().size);
   for (const v1::Epoch::Node& node : now.epoch().nodes()) {
     for (int i = 0; i < node.ranks_size(); ++i) {
-      former[node.ranks(i)] = roster.RankOf(node.seat_ids(i)).value_or(-1);
+      former[node.ranks(i)] = roster.RankOf(RankSlotId{node.seat_ids(i)}).value_or(-1);
     }
   }
   return former;
@@ -53,9 +53,9 @@ GroupRegistry::GroupRegistry(GroupServices services) : services_(std::move(servi
 
 void GroupRegistry::Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
                          const std::stop_token& hung_up, Reply<JoinResult> reply) {
-  const uint64_t id = NewSlotId();
+  const RankSlotId id = NewSlotId();
   Request claim;
-  claim.set_seat_id(id);
+  claim.set_seat_id(Raw(id));
   *claim.mutable_member() = services_.cluster.self();
   claim.set_namespace_(client->options().name_space);
   claim.set_group(request.name());
@@ -93,11 +93,11 @@ void GroupRegistry::ReleaseOwnOldSlot(const Entry& entry, Deferred& after) {
       continue;
     }
     old.fenced = InvalidArgument("this client has joined that group anew; use the new one");
-    after.Add([this, claim = old.claim] { Withdraw(claim, 0, /*releases_slot=*/true); });
+    after.Add([this, claim = old.claim] { Withdraw(claim, ClaimId{}, /*releases_slot=*/true); });
   }
 }
 
-void GroupRegistry::Rejoin(const Client& client, uint64_t slot_id, Kind kind,
+void GroupRegistry::Rejoin(const Client& client, RankSlotId slot_id, Kind kind,
                            std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
                            Reply<JoinResult> reply) {
   Deferred after;
@@ -116,14 +116,14 @@ void GroupRegistry::Rejoin(const Client& client, uint64_t slot_id, Kind kind,
 void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout,
                                  const std::stop_token& hung_up, Reply<JoinResult> reply,
                                  Deferred& after) {
-  const ClaimId id = {entry.claim.seat_id(), RandomId()};
+  const AttemptId id = {RankSlotId{entry.claim.seat_id()}, ClaimId{RandomId()}};
   // The reply owns the callback, because replies are destroyed outside the lock that it takes.
   const auto on_hang_up =
       std::make_shared<std::optional<std::stop_callback<std::function<void()>>>>();
   entry.attempt = {entry.claim, Clock::now() + absl::ToChronoNanoseconds(timeout),
                    [on_hang_up, reply = std::move(reply)](
                        absl::StatusOr<JoinResult> joined) mutable { reply(std::move(joined)); }};
-  entry.attempt->claim.set_claim_id(id.claim);
+  entry.attempt->claim.set_claim_id(Raw(id.claim));
   entry.attempt->claim.set_kind(kind);
   after.Add([this, id, on_hang_up, hung_up] {
     on_hang_up->emplace(hung_up,
@@ -132,14 +132,14 @@ void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout
   });
 }
 
-GroupRegistry::Entry* GroupRegistry::FindAttempt(ClaimId id) {
+GroupRegistry::Entry* GroupRegistry::FindAttempt(AttemptId id) {
   const auto found = entries_.find(id.slot);
   const bool is_open = found != entries_.end() && found->second.attempt &&
-                       found->second.attempt->claim.claim_id() == id.claim;
+                       ClaimId{found->second.attempt->claim.claim_id()} == id.claim;
   return is_open ? &found->second : nullptr;
 }
 
-void GroupRegistry::Claim(ClaimId id) {
+void GroupRegistry::Claim(AttemptId id) {
   MutexLock lock(mutex_);
   const Entry* const entry = FindAttempt(id);
   if (entry == nullptr || !entry->attempt->is_claiming) return;
@@ -156,7 +156,8 @@ void GroupRegistry::Claim(ClaimId id) {
                                    });
 }
 
-void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response) {
+void GroupRegistry::OnClaimAnswered(AttemptId id,
+                                    const absl::StatusOr<v1::PeerResponse>& response) {
   if (response.ok() && response->has_epoch()) {
     if (absl::Status started = StartGroup(response->epoch()); !started.ok()) {
       EndAttempt(id, started);
@@ -184,7 +185,8 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
     attempt.is_claiming = absl::IsUnavailable(response.status());
     if (absl::IsAborted(response.status())) {
       entry->fenced = response.status();
-      after.Add([this, claim = entry->claim] { Withdraw(claim, 0, /*releases_slot=*/true); });
+      after.Add(
+          [this, claim = entry->claim] { Withdraw(claim, ClaimId{}, /*releases_slot=*/true); });
     }
     after.Add([&] { EndAttempt(id, response.status()); });
   }
@@ -193,19 +195,21 @@ void GroupRegistry::OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerRes
 absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
   FERRY_ASSIGN_OR_RETURN(const Placement placement,
                          Placement::Of(epoch, services_.cluster.self().id()));
-  const auto group = std::make_shared<Group>(services_, epoch, placement, [this, id = epoch.id()] {
+  const EpochId epoch_id{epoch.id()};
+  const auto group = std::make_shared<Group>(services_, epoch, placement, [this, epoch_id] {
     const MutexLock lock(mutex_);
-    groups_.erase(id);
+    groups_.erase(epoch_id);
     group_closed_.notify_all();
   });
   Deferred after;
   const MutexLock lock(mutex_);
-  if (!groups_.emplace(epoch.id(), group).second) return absl::OkStatus();  // A repeated answer.
+  if (!groups_.emplace(epoch_id, group).second) return absl::OkStatus();  // A repeated answer.
 
-  std::vector<ClaimId> placed;
+  std::vector<AttemptId> placed;
   Clock::duration timeout = absl::ToChronoNanoseconds(kDefaultTimeout);
   for (int index = 0; index < epoch.claim_ids_size(); ++index) {
-    const ClaimId id = {epoch.nodes(placement.self).seat_ids(index), epoch.claim_ids(index)};
+    const AttemptId id = {RankSlotId{epoch.nodes(placement.self).seat_ids(index)},
+                          ClaimId{epoch.claim_ids(index)}};
     Entry* const entry = FindAttempt(id);
     if (entry == nullptr || !std::exchange(entry->attempt->is_claiming, false)) {
       after.Add([group, index] { group->Leave(index, "it ended while the group was forming"); });
@@ -218,13 +222,13 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
   }
   after.Add([this, group, placed, timeout] {
     group->Start(absl::FromChrono(timeout), [this, placed](const absl::Status& outcome) {
-      for (const ClaimId id : placed) EndAttempt(id, outcome);
+      for (const AttemptId id : placed) EndAttempt(id, outcome);
     });
   });
   return absl::OkStatus();
 }
 
-void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
+void GroupRegistry::EndAttempt(AttemptId id, const absl::Status& outcome) {
   Deferred after;
   const MutexLock lock(mutex_);
   Entry* const entry = FindAttempt(id);
@@ -238,7 +242,7 @@ void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
   if (!outcome.ok()) {
     after.Add([this, slot, kCause, claim = attempt.claim, is_claiming = attempt.is_claiming] {
       slot.group->Leave(slot.index, kCause);
-      if (is_claiming) Withdraw(claim, claim.claim_id(), /*releases_slot=*/false);
+      if (is_claiming) Withdraw(claim, ClaimId{claim.claim_id()}, /*releases_slot=*/false);
     });
     return after.Reply(std::move(attempt.reply), outcome);
   }
@@ -253,12 +257,13 @@ void GroupRegistry::EndAttempt(ClaimId id, const absl::Status& outcome) {
 }
 
 absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& client,
-                                                             uint64_t slot_id) {
+                                                             RankSlotId slot_id) {
   const auto found = entries_.find(slot_id);
   if (found == entries_.end() || found->second.owner.get() != &client ||
       found->second.known == nullptr) {
     return absl::NotFoundError(absl::StrFormat(
-        "this client has no group %d; it has been closed, or belongs to another client", slot_id));
+        "this client has no group %d; it has been closed, or belongs to another client",
+        Raw(slot_id)));
   }
   if (!found->second.attempt) return &found->second;
   const Request& claim = found->second.claim;
@@ -266,20 +271,21 @@ absl::StatusOr<GroupRegistry::Entry*> GroupRegistry::FindOwn(const Client& clien
                          DescribeGroup(claim.namespace_(), claim.group()));
 }
 
-absl::StatusOr<RankSlot> GroupRegistry::Find(const Client& client, uint64_t slot_id) {
+absl::StatusOr<RankSlot> GroupRegistry::Find(const Client& client, RankSlotId slot_id) {
   const MutexLock lock(mutex_);
   FERRY_ASSIGN_OR_RETURN(const Entry* const entry, FindOwn(client, slot_id));
   return entry->slot;
 }
 
-absl::Status GroupRegistry::Leave(const Client& client, uint64_t slot_id) {
+absl::Status GroupRegistry::Leave(const Client& client, RankSlotId slot_id) {
   if (absl::Status found = Find(client, slot_id).status(); absl::IsNotFound(found)) return found;
   Vacate(slot_id, "it closed the group", absl::CancelledError("the group has been closed"));
   return absl::OkStatus();
 }
 
 // `error` is for a call that still waits.
-void GroupRegistry::Vacate(uint64_t slot_id, const std::string& cause, const absl::Status& error) {
+void GroupRegistry::Vacate(RankSlotId slot_id, const std::string& cause,
+                           const absl::Status& error) {
   MutexLock lock(mutex_);
   const auto removed = entries_.extract(slot_id);
   lock.unlock();
@@ -290,18 +296,18 @@ void GroupRegistry::Vacate(uint64_t slot_id, const std::string& cause, const abs
   // If the group forms first, StartGroup() finds the slot empty.
   const bool is_claiming = entry.attempt && entry.attempt->is_claiming;
   if (is_claiming || entry.slot.group != nullptr) {
-    Withdraw(entry.claim, is_claiming ? entry.attempt->claim.claim_id() : 0,
+    Withdraw(entry.claim, ClaimId{is_claiming ? entry.attempt->claim.claim_id() : 0},
              /*releases_slot=*/true);
   }
   if (entry.attempt) entry.attempt->reply(error);
 }
 
-void GroupRegistry::Withdraw(const Request& claim, uint64_t claim_id, bool releases_slot) {
+void GroupRegistry::Withdraw(const Request& claim, ClaimId claim_id, bool releases_slot) {
   v1::PeerRequest request;
   v1::PeerRequest::Withdraw& withdraw = *request.mutable_withdraw();
   withdraw.set_namespace_(claim.namespace_());
   withdraw.set_group(claim.group());
-  withdraw.set_claim_id(claim_id);
+  withdraw.set_claim_id(Raw(claim_id));
   if (releases_slot) withdraw.set_seat_id(claim.seat_id());
   services_.cluster.TellCoordinator(std::move(request));
 }
@@ -313,7 +319,7 @@ void GroupRegistry::Reannounce() {
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
   for (const auto& [id, entry] : entries_) {
     if (entry.slot.group == nullptr || !entry.fenced.ok()) continue;
-    requests[entry.slot.group].mutable_restore_epoch()->add_held_seat_ids(id);
+    requests[entry.slot.group].mutable_restore_epoch()->add_held_seat_ids(Raw(id));
   }
   for (auto& [group, request] : requests) {
     request.mutable_restore_epoch()->set_member_id(services_.cluster.self().id());
@@ -324,7 +330,7 @@ void GroupRegistry::Reannounce() {
   }
 }
 
-std::shared_ptr<Group> GroupRegistry::FindEpoch(uint64_t epoch_id) {
+std::shared_ptr<Group> GroupRegistry::FindEpoch(EpochId epoch_id) {
   const MutexLock lock(mutex_);
   const auto found = groups_.find(epoch_id);
   return found == groups_.end() ? nullptr : found->second;

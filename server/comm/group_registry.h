@@ -10,6 +10,7 @@
 #include "server/comm/group.h"
 #include "server/comm/group_services.h"
 #include "server/exec/client.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -30,7 +31,7 @@ class GroupRegistry {
 
   using Kind = v1::PeerRequest::ClaimSeat::Kind;
   struct JoinResult {
-    uint64_t slot_id = 0;
+    RankSlotId slot_id = {};
     int rank = 0;
     std::vector<int> former_ranks;  // After a shrink, by new rank.
   };
@@ -41,16 +42,16 @@ class GroupRegistry {
             const std::stop_token& hung_up, Reply<JoinResult> reply);
 
   // Leaves the slot's epoch, and claims a place in the next. Whatever comes of it, the slot stays.
-  void Rejoin(const Client& client, uint64_t slot_id, Kind kind,
+  void Rejoin(const Client& client, RankSlotId slot_id, Kind kind,
               std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
               Reply<JoinResult> reply);
 
   // NotFound unless the slot is this client's.
-  absl::StatusOr<RankSlot> Find(const Client& client, uint64_t slot_id);
-  absl::Status Leave(const Client& client, uint64_t slot_id);
+  absl::StatusOr<RankSlot> Find(const Client& client, RankSlotId slot_id);
+  absl::Status Leave(const Client& client, RankSlotId slot_id);
 
   // Null once the epoch has closed.
-  std::shared_ptr<Group> FindEpoch(uint64_t epoch_id);
+  std::shared_ptr<Group> FindEpoch(EpochId epoch_id);
   std::vector<std::shared_ptr<Group>> All();
   // Adds the groups that run here, and those that ranks here wait to join.
   void Describe(v1::NodeStatus& status);
@@ -80,32 +81,32 @@ class GroupRegistry {
     std::optional<Attempt> attempt;
     absl::Status fenced;  // Why it can be in no later epoch. It is final, whoever coordinates.
   };
-  struct ClaimId {
-    uint64_t slot;
-    uint64_t claim;
+  struct AttemptId {
+    RankSlotId slot;
+    ClaimId claim;
   };
 
   void BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout, const std::stop_token& hung_up,
                     Reply<JoinResult> reply, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleaseOwnOldSlot(const Entry& entry, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Entry* FindAttempt(ClaimId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<Entry*> FindOwn(const Client& client, uint64_t slot_id)
+  Entry* FindAttempt(AttemptId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Entry*> FindOwn(const Client& client, RankSlotId slot_id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  void Claim(ClaimId id);
-  void OnClaimAnswered(ClaimId id, const absl::StatusOr<v1::PeerResponse>& response);
+  void Claim(AttemptId id);
+  void OnClaimAnswered(AttemptId id, const absl::StatusOr<v1::PeerResponse>& response);
   absl::Status StartGroup(const v1::Epoch& epoch);
-  void EndAttempt(ClaimId id, const absl::Status& outcome);
-  void Vacate(uint64_t slot_id, const std::string& cause, const absl::Status& error);
-  void Withdraw(const v1::PeerRequest::ClaimSeat& claim, uint64_t claim_id, bool releases_slot);
+  void EndAttempt(AttemptId id, const absl::Status& outcome);
+  void Vacate(RankSlotId slot_id, const std::string& cause, const absl::Status& error);
+  void Withdraw(const v1::PeerRequest::ClaimSeat& claim, ClaimId claim_id, bool releases_slot);
   void Reannounce();
 
   const GroupServices services_;
 
   Mutex mutex_;
   std::condition_variable group_closed_;
-  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, std::shared_ptr<Group>> groups_ ABSL_GUARDED_BY(mutex_);  // By epoch.
+  std::map<RankSlotId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<EpochId, std::shared_ptr<Group>> groups_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

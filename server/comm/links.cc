@@ -14,7 +14,7 @@ constexpr int kAttempts = 3;
 
 class Linker {
  public:
-  Linker(uint64_t epoch_id, const Placement& placement, const GroupServices& services,
+  Linker(EpochId epoch_id, const Placement& placement, const GroupServices& services,
          std::stop_token stop)
       : epoch_id_(epoch_id),
         placement_(placement),
@@ -51,7 +51,7 @@ class Linker {
     };
     const auto answer = std::make_shared<Answer>();
     v1::PeerRequest request;
-    request.mutable_exchange()->set_epoch_id(epoch_id_);
+    request.mutable_exchange()->set_epoch_id(Raw(epoch_id_));
     request.mutable_exchange()->set_node(placement_.self);
     request.mutable_exchange()->mutable_parts()->Add(parts.begin(), parts.end());
     cluster_.AskCoordinator(std::move(request), absl::Minutes(10),
@@ -77,7 +77,7 @@ class Linker {
   }
 
   absl::Status Greet(Transport& transport) {
-    const uint64_t greeting = epoch_id_ + placement_.self;
+    const uint64_t greeting = Raw(epoch_id_) + placement_.self;
     std::vector<uint64_t> heard(placement_.node_count());
     std::vector<Transport::Send> sends;
     std::vector<Transport::Receive> receives;
@@ -89,14 +89,14 @@ class Linker {
     FERRY_RETURN_IF_ERROR(
         transport.Transfer(kGreetingTag, sends, receives, cluster_.peer_timeout()));
     for (const Transport::Receive& receive : receives) {
-      if (heard[receive.node] != epoch_id_ + receive.node) {
+      if (heard[receive.node] != Raw(epoch_id_) + receive.node) {
         return absl::DataLossError("a stranger answered");
       }
     }
     return absl::OkStatus();
   }
 
-  const uint64_t epoch_id_;
+  const EpochId epoch_id_;
   const Placement& placement_;
   Cluster& cluster_;
   BlockingPool& blocking_;
@@ -105,7 +105,7 @@ class Linker {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Transport>> ConnectLinks(uint64_t epoch_id,
+absl::StatusOr<std::shared_ptr<Transport>> ConnectLinks(EpochId epoch_id,
                                                         const Placement& placement,
                                                         const GroupServices& services,
                                                         std::stop_token stop) {

@@ -5,6 +5,7 @@
 
 #include "server/comm/group_services.h"
 #include "server/comm/placement.h"
+#include "server/runtime/ids.h"
 #include "server/transport/transport.h"
 
 namespace ferry::server {
@@ -14,7 +15,7 @@ namespace ferry::server {
 //
 // Gloo takes the first connection to a port for its peer, so a link counts only once the epoch's id
 // has crossed it. If any link fails, all nodes start again with new ports.
-absl::StatusOr<std::shared_ptr<Transport>> ConnectLinks(uint64_t epoch_id,
+absl::StatusOr<std::shared_ptr<Transport>> ConnectLinks(EpochId epoch_id,
                                                         const Placement& placement,
                                                         const GroupServices& services,
                                                         std::stop_token stop);

@@ -39,8 +39,9 @@ class LinksTest : public testing::Test {
       claim.set_rank(rank);
       claim.set_size(2);
       claim.mutable_timeout()->set_seconds(60);
-      cluster_.AskCoordinator(request, absl::Seconds(60),
-                              [this](auto response) { epoch_id_ = Must(response).epoch().id(); });
+      cluster_.AskCoordinator(request, absl::Seconds(60), [this](auto response) {
+        epoch_id_ = EpochId{Must(response).epoch().id()};
+      });
     }
   }
 
@@ -86,7 +87,7 @@ class LinksTest : public testing::Test {
   ThreadPool threads_{1};
   MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 0};
   TransportFactory gloo_ = GlooTransportFactory("127.0.0.1");
-  uint64_t epoch_id_ = 0;
+  EpochId epoch_id_ = {};
 };
 
 TEST_F(LinksTest, TriesAgainWhenAStrangerTakesAPort) {

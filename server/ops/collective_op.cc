@@ -56,7 +56,8 @@ absl::StatusOr<std::shared_ptr<SharedEvent>> PromiseEvent(uint64_t id, Collectiv
 }  // namespace
 
 absl::StatusOr<RankSlot> FindRankSlot(const Caller& caller, const v1::CollectiveOptions& options) {
-  if (options.group_id() != 0) return caller.node.groups.Find(*caller.client, options.group_id());
+  const RankSlotId id{options.group_id()};
+  if (id != RankSlotId{}) return caller.node.groups.Find(*caller.client, id);
   return InvalidArgument("set collective.group_id to what JoinGroup returned");
 }
 
@@ -120,7 +121,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                  ticket->slot.group->Interrupt(ticket->slot.index, ticket->sequence, reason);
                },
            .finish = std::move(finish),
-           .label = {slot.group->name(), slot.rank(), slot.group->epoch().id(), ticket->sequence}};
+           .label = {slot.group->name(), slot.rank(), slot.group->epoch_id(), ticket->sequence}};
   if (staging) std::move(*staging).Surround(op);
   return op;
 }

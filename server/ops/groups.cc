@@ -29,11 +29,12 @@ void Rejoin(const Caller& caller, const Request& request, GroupRegistry::Kind ki
     if (!given.ok()) return reply(given.status());
     timeout = *given;
   }
-  const absl::StatusOr<RankSlot> slot = caller.node.groups.Find(*caller.client, request.group_id());
+  const absl::StatusOr<RankSlot> slot =
+      caller.node.groups.Find(*caller.client, RankSlotId{request.group_id()});
   const OpLabel label = slot.ok() ? OpLabel{slot->group->name(), slot->rank()} : OpLabel();
   const bool shrinks = kind == v1::PeerRequest::ClaimSeat::KIND_SHRINK;
   caller.node.groups.Rejoin(
-      *caller.client, request.group_id(), kind, timeout, caller.hung_up,
+      *caller.client, RankSlotId{request.group_id()}, kind, timeout, caller.hung_up,
       Recorded(caller, shrinks ? "shrink" : "recover", label, std::move(reply)));
 }
 
@@ -44,7 +45,7 @@ void JoinGroup(const Caller& caller, const v1::JoinGroupRequest& request,
   auto respond = [reply = std::move(reply)](const absl::StatusOr<JoinResult>& joined) mutable {
     if (!joined.ok()) return reply(joined.status());
     v1::JoinGroupResponse response;
-    response.set_group_id(joined->slot_id);
+    response.set_group_id(Raw(joined->slot_id));
     reply(std::move(response));
   };
   const std::string group = DescribeGroup(caller.client->options().name_space, request.name());
@@ -75,7 +76,7 @@ void ShrinkGroup(const Caller& caller, const v1::ShrinkGroupRequest& request,
 
 absl::StatusOr<v1::LeaveGroupResponse> LeaveGroup(const Caller& caller,
                                                   const v1::LeaveGroupRequest& request) {
-  FERRY_RETURN_IF_ERROR(caller.node.groups.Leave(*caller.client, request.group_id()));
+  FERRY_RETURN_IF_ERROR(caller.node.groups.Leave(*caller.client, RankSlotId{request.group_id()}));
   return v1::LeaveGroupResponse();
 }
 

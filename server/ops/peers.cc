@@ -19,7 +19,7 @@ void ServeWeights(Node& node, const v1::WeightsRequest& request, PeerReply reply
 }
 
 void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
-  const std::shared_ptr<Group> group = node.groups.FindEpoch(offer.epoch_id());
+  const std::shared_ptr<Group> group = node.groups.FindEpoch(EpochId{offer.epoch_id()});
   if (group == nullptr) return reply(absl::AbortedError("it has closed the group"));
   group->matcher().HearOffer(
       offer, [reply = std::move(reply)](const absl::StatusOr<uint64_t>& link_tag) mutable {
@@ -50,11 +50,11 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
   if (first != 0 && first != node.cluster.self().id()) node.cluster.NoteRestart();
   v1::PeerResponse response;
   if (request.has_end_epoch()) {
-    if (const auto group = node.groups.FindEpoch(request.end_epoch().epoch_id())) {
+    if (const auto group = node.groups.FindEpoch(EpochId{request.end_epoch().epoch_id()})) {
       group->HearEnd(Ending::FromProto(request.end_epoch()));
     }
   } else if (request.has_find_late_ranks()) {
-    if (const auto group = node.groups.FindEpoch(request.find_late_ranks().epoch_id())) {
+    if (const auto group = node.groups.FindEpoch(EpochId{request.find_late_ranks().epoch_id()})) {
       for (const int rank : group->LateRanks(request.find_late_ranks().sequence())) {
         response.add_late_ranks(rank);
       }

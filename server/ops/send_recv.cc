@@ -93,7 +93,7 @@ absl::StatusOr<Op> MakeOp(const Caller& caller, const RankSlot& slot, const Requ
                [ticket](const absl::Status& outcome) {
                  if (!ticket->used) ticket->Start(outcome, nullptr);
                }};
-  op.label = {slot.group->name(), slot.rank(), slot.group->epoch().id()};
+  op.label = {slot.group->name(), slot.rank(), slot.group->epoch_id()};
   (is_send ? op.reads : op.writes).push_back(load->tensor);
   if (load->staging) std::move(*load->staging).Surround(op);
   return op;

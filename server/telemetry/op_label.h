@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "absl/strings/string_view.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -11,7 +12,7 @@ namespace ferry::server {
 struct OpLabel {
   absl::string_view subject;  // Its group or its model.
   int rank = -1;
-  uint64_t epoch_id = 0;
+  EpochId epoch_id = {};
   std::optional<uint64_t> sequence;
 };
 

@@ -92,7 +92,7 @@ v1::Trace OpLog::Trace() {
     op.set_client_id(record.client_id);
     op.set_subject(Printable(record.subject.data(), 4 * record.subject.size()));
     if (record.label.rank >= 0) op.set_rank(record.label.rank);
-    op.set_epoch_id(record.label.epoch_id);
+    op.set_epoch_id(Raw(record.label.epoch_id));
     if (record.label.sequence) op.set_sequence(*record.label.sequence);
     op.set_size_bytes(record.bytes);
     op.set_accepted_ns(since_1970(record.accepted));

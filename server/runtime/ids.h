@@ -1,0 +1,23 @@
+// Ids as distinct types, so that one kind cannot be passed for another. `EpochId{number}` converts
+// from a proto field, and Raw() back to one. The value 0, as in `EpochId{}`, means "none".
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+namespace ferry::server {
+
+// One membership of a group. A join, a recover and a shrink each form a new epoch.
+enum class EpochId : uint64_t {};
+// A client's place in a group, through all of its epochs. Clients know it as `group_id`.
+enum class RankSlotId : uint64_t {};
+// One attempt of a rank slot to enter the group's next epoch.
+enum class ClaimId : uint64_t {};
+
+template <typename Id>
+  requires std::is_same_v<std::underlying_type_t<Id>, uint64_t>
+constexpr uint64_t Raw(Id id) {
+  return static_cast<uint64_t>(id);
+}
+
+}  // namespace ferry::server

@@ -30,7 +30,7 @@ class InProcessCluster {
   std::vector<std::unique_ptr<NodeParts>> nodes_;
 };
 
-// A client of one of those. It ends with this object, as if its process had died.
+// A client of an in-process node. It ends with this object, as if its process had died.
 class InProcessClient {
  public:
   explicit InProcessClient(NodeParts& node);
@@ -47,7 +47,7 @@ class InProcessClient {
   Caller caller_;
 };
 
-// Throws if it is not one.
+// Parses protobuf's text format, and throws on malformed text.
 void ParseText(const std::string& text, google::protobuf::Message& message);
 
 template <typename Message>

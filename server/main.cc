@@ -95,10 +95,10 @@ absl::Status Run(int argc, const char* const* argv, LogFormat& log_format) {
   const UniqueFd signals = BlockStopSignals();
   if (!signals.valid()) return ErrnoError("signalfd");
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets without MSG_NOSIGNAL.
-  std::signal(SIGXFSZ, SIG_IGN);  // A file that may grow no further is then an error.
+  std::signal(SIGXFSZ, SIG_IGN);  // Exceeding the file size limit then fails the write.
   umask(S_IRWXG | S_IRWXO);       // The sockets are private from the moment they exist.
   RaiseDescriptorLimit();
-  // NCCL would listen on a fixed port, unasked, where a trainer's own NCCL may want to.
+  // NCCL's RAS service listens on a fixed port, which a trainer's own NCCL may need.
   setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);
   // Before 2.23, NCCL would write to the tensors of this process's other GPUs, with no access to
   // them.

@@ -25,7 +25,7 @@ struct NodeSetup {
   std::optional<gid_t> socket_group;
   std::string state_dir;
   std::string metrics_address;
-  // These are for TCP. The address is numeric, and empty if the advertised name has none here.
+  // For TCP. `advertised_ip` is empty if the advertised name resolves to no local address.
   std::string listen;
   std::string advertised_ip;
   bool only_this_host = false;

@@ -9,7 +9,7 @@
 
 namespace ferry::server {
 
-// All of a daemon that lies behind its sockets.
+// The daemon without its sockets and RPC servers.
 class NodeParts {
  public:
   struct Network {
@@ -24,16 +24,16 @@ class NodeParts {
   Node& node() { return node_; }
   EventLoop& loop() { return *loop_; }
 
-  // Once other daemons can reach it. Fails only if the coordinator refuses it, since one that is
-  // absent may yet start.
+  // Call once other daemons can reach this one. Fails only if the coordinator refuses the daemon,
+  // since an absent coordinator may yet start.
   absl::Status JoinCluster();
 
-  // Before it is destroyed, call these in turn. The first answers every call, and refuses new ones.
+  // Call both, in order, before destruction. Close() answers every call, and refuses new ones.
   void Close();
   void StopThreads();
 
  private:
-  // Each may use those above it.
+  // Each member may depend on those declared before it.
   const std::unique_ptr<EventLoop> loop_;
   ThreadPool threads_;
   GpuSet gpus_;

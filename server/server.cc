@@ -115,8 +115,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   }
   if (options.metrics) FERRY_RETURN_IF_ERROR(server->BindMetrics(*options.metrics));
   server->ReportGpuHealth();
-  // The coordinator calls back before it admits a daemon, so TCP must be served. Local clients wait
-  // until it has heard of what was on the disk.
+  // Serve TCP before joining, since the coordinator probes a daemon before admitting it. Serve
+  // local clients last, once the coordinator knows of the versions on this node's disk.
   if (options.listen) server->endpoints_.back()->Serve(server->parts_->loop());
   FERRY_RETURN_IF_ERROR(Annotate(server->parts_->JoinCluster(), "--join"));
   server->endpoints_.front()->Serve(server->parts_->loop());
@@ -150,7 +150,7 @@ bool Server::HasDrained() {
   Node& node = parts_->node();
   const auto now = OpLog::Clock::now();
   if (node.weights.IsBusy()) weights_last_busy_ = now;
-  // Those may wait for a version for ever. A fetch that has found one keeps the weights busy.
+  // Ignore ops that may wait for a version for ever. IsBusy() covers a fetch that has found one.
   const auto ops_last_busy = node.op_log.LastBusy({"find_version", "fetch"});
   return std::max(weights_last_busy_, ops_last_busy) + kQuiet < now &&
          !node.weights.catalog().IsBusy();

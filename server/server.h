@@ -28,8 +28,8 @@ class Server {
   // With the real port. Empty if TCP is off.
   const std::optional<HostPort>& listen_address() const { return listen_address_; }
 
-  // Returns zero, and takes no more clients, if it has held nothing that anyone would miss for
-  // `limit`. Otherwise returns how long to wait before asking again.
+  // Returns zero, and refuses new clients, if the daemon has no published shards and has had no
+  // client for `limit`. Otherwise returns how long to wait before asking again.
   absl::Duration RetireIfIdleFor(absl::Duration limit);
 
   // Refuses new clients and new work from now on.
@@ -47,7 +47,7 @@ class Server {
   absl::Status BindMetrics(const HostPort& address);
   void ReportGpuHealth();
 
-  // Each may use those above it.
+  // Each member may depend on those declared before it.
   std::unique_ptr<SocketLock> socket_lock_;
   std::unique_ptr<GrpcPeerControl> peers_;
   std::unique_ptr<NodeParts> parts_;

@@ -82,8 +82,8 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
     loop_.After(kRetryDelay, join_again);
     return;
   }
-  // A call that stays open fails at once if the coordinator dies, so that its successor hears from
-  // us soon.
+  // Keep a call open to the coordinator. The call fails at once if the coordinator dies, so this
+  // daemon rejoins a restarted one promptly.
   v1::Member coordinator = response->members(0);
   if (first_coordinator_id_ == 0) first_coordinator_id_ = coordinator.id();
   coordinator.set_address(options_.join);
@@ -128,14 +128,14 @@ void Cluster::SendNews() {
 
 void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   if (request.has_watch()) return liveness_.Answer(request.watch(), std::move(reply));
-  // All daemons of a cluster can then be started with the same flags.
+  // A daemon whose --join points at itself coordinates, so all daemons can share the same flags.
   if (request.has_join() && request.join().member().id() == self_.id()) is_coordinator_ = true;
   if (is_coordinator_) return Coordinate(request, std::move(reply));
 
   MutexLock lock(mutex_);
   const bool joined = joined_.ok();
   lock.unlock();
-  if (!joined) return reply(absl::UnavailableError("that daemon is in no cluster yet"));
+  if (!joined) return reply(absl::UnavailableError("the daemon there has joined no cluster yet"));
   reply(InvalidArgument("node %s is not the coordinator; join %s", Quote(self_.name()),
                         options_.join));
 }
@@ -153,7 +153,7 @@ void Cluster::Coordinate(const v1::PeerRequest& request, PeerReply reply) {
       return reply(ListMembers());
     case v1::PeerRequest::kClaimSeat:
       if (EventLoop::Clock::now() < settled_at()) {
-        return reply(absl::UnavailableError("it has just restarted"));
+        return reply(absl::UnavailableError("the coordinator has just restarted"));
       }
       return Admit(request.claim_seat().member(), request.origin(),
                    [this, claim = request.claim_seat(),

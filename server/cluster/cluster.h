@@ -15,34 +15,34 @@
 
 namespace ferry::server {
 
-// For members to find a coordinator that has restarted: five of their retries.
+// How long a restarted coordinator waits for members to rejoin: five of their retries.
 inline constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);
 
 struct ClusterOptions {
   std::string node_name;
-  // The coordinator. If empty, or if it turns out to be our own address, that is us.
+  // The coordinator's address. This daemon coordinates if the address is empty or its own.
   std::string join;
   absl::Duration peer_timeout = absl::Seconds(10);
 };
 
-// This daemon's place among the others. A lone daemon is a cluster, and its own coordinator. Any
-// thread may use it.
+// This daemon's cluster membership and, on the coordinator, the list of members. A lone daemon is
+// its own coordinator. Thread-safe.
 class Cluster {
  public:
   Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop);
 
-  // Before any call is served.
+  // Call before serving any RPC.
   void SetAddress(const std::string& address, v1::PeerRequest::Origin origin = {}) {
     self_.set_address(address);
     origin_ = std::move(origin);
   }
 
-  // Once calls are served. It reports how the first try went, and keeps trying, and repeating
-  // itself, until Stop(); so daemons may start in any order.
+  // Call once RPCs are served. `first_try` gets the result of the first attempt. Joining is retried
+  // and renewed until Stop(), so daemons may start in any order.
   void Join(Done first_try);
 
-  // Before Join(). `callback` runs whenever the coordinator has admitted this daemon and knew
-  // nothing of it: at first, after a restart, or after taking it for lost. It must not block.
+  // Call before Join(). `callback` runs whenever the coordinator admits this daemon as a new
+  // member: at first, after a coordinator restart, or after it was declared lost. Must not block.
   void OnAdmitted(std::function<void()> callback) { on_admitted_.push_back(std::move(callback)); }
 
   const v1::Member& self() const { return self_; }
@@ -52,8 +52,8 @@ class Cluster {
   std::vector<v1::Member> Members();
   // On a member: how its last try to join went.
   absl::Status join_outcome();
-  // A coordinator that is known to have had a predecessor gives the members a moment to tell it
-  // what they have. It forms no group before this time.
+  // A restarted coordinator forms no group before this time, so that members can first report the
+  // epochs that they still run.
   EventLoop::Clock::time_point settled_at() const;
   void NoteRestart() { has_restarted_ = true; }
   int64_t directory_size() { return directory_.size(); }
@@ -65,14 +65,14 @@ class Cluster {
   // Unavailable if the coordinator cannot be reached.
   void AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply);
 
-  // For news that must arrive, or a name would stay taken. It goes in order, and each is repeated
-  // until it has been heard. Unless this is the coordinator, it calls nothing back.
+  // Delivers `request` in order, retrying until the coordinator answers: a lost update would leave
+  // a group's name taken. Runs no callbacks, unless this daemon is the coordinator.
   void TellCoordinator(v1::PeerRequest request);
 
-  // Serves all peers' requests but those for a running epoch.
+  // Serves other daemons' membership, liveness and directory requests.
   void Serve(const v1::PeerRequest& request, PeerReply reply);
 
-  // Answers every call that it holds.
+  // Fails every pending peer call.
   void Stop();
 
  private:
@@ -112,11 +112,11 @@ class Cluster {
   std::vector<std::function<void()>> on_admitted_;
 
   Mutex mutex_;
-  std::map<uint64_t, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // The others, if we coordinate.
-  std::deque<v1::PeerRequest> news_ ABSL_GUARDED_BY(mutex_);      // The first is on its way.
-  std::optional<uint64_t> admission_id_ ABSL_GUARDED_BY(mutex_);  // Our own.
-  std::deque<Lost> lost_ ABSL_GUARDED_BY(mutex_);                 // The last few.
-  absl::Status joined_ ABSL_GUARDED_BY(mutex_) = absl::UnknownError("it has not asked yet");
+  std::map<uint64_t, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // On the coordinator.
+  std::deque<v1::PeerRequest> news_ ABSL_GUARDED_BY(mutex_);      // The front is in flight.
+  std::optional<uint64_t> admission_id_ ABSL_GUARDED_BY(mutex_);  // This daemon's.
+  std::deque<Lost> lost_ ABSL_GUARDED_BY(mutex_);                 // Recently lost members.
+  absl::Status joined_ ABSL_GUARDED_BY(mutex_) = absl::UnknownError("no join has been tried");
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -12,7 +12,7 @@
 namespace ferry::server {
 namespace {
 
-// Those of a daemon that never comes back are never given up.
+// Bounds `fenced_`: a daemon that never comes back never releases its slots.
 constexpr size_t kMostFencedSlots = size_t{4} * kMaxRanks;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator is shutting down"); }
@@ -64,7 +64,7 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   Entry& entry = entries_[name];
   std::optional<int> former_rank;
   if (entry.last) {
-    // The answer to its first try may have been lost.
+    // A retried claim gets the same epoch again, since the first answer may have been lost.
     const auto answered = entry.last->claim_ids.find(request.member().id());
     if (entry.last->roster.is_running() && answered != entry.last->claim_ids.end() &&
         std::ranges::count(answered->second, id) > 0) {
@@ -88,7 +88,7 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   Review(name, after);
 }
 
-// Whether the last epoch leaves room for the claim. This is what fences a slot of an older one.
+// Checks the claim against the group's last epoch. This fences the slots of older epochs.
 absl::Status Directory::CheckStanding(const Entry& entry, const Request& request) const {
   const bool joins = request.kind() == Request::KIND_JOIN;
   const auto unknown = [&] {
@@ -108,7 +108,7 @@ absl::Status Directory::CheckStanding(const Entry& entry, const Request& request
                          (!roster.survivors().empty() && request.size() != roster.size());
   if (rank || !displaces) return absl::OkStatus();
   if (!entry.last->unheard.empty()) return unknown();
-  // With the rank, since its holder may be about to close.
+  // Naming the rank makes the claimant retry for longer, since the holder may be about to close.
   return WithRanksAtFault(TakenError(request), {request.rank()});
 }
 
@@ -161,13 +161,14 @@ v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
   return answer;
 }
 
-// Starts the next epoch if a line is complete, and forgets a group of which nothing is left.
+// Forms the next epoch once every rank has claimed. Erases a group with no epoch and no claims.
+// A shrink also waits for unheard members, which may have formed a newer epoch before the restart.
 void Directory::Review(Name name, Deferred& after) {
   Entry& entry = entries_.at(name);
   if (!entry.joining.empty() &&
       std::ssize(entry.joining) == claims_.at(entry.joining.begin()->second).request.size()) {
     Form(name, entry.joining, after);
-  } else if (!entry.shrinking.empty() && entry.last->unheard.empty() &&  // They may have gone on.
+  } else if (!entry.shrinking.empty() && entry.last->unheard.empty() &&
              entry.shrinking.size() == entry.last->roster.survivors().size()) {
     Form(name, entry.shrinking, after);
   } else if (entry.last && entry.last->roster.is_deserted()) {
@@ -182,7 +183,7 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
   epoch.set_id(RandomId());
   epoch.set_namespace_(name.first);
   epoch.set_group(name.second);
-  // From the clock, so that it is above any that an earlier coordinator has given.
+  // Wall-clock time, so that the serial exceeds any issued before a coordinator restart.
   epoch.set_serial(std::max<uint64_t>(absl::ToUnixMicros(absl::Now()),
                                       last ? last->roster.epoch().serial() + 1 : 0));
   std::map<uint64_t, v1::Epoch::Node*> nodes;
@@ -216,7 +217,7 @@ void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred
   entry.last = std::move(formed);
   if (entry.last) name_of_epoch_[entry.last->roster.epoch_id()] = name;
   DismissStaleClaims(name, after);
-  // Their ranks were those of the old roster, so they must ask again.
+  // Pending shrink claims are keyed by the old roster's ranks, so they must be sent again.
   SettleAll(entry.shrinking, absl::UnavailableError("the group has changed"), after);
 }
 
@@ -257,7 +258,7 @@ void Directory::Expire(ClaimId claim_id) {
       shrinks
           ? "did not call shrink in time; call it again to go on without them"
           : "did not join in time; check their logs, and that their daemons are in this cluster";
-  // All give up together: one by one, the later ones would blame those who had gone before.
+  // Fail all claims at once. Otherwise the later ones would blame ranks that had timed out first.
   SettleAll(
       line,
       TimeoutError(absl::StrFormat("%s of %s %s", FormatRanks(missing), GroupOf(request), finding),

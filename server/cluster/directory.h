@@ -14,9 +14,9 @@
 
 namespace ferry::server {
 
-// The coordinator's list of groups. It brings ranks together into an epoch, keeps its name taken,
-// and decides who is in the next. A running epoch needs nothing from it, and the members can tell
-// it again all that it knows. peer.proto describes the requests. Any thread may use it.
+// The coordinator's table of groups. Each rank sends a *claim*; once all have, they form an
+// *epoch*. A running epoch does not depend on the directory, and members rebuild the directory
+// after a coordinator restart. peer.proto describes the requests. Thread-safe.
 class Directory {
  public:
   Directory(EventLoop& loop, absl::Duration peer_timeout)
@@ -31,32 +31,32 @@ class Directory {
   // Drops a lost daemon's claims, and frees the names of its epochs.
   void Forget(uint64_t member_id, const std::string& cause);
 
-  // The groups that it keeps anything for.
+  // The number of groups that have an epoch or a pending claim.
   int64_t size();
 
-  // Fails whatever waits, now and later.
+  // Fails pending and future claims, and pending exchanges.
   void Stop();
 
  private:
   using Request = v1::PeerRequest::ClaimSeat;
   using Name = std::pair<std::string, std::string>;  // Namespace and group.
-  using Line = std::map<int, ClaimId>;               // Claims, by rank.
+  using Line = std::map<int, ClaimId>;               // Pending claims, by rank.
 
   struct Claim {
     Request request;
-    int rank = 0;  // In its line. That of a shrink is the roster's.
+    int rank = 0;  // Key in its Line. For a shrink, the rank in the last epoch.
     PeerReply reply;
     EventLoop::Timer deadline;
   };
   struct Formed {
     v1::PeerResponse AnswerFor(uint64_t member_id) const;
-    // A daemon that had its address before it is dead, and need not be waited for.
+    // Stops waiting for an unheard daemon whose address `member` now has: that daemon is dead.
     void NoteSuccessor(const v1::Member& member);
 
     Roster roster;
     std::map<uint64_t, std::vector<ClaimId>> claim_ids;                       // By member.
     std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
-    std::set<uint64_t> unheard;  // Members that have yet to restore it.
+    std::set<uint64_t> unheard;  // Members yet to report this epoch after a restart.
   };
   struct Entry {
     Line& LineOf(const Request& request) {
@@ -94,9 +94,9 @@ class Directory {
   std::map<Name, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::map<ClaimId, Claim> claims_ ABSL_GUARDED_BY(mutex_);
   std::map<EpochId, Name> name_of_epoch_ ABSL_GUARDED_BY(mutex_);
-  // Lately, in case the claim is still on its way.
+  // Recently withdrawn claims. A withdrawal can overtake its claim, which must then be refused.
   std::set<ClaimId> withdrawn_ ABSL_GUARDED_BY(mutex_);
-  // Slots that are still held, though their groups have gone on without them, and may have closed.
+  // Slots whose group went on without them. Each is refused until its client releases it.
   std::set<RankSlotId> fenced_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -5,10 +5,10 @@
 #include "absl/status/status.h"
 #include "proto/peer.pb.h"
 
-// What the coordinator and a group's own nodes both say of it.
+// Error messages about a group, shared by the coordinator and the group's nodes.
 namespace ferry::server {
 
-// The end of every error that ends an epoch.
+// The suffix of every error that ends an epoch.
 inline constexpr char kGroupRemedy[] = "recover or shrink the group to go on";
 
 // "group 'name'", with the namespace if there is one.

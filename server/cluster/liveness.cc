@@ -43,7 +43,7 @@ void Liveness::Ask(const v1::Member& member, absl::Duration hold, Done done) {
 void Liveness::Poll(const v1::Member& member) {
   Linger(member, [this, member, start = EventLoop::Clock::now()](const absl::Status& status) {
     const absl::Duration took = absl::FromChrono(EventLoop::Clock::now() - start);
-    // A call that has long outlasted its deadline shows only that we were frozen ourselves.
+    // A call that ends long after its deadline means that this process was frozen, not the peer.
     const bool may_live = status.ok() || took > peer_timeout_ * 1.25;
     Deferred after;
     const MutexLock lock(mutex_);
@@ -60,7 +60,7 @@ void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
   const absl::StatusOr<absl::Duration> hold = FromProto(request.hold());
   if (!hold.ok()) return reply(hold.status());
   if (request.member_id() != own_id_) {
-    return reply(absl::NotFoundError("another daemon has its address"));
+    return reply(absl::NotFoundError("another daemon now listens at that address"));
   }
 
   Deferred after;

@@ -23,10 +23,10 @@ class Liveness {
   // Calls `on_lost` at most once, perhaps before it returns, and perhaps just after Unwatch().
   // `watcher` is any number that is the caller's alone.
   void Watch(const v1::Member& member, uint64_t watcher, OnLost on_lost);
-  // The same, for one that must know whether the member can come back with what it had in memory.
+  // Like Watch(), but also tells a dead member from one that may return with its memory intact.
   struct Loss {
     std::string cause;
-    bool fell_silent = false;  // It is frozen or cut off, for all that can be told.
+    bool fell_silent = false;  // Timed out, so the member may only be frozen or cut off.
   };
   using OnLoss = absl::AnyInvocable<void(const Loss&)>;
   void WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss on_loss);
@@ -37,12 +37,12 @@ class Liveness {
     Ask(member, absl::ZeroDuration(), std::move(done));
   }
 
-  // The same, except that it answers only after a quarter of the peer timeout.
+  // Like Probe(), but `member` delays its answer by a quarter of the peer timeout.
   void Linger(const v1::Member& member, Done done) {
     Ask(member, peer_timeout_ / 4, std::move(done));
   }
 
-  // The other side of Watch().
+  // Serves another daemon's Watch(), Probe() or Linger().
   void Answer(const v1::PeerRequest::Watch& request, PeerReply reply);
 
   // Stops watching, and tells those who watch us that we have gone.

@@ -11,8 +11,8 @@
 
 namespace ferry::server {
 
-// What the coordinator knows of a group's last epoch, and of the clients that sat in it. A slot is
-// *held* until its client gives it up, which may be long after the epoch has ended.
+// The coordinator's record of a group's last epoch and its rank slots. A slot is *held* until its
+// client releases it, which may be long after the epoch has ended.
 class Roster {
  public:
   explicit Roster(v1::Epoch epoch);
@@ -25,13 +25,13 @@ class Roster {
   bool is_deserted() const { return present_.empty(); }
   // The ranks that a shrink waits for.
   const std::set<int>& survivors() const { return survivors_; }
-  // Whether it is held or not.
+  // The slot's rank in this epoch, even if the slot has been released.
   std::optional<int> RankOf(RankSlotId slot_id) const;
 
   std::vector<RankSlotId> HeldSlots() const;
 
   void End() { has_ended_ = true; }
-  // Two daemons that have lost each other each blame the other, so only the first to do so counts.
+  // Excludes `ranks` from a shrink. Partitioned daemons blame each other, so the first one wins.
   void Blame(uint64_t reporter_id, absl::Span<const int> ranks);
   void LeaveOut(absl::Span<const int> ranks);
   void Release(RankSlotId slot_id);

@@ -1,5 +1,5 @@
-// Gloo and NCCL listen on ports that the kernel picks, which a firewall may close while it lets
-// gRPC through. These show whether it does.
+// Gloo and NCCL listen on ephemeral ports, which a firewall may block while it lets gRPC through.
+// These functions detect such a firewall.
 #pragma once
 
 #include <string>

@@ -66,8 +66,8 @@ T TakeFront(absl::string_view& message) {
   return value;
 }
 
-// Disseminate(), with the inline payloads that a node has heard of behind its summary. `payloads`
-// starts with this node's, and grows by those of the nodes before it in the ring.
+// Like Disseminate(), but each message also carries the inline payloads received so far. `payloads`
+// starts with this node's, and gains those of the preceding nodes in the ring.
 absl::Status MergeSummaries(const Placement& placement, Transport* transport, uint64_t tag,
                             Summary& summary, std::vector<std::string>& payloads) {
   const size_t largest = LargestInlinePayload(placement);
@@ -79,7 +79,7 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
       Append(payloads[i].size(), sent);
       sent += payloads[i];
     }
-    // Room for whatever that node may have, since nothing has been agreed yet.
+    // Sized for the largest payloads, since the sender's sizes are not known yet.
     std::string received(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
     FERRY_RETURN_IF_ERROR(transport->Transfer(
         tag, {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent)}},
@@ -90,7 +90,7 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
     summary.Merge(TakeFront<Summary>(rest));
     for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
       const auto size = TakeFront<size_t>(rest);
-      if (size > largest) return absl::DataLossError("a peer sent a bad length");
+      if (size > largest) return absl::DataLossError("a peer sent an oversized inline payload");
       payloads.emplace_back(rest.substr(0, size));
       rest.remove_prefix(size);
     }
@@ -110,8 +110,8 @@ v1::Dispute LocalDispute(const Placement& placement, absl::Span<const CallSignat
   return dispute;
 }
 
-// Tells each node what its ranks will be sent, and gives the first part that this node's do not
-// expect, if there is one.
+// For an uneven collective: exchanges the send counts, and returns the first that differs from what
+// a local rank expects to receive, if any.
 absl::StatusOr<v1::Dispute> FindMiscount(const Placement& placement, Transport* transport,
                                          uint64_t tag, absl::Span<const CallSignature> signatures) {
   // By node, then by source rank, then by destination rank.

@@ -29,7 +29,7 @@ struct RankBuffers {
 
   // For a backend that works on GPUs: where the blocks are.
   DeviceId device;
-  // Optional. It records the event behind the collective, and then says so.
+  // Optional. The backend records `event` after the collective, and then calls `on_recorded`.
   const Event* event = nullptr;
   std::function<void()> on_recorded;
 };

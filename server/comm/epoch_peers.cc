@@ -12,7 +12,7 @@ namespace {
 
 void Ignore(const absl::StatusOr<v1::PeerResponse>&) {}
 
-// Reports the ranks when the last answer has let go of it.
+// Collects the nodes' answers, and calls `done` when the last callback drops its reference.
 struct LateRanks {
   ~LateRanks() { done(std::move(ranks)); }
 
@@ -59,7 +59,7 @@ void EpochPeers::Announce(const Ending& ending) {
   *message.mutable_error() = ToProto(ending.error);
   if (ending.from_sequence) message.set_from_sequence(*ending.from_sequence);
 
-  // A daemon that cannot be reached will find us lost.
+  // Best effort: a daemon that misses this call detects the loss through its liveness watch.
   v1::PeerRequest request;
   *request.mutable_end_epoch() = message;
   for (const v1::Epoch::Node* node : Others()) {
@@ -74,7 +74,7 @@ void EpochPeers::Retire(const absl::Status& error) {
   retire.set_epoch_id(epoch_.id());
   retire.set_member_id(cluster_.self().id());
   *retire.mutable_error() = ToProto(error);
-  // One of our own that has left or given up may still want to go on. If not, its slot goes.
+  // Exclude only late or remote ranks from a shrink. A local rank that left may still rejoin.
   const std::vector<int> blamed = RanksAtFault(error);
   const auto has_it = [&](const v1::Epoch::Node* node) {
     return !blamed.empty() && std::ranges::binary_search(node->ranks(), blamed[0]);

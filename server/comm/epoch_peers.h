@@ -23,12 +23,12 @@ struct Ending {
   std::optional<uint64_t> from_sequence;
 };
 
-// A link breaks when its far end aborts or dies. The news of why comes by another road, and makes a
-// better error, so it is worth this long a wait.
+// How long to wait for the cause after a link breaks. The cause arrives separately, by RPC, and
+// makes a better error than the transport's.
 inline constexpr std::chrono::seconds kCauseDelay(1);
 
-// What a group says to, and asks of, its other nodes, apart from its links: those may be the very
-// thing that is stuck. Nothing here blocks, and callbacks may run before the call returns.
+// An epoch's control messages to its other nodes. They go by RPC, because the data links may be
+// what is stuck. Nothing here blocks, and callbacks may run before the call returns.
 class EpochPeers {
  public:
   EpochPeers(Cluster& cluster, v1::Epoch epoch) : cluster_(cluster), epoch_(std::move(epoch)) {}

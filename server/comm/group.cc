@@ -17,7 +17,7 @@
 namespace ferry::server {
 namespace {
 
-// A slower node may still be in a large transfer. One that is lost is noticed much sooner.
+// Generous, since a slower node may be in a large transfer. Liveness detects a lost one sooner.
 constexpr absl::Duration kLongestClosing = absl::Minutes(10);
 
 // Refused calls open no task, so the limit on tasks does not bound them.
@@ -204,10 +204,10 @@ void Group::Arrive(int index, uint64_t sequence, CallSignature signature, RankBu
 void Group::Advance() {
   const auto self = shared_from_this();
   MutexLock lock(mutex_);
-  // Rounds may finish as they start. One loop serves them all, where recursion could go too deep.
+  // A round may finish synchronously and re-enter here. Loop instead, to bound the stack.
   if (std::exchange(advancing_, true)) return;
   while (!busy_) {
-    Round round;  // With no signatures, the last agreement.
+    Round round;  // Stays empty for the closing agreement.
     if (HasEnded(current_)) {
       StartClosingWatchdog();
     } else {
@@ -240,7 +240,7 @@ void Group::Run(uint64_t sequence, Round round) {
             PackInlinePayload(placement_, round.signatures, round.buffers));
   if (!result.ok()) return EndRounds(std::move(round.callers), result.status());
   if (result->closing) {
-    return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed it"));
+    return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed the group"));
   }
   auto done = [self = shared_from_this(), sequence,
                callers = std::move(round.callers)](const absl::Status& outcome) mutable {
@@ -427,7 +427,7 @@ void Group::Leave(int index, absl::string_view cause) {
 void Group::End(const Ending& ending) {
   Deferred after;
   const MutexLock lock(mutex_);
-  // Each rank that leaves is news to those who await its sends.
+  // Announce every rank that leaves, since receives on other nodes may be waiting for it.
   if (Adopt(ending, after) || (ending.from_sequence && !IsAborted())) {
     own_cause_.Update(ending.error);
     after.Add([this, ending] { peers_.Announce(ending); });
@@ -446,7 +446,7 @@ void Group::RepeatEnd() {
   if (ending_) after.Add([this, cause = own_cause_] { peers_.Retire(cause); });
 }
 
-// Returns whether it ends the epoch sooner than what was known.
+// Returns whether `ending` ends the epoch at an earlier round than `ending_` did.
 bool Group::Adopt(Ending ending, Deferred& after) {
   after.Add([this, ending] { matcher_->HearEnd(ending); });
   // An abort, being nullopt, sorts before every sequence number.

@@ -36,7 +36,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Group(const GroupServices& services, v1::Epoch epoch, Placement placement,
         absl::AnyInvocable<void()> on_closed);
 
-  // Links up with the other nodes.
+  // Connects to the epoch's other nodes.
   void Start(absl::Duration timeout, Done on_ready);
 
   const v1::Epoch& epoch() const { return peers_.epoch(); }
@@ -68,9 +68,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // Ends the epoch for a reason that arose here, and tells the other nodes.
   void End(const Ending& ending);
 
-  // Ends it because another node said so.
+  // Ends the epoch because another node announced its end.
   void HearEnd(const Ending& ending);
-  // If it has ended, tells the coordinator again.
+  // If the epoch has ended, reports that again, for a coordinator that has lost its state.
   void RepeatEnd();
 
   // The local ranks that have not arrived at a round.
@@ -137,11 +137,11 @@ class Group : public std::enable_shared_from_this<Group> {
   std::condition_variable ended_;
   std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
   std::vector<RankProgress> progress_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, Round> rounds_ ABSL_GUARDED_BY(mutex_);  // Those that have not started.
+  std::map<uint64_t, Round> rounds_ ABSL_GUARDED_BY(mutex_);  // Not yet started.
   uint64_t current_ ABSL_GUARDED_BY(mutex_) = 0;  // The first round that has not finished.
   // Linking, running `current_`, or past the last round.
   bool busy_ ABSL_GUARDED_BY(mutex_) = true;
-  // Of `current_`, once all local ranks have arrived.
+  // The opening of `current_`, once all local ranks have arrived.
   std::optional<Opening> running_ ABSL_GUARDED_BY(mutex_);
   bool ready_ ABSL_GUARDED_BY(mutex_) = false;
   bool advancing_ ABSL_GUARDED_BY(mutex_) = false;
@@ -150,7 +150,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   size_t left_count_ ABSL_GUARDED_BY(mutex_) = 0;  // Local ranks that have left.
   std::optional<Ending> ending_ ABSL_GUARDED_BY(mutex_);
-  absl::Status own_cause_ ABSL_GUARDED_BY(mutex_);  // The first that arose here.
+  absl::Status own_cause_ ABSL_GUARDED_BY(mutex_);  // The first local cause of an end.
   // The last round with a call that has missed its deadline.
   std::optional<uint64_t> expired_ ABSL_GUARDED_BY(mutex_);
   // Bounds linking and closing, which no task's deadline covers.

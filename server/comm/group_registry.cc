@@ -15,9 +15,9 @@ using Request = v1::PeerRequest::ClaimSeat;
 
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(50);
 
-// A slot that was just given up stays taken until the news has reached the coordinator.
+// How long to retry a taken rank: its release may not have reached the coordinator yet.
 constexpr std::chrono::seconds kTakenSlotPatience(1);
-// The ranks of a group that has ended do not all close it at once.
+// The same for a rank of an ended group, whose holders do not all close it at once.
 constexpr std::chrono::seconds kEndedSlotPatience(5);
 
 absl::StatusOr<Backend> ChooseGpuBackend(const std::string& name, CclBackends& ccl) {
@@ -117,7 +117,7 @@ void GroupRegistry::BeginAttempt(Entry& entry, Kind kind, absl::Duration timeout
                                  const std::stop_token& hung_up, Reply<JoinResult> reply,
                                  Deferred& after) {
   const AttemptId id = {RankSlotId{entry.claim.seat_id()}, ClaimId{RandomId()}};
-  // The reply owns the callback, because replies are destroyed outside the lock that it takes.
+  // The reply owns the stop callback, which takes `mutex_` and so must be destroyed outside it.
   const auto on_hang_up =
       std::make_shared<std::optional<std::stop_callback<std::function<void()>>>>();
   entry.attempt = {entry.claim, Clock::now() + absl::ToChronoNanoseconds(timeout),
@@ -149,7 +149,7 @@ void GroupRegistry::Claim(AttemptId id) {
   *request.mutable_claim_seat() = entry->attempt->claim;
   *request.mutable_claim_seat()->mutable_timeout() = ToProto(left);
   lock.unlock();
-  // The coordinator keeps the time, since it knows who is missing.
+  // The coordinator enforces the timeout, since it knows which ranks are missing.
   services_.cluster.AskCoordinator(std::move(request), left + services_.cluster.peer_timeout(),
                                    [this, id](const absl::StatusOr<v1::PeerResponse>& response) {
                                      OnClaimAnswered(id, response);
@@ -175,13 +175,13 @@ void GroupRegistry::OnClaimAnswered(AttemptId id,
   const auto patience =
       RanksAtFault(response.status()).empty() ? kTakenSlotPatience : kEndedSlotPatience;
   if (response.ok()) {
-    // The epoch comes with another rank's answer. Should that be lost, start again.
+    // Only one local claim's answer carries the epoch. Claim again in case that answer is lost.
     services_.loop.After(services_.cluster.peer_timeout(), [this, id] { Claim(id); });
   } else if ((absl::IsUnavailable(response.status()) && now < attempt.deadline) ||
              (is_taken && now < *attempt.refused_since + patience)) {
     services_.loop.After(kRetryDelay, [this, id] { Claim(id); });
   } else {
-    // With no answer, the claim may still be there.
+    // Without an answer the coordinator may still hold the claim, so it must be withdrawn.
     attempt.is_claiming = absl::IsUnavailable(response.status());
     if (absl::IsAborted(response.status())) {
       entry->fenced = response.status();
@@ -283,7 +283,7 @@ absl::Status GroupRegistry::Leave(const Client& client, RankSlotId slot_id) {
   return absl::OkStatus();
 }
 
-// `error` is for a call that still waits.
+// Releases the slot. A pending join, recover or shrink fails with `error`.
 void GroupRegistry::Vacate(RankSlotId slot_id, const std::string& cause,
                            const absl::Status& error) {
   MutexLock lock(mutex_);
@@ -315,7 +315,7 @@ void GroupRegistry::Withdraw(const Request& claim, ClaimId claim_id, bool releas
 void GroupRegistry::Reannounce() {
   if (services_.cluster.is_coordinator()) return;
   Deferred after;
-  const MutexLock lock(mutex_);  // So that no slot's release comes before this.
+  const MutexLock lock(mutex_);  // Held throughout, so no Withdraw() overtakes these.
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
   for (const auto& [id, entry] : entries_) {
     if (entry.slot.group == nullptr || !entry.fenced.ok()) continue;

@@ -14,7 +14,7 @@
 
 namespace ferry::server {
 
-// A client's place in a group.
+// A client's place in a group: a rank in the latest epoch, and the options given at joining.
 struct RankSlot {
   int rank() const { return group->placement().local_ranks()[index]; }
 
@@ -24,7 +24,7 @@ struct RankSlot {
   Backend gpu_backend = Backend::kNccl;
 };
 
-// This node's groups, and which client sits where. Any thread may use it.
+// This node's groups, and the rank slots that clients hold in them. Thread-safe.
 class GroupRegistry {
  public:
   explicit GroupRegistry(GroupServices services);
@@ -41,7 +41,7 @@ class GroupRegistry {
   void Join(const std::shared_ptr<Client>& client, const v1::JoinGroupRequest& request,
             const std::stop_token& hung_up, Reply<JoinResult> reply);
 
-  // Leaves the slot's epoch, and claims a place in the next. Whatever comes of it, the slot stays.
+  // Leaves the slot's epoch, and claims a rank in the next. The client keeps the slot on failure.
   void Rejoin(const Client& client, RankSlotId slot_id, Kind kind,
               std::optional<absl::Duration> timeout, const std::stop_token& hung_up,
               Reply<JoinResult> reply);
@@ -77,9 +77,9 @@ class GroupRegistry {
     uint64_t end_hook = 0;
     v1::PeerRequest::ClaimSeat claim;  // With the rank and the size that the client knows.
     RankSlot slot;                     // In the last epoch that has formed, if any has.
-    std::shared_ptr<Group> known;      // The last one that the client has been told of.
+    std::shared_ptr<Group> known;      // The last epoch reported to the client.
     std::optional<Attempt> attempt;
-    absl::Status fenced;  // Why it can be in no later epoch. It is final, whoever coordinates.
+    absl::Status fenced;  // If not OK, why the slot may never join another epoch.
   };
   struct AttemptId {
     RankSlotId slot;

@@ -22,7 +22,7 @@ class Linker {
         blocking_(services.blocking),
         stop_(std::move(stop)) {}
 
-  // Returns null, and sets `complaint`, if it is worth trying again.
+  // Returns null, and sets `complaint`, if linking failed in a way that is worth a retry.
   absl::StatusOr<std::shared_ptr<Transport>> Try(const TransportFactory& new_transport,
                                                  std::string& complaint) {
     FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> transport,
@@ -90,7 +90,7 @@ class Linker {
         transport.Transfer(kGreetingTag, sends, receives, cluster_.peer_timeout()));
     for (const Transport::Receive& receive : receives) {
       if (heard[receive.node] != Raw(epoch_id_) + receive.node) {
-        return absl::DataLossError("a stranger answered");
+        return absl::DataLossError("handshake failed: the peer did not send this link's id");
       }
     }
     return absl::OkStatus();

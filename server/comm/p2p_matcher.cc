@@ -25,7 +25,7 @@ struct P2pMatcher::Request {
 
 namespace {
 
-// Pops a queue's first post, and drops the queue if that was its last, since tags are countless.
+// Pops a queue's first request, and erases the queue once empty, since tags are unbounded.
 template <typename Queues>
 auto PopFirst(Queues& queues, typename Queues::iterator queue) {
   auto first = std::move(queue->second.front());
@@ -91,7 +91,7 @@ void P2pMatcher::Start(const RequestPtr& request, Payload payload, Reply<int> re
   request->reply = std::move(reply);
   request->started = true;
   const Route route = request->route;
-  // A post that is stuck has left its queue, unless it is a send whose offer will be turned down.
+  // A blocked receive has been dequeued already. A blocked send fails when its offer is refused.
   const absl::Status obstacle = request->is_send ? aborted_ : FindObstacle(route);
   if (!request->reply || !obstacle.ok()) Settle(*request, obstacle, after);
   request->is_send ? OfferNext(route, after) : Match(route.destination, route.tag, after);
@@ -161,7 +161,7 @@ void P2pMatcher::HearOffer(const v1::PeerRequest::Offer& offer, Reply<uint64_t> 
   const int source = offer.source_rank();
   if (source < 0 || source >= placement_.size || IsLocal(source) ||
       !IsLocal(offer.destination_rank())) {
-    return reply(absl::DataLossError("the offer is for ranks that are elsewhere"));
+    return reply(absl::DataLossError("a peer offered a send whose ranks are on other nodes"));
   }
   Admit({{offer.destination_rank(), offer.tag(), source}, ParcelOf(offer), std::move(reply)});
 }
@@ -261,7 +261,7 @@ void P2pMatcher::CopyLocally(Delivery delivery) {
              : done(queue.status());
 }
 
-// One at a time, since they share one link; and so the sender needs only one thread too.
+// Receives from `node` serially: the messages share one link, and the sender needs one thread.
 void P2pMatcher::ReceiveFrom(int node) {
   MutexLock lock(mutex_);
   for (std::deque<Delivery>& waiting = inbound_.at(node); !waiting.empty(); lock.lock()) {
@@ -284,7 +284,7 @@ void P2pMatcher::OnAnswer(const RequestPtr& send, const absl::StatusOr<uint64_t>
   if (aborted_.ok()) {
     --queued_count_;
     PopFirst(sends_, sends_.find(send->route));
-    // From a fresh stack: a long run of sends may each be answered as it is offered.
+    // Go through the event loop: sends that are answered synchronously would recurse without bound.
     if (sends_.contains(send->route)) {
       loop_.After(absl::ZeroDuration(), [self = shared_from_this(), route = send->route] {
         Deferred offers;
@@ -368,8 +368,8 @@ void P2pMatcher::HearEnd(const Ending& ending) {
   FailWhatIsStuck(after);
 }
 
-// What is being copied has left the queues, or is a send whose offer has yet to be answered here.
-// It fails when its bytes have stopped moving.
+// Fails the requests that can no longer be matched. A request whose bytes are moving is skipped,
+// and fails only once its copy has stopped.
 void P2pMatcher::FailWhatIsStuck(Deferred& after) {
   for (auto next = offers_.begin(); next != offers_.end();) {
     const auto offer = next++;

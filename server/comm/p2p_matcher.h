@@ -49,7 +49,7 @@ class P2pMatcher : public std::enable_shared_from_this<P2pMatcher> {
 
   P2pMatcher(Placement placement, EpochPeers peers, const GroupServices& services);
 
-  // Before any call of a rank. `end_epoch` must lead to HearEnd().
+  // Call before any send or receive. `end_epoch` must lead to HearEnd().
   void Open(std::unique_ptr<Queue> queue, std::shared_ptr<Transport> transport,
             std::function<void(absl::Status)> end_epoch);
 
@@ -121,7 +121,7 @@ class P2pMatcher : public std::enable_shared_from_this<P2pMatcher> {
   std::shared_ptr<Transport> transport_ ABSL_GUARDED_BY(mutex_);
   Queues sends_ ABSL_GUARDED_BY(mutex_);
   Queues receives_ ABSL_GUARDED_BY(mutex_);
-  std::map<Route, Offer> offers_ ABSL_GUARDED_BY(mutex_);  // That have met no receive yet.
+  std::map<Route, Offer> offers_ ABSL_GUARDED_BY(mutex_);  // Not yet matched.
   // By sending node; one thread serves each.
   std::map<int, std::deque<Delivery>> inbound_ ABSL_GUARDED_BY(mutex_);
   std::map<int, int64_t> unfinished_ ABSL_GUARDED_BY(mutex_);  // By local rank.

@@ -20,7 +20,7 @@ struct Placement {
   // Requires a rank of the group.
   int NodeOf(int rank) const;
 
-  // The node that is `distance` further round the ring. It may be negative.
+  // The node `distance` steps from this one in the ring. `distance` may be negative.
   int Neighbour(int distance) const {
     return (self + distance % node_count() + node_count()) % node_count();
   }

@@ -15,11 +15,11 @@ class SharedResults {
  public:
   explicit SharedResults(MemoryManager& memory) : memory_(memory) {}
 
-  // All ranks that ask for the same size in one collective get the same storage. Others will
-  // disagree, and never use theirs.
+  // Ranks that ask for the same size in one collective get the same storage. If sizes differ, the
+  // agreement fails before any storage is used.
   absl::StatusOr<std::shared_ptr<Storage>> Take(uint64_t sequence, int64_t bytes);
 
-  // No rank will ask for a collective up to this one again.
+  // Drops the entries of collectives up to and including `sequence`.
   void Forget(uint64_t sequence);
 
   // Stops pooling. The results stay for as long as they are held.

@@ -8,7 +8,7 @@
 namespace ferry::server {
 namespace {
 
-// Returns whether there are any.
+// Returns whether the driver loaded and the chosen GPUs exist.
 bool ExamineGpus(GpuSet& gpus, Findings& findings) {
   const absl::StatusOr<std::vector<cuda::Gpu*>> served = gpus.Served();
   if (!served.ok()) {

@@ -39,7 +39,7 @@ double Seconds(const google::protobuf::Duration& duration) {
 class OpMetrics {
  public:
   OpMetrics() {
-    // From 0, or a rate would miss the first.
+    // Export each counter at 0, or Prometheus's rate() would miss the first error.
     for (int code = 1; code <= static_cast<int>(absl::StatusCode::kUnauthenticated); ++code) {
       ErrorsOf(static_cast<absl::StatusCode>(code));
     }
@@ -94,7 +94,7 @@ class Snapshot {
   const Registry& registry() const { return registry_; }
 
  private:
-  // Of two values with the same labels, as an ended group and its successor have, the larger stays.
+  // Keeps the larger value if labels collide, as those of an ended group and its successor do.
   template <typename Number>
   void Set(const std::string& name, const std::string& help, Number value,
            const Labels& labels = {}) {

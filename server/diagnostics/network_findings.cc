@@ -51,7 +51,7 @@ void ExaminePeers(Node& node, absl::Span<const v1::Member> peers, Findings& find
 void ExamineNetwork(Node& node, const v1::NodeStatus& status, Findings& findings) {
   if (node.setup.listen.empty()) {
     return findings.Add("tcp", v1::Diagnosis::LEVEL_ABSENT,
-                        "it has no --listen, so it works alone");
+                        "this daemon has no --listen, so it works alone");
   }
   const v1::Member& self = node.cluster.self();
   ExamineTcp(node.setup, self.address(), findings);

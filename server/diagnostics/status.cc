@@ -109,7 +109,7 @@ void MeasureLag(const google::protobuf::RepeatedPtrField<v1::ModelStatus>& newes
       return one.name() == fetched.model() && one.namespace_() == fetched.namespace_();
     });
     if (model == newest.end() || model->serial() <= fetched.serial()) continue;
-    int64_t lag = 0;  // The numbers are any that a trainer likes.
+    int64_t lag = 0;  // Trainers choose version numbers, so this may overflow.
     if (__builtin_sub_overflow(model->version(), fetched.version(), &lag)) lag = 0;
     fetched.set_lag(std::max<int64_t>(lag, 1));
   }

@@ -4,16 +4,16 @@
 
 namespace ferry::server {
 
-// How long a status waits for another daemon. It is wanted most when one is stuck.
+// How long to wait for another daemon. Short, since status matters most when a daemon is stuck.
 inline constexpr absl::Duration kStatusPatience = absl::Seconds(2);
 
 // What this daemon knows by itself.
 v1::NodeStatus DescribeNode(Node& node);
 
-// That, and what the coordinator says of the members and the models. Does not block.
+// DescribeNode(), plus the coordinator's members and models. Does not block.
 void GetStatus(Node& node, Reply<v1::NodeStatus> reply);
 
-// The same, but it blocks.
+// A blocking GetStatus().
 v1::NodeStatus AwaitStatus(Node& node);
 
 void MeasureLag(const google::protobuf::RepeatedPtrField<v1::ModelStatus>& newest,

@@ -30,7 +30,7 @@ std::vector<v1::Member> KnownMembers(Node& node, const v1::NodeStatus& status) {
 
 absl::StatusOr<v1::PeerResponse> InspectSelf(Node& node, const v1::PeerRequest::Inspect& request) {
   if (request.member_id() != node.cluster.self().id()) {
-    return absl::UnavailableError("another daemon has its address");
+    return absl::UnavailableError("another daemon now listens at that address");
   }
   v1::PeerResponse response;
   if (request.part() == v1::PeerRequest::Inspect::PART_TRACE) {

@@ -53,7 +53,7 @@ void Client::End(const std::string& cause) {
   auto hooks = std::exchange(end_hooks_, {});
   lock.unlock();
 
-  // Hooks first, so that its groups hear the cause, and not that an op was interrupted.
+  // Hooks first, so that the client's groups report `cause` and not an interrupted op.
   for (auto& [id, hook] : hooks) hook(cause);
   tasks_->Close(ClientEndedError(cause));
 }

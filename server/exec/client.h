@@ -39,7 +39,7 @@ class Client {
   EventTable& events() { return events_; }
   Scheduler& tasks() { return *tasks_; }
 
-  // Bounds the bytes of its messages, those of Read and Write above all, that wait in the daemon.
+  // Bounds the bytes of this client's messages, mainly Read and Write, buffered in the daemon.
   const std::shared_ptr<Budget>& transfer_budget() const { return transfer_budget_; }
 
   const Quota& rank_slots() const { return rank_slots_; }
@@ -51,7 +51,7 @@ class Client {
   // order in which they saw the tensors and took their sequence numbers.
   Mutex& submit_mutex() ABSL_LOCK_RETURNED(submit_mutex_) { return submit_mutex_; }
 
-  // So that a copy which no one reads any more does not count as lagging. It keeps the first few.
+  // Tracks the first few models fetched, so that only copies with a live reader report lag.
   void NoteFetch(const std::string& model);
   bool HasFetched(const std::string& model);
 
@@ -65,7 +65,7 @@ class Client {
   uint64_t AddEndHook(EndHook hook);
   void RemoveEndHook(uint64_t id);
 
-  // Runs the hooks and fails the tasks. The memory is the caller's to close, since that is slow.
+  // Runs the hooks and fails the tasks. The caller closes tensors(), since that is slow.
   void End(const std::string& cause);
 
  private:

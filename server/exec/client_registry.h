@@ -25,7 +25,7 @@ class ClientRegistry {
   void End(const Client& client, const std::string& cause);
 
   // If there has been no client for `limit`, admits no more, and returns zero. Otherwise returns
-  // how long it takes at least until that is so.
+  // how long to wait before asking again.
   absl::Duration CloseIfUnusedFor(absl::Duration limit);
 
   // Ends all clients, and admits no more.

@@ -7,7 +7,7 @@ namespace ferry::server {
 absl::Status SharedEvent::Promise() {
   const MutexLock lock(mutex_);
   if (state_ != State::kIdle) {
-    return InvalidArgument("an unfinished op is to record that event; give another");
+    return InvalidArgument("an unfinished op will record that event; give another event");
   }
   state_ = State::kPromised;
   return absl::OkStatus();

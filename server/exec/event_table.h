@@ -17,12 +17,12 @@ class SharedEvent {
   Device& device() const { return device_; }
   const Event& event() const { return *event_; }
 
-  // An op that may record the event promises so, perhaps says that it has, and then ends.
+  // An op reserves the event with Promise(), may call MarkRecorded(), and then calls EndPromise().
   absl::Status Promise();
   void MarkRecorded() { Become(State::kRecorded); }
   void EndPromise() { Become(State::kIdle); }
 
-  // Replies true once it is recorded, or false if no op is to record it.
+  // Replies true once the event is recorded, or false if no pending op will record it.
   void AwaitRecording(Reply<bool> reply);
 
  private:

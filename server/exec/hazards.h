@@ -26,7 +26,7 @@ class Hazards {
 
   TaskId FindUser(const Tensor& tensor, Use use, TaskId below) const;
 
-  // To the byte range [first, second).
+  // Each value is a byte range [first, second).
   std::multimap<std::tuple<const Storage*, Use, TaskId>, std::pair<int64_t, int64_t>> ranges_;
 };
 

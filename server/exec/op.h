@@ -31,7 +31,7 @@ struct Op {
   StreamId stream = StreamId::kCompute;
   absl::Duration timeout = kDefaultTimeout;
 
-  // These order it among the client's other ops, and keep its memory alive. So `start` should
+  // These tensors order the op among the client's others, and keep its memory alive. `start` should
   // capture only views: a second reference could outlast the reply and hold memory that the client
   // believes to be free.
   std::vector<Tensor> reads;

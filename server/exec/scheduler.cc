@@ -57,7 +57,7 @@ absl::StatusOr<TaskId> Scheduler::Enqueue(Op& op, Done& on_end) {
 
 void Scheduler::StartReady() {
   MutexLock lock(mutex_);
-  // Ops may end as they start. One loop serves them all, where recursion could exhaust the stack.
+  // An op may end synchronously and re-enter here. Loop instead, to bound the stack.
   if (std::exchange(starting_, true)) return;
   while (const std::optional<TaskId> id = FindReady()) {
     Task& task = unfinished_.at(*id);
@@ -147,7 +147,7 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
       (absl::IsCancelled(outcome) || !absl::IsDeadlineExceeded(task.interruption))) {
     outcome = task.interruption;
   }
-  // While the task still holds back those that depend on it.
+  // Run `finish` before removing the task, so that dependent tasks cannot start ahead of it.
   if (auto finish = std::move(task.op.finish)) {
     lock.unlock();
     std::exchange(finish, nullptr)(outcome);
@@ -164,7 +164,7 @@ void Scheduler::Finish(TaskId id, absl::Status outcome) {
   lock.unlock();
 
   loop_.Cancel(ended.deadline);
-  ended.op = {};  // Its memory is free before the client hears.
+  ended.op = {};  // Frees the op's memory before the client gets the reply.
   if (ended.on_end) ended.on_end(outcome);
   for (auto& [waiter_id, waiter] : ended.waiters) {
     loop_.Cancel(waiter.timer);

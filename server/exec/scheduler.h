@@ -20,9 +20,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   explicit Scheduler(EventLoop& loop) : loop_(loop) {}
 
-  // Gives the op its place, and starts its deadline, but runs nothing: call StartReady() next. With
-  // `on_end` the task closes as it ends; without, when Wait() has reported it. If it is refused,
-  // `op` and `on_end` are left as they were.
+  // Queues the op and starts its deadline, but runs nothing: call StartReady() next. With `on_end`
+  // the task closes as it ends; without, when Wait() has reported it. On an error, `op` and
+  // `on_end` are left as they were.
   absl::StatusOr<TaskId> Enqueue(Op& op, Done& on_end);
   void StartReady();
 
@@ -49,8 +49,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     EventLoop::Timer deadline;
     bool started = false;            // Or picked to fail without starting.
     bool finishing = false;          // Its outcome is settled.
-    TaskId cleared_from = 0;         // No task from this one on can hold it back.
-    std::vector<TaskId> dependents;  // To look at again when it has ended.
+    TaskId cleared_from = 0;         // No task with this id or a higher one blocks it.
+    std::vector<TaskId> dependents;  // Tasks to recheck when this one ends.
     std::stop_source stop;
     absl::Status interruption;
     std::map<uint64_t, Waiter> waiters;
@@ -71,7 +71,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::map<TaskId, absl::Status> unreported_ ABSL_GUARDED_BY(mutex_);
   std::map<StreamId, std::set<TaskId>> streams_ ABSL_GUARDED_BY(mutex_);
   Hazards hazards_ ABSL_GUARDED_BY(mutex_);
-  // Not held back by their stream, nor known to be by a hazard.
+  // Tasks that may be ready: not blocked by their stream, nor by a known hazard.
   std::set<TaskId> candidates_ ABSL_GUARDED_BY(mutex_);
   std::map<std::pair<StreamId, const Device*>, std::unique_ptr<Queue>> queues_
       ABSL_GUARDED_BY(mutex_);

@@ -34,7 +34,7 @@ absl::StatusOr<Op> AllGatherShared(const Caller& caller, v1::AllGatherSharedRequ
     for (int rank = 0; rank < call.size(); ++rank) {
       output.blocks.emplace_back(result.data() + rank * input.bytes(), input.bytes());
     }
-    result.read_only = true;  // To all ops but this one.
+    result.read_only = true;  // Only this op writes the result.
     FERRY_ASSIGN_OR_RETURN(*response.mutable_output(), call.Hand(result));
     return call.SetOperands(Operand::Whole(input), std::move(output));
   };

@@ -24,7 +24,7 @@ inline absl::StatusOr<Op> StoppableOp(
             .interrupt = [stop](const absl::Status&) { stop.request_stop(); }};
 }
 
-// The same for `work` that runs on a thread of its own, and may block.
+// A StoppableOp() whose `work` runs on a thread of its own, and may block.
 inline absl::StatusOr<Op> BlockingOp(
     const Caller& caller, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
   return StoppableOp(caller, [&node = caller.node, work = std::move(work)](
@@ -41,7 +41,7 @@ inline absl::StatusOr<ModelName> NameModel(const Caller& caller, const std::stri
   return ModelName{caller.client->options().name_space, model};
 }
 
-// Also refuses an asynchronous call, which would be answered before its result is known.
+// Like NameModel(), but refuses an asynchronous call, whose reply would precede its result.
 template <typename Request>
 absl::StatusOr<ModelName> CheckWeightsCall(const Caller& caller, const Request& request) {
   if (!IsSync(request.task())) return InvalidArgument("this call has a result; make sync_op true");

@@ -34,7 +34,7 @@ struct CollectiveCall {
   int size() const { return slot.group->placement().size; }
   bool is_root() const { return rank() == collective.root; }
 
-  // Any operand. All of a rank's are on one device.
+  // Resolves an operand, and checks that it is on the same device as the call's others.
   absl::StatusOr<Tensor> Take(const v1::TensorRef& ref, absl::string_view role);
 
   // The tensor whose dtype and shape all ranks must agree on.
@@ -46,8 +46,8 @@ struct CollectiveCall {
   // `side` is "input" or "output". The parts have one dtype.
   absl::StatusOr<Operand> ResolveParts(const v1::Parts& parts, absl::string_view side);
 
-  // Parts of the main tensor's dtype, of which this rank's is like that tensor. Unless the
-  // collective may be uneven, so are the rest; if they are not, it becomes uneven.
+  // Like ResolveParts(), but the parts must have the main tensor's dtype, and this rank's part its
+  // size. Other parts may differ in size only without a root, which makes the collective uneven.
   absl::StatusOr<Operand> TakeParts(const v1::Parts& parts, absl::string_view side);
 
   // Makes a tensor like the main one for each rank.
@@ -56,7 +56,7 @@ struct CollectiveCall {
   // Gives an output that was made for this call a handle, which is taken back if the op fails.
   absl::StatusOr<v1::TensorInfo> Hand(const Tensor& made);
 
-  // The one overlap that is safe is an input that already lies where this rank's own part goes.
+  // Refuses overlapping operands, except an input that is exactly this rank's own output part.
   absl::Status SetOperands(Operand input, Operand output);
 
   std::shared_ptr<Client> client;

@@ -21,8 +21,8 @@ struct Ticket {
   std::atomic<bool> used = false;  // The group has heard of the call.
 };
 
-// Chooses what carries a call whose tensors are on a GPU. The choice depends only on what the ranks
-// must agree on anyway. Gives host staging if it is the host.
+// Chooses the backend for GPU tensors, from only what the ranks must agree on anyway. Returns the
+// host staging if the call has to go through the host.
 absl::StatusOr<std::optional<HostStaging>> Route(CclBackends& ccl, CollectiveCall& call) {
   if (call.device == nullptr || !call.device->id().is_gpu()) return std::nullopt;
   if (call.slot.gpu_backend != Backend::kGloo && CclServes(call.collective)) {
@@ -39,7 +39,7 @@ absl::StatusOr<std::optional<HostStaging>> Route(CclBackends& ccl, CollectiveCal
   return HostStaging::Make(*call.client, *call.device, call.buffers, shared);
 }
 
-// Null if the call asks for none to be recorded.
+// Reserves the event that the call will record. Null if `id` is 0.
 absl::StatusOr<std::shared_ptr<SharedEvent>> PromiseEvent(uint64_t id, CollectiveCall& call) {
   if (id == 0) return nullptr;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<SharedEvent> event, call.client->events().Find(id));
@@ -85,7 +85,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
   std::optional<HostStaging> staging;
   std::shared_ptr<SharedEvent> event;
   const absl::Status checked = [&]() -> absl::Status {
-    // A library that refuses a call may not get as far as building that kind of request.
+    // Options first: a client library that refuses a call may send only a placeholder request.
     FERRY_RETURN_IF_ERROR(CheckOptions(task, options));
     FERRY_RETURN_IF_ERROR(Annotate(check(call), NameOf(kind)));
     FERRY_ASSIGN_OR_RETURN(staging, Route(caller.node.ccl, call));

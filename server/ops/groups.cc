@@ -8,7 +8,7 @@ namespace {
 
 using JoinResult = GroupRegistry::JoinResult;
 
-// Forming a group is no task, but it waits for late ranks as a collective does.
+// Traces a join, recover or shrink. These are not tasks, but they too wait for late ranks.
 Reply<JoinResult> Recorded(const Caller& caller, absl::string_view name, const OpLabel& label,
                            Reply<JoinResult> reply) {
   OpLog& log = caller.node.op_log;

@@ -7,12 +7,12 @@ namespace ferry::server {
 
 absl::StatusOr<HostStaging> HostStaging::Make(Client& client, Device& gpu, RankBuffers& buffers,
                                               std::shared_ptr<Storage> for_outputs) {
-  // A block that is both input and output has one. All sizes are multiples of the same dtype's.
+  // An in-place block gets one offset. Sizes are multiples of one dtype's, so offsets are aligned.
   std::map<std::pair<std::byte*, size_t>, int64_t> offsets;
   int64_t size = 0;
   const auto add = [&](Block block) {
     if (!offsets.try_emplace({block.data(), block.size()}, size).second) return;
-    size = std::min(size + std::ssize(block), kMaxElements);  // No budget has that much.
+    size = std::min(size + std::ssize(block), kMaxElements);  // Saturates; Allocate() then fails.
   };
   std::ranges::for_each(buffers.inputs, add);
   if (for_outputs == nullptr) std::ranges::for_each(buffers.outputs, add);

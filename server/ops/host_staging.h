@@ -1,4 +1,4 @@
-// GPU memory in an op that works only on the host.
+// Lets an op that works only on host memory take GPU tensors.
 #pragma once
 
 #include <optional>
@@ -8,12 +8,12 @@
 
 namespace ferry::server {
 
-// Host memory that stands in for an op's blocks. It is taken when the op is accepted, so that a
-// lack of it refuses the call, and does not end the group.
+// Host copies of an op's blocks. They are allocated when the op is accepted, so that running out of
+// memory refuses the call instead of ending the group.
 class HostStaging {
  public:
-  // Points `buffers`, which are on `gpu`, at host memory. If `for_outputs` is given, the outputs'
-  // are in that, back to back.
+  // Redirects `buffers` from `gpu` to host memory. If `for_outputs` is given, the outputs are
+  // packed into that storage.
   static absl::StatusOr<HostStaging> Make(Client& client, Device& gpu, RankBuffers& buffers,
                                           std::shared_ptr<Storage> for_outputs = nullptr);
 

@@ -53,7 +53,7 @@ absl::Status TakeIntervals(const Caller& caller, v1::Intervals& given, IntervalW
   }
   work.intervals = {static_cast<const Interval*>(data), static_cast<size_t>(count)};
 
-  // A short list goes free, so that the ops still work when tensors fill the budget.
+  // A short list is not charged, so that the ops still work when tensors fill the budget.
   const int64_t bytes =
       IntervalPlan::ScratchBytes(count, work.direction) + work.bounds.size() * int64_t{8};
   if (bytes <= 4 * kKiB) return absl::OkStatus();

@@ -35,7 +35,7 @@ void Invoke(absl::StatusOr<Response> (*function)(const Caller&, const Request&),
 template <typename Request, typename Response>
 void Invoke(void (*function)(const Caller&, const Request&, Reply<Response>), const Caller& caller,
             Request& request, Reply<Response> reply) {
-  // Such a call is no task, so the limit on those does not bound it.
+  // This call is not a task, so the limit on open tasks does not bound it.
   absl::StatusOr<std::shared_ptr<void>> place = caller.client->open_calls().Take();
   if (!place.ok()) return reply(place.status());
   function(caller, request,

@@ -20,7 +20,7 @@ void ServeWeights(Node& node, const v1::WeightsRequest& request, PeerReply reply
 
 void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply) {
   const std::shared_ptr<Group> group = node.groups.FindEpoch(EpochId{offer.epoch_id()});
-  if (group == nullptr) return reply(absl::AbortedError("it has closed the group"));
+  if (group == nullptr) return reply(absl::AbortedError("the peer has closed the group"));
   group->matcher().HearOffer(
       offer, [reply = std::move(reply)](const absl::StatusOr<uint64_t>& link_tag) mutable {
         if (!link_tag.ok()) return reply(link_tag.status());

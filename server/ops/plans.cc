@@ -9,7 +9,7 @@
 namespace ferry::server::ops {
 namespace {
 
-// More would not fit in a message.
+// A plan with more copies would not fit in a message.
 constexpr int64_t kMostCopies = int64_t{1} << 20;
 
 Topology TopologyOf(const v1::Topology& proto) {

@@ -1,5 +1,5 @@
-// Like a collective, a call that names its peer takes its place whatever happens, so that a refusal
-// reaches the other rank, and later calls still pair rightly.
+// A send or receive with a valid peer is queued even if it is refused, so that the refusal reaches
+// the other rank, and later calls still pair up.
 #include <atomic>
 
 #include "server/ops/collective_op.h"
@@ -43,7 +43,7 @@ absl::StatusOr<Load> Check(Client& client, const RankSlot& slot, const Request& 
   Load load = {tensor, {tensor.view()}};
   if (!tensor.device().id().is_gpu()) return load;
 
-  // NCCL's sends would have to take a place in the order of the collectives.
+  // Not NCCL, whose sends would have to be ordered with the group's collectives.
   const Placement& placement = slot.group->placement();
   const int peer = is_send ? route.destination : route.source;
   if (peer != P2pMatcher::kAnyRank && placement.NodeOf(peer) == placement.self) {

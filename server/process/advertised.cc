@@ -26,7 +26,7 @@ namespace {
 bool IsIpv6(const std::string& ip) { return absl::StrContains(ip, ':'); }
 bool IsLoopback(const std::string& ip) { return ip.starts_with("127.") || ip == "::1"; }
 
-// Empty for one that is no use between hosts, as a link-local address is without its zone.
+// The numeric address, or empty if other hosts cannot use it, as with link-local IPv6.
 std::string TextOf(const sockaddr* address) {
   std::array<char, NI_MAXHOST> text{};
   const bool is_ip =

@@ -17,13 +17,13 @@ struct Advertised {
   // thread starts.
   void TellGpuLibraries() const;
 
-  std::string host;  // For gRPC. A name stays one, since a certificate may have it.
+  std::string host;  // For gRPC. Left unresolved, since a certificate may name it.
   std::string ip;    // For Gloo.
   std::string interface;
   bool is_loopback = false;
 };
 
-// The same for processes that share a loopback device, and for no others.
+// An id that two processes share exactly if they share a loopback device.
 std::string NetworkId();
 
 std::string HostName();

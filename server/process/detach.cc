@@ -34,13 +34,13 @@ absl::Status Detacher::Release(const std::string& socket_path) {
   const UniqueFd log(open(log_path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW, 0600));
   if (!log.valid()) return ErrnoError("cannot open " + Quote(log_path));
   const UniqueFd nothing(open("/dev/null", O_RDWR));
-  // A relative path needs the folder, to remove the socket at the end.
+  // Keep the working directory if the socket's path is relative, to unlink the socket at exit.
   if (!nothing.valid() || (socket_path.starts_with('/') && chdir("/") != 0) ||
       dup2(nothing.get(), STDIN_FILENO) < 0 || dup2(nothing.get(), STDOUT_FILENO) < 0 ||
       dup2(log.get(), STDERR_FILENO) < 0) {
     return ErrnoError("cannot detach");
   }
-  // If the caller has been killed, others may still want the daemon.
+  // Ignore a failed write: even if the parent was killed, other clients may want the daemon.
   [[maybe_unused]] const ssize_t told = write(ready_.get(), "", 1);
   ready_ = {};
   return absl::OkStatus();

@@ -14,7 +14,7 @@ class Detacher {
   // one exits with 0 on Release(), or with the new one's code if that exits first.
   static absl::StatusOr<Detacher> Fork();
 
-  // Lets go of the caller's streams, which it may be reading to their end, and of its folder.
+  // Redirects the standard streams, which the parent may be reading until EOF, and lets it exit.
   absl::Status Release(const std::string& socket_path);
 
  private:

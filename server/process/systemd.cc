@@ -10,7 +10,7 @@
 
 namespace ferry::server {
 
-// One datagram, for which libsystemd and its libraries would be a lot to link.
+// The protocol is one datagram, which is not worth linking libsystemd for.
 void NotifySystemd(absl::string_view state) {
   const absl::string_view path = absl::NullSafeStringView(std::getenv("NOTIFY_SOCKET"));
   sockaddr_un address = {.sun_family = AF_UNIX};

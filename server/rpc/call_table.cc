@@ -26,7 +26,7 @@ Reply<Response> ReplyInto(Response* (v1::Result::*field)(), uint64_t id, OnResul
   };
 }
 
-// A draining daemon serves the rest, so that accepted work can end and its results be read.
+// A draining daemon refuses only these calls, so that accepted work can end and be read.
 // Collectives decide for themselves, since other ranks may be waiting in them.
 bool IsNewWork(v1::Call::RequestCase request) {
   using enum v1::Call::RequestCase;

@@ -18,7 +18,7 @@ std::shared_ptr<BIO> ReaderOf(const std::string& text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free};
 }
 
-// Gives the first.
+// Returns the chain's first certificate.
 absl::StatusOr<Certificate> ParseChain(const char* flag, const std::string& path,
                                        const std::string& text) {
   const auto reader = ReaderOf(text);

@@ -4,7 +4,7 @@
 
 namespace ferry::server {
 
-// Reads and checks a daemon's files. gRPC would fail each handshake instead, and not say why.
+// Reads and checks the TLS files. With bad ones, gRPC would fail each handshake unexplained.
 absl::StatusOr<TlsKeys> LoadDaemonKeys(const TlsFiles& files);
 
 }  // namespace ferry::server

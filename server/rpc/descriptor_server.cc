@@ -74,7 +74,7 @@ absl::StatusOr<UniqueFd> DescriptorServer::Serve(const std::shared_ptr<Connectio
 
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
                          clients_.Find(request.client_secret()));
-  // The sockets alone would not do: forked workers hold them open after the trainer has died.
+  // Watch the process too: forked workers keep the sockets open after the trainer has died.
   if (process.valid()) {
     FERRY_RETURN_IF_ERROR(
         loop_.Watch(process.get(), [this, connection] { Drop(*connection, "its process died"); }));

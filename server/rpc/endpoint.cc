@@ -44,12 +44,12 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const EndpointOptions& op
 
 void SetLimits(grpc::ServerBuilder& builder, int64_t buffer_bytes) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // The threads are those of reflection, which takes one for each open call.
+  // The thread limit bounds the reflection service, which takes a thread for each open call.
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(buffer_bytes).SetMaxThreads(32));
   // Clients ping to notice a frozen daemon.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
-  // A stranger who says nothing, or a peer that has vanished, does not keep its descriptor.
+  // Close silent and abandoned connections, so that they do not hold descriptors.
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 30'000);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 120'000);
 }

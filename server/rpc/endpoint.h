@@ -26,7 +26,7 @@ struct EndpointOptions {
   std::optional<std::string> token;
   // With an authority, callers must show a certificate that it has signed.
   std::optional<TlsKeys> tls;
-  bool admits_anonymous_clients = false;  // Then only daemons must.
+  bool admits_anonymous_clients = false;  // Only daemons need a certificate.
 };
 
 // One address on which the daemon serves gRPC, health and reflection included. Each has its own
@@ -39,7 +39,7 @@ class Endpoint {
   // Waits for calls in progress, so whatever holds their replies must have answered.
   ~Endpoint();
 
-  // Connections queue up until then.
+  // Starts accepting. Earlier connections wait in the listen backlog.
   void Serve(EventLoop& loop);
 
   // For health checks that name `service`.

@@ -20,7 +20,7 @@ class Bouncer : public hooks::Interceptor {
             hooks::InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
       grpc::ServerContextBase& context = *call_.server_context();
       if (const absl::Status refusal = gatekeeper_.Admit(context, call_.method()); !refusal.ok()) {
-        // An interceptor cannot skip the handler, but nothing that it says will now be sent.
+        // An interceptor cannot skip the handler, but cancelling discards the handler's reply.
         grpc_call_cancel_with_status(context.c_call(), GRPC_STATUS_PERMISSION_DENIED,
                                      std::string(refusal.message()).c_str(), nullptr);
       }

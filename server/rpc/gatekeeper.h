@@ -15,7 +15,7 @@ struct Gatekeeper {
   // PermissionDenied unless the call carries the token, and has what its method needs.
   absl::Status Admit(const grpc::ServerContextBase& context, absl::string_view method) const;
 
-  // Does the same for the services that gRPC itself provides: health and reflection.
+  // Applies Admit() to the services that gRPC itself provides: health and reflection.
   std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface> NewInterceptor() const;
 
   std::optional<std::string> token;

@@ -11,7 +11,7 @@ namespace ferry::server {
 
 class GrpcPeerControl : public PeerControl {
  public:
-  // With keys but no authority, it trusts the certificates of its own chain.
+  // With TLS keys but no CA, trusts the certificates of this daemon's own chain.
   GrpcPeerControl(std::optional<std::string> token, const std::optional<TlsKeys>& tls);
   ~GrpcPeerControl() override;
 

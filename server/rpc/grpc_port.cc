@@ -20,7 +20,7 @@ class GrpcPort : public SubmitPort {
     call_->stream.Read(&call_->received, Tag(std::move(parse)));
   }
 
-  // With a pause, because gRPC reads the sockets only when its queue is empty.
+  // Resumes after a pause, because gRPC reads the sockets only when its queue is empty.
   void GiveWay(absl::AnyInvocable<void()> resume) override {
     const auto alarm = std::make_shared<grpc::Alarm>();
     alarm->Set(call_->queue.get(), std::chrono::system_clock::now() + std::chrono::milliseconds(1),

@@ -25,7 +25,7 @@ absl::StatusOr<std::shared_ptr<void>> IncomingCall::Parse(Message& request,
 }
 
 void IncomingCall::Finish(const absl::Status& status) {
-  // Both travel as metadata, of which clients accept 8 KiB, and percent-encoding triples the text.
+  // Message and ranks travel as metadata, limited to 8 KiB. Percent-encoding can triple the text.
   constexpr size_t kMaxTextBytes = 1800;
   constexpr size_t kMaxRanksListed = 256;
   if (const std::vector<int> ranks = RanksAtFault(status); !ranks.empty()) {

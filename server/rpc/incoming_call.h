@@ -32,7 +32,7 @@ struct IncomingCall : std::enable_shared_from_this<IncomingCall> {
   // Ends the call with its one response, which counts against `own` until it has been sent.
   void Finish(const Message& response, const std::shared_ptr<Budget>& own);
 
-  // Ends it with none. An error also sets the trailer that lists the ranks at fault.
+  // Ends the call with no response. An error also sets the trailer that lists the ranks at fault.
   void Finish(const absl::Status& status);
 
   Budget& overhead;

@@ -106,7 +106,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
     });
   }
 
-  // A stranger must not be able to fill the log.
+  // Rate-limited, so that an unauthenticated caller cannot fill the log.
   void Complain(const absl::Status& refusal) {
     if (refusal.ok() || EventLoop::Clock::now() < quiet_until) return;
     quiet_until = EventLoop::Clock::now() + std::chrono::seconds(10);

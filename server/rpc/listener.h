@@ -32,7 +32,7 @@ class Listener {
 
   int port() const { return port_; }
 
-  // Connections queue up until then.
+  // Starts accepting. Earlier connections wait in the listen backlog.
   void Start(EventLoop& loop, Handler handler);
 
  private:

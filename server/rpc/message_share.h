@@ -1,4 +1,4 @@
-// What messages take of the daemon's memory.
+// Charges RPC messages to a memory budget. A *share* is one such charge.
 #pragma once
 
 #include <memory>
@@ -20,7 +20,7 @@ inline constexpr int64_t kLargestFreeParsedRequest = kMiB;
 absl::StatusOr<std::shared_ptr<void>> TakeShare(int64_t size, const std::shared_ptr<Budget>& own,
                                                 Budget& common);
 
-// The same for what `bytes` will take once they are parsed into `request`. Null if that is little.
+// TakeShare() for the size of `bytes` once parsed into `request`. Null if that size is small.
 absl::StatusOr<std::shared_ptr<void>> TakeShareForParsing(
     google::protobuf::io::ZeroCopyInputStream& bytes, const google::protobuf::Message& request,
     const std::shared_ptr<Budget>& own, Budget& common);

@@ -51,7 +51,7 @@ void AddNodeServices(Router& router, Node& node) {
   chores.Add(router, "ferry.v1.Planner.PlanReshape", std::function(ops::PlanReshape));
   chores.Add(router, "ferry.v1.Planner.CanReshape", std::function(ops::CanReshape));
   chores.Add(router, "ferry.v1.Planner.PlanTransfer", std::function(ops::PlanTransfer));
-  // These do not, since each may wait seconds for a daemon that is stuck.
+  // Surveys run in parallel, since each may wait seconds for a daemon that is stuck.
   const Chores surveys = {
       node.blocking, std::nullopt, {kMaxSurveys, "the daemon", "surveys at once; ask again later"}};
   surveys.Add<v1::DiagnoseRequest, v1::Diagnosis>(router, "ferry.v1.Node.Diagnose",
@@ -70,7 +70,7 @@ void AddNodeServices(Router& router, Node& node) {
 void AddPeerService(Router& router, Node& node) {
   router.AddUnary<v1::PeerRequest, v1::PeerResponse>(
       "ferry.v1.Peer.Call", [&node](const v1::PeerRequest& request, const auto&, PeerReply reply) {
-        // In the response, where it keeps its ranks and cannot be taken for a lost connection.
+        // Errors go in the response, where they keep their ranks and differ from a lost connection.
         ServePeer(node, request,
                   [reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
                     if (response.ok()) return reply(std::move(response));

@@ -91,7 +91,7 @@ absl::Status RingPort::BeginMessage(uint32_t length) {
                         FormatSize(length), FormatSize(kMaxMessageBytes)));
   }
   if (length <= kLargestFreeParsedRequest) return absl::OkStatus();
-  // Its own budget may be full of what its earlier calls carry, and others can fill the common one.
+  // Try both budgets: earlier calls may fill the client's own, and other clients the common one.
   absl::StatusOr<Share> share = TakeShare(length, own_, overhead_);
   FERRY_ASSIGN_OR_RETURN(message_share_,
                          share.ok() ? std::move(share) : TakeShare(length, nullptr, overhead_));

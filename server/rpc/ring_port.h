@@ -25,16 +25,16 @@ class RingPort : public SubmitPort {
 
   int socket() const { return ring_.socket(); }
 
-  // When the socket is readable. False once the client has hung up.
+  // Call when socket() is readable: the client's doorbell. False once the client has hung up.
   bool AnswerBell();
 
-  // Does the next thing that can be done, and returns whether there was one.
+  // Advances one pending resume, write or read. Returns whether there was progress.
   bool Step();
 
-  // Asks for the bell. False if there is more to do already.
+  // Asks the client to ring the doorbell when it next writes. False if work is already pending.
   bool Doze();
 
-  // Fails what is pending, so that the stream lets go.
+  // Fails or drops the pending callbacks, which releases the SubmitStream.
   void Abandon();
 
  private:

@@ -12,7 +12,7 @@ namespace ferry::server {
 namespace {
 
 constexpr std::chrono::microseconds kLongestTurn(200);
-// While others keep the thread busy, a quiet ring is looked at for this long.
+// While other rings keep the thread busy, an idle ring is still polled for this long.
 constexpr std::chrono::milliseconds kLongestWake(1);
 
 absl::Status Watch(int epoll, int fd) {

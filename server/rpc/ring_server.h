@@ -12,8 +12,8 @@
 
 namespace ferry::server {
 
-// The thread that takes local clients' calls from their rings. It looks at the rings that were in
-// use a moment ago, by turns, and sleeps once all of those have gone quiet.
+// The thread that takes local clients' calls from their shared-memory rings. It polls the recently
+// used rings round-robin, and sleeps once all are idle.
 class RingServer {
  public:
   static absl::StatusOr<std::unique_ptr<RingServer>> Start(Node& node);
@@ -52,7 +52,7 @@ class RingServer {
   std::vector<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  // Only for the thread. Both are by socket.
+  // Used only by `thread_`. Both are keyed by socket.
   std::map<int, std::shared_ptr<RingPort>> ports_;
   std::map<int, Awake> awake_;
   std::thread thread_;

@@ -31,7 +31,7 @@ class Router {
   Router(grpc::ServerBuilder& builder, Gatekeeper gatekeeper, Budget& overhead);
   ~Router();
 
-  // These come before the server starts.
+  // Add all methods before the server starts.
   void AddStream(const Method& method, StreamHandler handler);
   void AddUnary(const Method& method, UnaryHandler handler);
   template <typename Request, typename Response>

@@ -22,15 +22,15 @@ class SubmitPort {
   virtual void Read(v1::SubmitRequest& request, const std::shared_ptr<Budget>& own,
                     Reply<Share> on_read) = 0;
 
-  // Lets other clients have the thread first. Not while a Read() is pending.
+  // Yields the thread to other clients, and then calls `resume`. Not while a Read() is pending.
   virtual void GiveWay(absl::AnyInvocable<void()> resume) = 0;
 
-  // Whether it was sent, if that is known at once. Otherwise `on_written` says so later, and no
-  // other Write() may come until then.
+  // Returns whether `response` was sent, if that is known at once. Otherwise `on_written` reports
+  // it later, and no other Write() may come until then.
   virtual std::optional<bool> Write(const v1::SubmitResponse& response,
                                     absl::AnyInvocable<void(bool)> on_written) = 0;
 
-  // Once, and not while a Write() is pending.
+  // Ends the stream. Call it once, and not while a Write() is pending.
   virtual void Finish(const absl::Status& status) = 0;
 };
 

@@ -10,7 +10,7 @@ constexpr int64_t kMaxOutboxBytes = 32 * kMiB;
 // Under the 4 MiB that gRPC clients accept by default.
 constexpr int64_t kMaxBatchBytes = 2 * kMiB;
 
-// With one batch.
+// How long one batch of calls may hold the thread before yielding to other clients.
 constexpr std::chrono::milliseconds kLongestTurn(2);
 
 int64_t Footprint(const v1::Result& result) {

@@ -45,7 +45,7 @@ class SubmitStream : public std::enable_shared_from_this<SubmitStream> {
   int next_call_ = 0;
 
   Mutex mutex_;
-  // What has not been read counts against the client's budget, on whichever of its streams it is.
+  // Unsent results. They count against the client's budget, which all of its streams share.
   std::deque<std::pair<v1::Result, Budget::Charge>> outbox_ ABSL_GUARDED_BY(mutex_);
   std::vector<Budget::Charge> being_written_ ABSL_GUARDED_BY(mutex_);
   int64_t outbox_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

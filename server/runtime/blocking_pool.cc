@@ -17,7 +17,7 @@ void BlockingPool::Run(absl::AnyInvocable<void()> work) {
     ++thread_count_;
     ++idle_count_;
   } catch (const std::system_error& error) {
-    LogWarning("cannot start a thread (%s), so a group waits for another's", error.what());
+    LogWarning("cannot start a thread (%s), so work waits for a free one", error.what());
   }
 }
 

@@ -24,7 +24,7 @@ int DescriptorLimit() {
 
 absl::Status CheckDescriptorsToSpare(int count) {
   const int ceiling = std::min(DescriptorLimit(), kMostMappings) / 4 * 3;
-  // A new descriptor gets the lowest free number, so that many are in use at least.
+  // A new descriptor gets the lowest free number, which is a lower bound on the number in use.
   const UniqueFd probe(eventfd(0, EFD_CLOEXEC));
   if (probe.valid() && probe.get() + count <= ceiling) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(

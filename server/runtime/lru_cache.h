@@ -58,7 +58,7 @@ class LruCache {
   Mutex mutex_;
   std::map<uint64_t, std::weak_ptr<const T>> values_ ABSL_GUARDED_BY(mutex_);
   std::deque<Pointer> recent_ ABSL_GUARDED_BY(mutex_);
-  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of those.
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of `recent_`.
 };
 
 }  // namespace ferry::server

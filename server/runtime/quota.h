@@ -16,7 +16,7 @@ class Quota {
   Quota(int limit, const char* whose, const char* what)
       : limit_(limit), whose_(whose), what_(what) {}
 
-  // One counts for as long as a copy of the result lives, which may outlast this.
+  // Takes one unit, which is held while any copy of the result lives, even past this Quota.
   absl::StatusOr<std::shared_ptr<void>> Take() const {
     const std::shared_ptr<void> place(count_.get(), [count = count_](void*) { --*count; });
     if (++*count_ <= limit_) return place;

@@ -8,8 +8,8 @@
 
 namespace ferry::server {
 
-// Runs work that may block, one piece at a time and in order. Destroying it drops none. Any thread
-// may use it.
+// Runs work that may block, one piece at a time and in order. Queued work still runs after the
+// Strand is destroyed. Thread-safe.
 class Strand {
  public:
   explicit Strand(BlockingPool& threads) : threads_(threads) {}

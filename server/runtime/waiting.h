@@ -1,4 +1,4 @@
-// Waits for the threads of a BlockingPool. A stop request ends each.
+// Blocking waits, for use on a BlockingPool's threads. A stop request ends each wait.
 #pragma once
 
 #include <condition_variable>
@@ -20,7 +20,7 @@ inline absl::Status StoppedWaitingError() { return absl::CancelledError("stopped
 template <typename Result>
 class Future {
  public:
-  // Only the first counts.
+  // Only the first result is kept.
   void Set(Result result) const {
     const MutexLock lock(state_->mutex);
     if (!state_->result) state_->result = std::move(result);
@@ -39,7 +39,7 @@ class Future {
     return *state_->result;
   }
 
-  // The end of the time counts as a stop request.
+  // Returns StoppedWaitingError() if `time` passes first.
   Result AwaitFor(absl::Duration time) const {
     MutexLock lock(state_->mutex);
     state_->arrived.wait_for(lock, absl::ToChronoNanoseconds(time), [this] { return IsSet(); });
@@ -64,7 +64,7 @@ class Future {
 absl::Status Pause(absl::Duration time, const std::stop_token& stop);
 
 // Runs `work` for each index on a thread of its own, and returns the first error once all have
-// ended. That error also requests the stop which the others are given.
+// ended. An error also requests a stop on the token that every `work` call gets.
 absl::Status RunTogether(BlockingPool& threads, int count, const std::stop_token& stop,
                          absl::FunctionRef<absl::Status(int, const std::stop_token&)> work);
 

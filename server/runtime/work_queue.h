@@ -10,8 +10,8 @@
 
 namespace ferry::server {
 
-// Runs work that may block on a bounded number of threads, in order. Work that waits for its turn
-// takes none. Any thread may use it; stop the pool before destroying it.
+// Runs work that may block on a bounded number of threads, in order. Queued work holds no thread.
+// Thread-safe. Stop the BlockingPool before destroying the queue.
 class WorkQueue {
  public:
   WorkQueue(BlockingPool& threads, int width)
@@ -34,7 +34,7 @@ class WorkQueue {
 
   Mutex mutex_;
   std::list<std::shared_ptr<Item>> waiting_ ABSL_GUARDED_BY(mutex_);
-  std::multiset<uint64_t> running_ ABSL_GUARDED_BY(mutex_);  // Their keys.
+  std::multiset<uint64_t> running_ ABSL_GUARDED_BY(mutex_);  // Keys of the running work.
 };
 
 }  // namespace ferry::server

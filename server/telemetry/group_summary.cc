@@ -10,7 +10,7 @@
 namespace ferry::server {
 namespace {
 
-// One node's word on one group.
+// One node's status of one group.
 struct Report {
   const std::string* node;
   const v1::NodeStatus::Group* group;

@@ -4,8 +4,8 @@
 
 namespace ferry::server {
 
-// Fills in the cluster's groups from what its nodes have said. Those have answered at slightly
-// different times, so the group stands at the earliest collective that any of them is in.
+// Fills in the cluster's groups from its nodes' statuses. The nodes answered at slightly different
+// times, so a group is shown at the earliest collective that any node is in.
 void SummarizeGroups(v1::ClusterStatus& cluster);
 
 }  // namespace ferry::server

@@ -76,7 +76,7 @@ v1::Trace OpLog::Trace() {
   v1::Trace trace;
   trace.set_now_ns(absl::GetCurrentTimeNanos());
   std::vector<Record> records = ring_;
-  // The oldest are those that hold the others up.
+  // If too many ops are open, keep the oldest, since they block the others.
   std::copy_n(open_.begin(), std::min<size_t>(open_.size(), kRingSize),
               std::back_inserter(records));
   lock.unlock();

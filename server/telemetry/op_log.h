@@ -25,17 +25,17 @@ class OpLog {
   static constexpr int kRingSize = 8192;
 
   struct Record {
-    absl::string_view name;  // It lives for ever.
+    absl::string_view name;  // Must have static lifetime.
     uint64_t client_id = 0;
     std::array<char, 64> subject = {};
-    OpLabel label;  // With no subject.
+    OpLabel label;  // Its subject is empty; see `subject`.
     int64_t bytes = 0;
     std::optional<Clock::time_point> accepted, started, ended;
     absl::StatusCode outcome = absl::StatusCode::kOk;
   };
   using Handle = std::list<Record>::iterator;
 
-  // Before any op. `observer` hears of each that ends, on any thread.
+  // Call before any op. `observer` is called for each op that ends, on any thread.
   void Observe(std::function<void(const Record&)> observer) { observer_ = std::move(observer); }
 
   // Each handle must be closed once.
@@ -47,8 +47,8 @@ class OpLog {
   void Describe(v1::NodeStatus& status);
   v1::Trace Trace();
 
-  // When an op that had started last ended. Or now, if one is open whose name is not among
-  // `ignored`.
+  // Returns now if an op not named in `ignored` is open, and otherwise when a started op last
+  // ended.
   Clock::time_point LastBusy(std::initializer_list<absl::string_view> ignored);
 
  private:

@@ -16,7 +16,7 @@ class TrafficMeter {
   enum class Purpose { kGroups, kWeights };
   using Key = std::pair<std::string, Purpose>;  // With the node's name.
 
-  // It lives as long as the meter. Where names keep changing, the late ones share "other".
+  // The counter lives as long as the meter. Past kMostCounters, new names share "other".
   std::atomic<int64_t>& Counter(const std::string& node_name, Purpose purpose) {
     constexpr size_t kMostCounters = 8192;
     const MutexLock lock(mutex_);

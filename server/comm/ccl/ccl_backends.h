@@ -27,7 +27,7 @@ class CclBackends {
   CclBackends(Options options, GpuSet& gpus, BlockingPool& blocking)
       : options(std::move(options)), gpus(gpus), blocking(blocking) {}
 
-  // Opens it on first use. Errors are as in ccl_library.h.
+  // Loads the backend's library on first use. Errors are as in ccl_library.h.
   absl::StatusOr<std::shared_ptr<const CclLibrary>> Library(Backend backend);
 
   // Unavailable unless the backend can be used.

@@ -13,7 +13,7 @@
 namespace ferry::server {
 namespace {
 
-// What must hold on every node to count.
+// Flags that are ANDed across all nodes before a collective.
 struct Readiness {
   void Merge(const Readiness& other) {
     has_team &= other.has_team;
@@ -26,7 +26,7 @@ struct Readiness {
   uint8_t is_packed = 0;
 };
 
-// With hosts of different ids, NCCL takes one GPU for two.
+// NCCL treats one GPU as two if the processes have different NCCL_HOSTID values.
 std::string IdentityOf(const CudaDevice& device) {
   const char* host = std::getenv("NCCL_HOSTID");
   return device.gpu().info().uuid + (host == nullptr ? "" : " of host " + Quote(host));
@@ -89,8 +89,8 @@ class CclCommunicator : public Communicator {
         round.stop));
   }
 
-  // Every group takes its nodes' turns in the order of the nodes' ids, so no two wait for each
-  // other.
+  // Every group locks its GPUs node by node, in the order of member ids, so two groups cannot
+  // deadlock.
   absl::StatusOr<GpuTurns::Turn> AwaitTurn(const Round& round) {
     const auto self = std::ranges::find(turn_order_, placement_.self);
     std::byte baton{};
@@ -119,7 +119,8 @@ class CclCommunicator : public Communicator {
     }
     FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> ids,
                            GatherStrings(placement_, transport_.get(), round.tag, id));
-    if (ids[0].size() != library.id_bytes) return absl::DataLossError("a peer sent a malformed id");
+    if (ids[0].size() != library.id_bytes)
+      return absl::DataLossError("a peer sent a malformed CCL id");
     team_ = std::make_unique<CclTeam>(backends_, round.library, round.devices);
     return Blame(team_->Run(
         [&](CclRank& rank, size_t index, std::stop_token stop, Done done) {
@@ -129,7 +130,7 @@ class CclCommunicator : public Communicator {
         round.stop));
   }
 
-  // Finds what the library would refuse with fewer words, or not at all.
+  // Detects mixed library versions and ranks that share a GPU, which the library reports poorly.
   absl::Status CallTheRoll(const Round& round) {
     const std::string& name = round.library->name;
     std::string own = round.library->version;
@@ -142,7 +143,7 @@ class CclCommunicator : public Communicator {
       const std::vector<int>& ranks = placement_.ranks[node];
       const std::vector<std::string> lines = absl::StrSplit(answers[node], '\n');
       if (lines.size() != ranks.size() + 1)
-        return absl::DataLossError("a peer sent a malformed roll");
+        return absl::DataLossError("a peer sent a malformed list of GPUs");
       if (lines[0] != version) {
         return MismatchError(
             absl::StrFormat(
@@ -166,7 +167,7 @@ class CclCommunicator : public Communicator {
     return absl::OkStatus();
   }
 
-  // An error of this node's GPUs, as the group expects one: naming the node.
+  // Marks this node as the one at fault, which is how Group expects a backend's errors.
   absl::Status Blame(const absl::Status& status) const {
     return status.ok() ? status : WithRanksAtFault(status, {placement_.self});
   }
@@ -174,7 +175,7 @@ class CclCommunicator : public Communicator {
   CclBackends& backends_;
   const Placement placement_;
   const std::shared_ptr<Transport> transport_;
-  std::vector<int> turn_order_;  // Of the nodes.
+  std::vector<int> turn_order_;  // Node indices, sorted by member id.
   std::unique_ptr<CclTeam> team_;
 };
 

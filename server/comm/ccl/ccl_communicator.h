@@ -10,9 +10,9 @@
 
 namespace ferry::server {
 
-// Collectives of GPU tensors, by NCCL or FlagCX. The library's communicators start with the first,
-// since only that shows which GPU each rank uses, and again if a rank changes its GPU. `transport`
-// may be null if there is only one node.
+// Runs collectives on GPU tensors with NCCL or FlagCX. The library's communicators are created at
+// the first collective, which shows each rank's GPU, and again if a rank changes its GPU.
+// `transport` may be null if there is only one node.
 std::unique_ptr<Communicator> NewCclCommunicator(CclBackends& backends, const v1::Epoch& epoch,
                                                  Placement placement,
                                                  std::shared_ptr<Transport> transport);

@@ -14,7 +14,7 @@ namespace {
 using Comm = CclLibrary::Comm;
 using Result = CclLibrary::Result;
 
-// The first with non-blocking communicators that can be aborted at any time.
+// The first release with non-blocking communicators that can be aborted at any time.
 constexpr int kOldestNccl = 21800;
 
 struct NcclId {
@@ -122,7 +122,7 @@ absl::StatusOr<CclLibrary> OpenNccl(const std::string& path) {
 
 absl::StatusOr<CclLibrary> OpenFlagcx(const std::string& path) {
   FERRY_ASSIGN_OR_RETURN(SharedLibrary file, OpenFile(path, "FlagCX", "--flagcx_library"));
-  // flagcxGetVersion is a constant. This function came with the new flagcxGetUniqueId.
+  // flagcxGetVersion returns a constant, so detect 0.13 by a symbol that it introduced.
   if (file.Has("flagcxGetUniqueId") && !file.Has("flagcxDeviceHandleInit")) {
     return absl::UnavailableError(Quote(path) +
                                   " is FlagCX 0.12 or older, whose flagcxGetUniqueId has another "
@@ -146,7 +146,7 @@ absl::StatusOr<CclLibrary> OpenFlagcx(const std::string& path) {
   library.group_start = group_start;
   library.group_end = group_end;
 
-  // Between GPUs of different makers it cannot tell, which leaves our deadlines.
+  // FlagCX cannot report async errors across GPU vendors; only op deadlines catch those.
   library.async_error = [ask = library.async_error](Comm comm) {
     constexpr Result kNotSupported = 9;
     const Result result = ask(comm);

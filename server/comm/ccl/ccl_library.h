@@ -24,8 +24,8 @@ struct CclLibrary {
   std::string name;
   std::string version;
   size_t id_bytes = 0;
-  bool start_blocks = false;     // Until all ranks have come, with no way to end it.
-  bool stream_is_boxed = false;  // It takes a pointer to the CUstream.
+  bool start_blocks = false;     // `start` waits for all ranks, and cannot be cancelled.
+  bool stream_is_boxed = false;  // Calls take a pointer to the CUstream.
 
   std::function<std::string(Result)> describe;
   std::function<Result(char* id)> make_id;
@@ -34,7 +34,7 @@ struct CclLibrary {
   std::function<Result(Comm)> group_start;
   std::function<Result(Comm)> group_end;
   Result (*abort)(Comm) = nullptr;
-  Result (*close)(Comm) = nullptr;  // For one that has no work and no error.
+  Result (*close)(Comm) = nullptr;  // For an idle, healthy communicator.
 
   Result (*all_gather)(const void*, void*, size_t, int type, Comm, StreamArgument) = nullptr;
   Result (*all_reduce)(const void*, void*, size_t, int type, int op, Comm,

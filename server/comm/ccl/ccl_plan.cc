@@ -8,7 +8,7 @@ namespace {
 
 using Kind = CclCall::Kind;
 
-// How the libraries know a reduction.
+// A reduction in the libraries' type and op codes.
 struct Arithmetic {
   int type;
   int op;
@@ -117,7 +117,7 @@ bool IsPacked(const RankBuffers& buffers) {
 std::vector<CclCall> PlanCalls(const Collective& collective, int rank, const RankBuffers& buffers,
                                bool all_packed) {
   std::vector<CclCall> calls = Plan(collective, rank, buffers, all_packed);
-  // As they are left out at the other end.
+  // The peer drops its matching empty calls too.
   std::erase_if(calls, [](const CclCall& call) { return call.count == 0; });
   return calls;
 }

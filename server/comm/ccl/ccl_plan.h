@@ -24,14 +24,14 @@ struct CclCall {
   std::byte* out = nullptr;
   size_t count = 0;
   int peer = 0;  // Or the root.
-  int type = 1;  // The libraries' codes; bytes, and a sum.
+  int type = 1;  // The libraries' codes. The defaults are uint8 and sum.
   int op = 0;
 };
 
 // Whether the libraries give this collective's documented result. The others go through the host.
 bool CclServes(const Collective& collective);
 
-// Whether the parts are equal, and back to back. If they are on all ranks, one call serves.
+// Whether the blocks are equal in size and contiguous. If so on all ranks, one call suffices.
 bool IsPacked(const RankBuffers& buffers);
 
 // One rank's calls, to be made as one group. Requires CclServes(collective).

@@ -81,7 +81,7 @@ void CclRank::Issue(std::vector<CclCall> calls, RankBuffers buffers, std::stop_t
        called = false]() mutable -> absl::StatusOr<bool> {
         FERRY_RETURN_IF_ERROR(CheckStop(stop));
         if (!std::exchange(called, true)) FERRY_RETURN_IF_ERROR(Enqueue(calls));
-        // Until then its kernel may not be in the stream, and the event would come before it.
+        // Record the event only once the launch has settled, or it could precede the kernel.
         FERRY_ASSIGN_OR_RETURN(const bool settled, IsSettled(stop, "running a collective"));
         if (!settled) return false;
         if (event != nullptr) {
@@ -108,7 +108,7 @@ absl::Status CclRank::Enqueue(const std::vector<CclCall>& calls) {
   for (const CclCall& call : calls) {
     if (status.ok()) status = library_->Check(Make(call, open), kWhat);
   }
-  // Even after an error, or this thread's next calls would join the group.
+  // Close the library's group even after an error, or this thread's next calls would join it.
   status.Update(library_->Check(library_->group_end(open), kWhat));
   return status;
 }
@@ -141,7 +141,7 @@ void CclRank::Release(bool in_good_order) {
   if (open == nullptr) return;
   gpu_.MakeCurrent().IgnoreError();
   (in_good_order ? library_->close : library_->abort)(open);
-  stream_->Synchronize().IgnoreError();  // It fails only if the GPU has, and then nothing runs.
+  stream_->Synchronize().IgnoreError();  // Fails only on a failed GPU, which runs nothing.
 }
 
 }  // namespace ferry::server

@@ -24,7 +24,7 @@ class CclRank : public std::enable_shared_from_this<CclRank> {
 
   void Start(std::string id, int rank, int rank_count, std::stop_token stop, Done done);
 
-  // Ends when the GPU has done the calls. Of `buffers`, it uses the event.
+  // `done` runs when the GPU has finished `calls`. Only the event in `buffers` is used.
   void Issue(std::vector<CclCall> calls, RankBuffers buffers, std::stop_token stop, Done done);
 
   // Blocks until the GPU has stopped, which with a faulty library may be never.
@@ -39,7 +39,7 @@ class CclRank : public std::enable_shared_from_this<CclRank> {
 
   const std::shared_ptr<const CclLibrary> library_;
   CudaDevice& device_;
-  cuda::Gpu& gpu_;  // Unlike the device, it outlasts any thread that a library never lets go.
+  cuda::Gpu& gpu_;  // Outlives `device_`, so a thread stuck in the library may use it.
   std::unique_ptr<cuda::Stream> stream_;
   void* stream_handle_ = nullptr;
 

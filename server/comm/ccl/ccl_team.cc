@@ -11,10 +11,10 @@ namespace {
 
 using Ranks = std::vector<std::shared_ptr<CclRank>>;
 
-// An issuing thread that takes longer to notice a stop is held in the library, and needs the abort.
+// An issuing thread that ignores a stop for this long is stuck in the library until an abort.
 constexpr std::chrono::seconds kStopDelay(1);
 
-// All at once, since one may wait for another. A thread that does not return is left behind.
+// Releases all ranks in parallel, since one may wait for another. A stuck thread is abandoned.
 void Release(const Ranks& ranks, bool in_good_order, absl::Duration limit) {
   const auto deadline = std::chrono::steady_clock::now() + absl::ToChronoMilliseconds(limit);
   std::vector<std::future<void>> releases;
@@ -30,7 +30,7 @@ void Release(const Ranks& ranks, bool in_good_order, absl::Duration limit) {
   }
 }
 
-// How a step is going. The ranks' callbacks may outlast the wait for them.
+// Shared with the ranks' callbacks, which may run after Run() has stopped waiting.
 struct Progress {
   explicit Progress(size_t rank_count) : running(rank_count) {}
 

@@ -18,10 +18,10 @@ class GpuTurns {
  public:
   using Gpus = std::set<DeviceId>;
 
-  // Has all of its GPUs until it is dropped.
+  // Exclusive use of a set of GPUs, until the last copy is destroyed.
   using Turn = std::shared_ptr<void>;
 
-  // Null if any is held, or wanted by an earlier caller.
+  // Null if any of `gpus` is held, or awaited by an earlier caller.
   Turn TryTake(const Gpus& gpus);
 
   // Blocks. Null after a stop request.
@@ -30,7 +30,7 @@ class GpuTurns {
  private:
   Mutex mutex_;
   std::condition_variable_any changed_;
-  // Those that hold and those that wait, in the order of their coming.
+  // The GPUs of each holder and waiter, in arrival order.
   std::list<Gpus> line_ ABSL_GUARDED_BY(mutex_);
 };
 

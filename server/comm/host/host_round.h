@@ -18,8 +18,8 @@ namespace ferry::server {
 // Up to this many bytes in all, the number of messages matters more than an extra copy.
 inline constexpr int64_t kSmallPayloadBytes = 256 * kKiB;
 
-// A group's buffers for bytes on their way. They are kept from one step and one collective to the
-// next, which mostly want the same sizes, so that their pages are ready.
+// A group's temporary buffers. They are reused across steps and collectives, which mostly need the
+// same sizes, to avoid page faults.
 class Scratch {
  public:
   // Valid until Recycle().
@@ -33,7 +33,7 @@ class Scratch {
 
 // The messages of one step.
 struct Messages {
-  // Empty blocks are left out, as they are at the other end.
+  // Sender and receiver both skip empty blocks.
   void Send(int node, absl::Span<const std::byte> block);
   void Receive(int node, Block block);
 
@@ -49,7 +49,7 @@ struct HostRound {
   // Blocks until the kernel has ended.
   absl::Status Run(Kernel kernel) const { return Launch(std::move(kernel)).get(); }
 
-  // The result must be awaited, after an error too: nothing may write once that has been reported.
+  // Always await the result, even after an error: no kernel may write once the op has failed.
   std::future<absl::Status> Launch(Kernel kernel) const;
 
   // Gives every node a copy of each node's block, in log2(nodes) steps. `fill` writes this node's.

@@ -5,8 +5,8 @@
 namespace ferry::server::host {
 namespace {
 
-// One step's partials take at most this much, and those that it receives as much again. A part
-// larger than the second would only fall out of the cache.
+// A step's outgoing partials take at most kStepBytes, and so do its incoming ones. A part larger
+// than kLargestPartBytes would not fit in the CPU cache.
 constexpr int64_t kStepBytes = 16 * kMiB;
 constexpr int64_t kLargestPartBytes = 2 * kMiB;
 

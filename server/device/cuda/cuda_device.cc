@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<Arena>> CudaDevice::Allocate(int64_t bytes, Prote
     return absl::InternalError("an importer can always write to a GPU's memory");
   }
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<cuda::Memory> memory, gpu().Allocate(bytes));
-  // It may hold another client's bytes, and a client can map all of it at once.
+  // Zero the memory: it may hold another client's data, and a client can map the whole arena.
   FERRY_ASSIGN_OR_RETURN(const std::unique_ptr<cuda::Stream> stream, gpu().NewStream());
   FERRY_RETURN_IF_ERROR(stream->Zero(memory->data(), bytes));
   FERRY_RETURN_IF_ERROR(stream->Synchronize());

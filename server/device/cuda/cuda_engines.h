@@ -7,7 +7,7 @@
 
 namespace ferry::server {
 
-// What a GPU's queues share. They keep nothing of their own, since order comes from `done`.
+// What a GPU's queues share. A queue has no state: callers order kernels by waiting for `done`.
 struct CudaEngines {
   cuda::Gpu& gpu;
   CudaArenas& arenas;

@@ -7,8 +7,8 @@
 
 namespace ferry::server {
 
-// The daemon makes the events, so that no handle of a client's reaches its driver, and a client
-// that dies takes none away.
+// The daemon creates all events, so that it never passes a client's handle to the driver, and an
+// event survives its client's death.
 class CudaEvent : public Event {
  public:
   explicit CudaEvent(std::unique_ptr<cuda::Event> event) : event_(std::move(event)) {}

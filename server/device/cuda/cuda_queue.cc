@@ -9,8 +9,8 @@
 namespace ferry::server {
 namespace {
 
-// From the host, and not in a stream: one that waited for a trainer that then died would never
-// drain, and a collective that waited on the GPU would take its time from the trainers.
+// Polls from the host. A stream that waited on the event of a dead trainer would never drain, and a
+// collective that waited on the GPU would take GPU time from the trainers.
 void Run(const CudaEngines& engines, WaitKernel kernel, std::stop_token stop, Done done) {
   engines.issuer.Poll(
       [&event = CudaEvent::Of(*kernel.event), stop]() -> absl::StatusOr<bool> {

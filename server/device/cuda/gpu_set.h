@@ -16,7 +16,7 @@ namespace ferry::server {
 // it. Any thread may use it.
 class GpuSet {
  public:
-  // Each is "cuda:N" or a UUID. If absent, all.
+  // The GPUs to serve, each as "cuda:N" or a UUID. If absent, all.
   using Choice = std::optional<std::vector<std::string>>;
 
   // Told when a GPU is opened, and when it fails.

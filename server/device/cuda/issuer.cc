@@ -10,8 +10,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Most work ends this soon, and a sleep would add much to it. After that, pauses add a sixteenth to
-// a wait.
+// Spin for kSpin, since most work ends sooner and a sleep would add much latency. After that, sleep
+// for a sixteenth of the time waited so far, up to kLongestPause.
 constexpr Clock::duration kSpin = std::chrono::milliseconds(4);
 constexpr Clock::duration kLongestPause = std::chrono::milliseconds(1);
 
@@ -35,7 +35,7 @@ void Issuer::Run(Enqueue enqueue, Done done) {
           FERRY_ASSIGN_OR_RETURN(stream, TakeStream());
           enqueued = enqueue(*stream);
         }
-        // Even after an error, since what came before it still runs.
+        // Wait even if `enqueue` failed, since the work that it had queued still runs.
         FERRY_ASSIGN_OR_RETURN(const bool drained, stream->IsIdle());
         if (!drained) return false;
         idle_streams_.push_back(std::move(stream));
@@ -67,7 +67,7 @@ void Issuer::Work() {
   std::list<Job> jobs;
   Clock::time_point last_change;
   for (MutexLock lock(mutex_);; lock.lock()) {
-    // An op is often several jobs in a row.
+    // Spin before sleeping, since an op often submits its next job at once.
     Spin spin;
     for (bool again = jobs.empty(); again && arrived_.empty(); lock.lock()) {
       lock.unlock();
@@ -92,7 +92,7 @@ void Issuer::Work() {
   }
 }
 
-// Returns whether any has ended.
+// Polls each job once. Returns whether any job has ended.
 bool Issuer::Advance(std::list<Job>& jobs) {
   return jobs.remove_if([this](Job& job) {
     const absl::StatusOr<bool> ended = job.step();

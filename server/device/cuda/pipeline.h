@@ -46,7 +46,7 @@ class Pipeline {
 
   Mutex mutex_;
   std::vector<Slot> free_ ABSL_GUARDED_BY(mutex_);
-  std::deque<FlowPtr> waiting_ ABSL_GUARDED_BY(mutex_);  // Those with chunks left.
+  std::deque<FlowPtr> waiting_ ABSL_GUARDED_BY(mutex_);  // With chunks left.
 };
 
 }  // namespace ferry::server

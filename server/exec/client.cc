@@ -9,7 +9,7 @@ namespace ferry::server {
 Client::Client(ClientOptions options, MemoryManager& memory, EventLoop& loop)
     : options_(std::move(options)),
       secret_(RandomSecret()),
-      id_(RandomId()),
+      id_(ClientId{RandomId()}),
       tensors_(memory),
       transfer_budget_(std::make_shared<Budget>(
           8 * kMaxTransferBytes, "this client's pending reads and writes", "wait for some to end")),

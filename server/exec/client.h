@@ -13,6 +13,7 @@
 #include "server/exec/scheduler.h"
 #include "server/memory/budget.h"
 #include "server/memory/tensor_table.h"
+#include "server/runtime/ids.h"
 #include "server/runtime/quota.h"
 
 namespace ferry::server {
@@ -33,7 +34,7 @@ class Client {
 
   const ClientOptions& options() const { return options_; }
   const std::string& secret() const { return secret_; }
-  uint64_t id() const { return id_; }  // Unique in the cluster, and no secret.
+  ClientId id() const { return id_; }
   EventLoop::Clock::time_point connected() const { return connected_; }
   TensorTable& tensors() { return tensors_; }
   EventTable& events() { return events_; }
@@ -71,7 +72,7 @@ class Client {
  private:
   const ClientOptions options_;
   const std::string secret_;
-  const uint64_t id_;
+  const ClientId id_;
   const EventLoop::Clock::time_point connected_ = EventLoop::Clock::now();
   TensorTable tensors_;
   EventTable events_;

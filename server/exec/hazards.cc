@@ -19,7 +19,7 @@ void Hazards::Remove(TaskId id, const Op& op) {
 }
 
 TaskId Hazards::FindBlocker(const Op& op, TaskId below) const {
-  TaskId newest = 0;
+  TaskId newest = {};
   for (const Tensor& tensor : op.reads) {
     newest = std::max(newest, FindUser(tensor, Use::kWrite, below));
   }
@@ -33,12 +33,12 @@ TaskId Hazards::FindBlocker(const Op& op, TaskId below) const {
 TaskId Hazards::FindUser(const Tensor& tensor, Use use, TaskId below) const {
   const int64_t begin = tensor.offset_bytes;
   const int64_t end = begin + tensor.bytes();
-  const auto oldest = ranges_.lower_bound({tensor.storage.get(), use, 0});
+  const auto oldest = ranges_.lower_bound({tensor.storage.get(), use, TaskId{}});
   for (auto user = ranges_.lower_bound({tensor.storage.get(), use, below}); user != oldest;) {
     const auto& [key, range] = *--user;
     if (std::max(begin, range.first) < std::min(end, range.second)) return std::get<TaskId>(key);
   }
-  return 0;
+  return {};
 }
 
 }  // namespace ferry::server

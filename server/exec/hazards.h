@@ -5,11 +5,9 @@
 #include <tuple>
 
 #include "server/exec/op.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
-
-// Rising in the order in which tasks are accepted. Never 0.
-using TaskId = uint64_t;
 
 // The bytes that a client's unfinished tasks read and write. They are indexed by storage, so that a
 // task pays only for those that share its memory, and a reader only for the writers among them.

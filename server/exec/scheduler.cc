@@ -12,13 +12,14 @@ constexpr size_t kMaxWaitersPerTask = 64;
 
 // Unique in the daemon, so that another client's task is simply not found.
 TaskId NextTaskId() {
-  static std::atomic<TaskId> count = 0;
-  return ++count;
+  static std::atomic<uint64_t> count = 0;
+  return TaskId{++count};
 }
 
 absl::Status NoSuchTask(TaskId id) {
   return absl::NotFoundError(absl::StrFormat(
-      "this client has no open task %d; its end has been reported, or it is another client's", id));
+      "this client has no open task %d; its end has been reported, or it is another client's",
+      Raw(id)));
 }
 
 bool UsesAbandonedStorage(const Op& op) {
@@ -85,7 +86,7 @@ std::optional<TaskId> Scheduler::FindReady() {
     if (found == unfinished_.end() || found->second.started) continue;
     auto& [id, task] = *found;
     const TaskId blocker = hazards_.FindBlocker(task.op, task.cleared_from);
-    if (blocker == 0) return id;
+    if (blocker == TaskId{}) return id;
     task.cleared_from = blocker;
     unfinished_.at(blocker).dependents.push_back(id);
   }
@@ -183,8 +184,8 @@ void Scheduler::Wait(TaskId id, absl::Duration timeout, std::stop_token unheard,
     answer = NoSuchTask(id);
   } else if (task->second.waiters.size() >= kMaxWaitersPerTask) {
     answer = absl::ResourceExhaustedError(
-        absl::StrFormat("task %d has reached the limit of %d waiting calls; use one of those", id,
-                        kMaxWaitersPerTask));
+        absl::StrFormat("task %d has reached the limit of %d waiting calls; use one of those",
+                        Raw(id), kMaxWaitersPerTask));
   } else {
     const uint64_t waiter_id = ++waiter_count_;
     const auto give_up = [weak = weak_from_this(), id, waiter_id] {

@@ -49,7 +49,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     EventLoop::Timer deadline;
     bool started = false;            // Or picked to fail without starting.
     bool finishing = false;          // Its outcome is settled.
-    TaskId cleared_from = 0;         // No task with this id or a higher one blocks it.
+    TaskId cleared_from = {};        // No task with this id or a higher one blocks it.
     std::vector<TaskId> dependents;  // Tasks to recheck when this one ends.
     std::stop_source stop;
     absl::Status interruption;

@@ -78,7 +78,7 @@ void SubmitOp(const Caller& caller, absl::string_view name, absl::string_view mo
   Done on_end;
   if (IsSync(options)) {
     on_end = [waiter](const absl::Status& outcome) {
-      waiter->reply(outcome.ok() ? absl::StatusOr<TaskId>(0) : outcome);
+      waiter->reply(outcome.ok() ? absl::StatusOr<TaskId>(TaskId{}) : outcome);
     };
   }
 

@@ -54,9 +54,9 @@ void Invoke(absl::StatusOr<Op> (*function)(const Caller&, Request&, Response&),
       [&] { return function(caller, request, *response); }, response,
       [response, reply = std::move(reply)](absl::StatusOr<TaskId> task) mutable {
         if (!task.ok()) return reply(task.status());
-        if (*task == 0) return reply(std::move(*response));
+        if (*task == TaskId{}) return reply(std::move(*response));
         Response accepted = *response;  // A copy, since the running op may read its own.
-        accepted.set_task_id(*task);
+        accepted.set_task_id(Raw(*task));
         reply(std::move(accepted));
       });
 }

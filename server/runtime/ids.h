@@ -7,6 +7,10 @@
 
 namespace ferry::server {
 
+// Unique in the cluster. Unlike the client's secret, it may be shown to others.
+enum class ClientId : uint64_t {};
+// Rises in the order in which the daemon accepts tasks.
+enum class TaskId : uint64_t {};
 // One membership of a group. A join, a recover and a shrink each form a new epoch.
 enum class EpochId : uint64_t {};
 // A client's place in a group, through all of its epochs. Clients know it as `group_id`.

@@ -30,7 +30,7 @@ absl::string_view ErrorName(absl::StatusCode code) {
   // clang-format on
 }
 
-OpLog::Handle OpLog::Open(absl::string_view name, uint64_t client_id, const OpLabel& label,
+OpLog::Handle OpLog::Open(absl::string_view name, ClientId client_id, const OpLabel& label,
                           int64_t bytes) {
   Record record = {.name = name, .client_id = client_id, .label = label, .bytes = bytes};
   const absl::string_view subject = std::exchange(record.label.subject, {});
@@ -89,7 +89,7 @@ v1::Trace OpLog::Trace() {
   for (const Record& record : records) {
     v1::Trace::Op& op = *trace.add_ops();
     op.set_name(std::string(record.name));
-    op.set_client_id(record.client_id);
+    op.set_client_id(Raw(record.client_id));
     op.set_subject(Printable(record.subject.data(), 4 * record.subject.size()));
     if (record.label.rank >= 0) op.set_rank(record.label.rank);
     op.set_epoch_id(Raw(record.label.epoch_id));

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "core/mutex.h"
 #include "proto/node.pb.h"
+#include "server/runtime/ids.h"
 #include "server/telemetry/op_label.h"
 
 namespace ferry::server {
@@ -26,7 +27,7 @@ class OpLog {
 
   struct Record {
     absl::string_view name;  // Must have static lifetime.
-    uint64_t client_id = 0;
+    ClientId client_id = {};
     std::array<char, 64> subject = {};
     OpLabel label;  // Its subject is empty; see `subject`.
     int64_t bytes = 0;
@@ -39,7 +40,7 @@ class OpLog {
   void Observe(std::function<void(const Record&)> observer) { observer_ = std::move(observer); }
 
   // Each handle must be closed once.
-  Handle Open(absl::string_view name, uint64_t client_id, const OpLabel& label, int64_t bytes);
+  Handle Open(absl::string_view name, ClientId client_id, const OpLabel& label, int64_t bytes);
   void Start(Handle handle);
   void Close(Handle handle, const absl::Status& outcome);
 

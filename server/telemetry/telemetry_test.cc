@@ -16,9 +16,9 @@ TEST(OpLogTest, KeepsTheLastOpsAndAnOldOneThatIsStillOpen) {
   OpLog log;
   const std::string kept(59, 'x');
   const std::string cut_within_a_character = absl::StrCat(kept, "é and more");
-  log.Start(log.Open("barrier", 1, {cut_within_a_character, 3}, 0));
+  log.Start(log.Open("barrier", ClientId{1}, {cut_within_a_character, 3}, 0));
   for (int i = 0; i < OpLog::kRingSize + 5; ++i) {
-    log.Close(log.Open("move", 1, {}, i), absl::AbortedError(""));
+    log.Close(log.Open("move", ClientId{1}, {}, i), absl::AbortedError(""));
   }
   const v1::Trace trace = log.Trace();
   ASSERT_EQ(trace.ops_size(), 1 + OpLog::kRingSize);

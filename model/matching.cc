@@ -170,7 +170,7 @@ class Matcher {
     if (names.empty()) return absl::OkStatus();
     const std::string& path = listings_[rank].path;
     return InvalidArgument(
-        "%s has %s, which this %s model has not, and which would be lost; %s",
+        "%s has %s, which this %s model does not have, and which would be lost; %s",
         path.empty() ? "it" : Quote(path), ListNames(names), config.family->model_type,
         config.is_nested ? "of a config with a text_config, only that part is known"
                          : "check that config.json is this model's");

@@ -94,7 +94,7 @@ class Tensor:
         array = self.numpy()
         converts = dtype is not None and np.dtype(dtype) != array.dtype
         if copy is False and (converts or not self._is_in_host_reach()):
-            raise InvalidArgument(f"{self!r} cannot be given so without a copy; allow one")
+            raise InvalidArgument(f"{self!r} cannot be converted without a copy; allow one")
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
     def __dlpack__(

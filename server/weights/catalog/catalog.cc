@@ -50,7 +50,8 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
   if (is_stopped_) return step.after.Reply(std::move(reply), StoppedError());
   // Serve nothing before our own daemon's Hello, which brings the drops recorded on its disk.
   if (settled_at_ == kNever && request.hello().member().id() != options_.member_id) {
-    return step.after.Reply(std::move(reply), absl::UnavailableError("it is still starting"));
+    return step.after.Reply(std::move(reply),
+                            absl::UnavailableError("the coordinator is still starting"));
   }
   if (request.last_serial() > last_serial_) NoteSerial(request.last_serial() + kUnseenCommits);
   if ((request.has_offer() || request.has_drop()) && step.now < settled_at_) {
@@ -148,7 +149,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   }
   Session& session = sessions_.at(member_id->second);
   if (request.sequence() <= session.last_sequence) {
-    return absl::UnavailableError("a later try has overtaken this one");
+    return absl::UnavailableError("a retry has overtaken this request");
   }
   session.last_sequence = request.sequence();
 

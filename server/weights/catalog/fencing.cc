@@ -25,7 +25,7 @@ std::string WithoutNonce(const std::string& key) {
 
 absl::Status FencedError(int rank) {
   return MismatchError(
-      absl::StrFormat("a newer run has taken over from that of rank %d; stop this process, or "
+      absl::StrFormat("a newer run has taken over from rank %d's run; stop this process, or "
                       "publish under a run that has not been used",
                       rank),
       {rank});

@@ -217,9 +217,9 @@ absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending
   absl::Status error;
   if (offer.rank_count() != pending.rank_count) {
     error = MismatchError(
-        absl::StrFormat("rank %d gives the size %d, and rank %d gives %d; give all the same",
-                        offer.rank(), offer.rank_count(), pending.shards.begin()->first,
-                        pending.rank_count),
+        absl::StrFormat(
+            "rank %d gives the size %d, and rank %d gives %d; give all ranks the same size",
+            offer.rank(), offer.rank_count(), pending.shards.begin()->first, pending.rank_count),
         {offer.rank()});
   } else if (pending.shards.contains(offer.rank())) {
     error = MismatchError(

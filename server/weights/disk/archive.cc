@@ -20,7 +20,8 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
   }
   // Some network file systems cannot lock a folder, which is no reason to refuse them.
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return InvalidArgument("another daemon is using %s; give each its own", Quote(state_dir));
+    return InvalidArgument("another daemon is using %s; give each daemon its own",
+                           Quote(state_dir));
   }
   state_dir_ = state_dir;
   lock_ = std::move(lock);
@@ -103,7 +104,8 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
   }
   if (absl::IsCancelled(folder.status())) {
     folder = absl::ResourceExhaustedError(
-        "a later publish needed its memory first; raise --memory_limit, or use a faster disk");
+        "a later publish needed its memory before it was saved; raise --memory_limit, or use a "
+        "faster disk");
   }
   const ModelName name = ModelName::Of(stored);
   const absl::Status outcome =

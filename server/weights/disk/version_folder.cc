@@ -44,9 +44,9 @@ absl::Status CheckRoom(const std::string& state_dir, const VersionFolder::Shards
   std::error_code error;
   const auto available = static_cast<int64_t>(fs::space(state_dir, error).available);
   if (error || needed <= available) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("the disk of %s is too full for %s; free some, or give a larger --state_dir",
-                      Quote(state_dir), FormatSize(needed)));
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the disk of %s is too full for %s; free some space, or give a larger --state_dir",
+      Quote(state_dir), FormatSize(needed)));
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ absl::StatusOr<VersionFolder> VersionFolder::Open(const std::string& path, Layou
   absl::StatusOr<v1::StoredVersion> stored = ParseManifest(text);
   FERRY_RETURN_IF_ERROR(Annotate(stored.status(), Quote(manifest_path)));
   if (fs::path(path).filename() != NameOf(*stored)) {
-    return absl::DataLossError("its name should be " + NameOf(*stored));
+    return absl::DataLossError("the folder's name should be " + NameOf(*stored));
   }
   VersionFolder folder = {path, *std::move(stored)};
   for (const v1::StoredVersion::Files& entry : folder.stored.files()) {

@@ -99,7 +99,7 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
   static const pid_t first_user = getpid();
   if (getpid() != first_user) {
     return InvalidArgument(
-        "this process is a fork of process %d, which had connected already, and so it cannot; "
+        "this process is a fork of process %d, which had connected already, so it cannot connect; "
         "start it with exec or spawn, or fork before connecting",
         first_user);
   }

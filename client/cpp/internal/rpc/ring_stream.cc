@@ -108,7 +108,7 @@ class RingStream : public CallStream {
   std::atomic<bool> ended_ = false;
   bool is_frozen_ = false;
 
-  std::mutex read_mutex_;
+  std::mutex read_mutex_;  // Not Mutex: ReadBriefly() only tries to lock it.
   std::optional<uint32_t> length_;
   std::string message_;
 };

@@ -40,7 +40,7 @@ std::vector<int> RanksAtFault(const absl::Status& status);
 
 // For code that must tell apart errors of one status code, and so must not read their messages. The
 // numbers are those of ferry.v1.Error.Reason.
-enum class Reason { kNone = 0, kShardGone = 1 };
+enum class Reason { kNone = 0, kShardGone = 1, kGpuFull = 2 };
 
 absl::Status WithReason(absl::Status status, Reason reason);
 Reason ReasonOf(const absl::Status& status);

@@ -22,8 +22,8 @@ class Gpu;
 }
 namespace internal {
 class Connection;
-class BatchCopier;
 class Handle;
+class PackedState;
 class Stager;
 class Staging;
 class WeightSync;
@@ -97,7 +97,7 @@ class Tensor {
  private:
   friend class Client;
   friend class Group;
-  friend class internal::BatchCopier;
+  friend class internal::PackedState;
   friend class internal::WeightSync;
   friend class internal::Stager;
   friend class internal::Staging;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/dtype.h"
 #include "kernels/store_hint.h"
 
 namespace ferry {
@@ -21,9 +22,16 @@ struct TilePlace {
     return {offset + row * row_stride + column * column_stride, row_stride, column_stride};
   }
 
+  bool HasDenseRows(TileShape shape, int64_t width) const {
+    return shape.columns == 1 || column_stride == width;
+  }
   bool IsDense(TileShape shape, int64_t width) const {
-    return (shape.columns == 1 || column_stride == width) &&
-           (shape.rows == 1 || row_stride == shape.columns * width);
+    return HasDenseRows(shape, width) && (shape.rows == 1 || row_stride == shape.columns * width);
+  }
+
+  // Just past the last element.
+  int64_t End(TileShape shape, int64_t width) const {
+    return At(shape.rows - 1, shape.columns - 1).offset + width;
   }
 
   int64_t offset = 0;
@@ -31,10 +39,21 @@ struct TilePlace {
   int64_t column_stride = 0;
 };
 
-// To and from dense, row-major bytes. `width` is an element's size.
-void PackTile(const std::byte* base, TilePlace place, TileShape shape, int64_t width,
-              std::byte* dense);
-void UnpackTile(const std::byte* dense, std::byte* base, TilePlace place, TileShape shape,
-                int64_t width, StoreHint hint);
+// A tile in the host's memory, aligned to its elements.
+struct TileView {
+  // Row-major, with no gaps.
+  static TileView Dense(const std::byte* data, TileShape shape, DType dtype) {
+    return {data, {0, shape.columns * SizeOf(dtype), SizeOf(dtype)}, dtype};
+  }
+
+  std::byte* first() const { return const_cast<std::byte*>(base) + place.offset; }
+
+  const std::byte* base = nullptr;
+  TilePlace place;
+  DType dtype = DType::kUInt8;
+};
+
+// Writes `to`, and casts as Cast() does if the dtypes differ. The two must not overlap.
+void CopyTile(const TileView& from, const TileView& to, TileShape shape, StoreHint hint);
 
 }  // namespace ferry

@@ -37,11 +37,14 @@
   FUNCTION(cuMemFreeHost)                  \
   FUNCTION(cuMemGetAllocationGranularity)  \
   FUNCTION(cuMemHostAlloc)                 \
+  FUNCTION(cuMemHostRegister)              \
+  FUNCTION(cuMemHostUnregister)            \
   FUNCTION(cuMemImportFromShareableHandle) \
   FUNCTION(cuMemMap)                       \
   FUNCTION(cuMemRelease)                   \
   FUNCTION(cuMemSetAccess)                 \
   FUNCTION(cuMemUnmap)                     \
+  FUNCTION(cuMemcpy2DAsync)                \
   FUNCTION(cuMemcpyAsync)                  \
   FUNCTION(cuMemcpyPeerAsync)              \
   FUNCTION(cuMemsetD8Async)                \

@@ -60,8 +60,10 @@ absl::Status DriverGpu::Check(const char* function, CUresult result) {
     return failure();
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    return absl::ResourceExhaustedError(absl::StrCat(info_.device, " is out of memory (", cause,
-                                                     "); free some, in any process that uses it"));
+    return WithReason(
+        absl::ResourceExhaustedError(absl::StrCat(info_.device, " is out of memory (", cause,
+                                                  "); free some, in any process that uses it")),
+        Reason::kGpuFull);
   }
   return absl::UnavailableError(absl::StrCat(info_.device, ": ", cause, "; run ferry doctor"));
 }

@@ -45,6 +45,8 @@ class DriverGpu : public Gpu {
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t size) override;
   absl::StatusOr<std::unique_ptr<Memory>> Import(int fd, int64_t size) override;
   absl::StatusOr<std::shared_ptr<std::byte>> AllocatePinned(int64_t size) override;
+  absl::StatusOr<std::shared_ptr<void>> Register(std::byte* data, int64_t size,
+                                                 bool is_read_only) override;
   absl::Status Synchronize() override;
   absl::Status failure() const override;
   void Fail(absl::string_view cause) override;

@@ -110,4 +110,14 @@ absl::StatusOr<std::shared_ptr<std::byte>> DriverGpu::AllocatePinned(int64_t siz
   });
 }
 
+absl::StatusOr<std::shared_ptr<void>> DriverGpu::Register(std::byte* data, int64_t size,
+                                                          bool is_read_only) {
+  const unsigned flags =
+      CU_MEMHOSTREGISTER_PORTABLE | (is_read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+  FERRY_RETURN_IF_ERROR(FERRY_CUDA(*this, cuMemHostRegister, data, size, flags));
+  return std::shared_ptr<void>(data, [this](void* registered) {
+    Release([&](const Api& api) { api.cuMemHostUnregister(registered); });
+  });
+}
+
 }  // namespace ferry::cuda

@@ -49,6 +49,20 @@ class DriverStream : public Stream {
     return FERRY_CUDA(gpu_, cuMemcpyAsync, AddressOf(to), AddressOf(from), size, handle_);
   }
 
+  absl::Status UploadRows(std::byte* to, int64_t to_stride, const std::byte* from,
+                          int64_t from_stride, int64_t row_bytes, int64_t rows) override {
+    CUDA_MEMCPY2D copy = {};
+    copy.srcMemoryType = CU_MEMORYTYPE_HOST;
+    copy.srcHost = from;
+    copy.srcPitch = from_stride;
+    copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    copy.dstDevice = AddressOf(to);
+    copy.dstPitch = to_stride;
+    copy.WidthInBytes = row_bytes;
+    copy.Height = rows;
+    return FERRY_CUDA(gpu_, cuMemcpy2DAsync, &copy, handle_);
+  }
+
   absl::Status CopyFromPeer(std::byte* to, Gpu& peer, const std::byte* from,
                             int64_t size) override {
     FERRY_RETURN_IF_ERROR(peer.failure());

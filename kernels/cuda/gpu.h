@@ -61,6 +61,9 @@ class Stream {
 
   // Between this GPU and itself or the host. Host memory that is not pinned is read at once.
   virtual absl::Status Copy(std::byte* to, const std::byte* from, int64_t size) = 0;
+  // From the host to this GPU. Each stride is at least `row_bytes`, and below 2 GiB.
+  virtual absl::Status UploadRows(std::byte* to, int64_t to_stride, const std::byte* from,
+                                  int64_t from_stride, int64_t row_bytes, int64_t rows) = 0;
   virtual absl::Status CopyFromPeer(std::byte* to, Gpu& peer, const std::byte* from,
                                     int64_t size) = 0;
   virtual absl::Status Zero(std::byte* data, int64_t size) = 0;
@@ -112,6 +115,10 @@ class Gpu {
 
   // Host memory that the copy engines can reach.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> AllocatePinned(int64_t size) = 0;
+
+  // Lets the copy engines of all GPUs reach mapped pages, until the result is dropped.
+  virtual absl::StatusOr<std::shared_ptr<void>> Register(std::byte* data, int64_t size,
+                                                         bool is_read_only) = 0;
 
   // It does not wait for the default stream, nor that for it.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;

@@ -15,25 +15,42 @@
 namespace ferry::server {
 
 // What the processes that map an arena may do to it. The daemon can always write.
-enum class Protection { kWritable, kReadOnly };
+enum class Protection {
+  kWritable,
+  kReadOnly,
+  // Until Seal() it is writable. After that, only the mappings that were made before can write.
+  kSealable,
+};
+
+// Tells apart the clients that an arena has been exported to.
+enum class HolderId : int64_t {};
 
 // One allocation that another process can map. It starts as zeros. Destroying a writable one on the
-// host takes the memory back, even from a process that still maps it. A GPU's stays with those.
-class Arena {
+// host takes the memory back, even from a process that still maps it. A sealed one's pages, and a
+// GPU's, stay until the last process has unmapped them.
+class Arena : public std::enable_shared_from_this<Arena> {
  public:
-  virtual ~Arena() = default;
+  virtual ~Arena() { destroyed_.request_stop(); }
 
   // On the arena's device: only that device's kernels may follow it.
   virtual std::byte* base() const = 0;
 
   // A new descriptor to hand to a client.
-  virtual absl::StatusOr<UniqueFd> Export() = 0;
+  virtual absl::StatusOr<UniqueFd> Export(HolderId holder) = 0;
 
-  // Whether destroying it would take memory from a process that holds, or maps, a descriptor.
-  virtual bool IsHeldElsewhere() const = 0;
+  // Whether that client's descriptor is still open or mapped, in any process.
+  virtual bool IsHeldBy(HolderId holder) const = 0;
 
   // Destroying an arena takes its memory from those processes too, unless this has been called.
   virtual void LeaveToHolders() = 0;
+
+  // Requires Protection::kSealable. Repeating it is harmless.
+  virtual absl::Status Seal() { return absl::OkStatus(); }
+
+  std::stop_token destroyed() const { return destroyed_.get_token(); }
+
+ private:
+  std::stop_source destroyed_;
 };
 
 // A point in a GPU's stream, which either a client or the daemon may record.

@@ -28,7 +28,7 @@ MemoryManager::MemoryManager(EventLoop& loop, ThreadPool& threads, std::unique_p
 
 MemoryManager::~MemoryManager() {
   // A view stays valid even after the daemon has exited.
-  for (const auto& [arena, storages] : held_) arena->LeaveToHolders();
+  for (const auto& [key, storages] : held_) key.first->LeaveToHolders();
 }
 
 // Adding one again changes nothing.
@@ -53,24 +53,25 @@ std::vector<MemoryManager::Entry*> MemoryManager::Entries() {
   return entries;
 }
 
-absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device,
-                                                             Protection protection) {
+absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device, Protection protection,
+                                                             int64_t trailer_bytes) {
   Opened opened = {host_.get()};
   if (device != host_->id()) {
     FERRY_ASSIGN_OR_RETURN(opened, open_(device));
   }
   Entry& entry = AddDevice(opened);
-  auto pool = std::make_shared<Pool>(*entry.device, *entry.budget, protection);
+  auto pool = std::make_shared<Pool>(*entry.device, *entry.budget, protection, trailer_bytes);
   const std::lock_guard lock(mutex_);
   entry.pools.push_back(pool);
   return pool;
 }
 
-void MemoryManager::HoldWhileMapped(std::vector<std::shared_ptr<Storage>> storages) {
+void MemoryManager::HoldWhileMapped(HolderId holder,
+                                    std::vector<std::shared_ptr<Storage>> storages) {
   const std::lock_guard lock(mutex_);
   for (const std::shared_ptr<Storage>& storage : storages) {
-    if (storage->arena != nullptr && storage->arena->IsHeldElsewhere()) {
-      held_[storage->arena].push_back(storage);
+    if (storage->arena != nullptr && storage->arena->IsHeldBy(holder)) {
+      held_[{storage->arena, holder}].push_back(storage);
     }
   }
 }
@@ -101,7 +102,8 @@ void MemoryManager::Reclaim(Pool::Clock::time_point empty_before) {
     const std::lock_guard lock(mutex_);
     for (auto next = held_.begin(); next != held_.end();) {
       const auto held = next++;
-      if (!held->first->IsHeldElsewhere()) unmapped.insert(held_.extract(held));
+      const auto [arena, holder] = held->first;
+      if (!arena->IsHeldBy(holder)) unmapped.insert(held_.extract(held));
     }
   }
   unmapped.clear();

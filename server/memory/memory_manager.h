@@ -37,15 +37,16 @@ class MemoryManager {
   ~MemoryManager();
 
   // Unavailable if there is no such device.
-  absl::StatusOr<std::shared_ptr<Pool>> NewPool(DeviceId device, Protection protection);
+  absl::StatusOr<std::shared_ptr<Pool>> NewPool(DeviceId device, Protection protection,
+                                                int64_t trailer_bytes = 0);
 
   Device& host() { return *host_; }
   Budget& host_budget() { return *host_budget_; }
   // For what callers can make large, and is no tensor: messages, and the records of shards.
   Budget& overhead_budget() { return overhead_budget_; }
 
-  // Keeps storage that an ended client may still be viewing, until no process maps its arena.
-  void HoldWhileMapped(std::vector<std::shared_ptr<Storage>> storages);
+  // Keeps storage that an ended client may still be viewing, until that client has unmapped it.
+  void HoldWhileMapped(HolderId holder, std::vector<std::shared_ptr<Storage>> storages);
 
   std::vector<Usage> usage();
 
@@ -73,7 +74,7 @@ class MemoryManager {
   std::mutex reclaim_mutex_;
   std::mutex mutex_;
   std::map<DeviceId, Entry> devices_;  // None is ever removed.
-  std::map<Arena*, std::vector<std::shared_ptr<Storage>>> held_;
+  std::map<std::pair<Arena*, HolderId>, std::vector<std::shared_ptr<Storage>>> held_;
 };
 
 }  // namespace ferry::server

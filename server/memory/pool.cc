@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "core/limits.h"
 #include "core/rounding.h"
 
 namespace ferry::server {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kLargestSharedBlock = 4 * kMiB;
 constexpr int64_t kSmallestSharedArena = 1 * kMiB;
 constexpr int64_t kLargestSharedArena = 64 * kMiB;
 
@@ -44,6 +42,9 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
     budget_.Reclaim();
     entry = NewEntry(block_size, shared, Budget::Evict::kIfNeeded);
   }
+  if (absl::IsResourceExhausted(entry.status()) && device_.id().is_gpu()) {
+    return WithReason(entry.status(), Reason::kGpuFull);
+  }
   FERRY_RETURN_IF_ERROR(entry.status());
 
   const uint64_t id = NextArenaId();
@@ -57,7 +58,7 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
 absl::StatusOr<Pool::Entry> Pool::NewEntry(int64_t size, bool shared, Budget::Evict evict) {
   Entry entry = {.size = RoundUp(size, device_.granularity()), .shared = shared};
   FERRY_ASSIGN_OR_RETURN(entry.charge, budget_.Reserve(entry.size, evict));
-  FERRY_ASSIGN_OR_RETURN(entry.arena, device_.Allocate(entry.size, protection_));
+  FERRY_ASSIGN_OR_RETURN(entry.arena, device_.Allocate(entry.size + trailer_bytes_, protection_));
   return entry;
 }
 
@@ -72,7 +73,7 @@ std::shared_ptr<Storage> Pool::HandOut(FreeList::Place place, int64_t block_size
                       .size = bytes,
                       .arena = entry.arena.get(),
                       .arena_id = place.arena_id,
-                      .arena_size = entry.size,
+                      .arena_size = entry.size + trailer_bytes_,
                       .protection = protection_,
                       .fresh = fresh},
           [pool = shared_from_this(), place, block_size](Storage* storage) {
@@ -92,12 +93,12 @@ void Pool::Release(FreeList::Place place, int64_t block_size, int64_t bytes) {
   if (closed_) destroyed_unlocked = Drop(place.arena_id);
 }
 
-absl::StatusOr<UniqueFd> Pool::Export(uint64_t arena_id) {
+absl::StatusOr<UniqueFd> Pool::Export(uint64_t arena_id, HolderId holder) {
   const std::lock_guard lock(mutex_);
   const auto entry = entries_.find(arena_id);
   if (entry == entries_.end()) return absl::NotFoundError(absl::StrCat("no arena ", arena_id));
   entry->second.exported = true;
-  return entry->second.arena->Export();
+  return entry->second.arena->Export(holder);
 }
 
 std::vector<uint64_t> Pool::TakeDroppedArenas() {

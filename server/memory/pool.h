@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/limits.h"
 #include "server/device/device.h"
 #include "server/memory/budget.h"
 #include "server/memory/free_list.h"
@@ -41,14 +42,19 @@ class Pool : public std::enable_shared_from_this<Pool> {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Pool(Device& device, Budget& budget, Protection protection = Protection::kWritable)
-      : device_(device), budget_(budget), protection_(protection) {}
+  // A larger tensor has an arena of its own.
+  static constexpr int64_t kLargestSharedBlock = 4 * kMiB;
+
+  // Each arena has `trailer_bytes` more at its end, which the budget does not count.
+  Pool(Device& device, Budget& budget, Protection protection = Protection::kWritable,
+       int64_t trailer_bytes = 0)
+      : device_(device), budget_(budget), protection_(protection), trailer_bytes_(trailer_bytes) {}
 
   // Aligned to 256 bytes.
   absl::StatusOr<std::shared_ptr<Storage>> Allocate(int64_t bytes);
 
   // NotFound unless the arena is this pool's.
-  absl::StatusOr<UniqueFd> Export(uint64_t arena_id);
+  absl::StatusOr<UniqueFd> Export(uint64_t arena_id, HolderId holder);
 
   // The exported arenas that have been given up since the last call.
   std::vector<uint64_t> TakeDroppedArenas();
@@ -64,7 +70,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
  private:
   struct Entry {
     Budget::Charge charge;  // First, so that it outlasts the memory.
-    std::unique_ptr<Arena> arena;
+    std::shared_ptr<Arena> arena;
     int64_t size = 0;
     bool shared = false;
     bool exported = false;
@@ -83,6 +89,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Device& device_;
   Budget& budget_;
   const Protection protection_;
+  const int64_t trailer_bytes_;
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<int64_t> shared_bytes_ = 0;
 

@@ -50,7 +50,7 @@ TEST_F(PoolTest, RandomBlocksNeverOverlapAndAllComeBack) {
 
 TEST_F(PoolTest, ReusesAnArenaAndGivesItUpUnderPressure) {
   const uint64_t first = Must(pool_->Allocate(200 * kMiB))->arena_id;
-  Must(pool_->Export(first));
+  Must(pool_->Export(first, HolderId{1}));
   EXPECT_EQ(Must(pool_->Allocate(190 * kMiB))->arena_id, first);
 
   const auto smaller = Must(pool_->Allocate(100 * kMiB));
@@ -64,13 +64,14 @@ TEST_F(PoolTest, KnowsWhenTheLastMappingHasGoneAndCannotBeShrunk) {
   const auto storage = Must(pool_->Allocate(4096));
   void* mapping = nullptr;
   {
-    const UniqueFd fd = Must(pool_->Export(storage->arena_id));
+    const UniqueFd fd = Must(pool_->Export(storage->arena_id, HolderId{1}));
     EXPECT_NE(ftruncate(fd.get(), 0), 0);
     mapping = mmap(nullptr, 4096, PROT_READ, MAP_SHARED, fd.get(), 0);
   }
-  EXPECT_TRUE(storage->arena->IsHeldElsewhere());
+  EXPECT_TRUE(storage->arena->IsHeldBy(HolderId{1}));
+  EXPECT_FALSE(storage->arena->IsHeldBy(HolderId{2}));
   munmap(mapping, 4096);
-  EXPECT_FALSE(storage->arena->IsHeldElsewhere());
+  EXPECT_FALSE(storage->arena->IsHeldBy(HolderId{1}));
 }
 
 }  // namespace

@@ -21,6 +21,28 @@ absl::Status ClosedError() { return absl::UnavailableError("this client has ende
 
 }  // namespace
 
+// Calls `done` when its arena is destroyed, or else when it is itself.
+class TensorTable::ArenaWatch {
+ public:
+  ArenaWatch(const Arena& arena, Done done) : done_(std::move(done)), token_(arena.destroyed()) {
+    callback_.emplace(token_, [this] { std::exchange(done_, nullptr)(absl::OkStatus()); });
+  }
+  ~ArenaWatch() {
+    callback_.reset();
+    if (done_) done_(absl::CancelledError("the client has ended, or has asked again"));
+  }
+
+  bool has_ended() const { return token_.stop_requested(); }
+
+ private:
+  Done done_;
+  const std::stop_token token_;
+  std::optional<std::stop_callback<std::function<void()>>> callback_;
+};
+
+TensorTable::TensorTable(MemoryManager& memory)
+    : memory_(memory), holder_(static_cast<HolderId>(NextHandle())) {}
+
 absl::StatusOr<Tensor> TensorTable::Allocate(DeviceId device, DType dtype, Shape shape) {
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Pool> pool, PoolOn(device));
   Tensor tensor = {.dtype = dtype, .shape = std::move(shape)};
@@ -84,12 +106,13 @@ absl::Status TensorTable::Unpin(uint64_t pin_id) {
 absl::StatusOr<UniqueFd> TensorTable::ExportArena(uint64_t arena_id) {
   const std::lock_guard lock(mutex_);
   for (const auto& [device, pool] : pools_) {
-    absl::StatusOr<UniqueFd> fd = pool->Export(arena_id);
+    absl::StatusOr<UniqueFd> fd = pool->Export(arena_id, holder_);
     if (!absl::IsNotFound(fd.status())) return fd;
   }
   // A group's arena is in no client's pool.
   for (const auto& [id, storage] : pins_) {
-    if (storage->arena != nullptr && storage->arena_id == arena_id) return storage->arena->Export();
+    if (storage->arena != nullptr && storage->arena_id == arena_id)
+      return storage->arena->Export(holder_);
   }
   return NoSuch("arena", arena_id);
 }
@@ -103,6 +126,15 @@ std::vector<uint64_t> TensorTable::TakeDroppedArenas() {
   return dropped;
 }
 
+void TensorTable::AwaitArena(uint64_t pin_id, Done done) {
+  const std::lock_guard lock(mutex_);
+  const auto pin = pins_.find(pin_id);
+  if (pin == pins_.end() || pin->second->arena == nullptr) return done(NoSuch("pin", pin_id));
+  std::erase_if(watches_, [](const auto& watch) { return watch.second->has_ended(); });
+  const Storage& storage = *pin->second;
+  watches_[storage.arena_id] = std::make_shared<ArenaWatch>(*storage.arena, std::move(done));
+}
+
 void TensorTable::Close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
@@ -110,10 +142,11 @@ void TensorTable::Close() {
   std::vector<std::shared_ptr<Storage>> pinned;
   for (auto& [id, storage] : pins_) pinned.push_back(std::move(storage));
   pins_.clear();
+  watches_.clear();
   tensors_.clear();
   lock.unlock();
 
-  memory_.HoldWhileMapped(std::move(pinned));
+  memory_.HoldWhileMapped(holder_, std::move(pinned));
   for (const auto& [device, pool] : pools) pool->Close();
 }
 

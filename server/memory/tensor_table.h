@@ -14,7 +14,7 @@ namespace ferry::server {
 // One client's memory: its handles, its pins, and the pools behind them. Any thread may use it.
 class TensorTable {
  public:
-  explicit TensorTable(MemoryManager& memory) : memory_(memory) {}
+  explicit TensorTable(MemoryManager& memory);
 
   // A tensor with no handle yet. Requires a shape that passed CheckShape().
   absl::StatusOr<Tensor> Allocate(DeviceId device, DType dtype, Shape shape);
@@ -34,21 +34,28 @@ class TensorTable {
   absl::StatusOr<UniqueFd> ExportArena(uint64_t arena_id);
   std::vector<uint64_t> TakeDroppedArenas();
 
+  // Calls `done` once the pin's arena has been destroyed, perhaps under some lock.
+  void AwaitArena(uint64_t pin_id, Done done);
+
   // Frees everything, except that pinned bytes stay for as long as they are mapped.
   void Close();
 
   int64_t size();
 
  private:
+  class ArenaWatch;
+
   absl::StatusOr<std::shared_ptr<Pool>> PoolOn(DeviceId device);
   absl::Status CheckRoom(size_t count, absl::string_view what) const;
 
   MemoryManager& memory_;
+  const HolderId holder_;
 
   std::mutex mutex_;
   std::map<DeviceId, std::shared_ptr<Pool>> pools_;
   std::unordered_map<uint64_t, Tensor> tensors_;
   std::unordered_map<uint64_t, std::shared_ptr<Storage>> pins_;
+  std::map<uint64_t, std::shared_ptr<ArenaWatch>> watches_;  // By arena.
   bool closed_ = false;
 };
 

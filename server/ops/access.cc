@@ -85,7 +85,8 @@ absl::StatusOr<v1::PinResponse> Pin(const Caller& caller, const v1::PinRequest& 
     response.set_arena_size_bytes(storage.arena_size);
     response.set_offset_bytes(storage.data - storage.arena->base());
     response.set_size_bytes(storage.size);
-    response.set_read_only(storage.protection == Protection::kReadOnly);
+    response.set_read_only(storage.protection != Protection::kWritable && tensor.read_only);
+    response.set_sealable(storage.protection == Protection::kSealable);
   }
   for (const uint64_t id : tensors.TakeDroppedArenas()) response.add_dropped_arena_ids(id);
   return response;
@@ -94,6 +95,18 @@ absl::StatusOr<v1::PinResponse> Pin(const Caller& caller, const v1::PinRequest& 
 absl::StatusOr<v1::UnpinResponse> Unpin(const Caller& caller, const v1::UnpinRequest& request) {
   FERRY_RETURN_IF_ERROR(caller.client->tensors().Unpin(request.pin_id()));
   return v1::UnpinResponse();
+}
+
+void AwaitArena(const Caller& caller, const v1::AwaitArenaRequest& request,
+                Reply<v1::AwaitArenaResponse> reply) {
+  // On another thread, since an arena may be destroyed under any lock.
+  caller.client->tensors().AwaitArena(
+      request.pin_id(),
+      [&blocking = caller.node.blocking, reply = std::move(reply)](absl::Status outcome) mutable {
+        blocking.Run([reply = std::move(reply), outcome = std::move(outcome)]() mutable {
+          outcome.ok() ? reply(v1::AwaitArenaResponse()) : reply(outcome);
+        });
+      });
 }
 
 absl::StatusOr<Op> Synchronize(const Caller& caller, v1::SynchronizeRequest& request,

@@ -38,22 +38,34 @@ absl::Status Describe(const Caller& caller, const v1::Found& found, const std::s
   return absl::OkStatus();
 }
 
-absl::Status HandOver(const Caller& caller, absl::StatusOr<Fetcher::Fetched> fetched,
-                      bool is_prefetch, v1::FetchResponse& response) {
+absl::StatusOr<v1::TensorInfo> Lease(const Caller& caller, std::shared_ptr<Storage> storage) {
+  const int64_t size = storage->size;
+  return Register(*caller.client,
+                  {.shape = {size}, .storage = std::move(storage), .read_only = true});
+}
+
+absl::Status HandOver(const Caller& caller, const std::string& model,
+                      absl::StatusOr<Fetcher::Fetched> fetched, bool is_prefetch,
+                      v1::FetchResponse& response) {
   FERRY_RETURN_IF_ERROR(fetched.status());
-  const CopyCache::Pointer copy = std::move(fetched->copy);
-  caller.client->NoteFetch(copy->name.model);
+  caller.client->NoteFetch(model);
   *response.mutable_version() = fetched->info;
   response.set_received_bytes(fetched->received_bytes);
   if (is_prefetch) return absl::OkStatus();
-  if (std::ssize(copy->resolved->contents) > kMaxMessageBytes - kMiB) {
+  if (std::ssize(fetched->resolved->contents) > kMaxMessageBytes - kMiB) {
     return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
                            FormatSize(kMaxMessageBytes - kMiB));
   }
-  response.set_packed_layout(copy->resolved->contents);
-  const Tensor bytes = {
-      .shape = {copy->storage->size}, .storage = copy->storage, .read_only = true};
-  FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, bytes));
+  response.set_packed_layout(fetched->resolved->contents);
+  if (fetched->copy != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Lease(caller, fetched->copy->storage));
+    return absl::OkStatus();
+  }
+  response.set_read_plan(fetched->direct_read->serialized_plan);
+  for (const std::shared_ptr<HeldShard>& shard : fetched->shards) {
+    // The lease holds the whole shard, so that a publish which needs its room knows to wait.
+    FERRY_ASSIGN_OR_RETURN(*response.add_shards(), Lease(caller, {shard, shard->storage.get()}));
+  }
   return absl::OkStatus();
 }
 
@@ -90,11 +102,12 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
   absl::StatusOr<Op> op =
       StoppableOp(caller, [caller, name, timeout, own = std::move(own), &response](
                               const std::stop_token& stop, Done done) mutable {
+        const bool is_prefetch = own.prefetch();
         caller.node.weights.fetcher().Fetch(
-            name, own.selector(), std::move(*own.mutable_want()), timeout, stop,
-            [caller, is_prefetch = own.prefetch(), &response,
+            name, std::move(own), timeout, stop,
+            [caller, name, is_prefetch, &response,
              done = std::move(done)](absl::StatusOr<Fetcher::Fetched> fetched) mutable {
-              done(HandOver(caller, std::move(fetched), is_prefetch, response));
+              done(HandOver(caller, name.model, std::move(fetched), is_prefetch, response));
             });
       });
   if (op.ok()) op->timeout = timeout;

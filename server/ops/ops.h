@@ -30,6 +30,7 @@ absl::StatusOr<Op> Read(const Caller&, v1::ReadRequest&, v1::ReadResponse&);
 absl::StatusOr<Op> Write(const Caller&, v1::WriteRequest&, v1::WriteResponse&);
 absl::StatusOr<v1::PinResponse> Pin(const Caller&, const v1::PinRequest&);
 absl::StatusOr<v1::UnpinResponse> Unpin(const Caller&, const v1::UnpinRequest&);
+void AwaitArena(const Caller&, const v1::AwaitArenaRequest&, Reply<v1::AwaitArenaResponse>);
 absl::StatusOr<Op> Synchronize(const Caller&, v1::SynchronizeRequest&, v1::SynchronizeResponse&);
 
 // gpus.cc

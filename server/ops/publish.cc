@@ -51,7 +51,7 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   offer.set_launch(request.launch());
   offer.set_keep(request.guest() ? request.keep() : keep);
   offer.set_guest(request.guest());
-  offer.set_publisher_id(client.id());
+  offer.set_publisher_id(Raw(client.id()));
   offer.set_process_id(request.process_id());
   *offer.mutable_process_age() = request.process_age();
   *offer.mutable_publisher_age() = ToDurationProto(EventLoop::Clock::now() - client.connected());
@@ -105,10 +105,11 @@ absl::StatusOr<TaskId> AddCommitTask(const Caller& caller, const std::shared_ptr
 absl::StatusOr<std::shared_ptr<Storage>> ReserveOnHost(const Caller& caller,
                                                        const std::string& model, int rank,
                                                        int64_t bytes, int keep,
+                                                       ShardSlots::Writer writer,
                                                        const std::stop_token& stop) {
   FERRY_ASSIGN_OR_RETURN(
       const ShardSlots::Taken taken,
-      caller.node.weights.shards().Reserve(*caller.client, model, rank, bytes, keep, stop));
+      caller.node.weights.shards().Reserve(*caller.client, model, rank, bytes, keep, writer, stop));
   if (taken.lacks_pages) FERRY_RETURN_IF_ERROR(FaultInAndWait(*taken.storage, stop));
   return taken.storage;
 }
@@ -128,8 +129,12 @@ absl::StatusOr<Op> ReserveShard(const Caller& caller, v1::ReserveShardRequest& r
       FERRY_ASSIGN_OR_RETURN(tensor,
                              caller.client->tensors().Allocate(device, tensor.dtype, tensor.shape));
     } else {
-      FERRY_ASSIGN_OR_RETURN(tensor.storage, ReserveOnHost(caller, request.model(), request.rank(),
-                                                           request.size_bytes(), keep, stop));
+      FERRY_ASSIGN_OR_RETURN(
+          tensor.storage,
+          ReserveOnHost(caller, request.model(), request.rank(), request.size_bytes(), keep,
+                        request.sealable() ? ShardSlots::Writer::kClient
+                                           : ShardSlots::Writer::kClientUnsealed,
+                        stop));
     }
     FERRY_ASSIGN_OR_RETURN(*response.mutable_tensor(), Register(*caller.client, tensor));
     return absl::OkStatus();
@@ -161,14 +166,22 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
     }
     if (tensor.device().id().is_gpu()) {
       publication.on_gpu = tensor.storage;
-      FERRY_ASSIGN_OR_RETURN(
-          publication.storage,
-          ReserveOnHost(caller, own.model(), offer.rank(), tensor.bytes(), offer.keep(), stop));
+      FERRY_ASSIGN_OR_RETURN(publication.storage,
+                             ReserveOnHost(caller, own.model(), offer.rank(), tensor.bytes(),
+                                           offer.keep(), ShardSlots::Writer::kDaemon, stop));
+    }
+    if (const Storage& storage = *publication.storage;
+        storage.protection == Protection::kSealable) {
+      FERRY_RETURN_IF_ERROR(storage.arena->Seal());
+      if (own.has_checksums() && publication.on_gpu == nullptr) {
+        const auto* const end = reinterpret_cast<uint64_t*>(storage.data + storage.arena_size);
+        publication.checksums.assign(end - StretchCount(storage.size), end);
+      }
     }
     const auto commit = std::make_shared<Commit>();
     FERRY_ASSIGN_OR_RETURN(const TaskId task,
                            AddCommitTask(caller, commit, *FromProto(offer.timeout())));
-    response.set_commit_task_id(task);
+    response.set_commit_task_id(Raw(task));
     if (absl::Status taken = caller.client->tensors().Remove(own.tensor_id()); !taken.ok()) {
       commit->Settle(taken);
       return taken;

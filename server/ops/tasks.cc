@@ -19,7 +19,7 @@ void WaitTask(const Caller& caller, const v1::WaitTaskRequest& request,
   const absl::StatusOr<absl::Duration> timeout =
       request.has_timeout() ? FromProto(request.timeout()) : absl::InfiniteDuration();
   if (!timeout.ok()) return reply(timeout.status());
-  caller.client->tasks().Wait(request.task_id(), *timeout, caller.hung_up,
+  caller.client->tasks().Wait(TaskId{request.task_id()}, *timeout, caller.hung_up,
                               [reply = std::move(reply)](absl::StatusOr<bool> done) mutable {
                                 if (!done.ok()) return reply(done.status());
                                 v1::WaitTaskResponse response;
@@ -30,7 +30,7 @@ void WaitTask(const Caller& caller, const v1::WaitTaskRequest& request,
 
 absl::StatusOr<v1::CancelTaskResponse> CancelTask(const Caller& caller,
                                                   const v1::CancelTaskRequest& request) {
-  FERRY_RETURN_IF_ERROR(caller.client->tasks().Cancel(request.task_id()));
+  FERRY_RETURN_IF_ERROR(caller.client->tasks().Cancel(TaskId{request.task_id()}));
   return v1::CancelTaskResponse();
 }
 

@@ -58,6 +58,7 @@ void Dispatch(const Caller& caller, v1::Call& call, OnResult on_result) {
     FERRY_CALL(Write, write);
     FERRY_CALL(Pin, pin);
     FERRY_CALL(Unpin, unpin);
+    FERRY_CALL(AwaitArena, await_arena);
     FERRY_CALL(Synchronize, synchronize);
     FERRY_CALL(OpenGpu, open_gpu);
     FERRY_CALL(CreateEvent, create_event);

@@ -31,6 +31,9 @@ namespace tcp = gloo::transport::tcp;
 using Buffer = gloo::transport::UnboundBuffer;
 using Buffers = std::vector<std::unique_ptr<Buffer>>;
 
+// One thread receives for all the links of a device, so each lane of a fetch gets another.
+constexpr size_t kBulkDevices = 4;
+
 // Gloo waits five times as long for each connection.
 constexpr std::chrono::seconds kConnectTimeout(2);
 
@@ -229,17 +232,19 @@ std::shared_ptr<gloo::transport::Device> NewDevice(const std::string& host, Traf
 TransportFactory GlooTransportFactory(std::string host, Traffic traffic) {
   struct Shared {
     std::mutex mutex;
-    std::weak_ptr<gloo::transport::Device> device;
+    std::vector<std::weak_ptr<gloo::transport::Device>> devices;
   };
-  return [host = std::move(host), traffic, shared = std::make_shared<Shared>()](
+  const auto shared = std::make_shared<Shared>();
+  shared->devices.resize(traffic == Traffic::kBulk ? kBulkDevices : 1);
+  return [host = std::move(host), traffic, shared](
              int node, int node_count) -> absl::StatusOr<std::shared_ptr<Transport>> {
     FERRY_RETURN_IF_ERROR(CheckDescriptorsToSpare(node_count));
     try {
       const std::lock_guard lock(shared->mutex);
-      std::shared_ptr<gloo::transport::Device> device = shared->device.lock();
-      if (device == nullptr) {
-        shared->device = device = NewDevice(host, traffic);
-      }
+      auto& least_used = *std::ranges::min_element(
+          shared->devices, {}, [](const auto& device) { return device.use_count(); });
+      std::shared_ptr<gloo::transport::Device> device = least_used.lock();
+      if (device == nullptr) least_used = device = NewDevice(host, traffic);
       return std::make_shared<GlooTransport>(device, node, node_count);
     } catch (const std::exception& error) {
       return absl::UnavailableError(absl::StrFormat(

@@ -19,12 +19,14 @@ Weights::Weights(const Services& services, int64_t parcel_bytes)
       shards_(peers_, layouts_, copies_, services.memory, services.threads, blocking_),
       server_(services.cluster, shards_, services.loop, blocking_, services.new_transport,
               layouts_.memo_bytes()),
-      fetcher_(
-          {peers_, shards_, blocking_, services.new_transport, services.threads.thread_count()},
-          services.loop, layouts_, copies_, parcel_bytes),
+      idle_links_(services.loop, blocking_),
+      fetcher_({peers_, shards_, blocking_, services.new_transport, idle_links_,
+                services.threads.thread_count()},
+               services.loop, layouts_, copies_, parcel_bytes),
       lookups_(blocking_) {
   services.memory.host_budget().EvictWith(
-      {[this] { return copies_.EvictableBytes(); }, [this] { return copies_.EvictOne(); }});
+      {[this] { return shards_.bases().EvictableBytes() + copies_.EvictableBytes(); },
+       [this] { return shards_.bases().EvictOne() || copies_.EvictOne(); }});
   services.cluster.OnAdmitted([this] { shards_.Rejoin(); });
 }
 

@@ -47,6 +47,7 @@ class Weights {
   CopyCache copies_;
   ShardStore shards_;
   ShardServer server_;
+  IdleLinks idle_links_;  // The ends that this daemon has as a reader.
   Fetcher fetcher_;
   const Strand lookups_;  // Many readers ask at once.
 };

@@ -51,15 +51,16 @@ bool Merge(const std::string& input) {
 
 // What a reader may ask of a holder's shard.
 bool Pack(const std::string& input) {
-  const absl::StatusOr<server::ReadRequest> read_request = server::ReadRequest::Parse(input);
+  const absl::StatusOr<ReadRequest> read_request = ReadRequest::Parse(input);
   const std::vector<std::byte> shard(4096), base(4096, std::byte{1});
   const server::Sources sources = {{0, {shard, {}, base.data()}}};
   if (!read_request.ok() || !CheckWithin(*read_request, sources).ok()) return false;
   std::vector<float> scales(read_request->scale_count, 1);
   server::Packer packer(*read_request, [&] { return server::Sources(sources); }, {scales, scales});
-  for (const server::ReadRequest::Parcel& parcel : read_request->parcels) {
+  for (const ReadRequest::Parcel& parcel : read_request->parcels) {
     packer.Measure(parcel, scales.data());
-    Expect(packer.Encode(parcel, 0, /*may_be_delta=*/true).ok(), "a checked order can be packed");
+    Expect(packer.Encode(parcel, {.may_be_delta = true, .may_go_in_place = true}).ok(),
+           "a checked read request can be packed");
   }
   return true;
 }

@@ -62,6 +62,19 @@ bool IsTold(const char* fault) {
          access((path + ".met").c_str(), F_OK) == 0;
 }
 
+std::mutex& counts_mutex = *new std::mutex();
+auto& counts = *new std::map<std::string, size_t>();
+
+void Count(const std::string& name, size_t amount) {
+  const std::lock_guard lock(counts_mutex);
+  counts[name] += amount;
+}
+
+extern "C" size_t gpu_sim_count(const char* name) {
+  const std::lock_guard lock(counts_mutex);
+  return counts[name];
+}
+
 CUresult Refuse(CUresult result, const std::string& why) {
   std::fprintf(stderr, "gpu_sim: in %s: %s\n", program_invocation_short_name, why.c_str());
   return result;

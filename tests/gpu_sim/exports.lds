@@ -1,4 +1,4 @@
 {
-  global: cu*; flagcx*; gpu_sim_hooks; nccl*;
+  global: cu*; flagcx*; gpu_sim_count; gpu_sim_hooks; nccl*;
   local: *;
 };

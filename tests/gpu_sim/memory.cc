@@ -46,6 +46,7 @@ struct Mapping {
 std::mutex& mutex = *new std::mutex();
 auto& mappings = *new std::map<CUdeviceptr, Mapping>();
 auto& pinned = *new std::map<CUdeviceptr, Region>();
+auto& read_only = *new std::set<CUdeviceptr>();  // Of those.
 
 template <typename Map>
 auto* Below(Map& map, CUdeviceptr address) {
@@ -113,24 +114,47 @@ struct End {
   std::shared_ptr<std::byte> held;  // For pageable memory.
 };
 
-CUresult Copy(End to, End from, size_t size, CUstream stream) {
+// All but the last of `count` rows are followed by a gap.
+struct Rows {
+  size_t Span(size_t stride) const { return (count - 1) * stride + bytes; }
+
+  size_t bytes;
+  size_t count = 1;
+  size_t to_stride = 0;
+  size_t from_stride = 0;
+};
+
+CUresult Copy(End to, End from, Rows rows, CUstream stream) {
   SIM_TRY(CheckContext());
-  const auto is_pageable = [&](const End& end) { return !end.on_device && !end.Find(size); };
+  const size_t to_size = rows.Span(rows.to_stride), from_size = rows.Span(rows.from_stride);
+  const auto is_pageable = [](const End& end) { return !end.on_device && !end.Find(1); };
+  Count(is_pageable(from) || is_pageable(to) ? "pageable_copies" : "copies");
+  Count("copied_bytes", rows.bytes * rows.count);
+  if (const std::lock_guard lock(mutex); !to.on_device && !pinned.empty()) {
+    const auto* found = Below(pinned, to.address);
+    if (found != nullptr && found->second.Covers(to.address, 1) &&
+        read_only.contains(found->first)) {
+      return Refuse(CUDA_ERROR_INVALID_VALUE, "a copy writes memory that is registered read-only");
+    }
+  }
   // As in the real driver, a pageable source is read now, and a pageable destination waited for.
   if (is_pageable(from)) {
     const auto* first = reinterpret_cast<const std::byte*>(from.address);
-    const auto copy = std::make_shared<std::vector<std::byte>>(first, first + size);
+    const auto copy = std::make_shared<std::vector<std::byte>>(first, first + from_size);
     from.held = {copy, copy->data()};
   }
   if (is_pageable(to)) to.held = {reinterpret_cast<std::byte*>(to.address), [](std::byte*) {}};
-  if (!to.Find(size) || !from.Find(size)) {
+  if (!to.Find(to_size) || !from.Find(from_size)) {
     return Refuse(CUDA_ERROR_INVALID_VALUE, "a copy leaves its memory, or lacks access to it");
   }
   SIM_TRY(Enqueue(stream, [=] {
-    const auto destination = to.Find(size), source = from.Find(size);
+    const auto destination = to.Find(to_size), source = from.Find(from_size);
     if (!destination || !source)
       return Refuse(CUDA_ERROR_ILLEGAL_ADDRESS, "a copy's memory has gone");
-    std::memcpy(destination.get(), source.get(), size);
+    for (size_t row = 0; row < rows.count; ++row) {
+      std::memcpy(destination.get() + row * rows.to_stride, source.get() + row * rows.from_stride,
+                  rows.bytes);
+    }
     return CUDA_SUCCESS;
   }));
   return to.held != nullptr ? cuStreamSynchronize(stream) : CUDA_SUCCESS;
@@ -296,13 +320,50 @@ CUresult cuMemFreeHost(void* data) {
                                                                : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuMemHostRegister(void* data, size_t size, unsigned flags) {
+  SIM_TRY(CheckContext());
+  if (IsTold("no-registration")) return CUDA_ERROR_NOT_SUPPORTED;
+  // The real driver pins the pages, for writing unless it is told otherwise.
+  const bool is_read_only = (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
+  if (madvise(data, size, is_read_only ? MADV_POPULATE_READ : MADV_POPULATE_WRITE) != 0) {
+    return Refuse(CUDA_ERROR_INVALID_VALUE, "the pages cannot be pinned for that access");
+  }
+  Count("registrations");
+  const auto address = reinterpret_cast<CUdeviceptr>(data);
+  const std::lock_guard lock(mutex);
+  const Region region = {address, address + size, {static_cast<std::byte*>(data), [](auto*) {}}};
+  if (!pinned.emplace(address, region).second) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+  if (is_read_only) read_only.insert(address);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void* data) {
+  Count("unregistrations");
+  const std::lock_guard lock(mutex);
+  read_only.erase(reinterpret_cast<CUdeviceptr>(data));
+  return pinned.erase(reinterpret_cast<CUdeviceptr>(data)) > 0
+             ? CUDA_SUCCESS
+             : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
+  const auto fits = [&](size_t pitch) { return pitch >= copy->WidthInBytes && pitch <= INT32_MAX; };
+  if (copy->srcMemoryType != CU_MEMORYTYPE_HOST || copy->dstMemoryType != CU_MEMORYTYPE_DEVICE ||
+      !fits(copy->srcPitch) || !fits(copy->dstPitch) || copy->Height == 0) {
+    return Refuse(CUDA_ERROR_INVALID_VALUE, "a copy of rows is no upload, or has a bad pitch");
+  }
+  return Copy({CurrentGpu(), copy->dstDevice},
+              {CurrentGpu(), reinterpret_cast<CUdeviceptr>(copy->srcHost)},
+              {copy->WidthInBytes, copy->Height, copy->dstPitch, copy->srcPitch}, stream);
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-  return Copy({CurrentGpu(), to}, {CurrentGpu(), from}, size, stream);
+  return Copy({CurrentGpu(), to}, {CurrentGpu(), from}, {size}, stream);
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
                            CUcontext from_context, size_t size, CUstream stream) {
-  return Copy({to_context, to, true}, {from_context, from, true}, size, stream);
+  return Copy({to_context, to, true}, {from_context, from, true}, {size}, stream);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {

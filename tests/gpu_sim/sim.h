@@ -40,6 +40,9 @@ int Setting(const char* variable, int otherwise);
 // Whether a test has asked this process for the fault.
 bool IsTold(const char* fault);
 
+// Adds to a count of this process, which a test reads with gpu_sim_count(name).
+void Count(const std::string& name, size_t amount = 1);
+
 // Says why on standard error, and returns `result`.
 CUresult Refuse(CUresult result, const std::string& why);
 

@@ -139,6 +139,7 @@ CUresult cuStreamQuery(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
+  Count("synchronizations");
   SIM_TRY(Resolve(stream));
   std::unique_lock lock(mutex);
   progress.wait(lock, [stream, count = stream->enqueued] { return stream->finished >= count; });
@@ -146,6 +147,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 
 CUresult cuCtxSynchronize() {
+  Count("synchronizations");
   SIM_TRY(CheckContext());
   std::unique_lock lock(mutex);
   for (const CUstream stream : capturing) {

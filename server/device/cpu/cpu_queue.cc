@@ -27,7 +27,27 @@ struct Loop {
 
 Loop AsLoop(WaitKernel) { return {}; }  // The host has no events.
 
+// A step for each huge page. Once the kernel has refused one, which can be slow, none is asked for.
+Loop OnHugePages(PrepareKernel kernel) {
+  return {(kernel.size + kHugePageBytes - 1) / kHugePageBytes, kChunkBytes,
+          [kernel, refused = std::make_shared<std::atomic<bool>>()](int64_t begin, int64_t end) {
+            for (int64_t at = begin * kHugePageBytes; at < end * kHugePageBytes;
+                 at += kHugePageBytes) {
+              const int64_t size = std::min(kHugePageBytes, kernel.size - at);
+              if (size == kHugePageBytes && !*refused && !MakeHugePage(kernel.data + at)) {
+                *refused = true;
+              }
+              FaultIn(kernel.data + at, size);
+              if (kernel.zero) std::memset(kernel.data + at, 0, size);
+            }
+          }};
+}
+
 Loop AsLoop(PrepareKernel kernel) {
+  if (kernel.fault_in && kernel.size >= kHugePageBytes &&
+      reinterpret_cast<uintptr_t>(kernel.data) % kHugePageBytes == 0) {
+    return OnHugePages(kernel);
+  }
   return {kernel.fault_in || kernel.zero ? kernel.size : 0, 1,
           [kernel](int64_t begin, int64_t end) {
             if (kernel.fault_in) FaultIn(kernel.data + begin, end - begin);

@@ -4,11 +4,16 @@
 #include <sys/mman.h>
 
 #include "absl/strings/str_cat.h"
+#include "core/os/pages.h"
 #include "core/text.h"
 #include "server/runtime/descriptor_limit.h"
 
 namespace ferry::server {
 namespace {
+
+flock LockOf(HolderId holder, short type) {
+  return {.l_type = type, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(holder), .l_len = 1};
+}
 
 class MemfdArena : public Arena {
  public:
@@ -26,22 +31,31 @@ class MemfdArena : public Arena {
   std::byte* base() const override { return static_cast<std::byte*>(base_); }
 
   // Reopening makes a new open file description. A lock on that lasts until its last descriptor
-  // and its last mapping are gone, in whichever processes they are.
-  absl::StatusOr<UniqueFd> Export() override {
+  // and its last mapping are gone, in whichever processes they are. Each holder locks its own byte.
+  absl::StatusOr<UniqueFd> Export(HolderId holder) override {
     UniqueFd fd(open(absl::StrCat("/proc/self/fd/", fd_.get()).c_str(), O_RDWR | O_CLOEXEC));
-    const flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
+    const flock lock = LockOf(holder, F_RDLCK);
     if (!fd.valid() || fcntl(fd.get(), F_OFD_SETLK, &lock) != 0) {
       return ErrnoError("cannot export an arena");
     }
     return fd;
   }
 
-  bool IsHeldElsewhere() const override {
-    flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  bool IsHeldBy(HolderId holder) const override {
+    flock lock = LockOf(holder, F_WRLCK);
     return fcntl(fd_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
   }
 
   void LeaveToHolders() override { left_to_holders_ = true; }
+
+  absl::Status Seal() override {
+    const int seals = F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+    if (fcntl(fd_.get(), F_ADD_SEALS, seals) == 0 ||
+        (fcntl(fd_.get(), F_GET_SEALS) & seals) == seals) {
+      return absl::OkStatus();
+    }
+    return ErrnoError("cannot seal a shard");
+  }
 
  private:
   const UniqueFd fd_;
@@ -57,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes, Protection p
   UniqueFd fd(memfd_create("ferry-arena", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* base = MAP_FAILED;
   if (fd.valid() && ftruncate(fd.get(), bytes) == 0) {
-    base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
+    base = MapAligned(fd.get(), 0, bytes, PROT_READ | PROT_WRITE, MAP_SHARED);
   }
   if (base == MAP_FAILED) return ErrnoError("cannot allocate " + FormatSize(bytes));
   const int file = fd.get();
@@ -65,8 +79,10 @@ absl::StatusOr<std::unique_ptr<Arena>> NewMemfdArena(int64_t bytes, Protection p
 
   // Unsealed, a client could shrink the file, and our next access would take SIGBUS. A read-only
   // descriptor would protect nothing, since it can be reopened; the seal spares only our mapping.
-  const int write_seal = protection == Protection::kReadOnly ? F_SEAL_FUTURE_WRITE : 0;
-  if (fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL | write_seal) != 0) {
+  int seals = F_SEAL_SHRINK | F_SEAL_GROW;
+  if (protection == Protection::kReadOnly) seals |= F_SEAL_FUTURE_WRITE;
+  if (protection != Protection::kSealable) seals |= F_SEAL_SEAL;
+  if (fcntl(file, F_ADD_SEALS, seals) != 0) {
     return ErrnoError("cannot seal an arena");
   }
   return arena;

@@ -38,8 +38,8 @@ class CudaArena : public Arena {
   absl::Status ShareWith(cuda::Gpu& peer);
 
   std::byte* base() const override { return memory_->data(); }
-  absl::StatusOr<UniqueFd> Export() override { return memory_->Export(); }
-  bool IsHeldElsewhere() const override { return false; }
+  absl::StatusOr<UniqueFd> Export(HolderId) override { return memory_->Export(); }
+  bool IsHeldBy(HolderId) const override { return false; }
   void LeaveToHolders() override {}
 
  private:

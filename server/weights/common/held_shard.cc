@@ -49,8 +49,16 @@ Sources PinnedShards::Current() const {
     const bool has_base = base != nullptr && base->storage->size == shard->storage->size;
     sources[rank] = {
         shard->bytes(), shard->checksums, has_base ? base->storage->data : nullptr, {shard, base}};
+    if (shard->is_sealed())
+      sources[rank].sealed_mapping = shard->storage->arena->shared_from_this();
   }
   return sources;
+}
+
+std::map<int, std::shared_ptr<HeldShard>> PinnedShards::ByRank() const {
+  std::map<int, std::shared_ptr<HeldShard>> shards;
+  for (const Entry& entry : Entries()) shards[entry.rank] = entry.shard;
+  return shards;
 }
 
 absl::Status ShardGoneError() {

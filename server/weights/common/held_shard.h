@@ -8,16 +8,21 @@
 
 #include "server/memory/pool.h"
 #include "server/runtime/waiting.h"
+#include "server/weights/common/model_name.h"
 #include "server/weights/common/source.h"
 #include "server/weights/common/version_layout.h"
 
 namespace ferry::server {
+
+class ShardSlots;
 
 // One rank's part of a version, on the host.
 struct HeldShard {
   absl::Span<const std::byte> bytes() const {
     return {storage->data, static_cast<size_t>(storage->size)};
   }
+  // Only the daemon can write to it, and a publisher that has opened its mapping for that.
+  bool is_sealed() const { return storage->protection != Protection::kWritable; }
   bool has_readers() const { return reader_count.use_count() > 1; }
 
   std::shared_ptr<const ShardLayout> layout;  // Null for a cached copy that stands in for a shard.
@@ -30,6 +35,12 @@ struct HeldShard {
   std::shared_ptr<HeldShard> spilled;
   bool is_dropped = false;                                        // Set before it is retired.
   std::shared_ptr<void> reader_count = std::make_shared<char>();  // Each fetch shares it.
+
+  // Set if it was published here, and not loaded from a file.
+  uint64_t id = 0;
+  ModelName name;
+  int rank = 0;
+  std::weak_ptr<ShardSlots> slots;
 };
 
 // The shards that one fetch reads on this node. Once they have been added, any thread may use it.
@@ -46,6 +57,7 @@ class PinnedShards {
 
   // Requires AwaitReady(). Hold the result only briefly: a publish may be waiting for its memory.
   Sources Current() const;
+  std::map<int, std::shared_ptr<HeldShard>> ByRank() const;
 
  private:
   struct Entry {

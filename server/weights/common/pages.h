@@ -17,8 +17,10 @@ inline absl::Status RunAndWait(Device& device, Kernel kernel, const std::stop_to
 
 // Takes the page faults of new memory on all the kernel threads, and blocks until then.
 inline absl::Status FaultInAndWait(const Storage& storage, const std::stop_token& stop) {
-  return RunAndWait(*storage.device, PrepareKernel{storage.data, storage.size, /*fault_in=*/true},
-                    stop);
+  // A sealable arena is the storage's alone, and has a trailer.
+  const int64_t size =
+      storage.protection == Protection::kSealable ? storage.arena_size : storage.size;
+  return RunAndWait(*storage.device, PrepareKernel{storage.data, size, /*fault_in=*/true}, stop);
 }
 
 }  // namespace ferry::server

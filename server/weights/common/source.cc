@@ -2,31 +2,58 @@
 
 #include <algorithm>
 
-#include "kernels/checksum/checksum.h"
-#include "kernels/prefetch.h"
-
 namespace ferry::server {
 namespace {
 
-uint64_t ChecksumOfStretch(absl::Span<const std::byte> bytes, int64_t index) {
-  return ChecksumOfValues(bytes.subspan(index * kCheckedBytes, kCheckedBytes));
+absl::Status VerifyStretch(int rank, const Source& source, int64_t index) {
+  const int64_t start = index * kStretchBytes;
+  if (ChecksumOfValues(source.bytes.subspan(start, kStretchBytes)) == source.checksums[index]) {
+    return absl::OkStatus();
+  }
+  return absl::DataLossError(absl::StrFormat(
+      "the shard of rank %d has changed near byte %d since it was published; publish again, "
+      "and check that node's memory",
+      rank, start));
+}
+
+// The source's stretches cut a dense tile into pieces. This hashes the list of their checksums.
+template <typename ChecksumOfPiece>
+uint64_t ChecksumOfPieces(const Tile& tile, ChecksumOfPiece checksum_of) {
+  std::vector<uint64_t> checksums;
+  const int64_t end = tile.from.offset + tile.sent_bytes();
+  for (int64_t at = tile.from.offset, size = 0; at < end; at += size) {
+    size = std::min(end - at, kStretchBytes - at % kStretchBytes);
+    checksums.push_back(checksum_of(at, size));
+  }
+  return ChecksumOfValues<uint64_t>(checksums);
 }
 
 }  // namespace
 
-void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end,
-                   uint64_t* checksums) {
-  for (int64_t i = first; i < end; ++i) {
-    PrefetchAhead(&bytes[i * kCheckedBytes], kCheckedBytes);
-    checksums[i] = ChecksumOfStretch(bytes, i);
-  }
+absl::StatusOr<uint64_t> PublishedChecksum(const Tile& tile, const Source& source) {
+  absl::Status verified;
+  const uint64_t checksum = ChecksumOfPieces(tile, [&](int64_t at, int64_t size) {
+    if (source.checksums.empty()) return Checksum(&source.bytes[at], size);
+    if (size == kStretchBytes) return source.checksums[at / kStretchBytes];
+    const uint64_t of_part = Checksum(&source.bytes[at], size);
+    verified.Update(VerifyStretch(tile.source, source, at / kStretchBytes));
+    return of_part;
+  });
+  FERRY_RETURN_IF_ERROR(verified);
+  return checksum;
+}
+
+uint64_t ReceivedChecksum(const Tile& tile, const std::byte* bytes) {
+  return ChecksumOfPieces(tile, [&](int64_t at, int64_t size) {
+    return Checksum(bytes + (at - tile.from.offset), size);
+  });
 }
 
 absl::Status CheckWithin(const ReadRequest& read_request, const Sources& sources) {
   for (const Tile& tile : read_request.tiles) {
     const auto source = sources.find(tile.source);
-    const int64_t last = tile.from.At(tile.shape.rows - 1, tile.shape.columns - 1).offset;
-    if (source == sources.end() || last + SizeOf(tile.stored) > std::ssize(source->second.bytes)) {
+    const int64_t end = tile.from.End(tile.shape, SizeOf(tile.stored));
+    if (source == sources.end() || end > std::ssize(source->second.bytes)) {
       return InvalidArgument("a tile is not within a shard of rank %d on this node", tile.source);
     }
   }
@@ -41,17 +68,13 @@ absl::Status Verify(absl::Span<const Tile> tiles, const Sources& sources) {
     std::pair along(tile.from.column_stride, tile.shape.columns);
     std::pair apart(tile.from.row_stride, tile.shape.rows);
     if (apart.second > 1 && along.first > apart.first) std::swap(along, apart);
-    if (along.first > kCheckedBytes && apart.second == 1) apart = std::exchange(along, {0, 1});
+    if (along.first > kStretchBytes && apart.second == 1) apart = std::exchange(along, {0, 1});
     for (int64_t run = 0; run < apart.second; ++run) {
       const int64_t start = tile.from.offset + run * apart.first;
       const int64_t last = start + (along.second - 1) * along.first;
-      for (int64_t i = start / kCheckedBytes; i <= last / kCheckedBytes; ++i) {
+      for (int64_t i = start / kStretchBytes; i <= last / kStretchBytes; ++i) {
         if (std::exchange(last_checked, {tile.source, i}) == std::pair(tile.source, i)) continue;
-        if (ChecksumOfStretch(source.bytes, i) == source.checksums[i]) continue;
-        return absl::DataLossError(absl::StrFormat(
-            "the shard of rank %d has changed near byte %d since it was published; publish again, "
-            "and check that node's memory",
-            tile.source, i * kCheckedBytes));
+        FERRY_RETURN_IF_ERROR(VerifyStretch(tile.source, source, i));
       }
     }
   }

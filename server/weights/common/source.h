@@ -8,22 +8,21 @@
 #include <memory>
 #include <vector>
 
-#include "core/limits.h"
-#include "server/weights/common/read_request.h"
+#include "kernels/checksum/checksum.h"
+#include "plan/read_request.h"
 
 namespace ferry::server {
 
-// A shard has a checksum for each stretch of this many bytes. It is short, so that a reader of a
-// few columns does not pay for whole rows.
-inline constexpr int64_t kCheckedBytes = 4 * kKiB;
-
 struct Source {
   absl::Span<const std::byte> bytes;
-  // As of the publish. Empty for a reader's copy, which no client can write to.
+  // Of each stretch, as of the publish. Empty for a cached copy, which no client can write to.
   absl::Span<const uint64_t> checksums;
   // The same rank's shard of the version that deltas are taken from, if it has the same layout.
   const std::byte* base = nullptr;
   std::array<std::shared_ptr<const void>, 2> owners;  // Of the two.
+  // Set if no client can write to the bytes. It keeps their addresses valid, and unlike an owner it
+  // does not keep the trainer from reusing the memory.
+  std::shared_ptr<const void> sealed_mapping;
 };
 
 // By Tile::source.
@@ -31,14 +30,16 @@ using Sources = std::map<int, Source>;
 // Gives them as they are now. Their bytes never change, but may move from one parcel to the next.
 using CurrentSources = std::function<Sources()>;
 
-// Fills in the checksums [first, end) of `bytes`.
-void TakeChecksums(absl::Span<const std::byte> bytes, int64_t first, int64_t end,
-                   uint64_t* checksums);
-
 // Passes if every tile lies within its source.
 absl::Status CheckWithin(const ReadRequest& read_request, const Sources& sources);
 
 // DataLoss if a byte of these tiles is not as it was published.
 absl::Status Verify(absl::Span<const Tile> tiles, const Sources& sources);
+
+// A checksum of the bytes of a tile that goes in place, which comes from the publisher's own. The
+// holder reads only the stretches that the tile has part of, and fails as Verify() does.
+absl::StatusOr<uint64_t> PublishedChecksum(const Tile& tile, const Source& source);
+// The same value, from the tile's bytes as they have arrived.
+uint64_t ReceivedChecksum(const Tile& tile, const std::byte* bytes);
 
 }  // namespace ferry::server

@@ -161,8 +161,8 @@ absl::Status Archive::Fill(const VersionFolder& folder, int rank, HeldShard& sha
                            const std::stop_token& stop) {
   FERRY_ASSIGN_OR_RETURN(shard.storage, pool_->Allocate(shard.layout->size_bytes));
   FERRY_RETURN_IF_ERROR(Read(folder, rank, shard.storage->data, stop));
-  shard.checksums.resize(DivideRoundingUp(shard.storage->size, kCheckedBytes));
-  TakeChecksums(shard.bytes(), 0, std::ssize(shard.checksums), shard.checksums.data());
+  shard.checksums.resize(StretchCount(shard.storage->size));
+  ChecksumStretches(shard.bytes(), shard.checksums.data());
   return absl::OkStatus();
 }
 

@@ -106,7 +106,7 @@ absl::StatusOr<v1::StoredVersion::Files> WriteShardFile(const std::string& path,
   entry.set_checksum(checksum);
 
   std::vector<uint64_t> now(shard.checksums.size());
-  TakeChecksums(shard.bytes(), 0, std::ssize(now), now.data());
+  ChecksumStretches(shard.bytes(), now.data());
   if (now == shard.checksums) return entry;
   return absl::DataLossError(
       "a shard has changed since it was published; check this node's memory");

@@ -43,11 +43,13 @@ absl::Span<float> ScalesOf(const ResolvedSpec::Buffer& buffer, std::byte* copy) 
 }
 
 absl::Status ForEachPlan(
-    const std::vector<SourcePlan>& source_plans, BlockingPool& threads, const std::stop_token& stop,
+    const std::vector<SourcePlan>& source_plans, const NodeSources& node_sources,
+    BlockingPool& threads, const std::stop_token& stop,
     absl::FunctionRef<absl::Status(const SourcePlan&, const std::stop_token&)> work) {
   std::map<int, std::vector<const SourcePlan*>> by_node;
-  for (const SourcePlan& source_plan : source_plans)
-    by_node[source_plan.node].push_back(&source_plan);
+  for (const SourcePlan& source_plan : source_plans) {
+    if (node_sources.contains(source_plan.node)) by_node[source_plan.node].push_back(&source_plan);
+  }
   const uint64_t first = RandomId() / 2;  // Or all readers would ask the same nodes first.
   std::atomic<size_t> next = 0;
   const auto run = [&](int, const std::stop_token& ended) -> absl::Status {
@@ -80,7 +82,7 @@ absl::Status WriteScales(const ResolvedSpec& resolved, const std::vector<SourceP
     });
     return absl::OkStatus();
   };
-  FERRY_RETURN_IF_ERROR(ForEachPlan(source_plans, threads, stop, measure));
+  FERRY_RETURN_IF_ERROR(ForEachPlan(source_plans, node_sources, threads, stop, measure));
   for (const ResolvedSpec::Buffer& buffer : resolved.buffers) {
     const absl::Span<float> scales = ScalesOf(buffer, copy);
     const size_t alike = buffer.cuts.empty() ? buffer.scales_per_matrix : 1;
@@ -102,17 +104,24 @@ absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan
     if (!buffer.has_padding) continue;
     std::memset(copy + buffer.offset, 0, ElementCount(shape) * SizeOf(buffer.dtype));
   }
+  // Before the new scales are written, since the base may be the copy itself.
+  std::map<const SourcePlan*, std::vector<float>> base_scales;
+  for (const SourcePlan& source_plan : source_plans) {
+    base_scales[&source_plan] = ScalesIn(base, source_plan);
+  }
   FERRY_RETURN_IF_ERROR(WriteScales(resolved, source_plans, node_sources, copy, threads, stop));
 
   const auto deliver = [&](const SourcePlan& source_plan,
                            const std::stop_token& ended) -> absl::Status {
     const std::vector<float> scales = ScalesIn(copy, source_plan);
-    const std::vector<float> base_scales = ScalesIn(base, source_plan);
-    const Delivery delivery = {
-        copy, base, StoreHintFor(resolved.size_bytes), {scales, base_scales}, received_bytes};
+    const Delivery delivery = {copy,
+                               base,
+                               StoreHintFor(resolved.size_bytes),
+                               {scales, base_scales.at(&source_plan)},
+                               received_bytes};
     return node_sources.at(source_plan.node)->Deliver(source_plan, delivery, ended);
   };
-  return ForEachPlan(source_plans, threads, stop, deliver);
+  return ForEachPlan(source_plans, node_sources, threads, stop, deliver);
 }
 
 }  // namespace ferry::server

@@ -8,8 +8,8 @@ namespace ferry::server {
 
 using NodeSources = std::map<int, std::unique_ptr<NodeSource>>;  // By SourcePlan::node.
 
-// Writes every byte of a resolved spec's buffers in `copy`, from several sources at once. `base` is
-// an earlier version's copy of the same resolved spec, or null. Blocks.
+// Writes a resolved spec's buffers in `copy`, from several sources at once, except the tiles of
+// nodes that are not in `node_sources`. `base` is as for Unpacker. Blocks.
 //
 // A block's scale depends on all its elements, wherever they are. So the sources first measure
 // their parts of each block, and then convert them under the scales that result.

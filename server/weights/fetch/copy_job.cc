@@ -13,6 +13,15 @@ absl::Status NoSourceError() {
   return absl::UnavailableError("some of its bytes are on no node that answers");
 }
 
+std::unique_ptr<NodeSource> SourceOfCopies(const SourceServices& services,
+                                           const std::vector<CopyCache::Pointer>& copies) {
+  Sources sources;
+  for (int index = 0; const CopyCache::Pointer& copy : copies) {
+    sources[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
+  }
+  return NewSiblingSource(services, std::move(sources));
+}
+
 }  // namespace
 
 CopyJob::Context::Context(SourceServices services, LayoutStore& layouts, CopyCache& copies,
@@ -23,7 +32,8 @@ CopyJob::Context::Context(SourceServices services, LayoutStore& layouts, CopyCac
       parcel_bytes(parcel_bytes),
       specs(16, layouts.memo_bytes()),
       plans(16, layouts.memo_bytes()),
-      routes(32, layouts.memo_bytes()) {}
+      routes(32, layouts.memo_bytes()),
+      direct_reads(32, layouts.memo_bytes()) {}
 
 int64_t CopyJob::Context::SourcePlans::footprint() const {
   int64_t bytes = 0;
@@ -53,6 +63,7 @@ class CopyJob::TrackedSource : public NodeSource {
                        const std::stop_token& stop) override {
     return Track(inner_->Deliver(source_plan, delivery, stop), stop);
   }
+  void OnCached(uint64_t spec_id) override { inner_->OnCached(spec_id); }
 
  private:
   absl::Status Track(const absl::Status& outcome, const std::stop_token& stop) const {
@@ -67,17 +78,18 @@ class CopyJob::TrackedSource : public NodeSource {
 };
 
 CopyJob::CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
-                 absl::Duration timeout, std::stop_token stop)
+                 bool may_read_shards, absl::Duration timeout, std::stop_token stop)
     : context_(context),
       name_(std::move(name)),
       found_(std::move(found)),
       want_(want),
+      may_read_shards_(may_read_shards),
       timeout_(timeout),
       stop_(std::move(stop)),
       nodes_(found_.manifest().holders().begin(), found_.manifest().holders().end()),
       absent_nodes_(found_.absent_holders().begin(), found_.absent_holders().end()) {}
 
-absl::StatusOr<CopyCache::Pointer> CopyJob::Prepare() {
+absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
   pass_on_stop_.reset();
   interrupted_ = {};
   pass_on_stop_.emplace(stop_, [this] { interrupted_.request_stop(); });
@@ -93,16 +105,78 @@ absl::StatusOr<CopyCache::Pointer> CopyJob::Prepare() {
     return SlimSpec{std::move(resolved)};
   };
   FERRY_ASSIGN_OR_RETURN(resolved_, context_.specs.Get(spec_key_, resolve));
-  if (auto copy = context_.copies.Find(name_, info.id(), resolved_->id)) return copy;
+  if (auto copy = context_.copies.Find(name_, info.id(), resolved_->id))
+    return Result{resolved_, copy};
 
   FERRY_RETURN_IF_ERROR(Plan());
-  for (CopyCache::Pointer& copy : context_.copies.CopiesOf(name_)) {
-    if (!may_use_base_ || copy->resolved->id != resolved_->id) continue;
-    if (base_ && base_->manifest->info().serial() > copy->manifest->info().serial()) continue;
-    base_ = std::move(copy);
+  if (may_read_shards_) {
+    FERRY_ASSIGN_OR_RETURN(std::optional<Result> direct, ReadDirectly());
+    if (direct) return direct;
   }
+  FERRY_RETURN_IF_ERROR(ChooseBase());
   PinSources();
-  return nullptr;
+  return std::nullopt;
+}
+
+// Gives nothing if the copy must be made after all. Making it then reports what is wrong, if any.
+absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::ReadDirectly() {
+  if (absent_nodes_.contains(plan_->node)) return std::nullopt;
+  Result result = {resolved_};
+  FERRY_ASSIGN_OR_RETURN(result.direct_read, context_.direct_reads.Get(plan_key_, [&] {
+    return PlanDirectRead(*plan_);
+  }));
+  for (const int rank : result.direct_read->ranks) {
+    std::shared_ptr<HeldShard> shard = context_.services.store.FindInMemory(source_ids_[rank]);
+    if (shard == nullptr || !shard->is_sealed() || !shard->ready.Await(stop_).ok()) {
+      return std::nullopt;
+    }
+    result.shards.push_back(std::move(shard));
+  }
+  if (result.shards.empty()) return std::nullopt;
+  context_.copies.NoteDirectRead(name_, found_.manifest().info());
+  return result;
+}
+
+absl::Status CopyJob::ChooseBase() {
+  if (plan_->source_nodes == std::vector{plan_->node}) return absl::OkStatus();
+  std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
+  std::erase_if(copies, [&](const CopyCache::Pointer& copy) {
+    return copy->version_id() == found_.manifest().info().id() ||
+           (copy->resolved->id != resolved_->id && copy->layout->id != version_->id);
+  });
+  if (copies.empty()) return absl::OkStatus();
+  const CopyCache::Pointer best = std::ranges::max(copies, {}, [&](const CopyCache::Pointer& copy) {
+    return std::pair(copy->resolved->id == resolved_->id, copy->manifest->info().serial());
+  });
+  if (best->resolved->id == resolved_->id) {
+    bases_ = {best};
+    return absl::OkStatus();
+  }
+  // A delta of bytes that the copies lack fails its checksum, and is wasted. So they must have
+  // most.
+  std::vector<CopyCache::Pointer> others = CopiesOfVersion(best->version_id());
+  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(others));
+  int64_t had_minus_lacked = 0;
+  for (const SourcePlan& source_plan : route->source_plans) {
+    if (source_plan.node == plan_->node) continue;
+    for (const ReadRequest::Parcel& parcel : source_plan.read_request.parcels) {
+      had_minus_lacked += source_plan.node == SourcePlan::kSiblings ? parcel.size : -parcel.size;
+    }
+  }
+  if (had_minus_lacked > 0) bases_ = std::move(others);
+  return absl::OkStatus();
+}
+
+// Copies of other specs are first laid out in `copy`, where the deltas are then applied.
+absl::StatusOr<const std::byte*> CopyJob::PrepareBase(std::byte* copy) {
+  if (bases_.empty()) return nullptr;
+  if (bases_[0]->resolved->id == resolved_->id) return bases_[0]->storage->data;
+  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(bases_));
+  NodeSources sources;
+  sources[SourcePlan::kSiblings] = SourceOfCopies(context_.services, bases_);
+  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, sources, copy, nullptr,
+                                 received_bytes_, context_.services.blocking, interruption()));
+  return copy;
 }
 
 // From the shards that are left; or with the cluster's cached copies; or from this node's own,
@@ -189,8 +263,8 @@ void CopyJob::PinSources() {
     v1::SessionRequest::Pin::Shard& wanted = *pins[node].add_shards();
     wanted.set_rank(rank);
     wanted.set_id(source_ids_[rank]);
-    if (base_ && node != plan_->node && rank < base_->manifest->shards_size()) {
-      wanted.set_base_id(base_->manifest->shards(rank).id());
+    if (!bases_.empty() && node != plan_->node && rank < bases_[0]->manifest->shards_size()) {
+      wanted.set_base_id(bases_[0]->manifest->shards(rank).id());
     }
   }
   for (auto& [node, pin] : pins) {
@@ -204,13 +278,11 @@ void CopyJob::PinSources() {
   }
 }
 
-std::vector<CopyCache::Pointer> CopyJob::Siblings() const {
-  std::vector<CopyCache::Pointer> siblings = context_.copies.CopiesOf(name_);
-  std::erase_if(siblings, [&](const CopyCache::Pointer& copy) {
-    return copy->version_id() != found_.manifest().info().id();
-  });
-  std::ranges::sort(siblings, {}, [](const auto& copy) { return copy->resolved->id; });
-  return siblings;
+std::vector<CopyCache::Pointer> CopyJob::CopiesOfVersion(uint64_t version_id) const {
+  std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
+  std::erase_if(copies, [&](const auto& copy) { return copy->version_id() != version_id; });
+  std::ranges::sort(copies, {}, [](const auto& copy) { return copy->resolved->id; });
+  return copies;
 }
 
 absl::StatusOr<std::shared_ptr<const CopyJob::Context::SourcePlans>> CopyJob::RouteWith(
@@ -227,39 +299,37 @@ absl::StatusOr<std::shared_ptr<const CopyJob::Context::SourcePlans>> CopyJob::Ro
   });
 }
 
-absl::StatusOr<CopyCache::Pointer> CopyJob::Fill() {
+absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
   if (interrupted_.stop_requested()) return StoppedWaitingError();
   const v1::Manifest& manifest = found_.manifest();
-  if (auto copy = context_.copies.Find(name_, manifest.info().id(), resolved_->id)) return copy;
+  if (auto copy = context_.copies.Find(name_, manifest.info().id(), resolved_->id))
+    return Result{resolved_, copy};
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
 
   std::vector<CopyCache::Pointer> siblings = Siblings();
-  Sources their_bytes;
-  for (int index = 0; const CopyCache::Pointer& copy : siblings) {
-    their_bytes[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
-  }
-  node_sources_[SourcePlan::kSiblings] =
-      NewSiblingSource(context_.services, std::move(their_bytes));
+  node_sources_[SourcePlan::kSiblings] = SourceOfCopies(context_.services, siblings);
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
   for (const SourcePlan& source_plan : route->source_plans) {
     if (!node_sources_.contains(source_plan.node)) return NoSourceError();
   }
+  FERRY_ASSIGN_OR_RETURN(const std::byte* const base, PrepareBase(storage->data));
   FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, node_sources_, storage->data,
-                                 base_ ? base_->storage->data : nullptr, received_bytes_,
-                                 context_.services.blocking, interruption()));
+                                 base, received_bytes_, context_.services.blocking,
+                                 interruption()));
+  for (const auto& [node, node_source] : node_sources_) node_source->OnCached(resolved_->id);
   siblings.clear();  // Or the cache would take them all to be in use.
-  return context_.copies.Add(
-      {name_, std::make_shared<v1::Manifest>(manifest), version_, resolved_, std::move(storage)});
+  return Result{resolved_, context_.copies.Add({name_, std::make_shared<v1::Manifest>(manifest),
+                                                version_, resolved_, std::move(storage)})};
 }
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
   absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *resolved_);
-  if (!storage.ok() && base_ != nullptr) {
+  if (!storage.ok() && !bases_.empty()) {
     // The base may be this node's only copy, so it does not go for a fetch that is bound to fail.
     for (const auto& [node, node_source] : node_sources_) {
       FERRY_RETURN_IF_ERROR(node_source->AwaitPinned(interruption()));
     }
-    base_ = nullptr;
+    bases_.clear();
     storage = context_.copies.Allocate(name_, *resolved_);
   }
   if (!storage.ok() || !(*storage)->fresh) return storage;
@@ -269,16 +339,10 @@ absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
 
 absl::Status CopyJob::Recover(const absl::Status& given) {
   node_sources_.clear();
-  const bool had_base = std::exchange(base_, nullptr) != nullptr;
+  bases_.clear();
   if (stop_.stop_requested()) return StoppedWaitingError();
   const absl::Status error =
       interrupted_.stop_requested() ? Annotate(ShardGoneError(), "this node") : given;
-  // Go again without a delta, since the base may be damaged.
-  if (had_base && absl::IsDataLoss(error)) {
-    may_use_base_ = false;
-    failed_nodes_ = known_failed_nodes_;
-    return absl::OkStatus();
-  }
   first_error_.Update(error);
   const bool is_of_a_source = absl::IsUnavailable(error) || absl::IsDataLoss(error);
   if (!is_of_a_source) return error;

@@ -33,22 +33,31 @@ class CopyJob {
     LruCache<SlimSpec> specs;
     LruCache<CopyPlan> plans;
     LruCache<SourcePlans> routes;
+    LruCache<DirectRead> direct_reads;
+  };
+
+  // What the reader gets: a cached copy, or else a plan and the sealed shards that it counts.
+  struct Result {
+    std::shared_ptr<const SlimSpec> resolved;
+    CopyCache::Pointer copy;
+    std::shared_ptr<const DirectRead> direct_read;
+    std::vector<std::shared_ptr<HeldShard>> shards;
   };
 
   // `want` must outlive it. Pins on other nodes last no longer than `timeout`.
   CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
-          absl::Duration timeout, std::stop_token stop);
+          bool may_read_shards, absl::Duration timeout, std::stop_token stop);
 
   const v1::Found& found() const { return found_; }
   // In all its goes.
   int64_t received_bytes() const { return received_bytes_; }
 
-  // Gives the copy if it is there already. Otherwise it gives null, and has pinned its sources, so
-  // that the version cannot be retired before its turn.
-  absl::StatusOr<CopyCache::Pointer> Prepare();
+  // Gives a result if no copy has to be made. Otherwise it has pinned its sources, so that the
+  // version cannot be retired before its turn.
+  absl::StatusOr<std::optional<Result>> Prepare();
   // Requested if the fetch is stopped, or a shard that it has pinned on this node is lost.
   std::stop_token interruption() const { return interrupted_.get_token(); }
-  absl::StatusOr<CopyCache::Pointer> Fill();
+  absl::StatusOr<Result> Fill();
 
   // Takes the error of either step, and lets go of the sources. Passes if it is worth another go.
   absl::Status Recover(const absl::Status& error);
@@ -60,8 +69,14 @@ class CopyJob {
   absl::Status PlanWith(const std::set<int>& absent_nodes, const std::vector<CopySource>& copies);
   std::vector<CopySource> ListCopies();
   int NodeOf(const v1::Member& member);
+  absl::StatusOr<std::optional<Result>> ReadDirectly();
+  absl::Status ChooseBase();
+  absl::StatusOr<const std::byte*> PrepareBase(std::byte* copy);
   void PinSources();
-  std::vector<CopyCache::Pointer> Siblings() const;
+  std::vector<CopyCache::Pointer> CopiesOfVersion(uint64_t version_id) const;
+  std::vector<CopyCache::Pointer> Siblings() const {
+    return CopiesOfVersion(found_.manifest().info().id());
+  }
   absl::StatusOr<std::shared_ptr<const Context::SourcePlans>> RouteWith(
       const std::vector<CopyCache::Pointer>& siblings) const;
   absl::StatusOr<std::shared_ptr<Storage>> Allocate();
@@ -70,6 +85,7 @@ class CopyJob {
   const ModelName name_;
   const v1::Found found_;
   const v1::Want& want_;
+  const bool may_read_shards_;
   const absl::Duration timeout_;
   const std::stop_token stop_;
 
@@ -88,8 +104,8 @@ class CopyJob {
 
   uint64_t plan_key_ = 0;
   std::shared_ptr<const CopyPlan> plan_;
-  bool may_use_base_ = true;
-  CopyCache::Pointer base_;  // For deltas.
+  // For deltas: another version's copy of the same spec, or else its copies of other specs.
+  std::vector<CopyCache::Pointer> bases_;
   std::stop_source interrupted_;
   std::optional<std::stop_callback<std::function<void()>>> pass_on_stop_;
   NodeSources node_sources_;

@@ -97,15 +97,15 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
 // One call of Fetch(). Each step hands it to the next, so one thread has it at a time.
 class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
  public:
-  Fetching(Fetcher& fetcher, const ModelName& name, const v1::VersionSelector& selector,
-           v1::Want want, absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply)
+  Fetching(Fetcher& fetcher, const ModelName& name, v1::FetchRequest request,
+           absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply)
       : fetcher_(fetcher),
         name_(name),
-        want_(std::move(want)),
+        request_(std::move(request)),
         timeout_(timeout),
         stop_(stop),
         reply_(std::move(reply)),
-        lookup_(std::make_shared<Lookup>(fetcher, name, selector, stop)) {}
+        lookup_(std::make_shared<Lookup>(fetcher, name, request_.selector(), stop)) {}
 
   void Search(const absl::Status& failure = {}) {
     v1::Found tried = job_ ? job_->found() : v1::Found();
@@ -124,7 +124,9 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
         [self = shared_from_this()](absl::StatusOr<v1::Found> found) {
           if (!found.ok()) return self->reply_(found.status());
           self->activity_ = self->fetcher_.activity_;
-          self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found), self->want_,
+          self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found),
+                             self->request_.want(),
+                             self->request_.may_read_shards() && !self->request_.prefetch(),
                              self->timeout_, self->stop_);
           self->was_covered_ = self->IsCovered();
           self->Prepare();
@@ -139,20 +141,21 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
 
   void Prepare() {
     fetcher_.planning_.Run(0, stop_, [this, self = shared_from_this()] {
-      absl::StatusOr<CopyCache::Pointer> copy = job_->Prepare();
-      if (!copy.ok() || *copy != nullptr) return Conclude(std::move(copy));
+      absl::StatusOr<std::optional<CopyJob::Result>> result = job_->Prepare();
+      if (!result.ok()) return Conclude(result.status());
+      if (result->has_value()) return Conclude(**std::move(result));
       // Fills of one model take turns, so that each can use what those before it have received.
       const uint64_t model = ChecksumOfText(name_.model, ChecksumOfText(name_.name_space)) | 1;
       fetcher_.filling_.Run(model, job_->interruption(), [this, self] { Conclude(job_->Fill()); });
     });
   }
 
-  void Conclude(absl::StatusOr<CopyCache::Pointer> copy) {
-    if (!copy.ok()) {
-      const absl::Status error = job_->Recover(copy.status());
+  void Conclude(absl::StatusOr<CopyJob::Result> result) {
+    if (!result.ok()) {
+      const absl::Status error = job_->Recover(result.status());
       return error.ok() ? Prepare() : Search(error);
     }
-    Fetched fetched = {job_->found().manifest().info(), *std::move(copy),
+    Fetched fetched = {*std::move(result), job_->found().manifest().info(),
                        wasted_bytes_ + job_->received_bytes()};
     // The copy is in the cache by now, so a drop either finds it there or is known here. It does
     // not list a version that was retired while this fetch read it.
@@ -161,7 +164,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       v1::Drop drop;
       drop.set_version(fetched.info.version());
       drop.add_version_ids(fetched.info.id());
-      fetched.copy = nullptr;
+      fetched = {};
       fetcher_.context_.copies.Drop(drop);
       return Search(absl::UnavailableError("it has been dropped"));
     }
@@ -171,7 +174,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
 
   Fetcher& fetcher_;
   const ModelName name_;
-  const v1::Want want_;
+  const v1::FetchRequest request_;
   const absl::Duration timeout_;
   const std::stop_token stop_;
   Reply<Fetched> reply_;
@@ -201,10 +204,9 @@ void Fetcher::Find(const ModelName& name, const v1::VersionSelector& selector,
       });
 }
 
-void Fetcher::Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
-                    absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply) {
-  std::make_shared<Fetching>(*this, name, selector, std::move(want), timeout, stop,
-                             std::move(reply))
+void Fetcher::Fetch(const ModelName& name, v1::FetchRequest request, absl::Duration timeout,
+                    const std::stop_token& stop, Reply<Fetched> reply) {
+  std::make_shared<Fetching>(*this, name, std::move(request), timeout, stop, std::move(reply))
       ->Search();
 }
 

@@ -1,7 +1,8 @@
 // The reader's side of weight sync. One fetch, from end to end: a VersionSearch asks the
 // coordinator, which holds the call until there is a version. A CopyJob then plans the copy and
-// pins its sources, waits for the model's turn, and fills it. If the version cannot be had, the
-// search goes on to the next. A fetch has a thread only while it plans or fills.
+// pins its sources, waits for the model's turn, and fills it; or it finds all in this node's sealed
+// shards, and leaves the copying to the client. If the version cannot be had, the search goes on to
+// the next. A fetch has a thread only while it plans or fills.
 #pragma once
 
 #include <memory>
@@ -22,14 +23,13 @@ class Fetcher {
   void Find(const ModelName& name, const v1::VersionSelector& selector, const std::stop_token& stop,
             Reply<v1::Found> reply);
 
-  struct Fetched {
+  struct Fetched : CopyJob::Result {
     v1::VersionInfo info;
-    CopyCache::Pointer copy;
     int64_t received_bytes = 0;
   };
   // Pins on other nodes last no longer than `timeout`.
-  void Fetch(const ModelName& name, const v1::VersionSelector& selector, v1::Want want,
-             absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply);
+  void Fetch(const ModelName& name, v1::FetchRequest request, absl::Duration timeout,
+             const std::stop_token& stop, Reply<Fetched> reply);
 
   // Not while it only waits for a version.
   bool is_busy() const { return activity_.use_count() > 1; }

@@ -1,5 +1,6 @@
 #include "server/weights/spec/source_plan.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -75,6 +76,24 @@ void CutTo(const Box& other, Box& box, std::vector<Box>& rest) {
   }
 }
 
+// Marks the large tiles that are dense at both ends, and moves them to the back, so that they do
+// not keep the small ones from sharing parcels.
+void ChooseInPlace(SourcePlan& source_plan) {
+  constexpr int64_t kSmallestInPlace = 64 * kKiB;  // Below this, a message costs more than a copy.
+  std::vector<Tile>& tiles = source_plan.read_request.tiles;
+  std::vector<std::pair<Tile, TileDestination>> both;
+  for (size_t i = 0; Tile & tile : tiles) {
+    const TileDestination& destination = source_plan.destinations[i++];
+    tile.is_in_place = tile.sent_bytes() >= kSmallestInPlace && tile.MayGoInPlace() &&
+                       destination.dtype == tile.sent &&
+                       destination.to.IsDense(tile.shape, SizeOf(tile.sent));
+    both.emplace_back(tile, destination);
+  }
+  std::ranges::stable_partition(both, [](const auto& one) { return !one.first.is_in_place; });
+  for (size_t i = 0; i < both.size(); ++i)
+    std::tie(tiles[i], source_plan.destinations[i]) = both[i];
+}
+
 class Router {
  public:
   Router(const CopyPlan& plan, const std::vector<const ResolvedSpec*>& siblings,
@@ -141,12 +160,13 @@ class Router {
 
   absl::StatusOr<std::vector<SourcePlan>> Finish() && {
     for (SourcePlan& source_plan : source_plans_) {
+      const bool is_remote =
+          source_plan.node != SourcePlan::kSiblings && source_plan.node != plan_.node;
+      if (is_remote) ChooseInPlace(source_plan);
       FERRY_ASSIGN_OR_RETURN(
           source_plan.read_request,
           ReadRequest::Make(std::move(source_plan.read_request.tiles), parcel_bytes_));
-      if (source_plan.node != SourcePlan::kSiblings && source_plan.node != plan_.node) {
-        source_plan.serialized_request = source_plan.read_request.Serialize();
-      }
+      if (is_remote) source_plan.serialized_request = source_plan.read_request.Serialize();
     }
     return std::move(source_plans_);
   }
@@ -227,6 +247,35 @@ absl::StatusOr<std::vector<SourcePlan>> PlanSources(
     for (const BufferPlace& place : transfer.to) FERRY_RETURN_IF_ERROR(router.Add(transfer, place));
   }
   return std::move(router).Finish();
+}
+
+absl::StatusOr<DirectRead> PlanDirectRead(const CopyPlan& plan) {
+  const std::vector<ResolvedSpec::Buffer>& buffers = plan.resolved.buffers;
+  if (plan.source_nodes != std::vector{plan.node} ||
+      std::ranges::any_of(buffers, &ResolvedSpec::Buffer::block)) {
+    return DirectRead();
+  }
+  FERRY_ASSIGN_OR_RETURN(const auto source_plans, PlanSources(plan, {}, kMaxParcelBytes));
+  DirectRead read;
+  ReadPlan read_plan;
+  std::map<int, int> index_of_rank;
+  for (const SourcePlan& source_plan : source_plans) {
+    for (size_t i = 0; Tile tile : source_plan.read_request.tiles) {
+      const auto [index, is_new] = index_of_rank.try_emplace(tile.source, read.ranks.size());
+      if (is_new) read.ranks.push_back(tile.source);
+      tile.source = index->second;
+      tile.sent = source_plan.destinations[i].dtype;
+      read_plan.steps.push_back({tile, source_plan.destinations[i++].to});
+    }
+  }
+  std::ranges::sort(read_plan.steps, {}, [](const ReadPlan::Step& step) { return step.to.offset; });
+  for (const ResolvedSpec::Buffer& buffer : buffers) {
+    if (buffer.has_padding) read_plan.padded_offsets.push_back(buffer.offset);
+  }
+  read.serialized_plan = read_plan.Serialize();
+  // It shares a message with the list of buffers.
+  const size_t message_bytes = read.serialized_plan.size() + plan.resolved.contents.size();
+  return message_bytes < kMaxMessageBytes / 2 ? std::move(read) : DirectRead();
 }
 
 }  // namespace ferry::server

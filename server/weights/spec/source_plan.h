@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "plan/read_request.h"
 #include "plan/transfer.h"
-#include "server/weights/common/read_request.h"
 #include "server/weights/spec/resolved_spec.h"
 #include "server/weights/spec/tiler.h"
 
@@ -42,5 +42,16 @@ struct CopyPlan {
 // several source plans.
 absl::StatusOr<std::vector<SourcePlan>> PlanSources(
     const CopyPlan& plan, const std::vector<const ResolvedSpec*>& siblings, int64_t parcel_bytes);
+
+// How a client fills its own tensors from this node's shards, with no cached copy in between.
+struct DirectRead {
+  int64_t footprint() const { return std::ssize(serialized_plan); }
+
+  std::vector<int> ranks;       // Whose shards the plan's sources count.
+  std::string serialized_plan;  // A ReadPlan.
+};
+
+// It has no ranks if some tile is on another node, or is to be quantized.
+absl::StatusOr<DirectRead> PlanDirectRead(const CopyPlan& plan);
 
 }  // namespace ferry::server

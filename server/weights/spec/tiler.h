@@ -2,8 +2,8 @@
 #pragma once
 
 #include "absl/functional/function_ref.h"
+#include "plan/read_request.h"
 #include "plan/transfer.h"
-#include "server/weights/common/read_request.h"
 #include "server/weights/spec/resolved_spec.h"
 
 namespace ferry::server {

@@ -14,7 +14,7 @@
 
 namespace ferry::server {
 
-// A Target that lists no tensors, since they are its version's and may be many.
+// A resolved spec that lists no tensors, since they are its version's and may be many.
 struct SlimSpec : ResolvedSpec {
   // About how many bytes it takes itself.
   int64_t footprint() const {
@@ -63,6 +63,8 @@ class CopyCache {
                                                     const ResolvedSpec& resolved);
 
   Pointer Add(CachedCopy copy);
+  // For the status: a client has read this version straight from the node's shards.
+  void NoteDirectRead(const ModelName& name, const v1::VersionInfo& info);
   void Drop(const v1::Drop& drop);
 
   // For the Budget. They count only the copies that no one is using, and that free an arena.
@@ -83,6 +85,7 @@ class CopyCache {
   std::mutex mutex_;
   std::map<ModelName, std::shared_ptr<Pool>> pools_;
   std::list<Pointer> copies_;  // The most recently used first.
+  std::map<ModelName, v1::NodeStatus::Weights::Fetched> read_directly_;
 };
 
 }  // namespace ferry::server

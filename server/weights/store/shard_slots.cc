@@ -2,54 +2,130 @@
 
 #include <algorithm>
 
+#include "core/rounding.h"
+#include "kernels/checksum/checksum.h"
+
 namespace ferry::server {
 
-absl::StatusOr<ShardSlots::Taken> ShardSlots::Take(TensorTable& tensors, int64_t bytes, int keep) {
-  const std::lock_guard lock(mutex_);
-  room_ = {};
-  if (bytes != bytes_) spares_.clear();
+ShardSlots::~ShardSlots() {
+  if (sealable_pool_ != nullptr) sealable_pool_->Close();
+}
+
+absl::StatusOr<ShardSlots::Taken> ShardSlots::Take(TensorTable& tensors, int64_t bytes, int keep,
+                                                   Writer writer) {
   Taken taken;
+  MutexLock lock(mutex_);
+  if (bytes != bytes_ || writer != writer_) {
+    spares_.clear();
+    if (const auto pool = std::exchange(sealable_pool_, nullptr)) pool->Close();
+    ++generation_;
+  }
+  const auto before = std::pair(std::exchange(bytes_, bytes), wanted_count_);
+  const int64_t generation = generation_;
+  writer_ = writer;
+  wanted_count_ = keep + 1;
+  ++lent_count_;
   if (spares_.empty()) {
-    absl::StatusOr<Tensor> made = tensors.Allocate(DeviceId(), DType::kUInt8, {bytes});
-    if (!made.ok()) {
-      SetRoomAside(0);
-      return made.status();
-    }
-    taken = {made->storage, made->storage->fresh};
+    rooms_.clear();
   } else {
     taken.storage = std::move(spares_.back());
     spares_.pop_back();
   }
-  bytes_ = bytes;
-  wanted_count_ = keep + 1;
-  SetRoomAside(1);
+  lock.unlock();
+
+  if (taken.storage == nullptr) {
+    absl::StatusOr<std::shared_ptr<Storage>> made = Allocate(tensors, bytes, writer);
+    if (!made.ok()) {
+      lock.lock();
+      --lent_count_;
+      if (bytes_ != before.first) sealable_pool_ = nullptr;
+      std::tie(bytes_, wanted_count_) = before;
+      lock.unlock();
+      SetRoomAside();
+      return made.status();
+    }
+    taken = {*made, (*made)->fresh};
+  }
+  SetRoomAside();
+  Storage* const lent = taken.storage.get();
+  taken.storage = {lent, [slots = weak_from_this(), storage = std::move(taken.storage),
+                          generation](Storage*) mutable {
+                     std::shared_ptr<Storage> own = std::move(storage);
+                     if (const auto open = slots.lock()) open->Return(std::move(own), generation);
+                   }};
   return taken;
 }
 
-void ShardSlots::SetRoomAside(int64_t taken_count) {
-  const int64_t count = wanted_count_ - taken_count - lent_count_ - std::ssize(spares_);
-  if (count <= 0 || bytes_ > budget_.limit() / count) return;
-  if (auto room = budget_.Reserve(count * bytes_, Budget::Evict::kNever); room.ok()) {
-    room_ = *std::move(room);
+absl::StatusOr<std::shared_ptr<Storage>> ShardSlots::Allocate(TensorTable& tensors, int64_t bytes,
+                                                              Writer writer) {
+  // Small shards share arenas, since a node may hold more of them than it has descriptors.
+  if (writer == Writer::kClientUnsealed || bytes <= Pool::kLargestSharedBlock) {
+    FERRY_ASSIGN_OR_RETURN(const Tensor made, tensors.Allocate(DeviceId(), DType::kUInt8, {bytes}));
+    return made.storage;
   }
+  const int64_t checksum_bytes = StretchCount(bytes) * int64_t{sizeof(uint64_t)};
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool,
+                         memory_.NewPool(DeviceId(), Protection::kSealable,
+                                         RoundUp(checksum_bytes, memory_.host().granularity())));
+  MutexLock lock(mutex_);
+  if (bytes == bytes_ && writer == writer_) {
+    if (sealable_pool_ == nullptr) sealable_pool_ = pool;
+    pool = sealable_pool_;
+  }
+  lock.unlock();
+  return pool->Allocate(bytes);
 }
 
-std::shared_ptr<Storage> ShardSlots::Lend(std::shared_ptr<Storage> storage) {
-  const std::lock_guard lock(mutex_);
-  ++lent_count_;
-  Storage* const lent = storage.get();
-  return {lent, [slots = weak_from_this(), storage = std::move(storage)](Storage*) mutable {
-            std::shared_ptr<Storage> own = std::move(storage);
-            if (const std::shared_ptr<ShardSlots> open = slots.lock()) open->Return(std::move(own));
-          }};
+int64_t ShardSlots::MissingCount() const {
+  return wanted_count_ + added_count_ - lent_count_ - std::ssize(spares_) - std::ssize(rooms_);
 }
 
-void ShardSlots::Return(std::shared_ptr<Storage> storage) {
-  const std::lock_guard lock(mutex_);
+void ShardSlots::DropSurplus() {
+  while (MissingCount() < 0 && !rooms_.empty()) rooms_.pop_back();
+  while (MissingCount() < 0 && !spares_.empty()) spares_.pop_back();
+}
+
+void ShardSlots::SetRoomAside() {
+  MutexLock lock(mutex_);
+  const int64_t count = MissingCount();
+  const int64_t bytes = bytes_;
+  lock.unlock();
+  Budget& budget = memory_.host_budget();
+  if (count > 0 && bytes > budget.limit() / count) return;
+  std::vector<Budget::Charge> rooms;
+  while (std::ssize(rooms) < count) {
+    absl::StatusOr<Budget::Charge> room = budget.Reserve(bytes, Budget::Evict::kNever);
+    if (!room.ok()) return;
+    rooms.push_back(*std::move(room));
+  }
+  lock.lock();
+  std::ranges::move(rooms, std::back_inserter(rooms_));
+  DropSurplus();
+}
+
+void ShardSlots::Return(std::shared_ptr<Storage> storage, int64_t generation) {
+  const MutexLock lock(mutex_);
   --lent_count_;
-  if (storage->size == bytes_ && lent_count_ + std::ssize(spares_) < wanted_count_) {
-    spares_.push_back(std::move(storage));
-  }
+  if (generation == generation_ && !storage->abandoned) spares_.push_back(std::move(storage));
+  DropSurplus();
+}
+
+std::shared_ptr<void> ShardSlots::AddSlot() {
+  MutexLock lock(mutex_);
+  const int64_t bytes = bytes_;
+  lock.unlock();
+  absl::StatusOr<Budget::Charge> room = memory_.host_budget().Reserve(bytes, Budget::Evict::kNever);
+  if (!room.ok()) return nullptr;
+  lock.lock();
+  ++added_count_;
+  rooms_.push_back(*std::move(room));
+  return {this, [slots = weak_from_this()](void*) {
+            const std::shared_ptr<ShardSlots> open = slots.lock();
+            if (open == nullptr) return;
+            const MutexLock guard(open->mutex_);
+            --open->added_count_;
+            open->DropSurplus();
+          }};
 }
 
 }  // namespace ferry::server

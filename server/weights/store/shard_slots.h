@@ -1,45 +1,60 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/memory/memory_manager.h"
 #include "server/memory/tensor_table.h"
 
 namespace ferry::server {
 
-// The room for one rank's shards of one model, for as long as its publisher lives. A retired
-// shard's memory waits here for the next, with its pages in place on both sides, however long a
-// step takes. Any thread may use it.
+// The room for one rank's shards of one model, for as long as its publisher lives. Each *slot* is
+// lent to a shard, or is a spare, or is only room in the budget. A spare has a retired shard's
+// memory, with its pages in place on both sides, however long a step takes. Any thread may use it.
 class ShardSlots : public std::enable_shared_from_this<ShardSlots> {
  public:
-  explicit ShardSlots(Budget& budget) : budget_(budget) {}
+  explicit ShardSlots(MemoryManager& memory) : memory_(memory) {}
+  ~ShardSlots();
+
+  // Who fills the shard. Once an arena has been sealed, only its first writer can fill it again.
+  enum class Writer { kClientUnsealed, kClient, kDaemon };
 
   struct Taken {
     std::shared_ptr<Storage> storage;
     bool lacks_pages = false;
   };
 
-  // Host memory of the publisher's for the next shard. It also sets room aside for `keep` more, if
-  // all of that is free.
-  absl::StatusOr<Taken> Take(TensorTable& tensors, int64_t bytes, int keep);
+  // Host memory for the next shard: a sealable arena, or if the shard is small, memory of the
+  // publisher's own. It comes back here when it is dropped. This also sets room aside for `keep`
+  // more, if all of that is free.
+  absl::StatusOr<Taken> Take(TensorTable& tensors, int64_t bytes, int keep, Writer writer);
 
-  // Counts the storage as a shard's until the result is dropped, when it comes back here.
-  std::shared_ptr<Storage> Lend(std::shared_ptr<Storage> storage);
+  // One more slot, until the result is dropped. Null if there is no free room.
+  std::shared_ptr<void> AddSlot();
 
  private:
-  void SetRoomAside(int64_t taken_count);
-  void Return(std::shared_ptr<Storage> storage);
+  absl::StatusOr<std::shared_ptr<Storage>> Allocate(TensorTable& tensors, int64_t bytes,
+                                                    Writer writer);
+  void SetRoomAside();
+  void Return(std::shared_ptr<Storage> storage, int64_t generation);
+  int64_t MissingCount() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DropSurplus() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Budget& budget_;
+  MemoryManager& memory_;
 
-  std::mutex mutex_;
-  int64_t bytes_ = 0;  // Of each.
-  int64_t wanted_count_ = 0;
-  int64_t lent_count_ = 0;
-  std::vector<std::shared_ptr<Storage>> spares_;
-  Budget::Charge room_;
+  // Never held while reserving: the budget may reclaim a shard, which comes back here.
+  Mutex mutex_;
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of each slot.
+  Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kClient;
+  std::shared_ptr<Pool> sealable_pool_ ABSL_GUARDED_BY(mutex_);
+  int64_t wanted_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t added_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t lent_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<std::shared_ptr<Storage>> spares_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Budget::Charge> rooms_ ABSL_GUARDED_BY(mutex_);
+  // Rises when the size or the writer changes, after which older storage is no use as a spare.
+  int64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ferry::server

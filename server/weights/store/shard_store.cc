@@ -33,16 +33,16 @@ std::string TemporaryFolder() {
   return given != nullptr && *given != '\0' ? given : "/tmp";
 }
 
+// Unless the publisher has taken them. The shard is then ready.
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
-  constexpr int64_t kPerChunk = kMiB / kCheckedBytes;
-  const int64_t count = DivideRoundingUp(shard->storage->size, kCheckedBytes);
-  shard->checksums.resize(count);
+  const int64_t size = shard->checksums.empty() ? shard->storage->size : 0;
+  shard->checksums.resize(StretchCount(shard->storage->size));
   HeldShard& held = *shard;
   threads.ParallelFor(
-      DivideRoundingUp(count, kPerChunk),
-      [&held, count](int64_t chunk) {
-        TakeChecksums(held.bytes(), chunk * kPerChunk, std::min(count, (chunk + 1) * kPerChunk),
-                      held.checksums.data());
+      DivideRoundingUp(size, kMiB),
+      [&held](int64_t chunk) {
+        ChecksumStretches(held.bytes().subspan(chunk * kMiB, kMiB),
+                          &held.checksums[chunk * kMiB / kStretchBytes]);
       },
       [shard = std::move(shard), done = std::move(done)]() mutable {
         std::exchange(shard, nullptr)->ready.Set(absl::OkStatus());
@@ -59,6 +59,7 @@ ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copi
       memory_(memory),
       threads_(threads),
       blocking_(blocking),
+      watcher_id_(RandomId()),
       outbox_(blocking),
       archive_(layouts, memory, blocking,
                {[this](uint64_t id, const absl::Status& outcome) {
@@ -96,10 +97,10 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
 std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName& name, int rank) {
   Deferred after;
   const std::lock_guard lock(mutex_);
-  const auto [publisher, is_new] = publishers_.try_emplace(client.id(), Strand(blocking_));
+  const auto [publisher, is_new] = publishers_.try_emplace(Raw(client.id()), Strand(blocking_));
   if (is_new) {
     after.Add([this, &client] {
-      client.AddEndHook([this, id = client.id()](const std::string& cause) {
+      client.AddEndHook([this, id = Raw(client.id())](const std::string& cause) {
         OnPublisherEnded(id, cause == kDisconnected ? "" : cause);
       });
     });
@@ -117,8 +118,7 @@ std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName&
   if (auto& slots_by_rank = publisher->second.slots_by_rank; slots_by_rank.size() >= kMaxSeats) {
     after.Add([freed = slots_by_rank.extract(slots_by_rank.begin())] {});
   }
-  return publisher->second.slots_by_rank[{name, rank}] =
-             std::make_shared<ShardSlots>(memory_.host_budget());
+  return publisher->second.slots_by_rank[{name, rank}] = std::make_shared<ShardSlots>(memory_);
 }
 
 void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death) {
@@ -132,17 +132,21 @@ void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death
 
 absl::StatusOr<ShardSlots::Taken> ShardStore::Reserve(Client& client, const std::string& model,
                                                       int rank, int64_t bytes, int keep,
+                                                      ShardSlots::Writer writer,
                                                       const std::stop_token& stop) {
   const ModelName name = {client.options().name_space, model};
   const std::shared_ptr<ShardSlots> slots = SlotsOf(client, name, rank);
   const bool may_fit = bytes <= memory_.host_budget().limit();
   if (may_fit) FERRY_RETURN_IF_ERROR(BoundBacklog(name, rank, bytes, stop));
-  absl::StatusOr<ShardSlots::Taken> taken = slots->Take(client.tensors(), bytes, keep);
+  absl::StatusOr<ShardSlots::Taken> taken = slots->Take(client.tensors(), bytes, keep, writer);
   if (absl::IsResourceExhausted(taken.status()) && may_fit && MakeRoom(name, rank)) {
     const absl::Time deadline = absl::Now() + kPatienceForRoom;
     while (absl::IsResourceExhausted(taken.status()) && absl::Now() < deadline) {
       FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
-      taken = slots->Take(client.tensors(), bytes, keep);
+      taken = slots->Take(client.tensors(), bytes, keep, writer);
+    }
+    if (!taken.ok() && IsRetiredShardInUse(name)) {
+      taken = Annotate(taken.status(), "a reader on this node is still copying an older version");
     }
   }
   FERRY_RETURN_IF_ERROR(Annotate(taken.status(), "cannot publish " + name.ToString()));
@@ -173,6 +177,7 @@ absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t b
 // Returns whether some may come free.
 bool ShardStore::MakeRoom(const ModelName& name, int rank) {
   const std::lock_guard making_room(room_mutex_);
+  bases_.ForgetModel(name);
   bool may_come = false;
   Deferred after;
   Update([&](Inventory& own) {
@@ -192,14 +197,21 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
     }
     bool has_live_publisher = false;
     for (const auto& [id, entry] : entries_) {
-      if (entry.name != name || !entry.on_outcome) continue;
+      if (entry.shard->name != name || !entry.on_outcome) continue;
       may_come = true;  // Its commit would retire another.
-      has_live_publisher |= entry.rank == rank && publishers_.contains(entry.publisher_id);
+      has_live_publisher |= entry.shard->rank == rank && publishers_.contains(entry.publisher_id);
     }
     const bool may_commit = has_live_publisher && !own.BacklogOf(name, rank).is_stuck;
     return may_commit ? Actions() : own.TrimBacklog(name, rank, 0);
   });
   return may_come;
+}
+
+bool ShardStore::IsRetiredShardInUse(const ModelName& name) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(retired_, [&](const auto& retired) {
+    return retired.first == name && !retired.second.expired();
+  });
 }
 
 void ShardStore::Evict(const ModelName& name, HeldShard& shard) {
@@ -226,17 +238,20 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   const uint64_t id = RandomId();
   offer.set_shard_id(id);
   offer.set_layout_id(publication.layout->id);
-  auto shard = std::make_shared<HeldShard>(
-      HeldShard{publication.layout,
-                SlotsOf(client, name, offer.rank())->Lend(std::move(publication.storage))});
+  auto shard = std::make_shared<HeldShard>(HeldShard{.layout = publication.layout,
+                                                     .storage = std::move(publication.storage),
+                                                     .checksums = std::move(publication.checksums),
+                                                     .id = id,
+                                                     .name = name,
+                                                     .rank = offer.rank(),
+                                                     .slots = SlotsOf(client, name, offer.rank())});
 
   const WaitGroup both(std::move(done));
   const std::lock_guard lock(mutex_);
-  const auto publisher = publishers_.find(client.id());
+  const auto publisher = publishers_.find(Raw(client.id()));
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("it did so as it published"));
-  entries_[id] = {shard,       name,        offer.rank(),
-                  client.id(), both.Part(), std::move(publication.charge)};
+  entries_[id] = {shard, Raw(client.id()), both.Part(), std::move(publication.charge)};
   inventory().Add(name, std::move(offer), Clock::now());
   publisher->second.intake.Run([this, id, shard = std::move(shard),
                                 on_gpu = std::move(publication.on_gpu),
@@ -366,7 +381,10 @@ void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard,
 }
 
 void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
-  after.Add([this, drop] { copies_.Drop(drop); });
+  after.Add([this, drop] {
+    copies_.Drop(drop);
+    bases_.ForgetModel(ModelName::Of(drop));
+  });
   if (!drop.has_version()) FreeSlots(ModelName::Of(drop), after);
 }
 
@@ -400,11 +418,11 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
   if (entry == entries_.end() || !entry->second.on_outcome) return;
   Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
   if (!outcome.ok()) {
-    const ModelName name = entry->second.name;
+    const ModelName name = entry->second.shard->name;
     Retire(name, std::move(entry->second.shard), after);
     entries_.erase(entry);
     // A model that has nothing here has no claim to room for its next versions.
-    const auto is_its = [&](const auto& other) { return other.second.name == name; };
+    const auto is_its = [&](const auto& other) { return other.second.shard->name == name; };
     if (std::ranges::none_of(entries_, is_its)) FreeSlots(name, after);
   }
   after.Reply(std::move(on_outcome), outcome);
@@ -449,20 +467,38 @@ void ShardStore::AwaitSent(absl::Duration patience) {
   sent.AwaitFor(patience).IgnoreError();
 }
 
-absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins) {
+std::shared_ptr<HeldShard> ShardStore::FindInMemory(uint64_t shard_id) {
   const std::lock_guard lock(mutex_);
-  const auto find = [this](uint64_t id) {
-    const auto entry = entries_.find(id);
-    return entry == entries_.end() ? nullptr : entry->second.shard;
-  };
+  const auto entry = entries_.find(shard_id);
+  return entry == entries_.end() ? nullptr : entry->second.shard;
+}
+
+absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins) {
   for (const v1::SessionRequest::Pin::Shard& wanted : request.shards()) {
-    std::shared_ptr<HeldShard> shard = find(wanted.id());
+    std::shared_ptr<HeldShard> shard = FindInMemory(wanted.id());
     if (shard == nullptr) shard = archive_.Load(wanted.id());
     if (shard == nullptr) shard = copies_.AsShard(wanted.id());
     if (shard == nullptr) return ShardGoneError();
-    pins.Add(wanted.rank(), std::move(shard), find(wanted.base_id()));
+    std::shared_ptr<HeldShard> base = FindInMemory(wanted.base_id());
+    if (base == nullptr && wanted.base_id() != 0) base = bases_.Find(wanted.base_id());
+    pins.Add(wanted.rank(), std::move(shard), std::move(base));
   }
   return absl::OkStatus();
+}
+
+void ShardStore::KeepAsBase(const v1::Member& reader, uint64_t spec_id, const PinnedShards& pins) {
+  std::vector<std::shared_ptr<HeldShard>> shards;
+  for (auto& [rank, shard] : pins.ByRank()) {
+    const std::lock_guard lock(mutex_);
+    // A retired shard has no slots once its model has been dropped.
+    const bool is_wanted = entries_.contains(shard->id) || !shard->slots.expired();
+    if (is_wanted && !shard->evicted.stop_requested()) shards.push_back(std::move(shard));
+  }
+  if (shards.empty()) return;
+  bases_.Keep({reader.id(), spec_id}, shards[0]->name, shards);
+  peers_.cluster().liveness().Watch(reader, watcher_id_, [this, id = reader.id()](const auto&) {
+    blocking_.Run([this, id] { bases_.ForgetMember(id); });
+  });
 }
 
 void ShardStore::AddTo(const ModelName& name, VersionSearch::Local& local) {

@@ -11,6 +11,7 @@
 #include "server/weights/common/peers.h"
 #include "server/weights/disk/archive.h"
 #include "server/weights/store/copy_cache.h"
+#include "server/weights/store/delta_bases.h"
 #include "server/weights/store/inventory.h"
 #include "server/weights/store/shard_slots.h"
 
@@ -30,7 +31,8 @@ class ShardStore {
   // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and spills
   // the retired ones that are being read if it must.
   absl::StatusOr<ShardSlots::Taken> Reserve(Client& client, const std::string& model, int rank,
-                                            int64_t bytes, int keep, const std::stop_token& stop);
+                                            int64_t bytes, int keep, ShardSlots::Writer writer,
+                                            const std::stop_token& stop);
 
   struct Publication {
     std::string model;
@@ -39,6 +41,7 @@ class ShardStore {
     std::shared_ptr<Storage> storage;  // On the host.
     std::shared_ptr<Storage> on_gpu;   // If set, the bytes have yet to be copied from there.
     Budget::Charge charge;             // For all but its bytes.
+    std::vector<uint64_t> checksums;   // If the publisher has taken them.
   };
   absl::Status CheckNotFenced(const Client& client, const Publication& publication);
 
@@ -54,8 +57,13 @@ class ShardStore {
   // Blocks until the coordinator has heard the news so far, or for `patience`.
   void AwaitSent(absl::Duration patience);
 
+  // Null unless it was published to this daemon, and has not been retired.
+  std::shared_ptr<HeldShard> FindInMemory(uint64_t shard_id);
   // Of shards or cached copies. Unavailable if one is not here. A base need not be.
   absl::Status Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins);
+  // The reader has made its copy of a resolved spec from these.
+  void KeepAsBase(const v1::Member& reader, uint64_t spec_id, const PinnedShards& pins);
+  DeltaBases& bases() { return bases_; }
 
   // Adds the versions that are held here, and takes out the cached ones that have been dropped.
   void AddTo(const ModelName& name, VersionSearch::Local& local);
@@ -77,8 +85,6 @@ class ShardStore {
   };
   struct Entry {
     std::shared_ptr<HeldShard> shard;
-    ModelName name;
-    int rank = 0;
     uint64_t publisher_id = 0;
     Done on_outcome;  // Null once it has committed.
     Budget::Charge charge;
@@ -91,6 +97,7 @@ class ShardStore {
   absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,
                             const std::stop_token& stop);
   bool MakeRoom(const ModelName& name, int rank);
+  bool IsRetiredShardInUse(const ModelName& name);
   void Evict(const ModelName& name, HeldShard& shard);
   void TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
               Done done);
@@ -117,8 +124,10 @@ class ShardStore {
   MemoryManager& memory_;
   ThreadPool& threads_;
   BlockingPool& blocking_;
+  const uint64_t watcher_id_;  // For the liveness of readers that have bases here.
   const Strand outbox_;
   Archive archive_;
+  DeltaBases bases_;
   std::stop_source stopping_;
 
   // Held while room is being made, so that a publish that needs it too waits. Take it first.

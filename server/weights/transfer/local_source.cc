@@ -26,11 +26,11 @@ class MemorySource : public NodeSource {
     std::atomic<size_t> next = 0;
     const auto copy = [&](int, const std::stop_token& ended) -> absl::Status {
       Packer packer(source_plan.read_request, sources_, delivery.scales);
-      Unpacker unpacker(source_plan, delivery.copy, nullptr, delivery.hint);
       for (size_t i = next++; i < source_plan.read_request.parcels.size(); i = next++) {
         if (ended.stop_requested()) return StoppedWaitingError();
-        FERRY_ASSIGN_OR_RETURN(const auto bytes, packer.Pack(source_plan.read_request.parcels[i]));
-        unpacker.Unpack(source_plan.read_request.parcels[i], bytes.data());
+        FERRY_RETURN_IF_ERROR(packer.CopyTo(source_plan.read_request.parcels[i],
+                                            source_plan.destinations, delivery.copy,
+                                            delivery.hint));
       }
       return absl::OkStatus();
     };

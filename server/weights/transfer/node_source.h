@@ -9,6 +9,7 @@
 #include "server/transport/transport.h"
 #include "server/weights/common/peers.h"
 #include "server/weights/store/shard_store.h"
+#include "server/weights/transfer/link.h"
 #include "server/weights/transfer/parcel.h"
 
 namespace ferry::server {
@@ -16,7 +17,7 @@ namespace ferry::server {
 // The copy that a source plan fills.
 struct Delivery {
   std::byte* copy = nullptr;
-  const std::byte* base = nullptr;  // An earlier version's, to apply deltas to.
+  const std::byte* base = nullptr;  // To apply deltas to; see Unpacker.
   StoreHint hint = StoreHint::kCached;
   Scales scales;
   std::atomic<int64_t>& received_bytes;  // Raised by what comes over the network, also if it fails.
@@ -36,6 +37,9 @@ class NodeSource {
 
   virtual absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
                                const std::stop_token& stop) = 0;
+
+  // The copy of this resolved spec is whole, so the pinned shards can be its next delta's base.
+  virtual void OnCached(uint64_t /*spec_id*/) {}
 };
 
 struct SourceServices {
@@ -43,6 +47,7 @@ struct SourceServices {
   ShardStore& store;
   BlockingPool& blocking;
   TransportFactory new_transport;
+  IdleLinks& idle_links;
   int thread_count = 1;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/cast/cast.h"
 #include "kernels/checksum/checksum.h"
 #include "kernels/delta/delta.h"
 #include "kernels/fp8/scaled_fp8.h"
@@ -11,10 +10,10 @@
 namespace ferry::server {
 namespace {
 
-// A message is this, and then the parcel or a delta.
+// A message starts with this.
 struct Header {
   uint64_t checksum;  // Of the parcel, even if a delta follows.
-  uint32_t size;      // Of what follows.
+  uint32_t size;      // Of the rest of the message.
   uint32_t is_delta;
 };
 constexpr int64_t kHeaderBytes = sizeof(Header);
@@ -27,6 +26,16 @@ std::unique_ptr<std::byte[]> NewBuffer(const ReadRequest& read_request) {
 absl::Span<const std::byte> Seal(std::byte* message, const Header& header) {
   std::memcpy(message, &header, kHeaderBytes);
   return {message, static_cast<size_t>(kHeaderBytes + header.size)};
+}
+
+bool GoesInPlace(const ReadRequest& read_request, const ReadRequest::Parcel& parcel,
+                 const Encoding& encoding) {
+  return encoding.may_go_in_place && read_request.tiles[parcel.first_tile].is_in_place;
+}
+
+// With the parcel's position, so that one which arrives in another's place is noticed.
+uint64_t Stamp(uint64_t checksum, const ReadRequest::Parcel& parcel, const Encoding& encoding) {
+  return ChecksumOfValues<uint64_t>({checksum, parcel.first_tile}, encoding.seed);
 }
 
 void ZeroGaps(absl::Span<const Tile> tiles, int64_t size, std::byte* parcel) {
@@ -52,8 +61,11 @@ void RunFp8Step(ScaledFp8Step::Kind kind, const Tile& tile, std::byte* wide, std
 
 }  // namespace
 
-uint64_t Scales::SeedWith(absl::string_view serialized_request) const {
-  return ChecksumOfValues(own, ChecksumOfText(serialized_request));
+Encoding Encoding::Of(const v1::SessionRequest::Pull& pull) {
+  const bool is_first = pull.resent_parcels().empty();
+  return {.seed = ChecksumOfValues<float>(pull.scales(), ChecksumOfText(pull.read_request())),
+          .may_be_delta = is_first && pull.has_base(),
+          .may_go_in_place = is_first};
 }
 
 Packer::Packer(const ReadRequest& read_request, CurrentSources sources, Scales scales)
@@ -68,7 +80,9 @@ std::byte* Packer::Dense(const Tile& tile, const std::byte* source) {
   const int64_t width = SizeOf(tile.stored);
   if (tile.from.IsDense(tile.shape, width))
     return const_cast<std::byte*>(source) + tile.from.offset;
-  PackTile(source, tile.from, tile.shape, width, scratch_.get());
+  CopyTile({source, tile.from, tile.stored},
+           TileView::Dense(scratch_.get(), tile.shape, tile.stored), tile.shape,
+           StoreHint::kCached);
   return scratch_.get();
 }
 
@@ -81,36 +95,44 @@ void Packer::Measure(const ReadRequest::Parcel& parcel, float* magnitudes) {
   }
 }
 
-void Packer::Gather(const ReadRequest::Parcel& parcel, const Sources& sources, bool of_base,
-                    std::byte* out) {
+void Packer::PackOne(const Tile& tile, const std::byte* source, absl::Span<const float> scales,
+                     std::byte* out) {
+  if (tile.block > 0) {
+    return RunFp8Step(ScaledFp8Step::Kind::kEncode, tile, Dense(tile, source), out, scales.data());
+  }
+  CopyTile({source, tile.from, tile.stored}, TileView::Dense(out, tile.shape, tile.sent),
+           tile.shape, StoreHint::kCached);
+}
+
+const std::byte* Packer::Gather(const ReadRequest::Parcel& parcel, const Sources& sources,
+                                bool of_base, std::byte* out) {
   ZeroGaps(read_request_.TilesOf(parcel), parcel.size, out);
   for (const Tile& tile : read_request_.TilesOf(parcel)) {
     const Source& source = sources.at(tile.source);
-    const std::byte* const from = of_base ? source.base : source.bytes.data();
-    std::byte* const to = out + tile.position;
-    if (tile.block > 0) {
-      RunFp8Step(ScaledFp8Step::Kind::kEncode, tile, Dense(tile, from), to,
-                 (of_base ? scales_.base : scales_.own).data());
-    } else if (tile.sent != tile.stored) {
-      CastRun(tile.stored, Dense(tile, from), tile.sent, to, tile.shape.numel(),
-              StoreHint::kCached);
-    } else {
-      PackTile(from, tile.from, tile.shape, SizeOf(tile.stored), to);
-    }
+    PackOne(tile, of_base ? source.base : source.bytes.data(), of_base ? scales_.base : scales_.own,
+            out + tile.position);
   }
+  return out;
 }
 
-absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const ReadRequest::Parcel& parcel) {
-  return Pack(parcel, sources_());
-}
-
-absl::StatusOr<absl::Span<const std::byte>> Packer::Pack(const ReadRequest::Parcel& parcel,
-                                                         const Sources& sources) {
-  std::byte* const bytes = message_.get() + kHeaderBytes;
-  Gather(parcel, sources, /*of_base=*/false, bytes);
-  // Afterwards, so that no change can slip in between.
-  FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources));
-  return absl::Span<const std::byte>(bytes, parcel.size);
+absl::Status Packer::CopyTo(const ReadRequest::Parcel& parcel,
+                            absl::Span<const TileDestination> destinations, std::byte* copy,
+                            StoreHint hint) {
+  const Sources sources = sources_();
+  bool is_sealed = true;
+  for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
+    const Tile& tile = read_request_.tiles[i];
+    const Source& source = sources.at(tile.source);
+    is_sealed &= source.sealed_mapping != nullptr;
+    TileView from = {source.bytes.data(), tile.from, tile.stored};
+    if (tile.block > 0) {
+      PackOne(tile, source.bytes.data(), scales_.own, message_.get());
+      from = TileView::Dense(message_.get(), tile.shape, tile.sent);
+    }
+    CopyTile(from, {copy, destinations[i].to, destinations[i].dtype}, tile.shape, hint);
+  }
+  // After the copy, so that no change can slip in between.
+  return is_sealed ? absl::OkStatus() : Verify(read_request_.TilesOf(parcel), sources);
 }
 
 // A few elements say whether it is worth reading all of the base. Where they are converted, they
@@ -135,19 +157,41 @@ bool Packer::MayBeSparse(const ReadRequest::Parcel& parcel, const Sources& sourc
   return found_same;
 }
 
-absl::StatusOr<absl::Span<const std::byte>> Packer::Encode(const ReadRequest::Parcel& parcel,
-                                                           uint64_t seed, bool may_be_delta) {
+absl::StatusOr<Packer::Encoded> Packer::Encode(const ReadRequest::Parcel& parcel,
+                                               const Encoding& encoding) {
   const Sources sources = sources_();
-  FERRY_ASSIGN_OR_RETURN(const absl::Span<const std::byte> bytes, Pack(parcel, sources));
-  const uint64_t checksum = ChecksumOfValues(bytes) ^ seed;
-  if (may_be_delta && MayBeSparse(parcel, sources)) {
-    Gather(parcel, sources, /*of_base=*/true, base_.get());
+  const Tile& first = read_request_.tiles[parcel.first_tile];
+  const Source& source = sources.at(first.source);
+  const bool is_in_place = GoesInPlace(read_request_, parcel, encoding);
+  Encoded encoded = {.mapping = is_in_place ? source.sealed_mapping : nullptr};
+  const std::byte* const bytes =
+      encoded.mapping ? &source.bytes[first.from.offset]
+                      : Gather(parcel, sources, /*of_base=*/false, message_.get() + kHeaderBytes);
+  uint64_t checksum = 0;
+  if (is_in_place) {
+    FERRY_ASSIGN_OR_RETURN(checksum, PublishedChecksum(first, source));
+    encoded.body.emplace();
+  } else {
+    // After the gather, so that no change can slip in between.
+    FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources));
+    checksum = Checksum(bytes, parcel.size);
+  }
+  checksum = Stamp(checksum, parcel, encoding);
+
+  if (encoding.may_be_delta && MayBeSparse(parcel, sources)) {
+    const std::byte* const base = is_in_place
+                                      ? source.base + first.from.offset
+                                      : Gather(parcel, sources, /*of_base=*/true, base_.get());
     const absl::Span<std::byte> room(scratch_.get() + kHeaderBytes, parcel.size * 3 / 4);
-    if (const auto size = EncodeDelta(base_.get(), bytes.data(), parcel.size, room)) {
-      return Seal(scratch_.get(), {checksum, static_cast<uint32_t>(*size), 1});
+    if (const auto size = EncodeDelta(base, bytes, parcel.size, room)) {
+      encoded.message = Seal(scratch_.get(), {checksum, static_cast<uint32_t>(*size), 1});
+      return encoded;
     }
   }
-  return Seal(message_.get(), {checksum, static_cast<uint32_t>(parcel.size), 0});
+  if (is_in_place) encoded.body.emplace(bytes, parcel.size);
+  encoded.message =
+      Seal(message_.get(), {checksum, static_cast<uint32_t>(is_in_place ? 0 : parcel.size), 0});
+  return encoded;
 }
 
 absl::StatusOr<std::vector<float>> MeasureBlocks(const ReadRequest& read_request,
@@ -173,30 +217,51 @@ Unpacker::Unpacker(const SourcePlan& source_plan, std::byte* copy, const std::by
       base_copy_(base),
       hint_(hint),
       message_(NewBuffer(source_plan.read_request)),
-      base_(NewBuffer(source_plan.read_request)),
-      scratch_(NewBuffer(source_plan.read_request)) {}
+      base_(NewBuffer(source_plan.read_request)) {}
 
 absl::Span<std::byte> Unpacker::inbox() const {
   return {message_.get(),
           static_cast<size_t>(kHeaderBytes + source_plan_.read_request.parcel_bytes)};
 }
 
-absl::StatusOr<int64_t> Unpacker::Decode(const ReadRequest::Parcel& parcel, uint64_t seed) {
+std::optional<absl::Span<std::byte>> Unpacker::BodyOf(const ReadRequest::Parcel& parcel,
+                                                      const Encoding& encoding) const {
+  if (!GoesInPlace(source_plan_.read_request, parcel, encoding)) return std::nullopt;
+  return absl::MakeSpan(copy_ + source_plan_.destinations[parcel.first_tile].to.offset,
+                        parcel.size);
+}
+
+absl::StatusOr<Unpacker::Decoded> Unpacker::Decode(const ReadRequest::Parcel& parcel,
+                                                   const Encoding& encoding) {
+  const std::vector<Tile>& tiles = source_plan_.read_request.tiles;
+  const std::optional<absl::Span<std::byte>> body = BodyOf(parcel, encoding);
   Header header;
   std::memcpy(&header, message_.get(), kHeaderBytes);
-  const std::byte* bytes = message_.get() + kHeaderBytes;
-  bool is_sound = header.is_delta == 0 && header.size == parcel.size;
-  if (header.is_delta != 0 && header.size <= parcel.size && base_copy_ != nullptr) {
+  const bool is_delta = header.is_delta != 0 && header.size <= parcel.size &&
+                        encoding.may_be_delta && base_copy_ != nullptr;
+  const std::byte* bytes = body ? body->data() : message_.get() + kHeaderBytes;
+  bool is_sound = header.is_delta == 0 && header.size == (body ? 0 : parcel.size);
+  if (is_delta) {
     GatherBase(parcel);
-    is_sound = ApplyDelta({bytes, header.size}, absl::MakeSpan(base_.get(), parcel.size));
+    is_sound = ApplyDelta({message_.get() + kHeaderBytes, header.size},
+                          absl::MakeSpan(base_.get(), parcel.size));
     bytes = base_.get();
   }
-  if (!is_sound || (Checksum(bytes, parcel.size) ^ seed) != header.checksum) {
+  const uint64_t checksum =
+      body ? ReceivedChecksum(tiles[parcel.first_tile], bytes) : Checksum(bytes, parcel.size);
+  Decoded decoded = {kHeaderBytes + (is_delta ? header.size : parcel.size)};
+  if (!is_sound || Stamp(checksum, parcel, encoding) != header.checksum) {
+    decoded.must_resend = is_delta || body;
+    if (decoded.must_resend) return decoded;
     return absl::DataLossError(
         "some bytes did not arrive as they were sent; fetch again, and check the network");
   }
-  Unpack(parcel, bytes);
-  return kHeaderBytes + header.size;
+  for (size_t i = parcel.first_tile; i < parcel.end_tile && (is_delta || !body); ++i) {
+    const TileDestination& destination = source_plan_.destinations[i];
+    CopyTile(TileView::Dense(bytes + tiles[i].position, tiles[i].shape, tiles[i].sent),
+             {copy_, destination.to, destination.dtype}, tiles[i].shape, hint_);
+  }
+  return decoded;
 }
 
 void Unpacker::GatherBase(const ReadRequest::Parcel& parcel) {
@@ -204,27 +269,9 @@ void Unpacker::GatherBase(const ReadRequest::Parcel& parcel) {
   for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
     const Tile& tile = source_plan_.read_request.tiles[i];
     const TileDestination& destination = source_plan_.destinations[i];
-    std::byte* const to = base_.get() + tile.position;
-    const bool was_widened = destination.dtype != tile.sent;
-    PackTile(base_copy_, destination.to, tile.shape, SizeOf(destination.dtype),
-             was_widened ? scratch_.get() : to);
-    if (!was_widened) continue;
-    CastRun(destination.dtype, scratch_.get(), tile.sent, to, tile.shape.numel(),
-            StoreHint::kCached);
-  }
-}
-
-void Unpacker::Unpack(const ReadRequest::Parcel& parcel, const std::byte* bytes) {
-  for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
-    const Tile& tile = source_plan_.read_request.tiles[i];
-    const TileDestination& destination = source_plan_.destinations[i];
-    const std::byte* from = bytes + tile.position;
-    if (destination.dtype != tile.sent) {
-      CastRun(tile.sent, from, destination.dtype, scratch_.get(), tile.shape.numel(),
-              StoreHint::kCached);
-      from = scratch_.get();
-    }
-    UnpackTile(from, copy_, destination.to, tile.shape, SizeOf(destination.dtype), hint_);
+    CopyTile({base_copy_, destination.to, destination.dtype},
+             TileView::Dense(base_.get() + tile.position, tile.shape, tile.sent), tile.shape,
+             StoreHint::kCached);
   }
 }
 

@@ -1,10 +1,12 @@
 // The two ends of a parcel. Each object is one thread's, and holds all the staging memory that the
-// thread needs: three parcels' worth.
+// thread needs: at most three parcels' worth.
 #pragma once
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 
+#include "proto/peer_weights.pb.h"
 #include "server/runtime/waiting.h"
 #include "server/weights/common/source.h"
 #include "server/weights/spec/source_plan.h"
@@ -13,11 +15,20 @@ namespace ferry::server {
 
 // A read request's scales, for the version and for the base of its deltas.
 struct Scales {
-  // It goes into each parcel's checksum, so that both ends are known to have meant the same.
-  uint64_t SeedWith(absl::string_view serialized_request) const;
-
   absl::Span<const float> own;
   absl::Span<const float> base;
+};
+
+// A parcel on the wire is a *message*, and if its tile goes in place, a *body* after that. The
+// message has a header, and then the packed tiles or a delta, if either. With a delta, the body is
+// empty.
+struct Encoding {
+  static Encoding Of(const v1::SessionRequest::Pull& pull);
+
+  // It goes into each parcel's checksum, so that both ends are known to have meant the same.
+  uint64_t seed = 0;
+  bool may_be_delta = false;
+  bool may_go_in_place = false;
 };
 
 class Packer {
@@ -29,19 +40,27 @@ class Packer {
   // Raises those of `magnitudes` that are the parcel's.
   void Measure(const ReadRequest::Parcel& parcel, float* magnitudes);
 
-  // Verifies the sources, and returns the parcel's bytes. They last until the next call.
-  absl::StatusOr<absl::Span<const std::byte>> Pack(const ReadRequest::Parcel& parcel);
+  // Within one node: copies each tile straight to its destination in `copy`.
+  absl::Status CopyTo(const ReadRequest::Parcel& parcel,
+                      absl::Span<const TileDestination> destinations, std::byte* copy,
+                      StoreHint hint);
 
-  // The same as a message for the wire: with a checksum, and as a delta if that pays.
-  absl::StatusOr<absl::Span<const std::byte>> Encode(const ReadRequest::Parcel& parcel,
-                                                     uint64_t seed, bool may_be_delta);
+  struct Encoded {
+    absl::Span<const std::byte> message;
+    // It may lie in the shard, which a send to a frozen reader must not keep from the trainer. If
+    // the trainer overwrites it meanwhile, the checksum fails, and the reader asks again.
+    std::optional<absl::Span<const std::byte>> body;
+    std::shared_ptr<const void> mapping;
+  };
+  // Its bytes last until the next call.
+  absl::StatusOr<Encoded> Encode(const ReadRequest::Parcel& parcel, const Encoding& encoding);
 
  private:
   std::byte* Dense(const Tile& tile, const std::byte* source);
-  absl::StatusOr<absl::Span<const std::byte>> Pack(const ReadRequest::Parcel& parcel,
-                                                   const Sources& sources);
-  void Gather(const ReadRequest::Parcel& parcel, const Sources& sources, bool of_base,
-              std::byte* out);
+  void PackOne(const Tile& tile, const std::byte* source, absl::Span<const float> scales,
+               std::byte* out);
+  const std::byte* Gather(const ReadRequest::Parcel& parcel, const Sources& sources, bool of_base,
+                          std::byte* out);
   bool MayBeSparse(const ReadRequest::Parcel& parcel, const Sources& sources) const;
 
   const ReadRequest& read_request_;
@@ -58,17 +77,21 @@ absl::StatusOr<std::vector<float>> MeasureBlocks(const ReadRequest& read_request
 
 class Unpacker {
  public:
-  // `base` is an earlier version's copy of the same resolved spec, or null.
+  // `base` has another version's bytes in the same places, or is null. It may be `copy` itself.
   Unpacker(const SourcePlan& source_plan, std::byte* copy, const std::byte* base, StoreHint hint);
 
-  // Room for any message.
+  // Where to receive any message, and the parcel's body if it has one.
   absl::Span<std::byte> inbox() const;
+  std::optional<absl::Span<std::byte>> BodyOf(const ReadRequest::Parcel& parcel,
+                                              const Encoding& encoding) const;
 
-  // Lands the message in the inbox, and returns its size. After DataLoss it has written nothing.
-  absl::StatusOr<int64_t> Decode(const ReadRequest::Parcel& parcel, uint64_t seed);
-
-  // Lands what Packer::Pack() has returned.
-  void Unpack(const ReadRequest::Parcel& parcel, const std::byte* bytes);
+  struct Decoded {
+    int64_t received_bytes = 0;
+    // A delta or a body has failed its checksum. Ask for the parcel again, with neither.
+    bool must_resend = false;
+  };
+  // Checks what has been received, and puts it in its place. DataLoss if a packed parcel is wrong.
+  absl::StatusOr<Decoded> Decode(const ReadRequest::Parcel& parcel, const Encoding& encoding);
 
  private:
   void GatherBase(const ReadRequest::Parcel& parcel);
@@ -77,7 +100,7 @@ class Unpacker {
   std::byte* const copy_;
   const std::byte* const base_copy_;
   const StoreHint hint_;
-  const std::unique_ptr<std::byte[]> message_, base_, scratch_;
+  const std::unique_ptr<std::byte[]> message_, base_;
 };
 
 }  // namespace ferry::server

@@ -3,19 +3,23 @@
 #include "core/os/secret.h"
 #include "core/wire.h"
 #include "kernels/checksum/checksum.h"
+#include "server/runtime/log.h"
 #include "server/runtime/wait_group.h"
-#include "server/weights/transfer/link.h"
 #include "server/weights/transfer/node_source.h"
 
 namespace ferry::server {
 namespace {
 
-constexpr int kLinkAttempts = 3;
+constexpr int kLinkAttempts = 4;  // The first may be with an idle link.
 
 // A holder that closes the link says why in its answer, which may come a little later.
 constexpr absl::Duration kPatienceForReason = absl::Milliseconds(500);
 
 using Answer = Future<absl::StatusOr<v1::WeightsResponse>>;
+
+Transport::Receive ReceiveInto(absl::Span<std::byte> room) {
+  return {kHolderEnd, room.data(), std::ssize(room), /*may_be_shorter=*/true};
+}
 
 class RemoteSource : public NodeSource {
  public:
@@ -24,9 +28,10 @@ class RemoteSource : public NodeSource {
       : services_(services), holder_(holder), timeout_(*FromProto(pin.timeout())) {
     v1::WeightsRequest request;
     request.mutable_session()->set_session_id(id_);
-    request.mutable_session()->mutable_close();
     // The session is closed once the pin has been answered, and this source has gone.
-    const WaitGroup closing([&peers = services.peers, holder, request](const absl::Status&) {
+    const WaitGroup closing([&peers = services.peers, holder, request,
+                             cached_spec_id = cached_spec_id_](const absl::Status&) mutable {
+      request.mutable_session()->mutable_close()->set_cached_spec_id(*cached_spec_id);
       peers.Call(holder, request, peers.cluster().peer_timeout(), [](const auto&) {});
     });
     close_ = closing.Part();
@@ -45,10 +50,16 @@ class RemoteSource : public NodeSource {
   ~RemoteSource() override {
     cluster().liveness().Unwatch(holder_.id(), id_);
     close_(absl::OkStatus());
-    if (std::ranges::count(links_, nullptr) == kMaxLanes) return;
-    // In the background, since closing a link takes some milliseconds.
-    services_.blocking.Run([links = std::move(links_)] {});
+    for (Link& link : links_) {
+      if (link.transport != nullptr && are_links_drained_) {
+        services_.idle_links.Put(holder_.id(), std::move(link));
+      } else {
+        services_.idle_links.Close(std::move(link));
+      }
+    }
   }
+
+  void OnCached(uint64_t spec_id) override { *cached_spec_id_ = spec_id; }
 
   absl::Status AwaitPinned(const std::stop_token& stop) override {
     return WhileAlive(stop, [](const std::stop_token&) { return absl::OkStatus(); });
@@ -73,8 +84,15 @@ class RemoteSource : public NodeSource {
 
   absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
                        const std::stop_token& stop) override {
-    return WhileAlive(
-        stop, [&](const std::stop_token& ended) { return Pull(source_plan, delivery, ended); });
+    const absl::Status pulled = WhileAlive(stop, [&](const std::stop_token& ended) -> absl::Status {
+      FERRY_ASSIGN_OR_RETURN(const auto failed, Pull(source_plan, delivery, {}, ended));
+      if (failed.empty()) return absl::OkStatus();
+      // The base may have been damaged or incomplete, or the trainer has reused a spilled shard.
+      LogInfo("asking node %s for %d parcels again", Quote(holder_.name()), failed.size());
+      return Pull(source_plan, delivery, failed, ended).status();
+    });
+    are_links_drained_ &= pulled.ok();
+    return pulled;
   }
 
  private:
@@ -112,16 +130,23 @@ class RemoteSource : public NodeSource {
 
   absl::Status EnsureLink(int lane, const std::stop_token& stop) {
     absl::Status linked;
-    for (int attempt = 0; links_[lane] == nullptr && attempt < kLinkAttempts; ++attempt) {
-      FERRY_ASSIGN_OR_RETURN(const auto link, services_.new_transport(kReaderEnd, 2));
+    for (int attempt = 0; !links_[lane].transport && attempt < kLinkAttempts; ++attempt) {
+      Link link = attempt == 0 ? services_.idle_links.Take(holder_.id()) : Link();
       v1::SessionRequest request;
+      if (link.transport == nullptr) {
+        link.id = LinkId{RandomId()};
+        FERRY_ASSIGN_OR_RETURN(link.transport, services_.new_transport(kReaderEnd, 2));
+        request.mutable_link()->set_address(link.transport->Addresses()[kHolderEnd]);
+      }
       request.mutable_link()->set_lane(lane);
-      request.mutable_link()->set_address(link->Addresses()[kHolderEnd]);
+      request.mutable_link()->set_link_id(static_cast<uint64_t>(link.id));
       // The holder answers once this reader's turn has come.
-      FERRY_ASSIGN_OR_RETURN(const auto response, Start(request, timeout_).Await(stop));
-      linked =
-          ConnectLink(*link, kReaderEnd, response.address(), id_, cluster().peer_timeout(), stop);
-      if (linked.ok()) links_[lane] = link;
+      const absl::StatusOr<v1::WeightsResponse> answer = Start(request, timeout_).Await(stop);
+      linked = answer.status();
+      if (absl::IsNotFound(linked)) continue;  // The holder has closed the idle link.
+      FERRY_RETURN_IF_ERROR(linked);
+      linked = link.Greet(kReaderEnd, answer->address(), id_, cluster().peer_timeout(), stop);
+      if (linked.ok()) links_[lane] = std::move(link);
     }
     if (linked.ok()) return linked;
     return absl::UnavailableError(absl::StrFormat(
@@ -130,10 +155,14 @@ class RemoteSource : public NodeSource {
         linked.message()));
   }
 
-  absl::Status Pull(const SourcePlan& source_plan, const Delivery& delivery,
-                    const std::stop_token& stop) {
+  // Pulls the parcels in `resent`, or else all. Returns those that must be sent again.
+  absl::StatusOr<std::vector<uint32_t>> Pull(const SourcePlan& source_plan,
+                                             const Delivery& delivery,
+                                             const std::vector<uint32_t>& resent,
+                                             const std::stop_token& stop) {
     const std::vector<ReadRequest::Parcel>& parcels = source_plan.read_request.parcels;
-    const int lane_count = static_cast<int>(std::min<int64_t>(kMaxLanes, std::ssize(parcels)));
+    const size_t count = resent.empty() ? parcels.size() : resent.size();
+    const int lane_count = static_cast<int>(std::min<size_t>(kMaxLanes, count));
     v1::SessionRequest request;
     v1::SessionRequest::Pull& pull = *request.mutable_pull();
     pull.set_read_request(source_plan.serialized_request);
@@ -141,28 +170,37 @@ class RemoteSource : public NodeSource {
     pull.set_has_base(delivery.base != nullptr);
     pull.mutable_scales()->Add(delivery.scales.own.begin(), delivery.scales.own.end());
     pull.mutable_base_scales()->Add(delivery.scales.base.begin(), delivery.scales.base.end());
+    pull.mutable_resent_parcels()->Add(resent.begin(), resent.end());
+    const Encoding encoding = Encoding::Of(pull);
     const Answer sent = Start(std::move(request), timeout_);
 
-    const uint64_t seed = delivery.scales.SeedWith(source_plan.serialized_request);
+    Mutex mutex;
+    std::vector<uint32_t> failed;
     const auto receive = [&](int lane, const std::stop_token& ended) -> absl::Status {
       if (lane == lane_count) return sent.Await(ended).status();
       FERRY_RETURN_IF_ERROR(EnsureLink(lane, ended));
-      Transport& link = *links_[lane];
+      Transport& link = *links_[lane].transport;
       const std::stop_callback abort(ended, [&] { link.Abort(); });
       Unpacker unpacker(source_plan, delivery.copy, delivery.base, delivery.hint);
-      const absl::Span<std::byte> inbox = unpacker.inbox();
-      for (size_t i = lane; i < parcels.size(); i += lane_count) {
-        const absl::Status arrived = link.Transfer(
-            kParcelTag, {},
-            {{kHolderEnd, inbox.data(), std::ssize(inbox), /*may_be_shorter=*/true}}, kNoTimeout);
+      for (size_t i = lane; i < count; i += lane_count) {
+        const size_t index = resent.empty() ? i : resent[i];
+        std::vector receives = {ReceiveInto(unpacker.inbox())};
+        if (const auto body = unpacker.BodyOf(parcels[index], encoding)) {
+          receives.push_back(ReceiveInto(*body));
+        }
+        const absl::Status arrived = link.Transfer(kParcelTag, {}, receives, kNoTimeout);
         if (!arrived.ok()) Pause(kPatienceForReason, ended).IgnoreError();
         FERRY_RETURN_IF_ERROR(arrived);
-        FERRY_ASSIGN_OR_RETURN(const int64_t size, unpacker.Decode(parcels[i], seed));
-        delivery.received_bytes += size;
+        FERRY_ASSIGN_OR_RETURN(const auto decoded, unpacker.Decode(parcels[index], encoding));
+        delivery.received_bytes += decoded.received_bytes;
+        if (!decoded.must_resend) continue;
+        const MutexLock lock(mutex);
+        failed.push_back(index);
       }
       return absl::OkStatus();
     };
-    return RunTogether(services_.blocking, lane_count + 1, stop, receive);
+    FERRY_RETURN_IF_ERROR(RunTogether(services_.blocking, lane_count + 1, stop, receive));
+    return failed;
   }
 
   const SourceServices& services_;
@@ -172,7 +210,9 @@ class RemoteSource : public NodeSource {
   const Future<absl::Status> lost_;
   const Answer pinned_;
   Done close_;
-  std::array<std::shared_ptr<Transport>, kMaxLanes> links_;
+  const std::shared_ptr<uint64_t> cached_spec_id_ = std::make_shared<uint64_t>();
+  std::array<Link, kMaxLanes> links_;
+  bool are_links_drained_ = true;
 };
 
 }  // namespace

@@ -9,6 +9,9 @@ namespace ferry::server {
 void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
   const uint64_t id = request.session_id();
   if (request.has_pin() || request.has_close()) {
+    if (const uint64_t spec_id = request.close().cached_spec_id(); spec_id != 0) {
+      closing_.Run([this, id, spec_id] { KeepAsBase(id, spec_id); });
+    }
     if (request.has_close()) CloseSoon(id);
     const absl::Status opened = request.has_pin() ? Open(id, request.pin()) : absl::OkStatus();
     return opened.ok() ? reply(v1::WeightsResponse()) : reply(opened);
@@ -28,7 +31,7 @@ void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
                });
   } else if (session->has_had_turn) {
     blocking_.Run([this, id, session, link = request.link(), reply = std::move(reply)]() mutable {
-      reply(Link(id, *session, link));
+      reply(OpenLink(id, *session, link));
     });
   } else if (session->early_links.size() < kMaxLanes) {
     session->early_links.emplace_back(request.link(), std::move(reply));
@@ -45,7 +48,7 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
   session.has_had_turn = true;
   auto links = std::exchange(session.early_links, {});
   lock.unlock();
-  for (auto& [link, reply] : links) reply(Link(request.session_id(), session, link));
+  for (auto& [link, reply] : links) reply(OpenLink(request.session_id(), session, link));
   FERRY_RETURN_IF_ERROR(Pull(session, request.pull()));
   return v1::WeightsResponse();
 }
@@ -54,8 +57,7 @@ absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& reque
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, FromProto(request.timeout()));
   const auto close = [this, id] { CloseSoon(id); };
   auto& sent = cluster_.traffic().Counter(request.reader().name(), TrafficMeter::Purpose::kWeights);
-  const std::shared_ptr<Session> session(
-      new Session{PinnedShards(close), request.reader().id(), sent});
+  const std::shared_ptr<Session> session(new Session{PinnedShards(close), request.reader(), sent});
   {
     const std::lock_guard lock(mutex_);
     if (stopped_) return absl::UnavailableError("it is shutting down");
@@ -73,6 +75,15 @@ void ShardServer::CloseSoon(uint64_t id) {
   closing_.Run([this, id] { Close(id); });
 }
 
+void ShardServer::KeepAsBase(uint64_t id, uint64_t spec_id) {
+  std::unique_lock lock(mutex_);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;
+  const std::shared_ptr<Session> session = found->second;
+  lock.unlock();
+  store_.KeepAsBase(session->reader, spec_id, session->pins);
+}
+
 void ShardServer::Close(uint64_t id) {
   std::unique_lock lock(mutex_);
   const auto entry = sessions_.extract(id);
@@ -82,21 +93,27 @@ void ShardServer::Close(uint64_t id) {
   lock.unlock();
   for (auto& [link, reply] : links) reply(ShardGoneError());
   loop_.Cancel(session.deadline);
-  cluster_.liveness().Unwatch(session.reader_id, id);
+  cluster_.liveness().Unwatch(session.reader.id(), id);
   session.closed.request_stop();
 }
 
-absl::StatusOr<v1::WeightsResponse> ShardServer::Link(uint64_t id, const Session& session,
-                                                      const v1::SessionRequest::Link& request) {
+absl::StatusOr<v1::WeightsResponse> ShardServer::OpenLink(uint64_t id, const Session& session,
+                                                          const v1::SessionRequest::Link& request) {
   if (request.lane() < 0 || request.lane() >= kMaxLanes)
     return InvalidArgument("there is no such lane");
-  FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> link, new_transport_(kHolderEnd, 2));
+  Link link = {LinkId{request.link_id()}};
   v1::WeightsResponse response;
-  response.set_address(link->Addresses()[kReaderEnd]);
+  if (request.address().empty()) {
+    link = idle_links_.Take(request.link_id());
+    if (link.transport == nullptr) return absl::NotFoundError("that link has been closed");
+  } else {
+    FERRY_ASSIGN_OR_RETURN(link.transport, new_transport_(kHolderEnd, 2));
+    response.set_address(link.transport->Addresses()[kReaderEnd]);
+  }
   // If it fails, the reader tries again or closes the session.
   blocking_.Run([=, linked = session.links[request.lane()], timeout = cluster_.peer_timeout(),
                  stop = session.closed.get_token()] {
-    if (ConnectLink(*link, kHolderEnd, request.address(), id, timeout, stop).ok()) linked.Set(link);
+    if (link.Greet(kHolderEnd, request.address(), id, timeout, stop).ok()) linked.Set(link);
   });
   return response;
 }
@@ -132,25 +149,35 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
   FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, request.read_request()));
   const ReadRequest& read_request = *work.read_request;
   const int lane_count = request.lane_count();
-  if (lane_count < 1 || lane_count > kMaxLanes ||
+  const auto& resent = request.resent_parcels();
+  const auto is_unknown = [&](uint32_t index) { return index >= read_request.parcels.size(); };
+  if (std::ranges::any_of(resent, is_unknown) || lane_count < 1 || lane_count > kMaxLanes ||
       request.scales_size() != read_request.scale_count ||
       (request.has_base() && request.base_scales_size() != read_request.scale_count)) {
     return InvalidArgument("the pull is malformed");
   }
   const Scales scales = {request.scales(), request.base_scales()};
-  const uint64_t seed = scales.SeedWith(request.read_request());
+  const Encoding encoding = Encoding::Of(request);
+  const size_t count = resent.empty() ? read_request.parcels.size() : resent.size();
   const auto send = [&](int lane, const std::stop_token& stop) -> absl::Status {
-    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Transport> link, session.links[lane].Await(stop));
-    const std::stop_callback abort(stop, [&] { link->Abort(); });
+    FERRY_ASSIGN_OR_RETURN(const Link link, session.links[lane].Await(stop));
+    const std::stop_callback abort(stop, [&] { link.transport->Abort(); });
     Packer packer(read_request, work.sources, scales);
-    for (size_t i = lane; i < read_request.parcels.size(); i += lane_count) {
-      FERRY_ASSIGN_OR_RETURN(const auto message,
-                             packer.Encode(read_request.parcels[i], seed, request.has_base()));
-      FERRY_RETURN_IF_ERROR(link->Transfer(
-          kParcelTag, {{kReaderEnd, message.data(), std::ssize(message)}}, {}, kNoTimeout));
-      sent_bytes_ += std::ssize(message);
-      session.sent_to_reader += std::ssize(message);
+    for (size_t i = lane; i < count; i += lane_count) {
+      const size_t index = resent.empty() ? i : resent[static_cast<int>(i)];
+      FERRY_ASSIGN_OR_RETURN(const auto encoded,
+                             packer.Encode(read_request.parcels[index], encoding));
+      const auto& [message, body, mapping] = encoded;
+      std::vector<Transport::Send> sends = {{kReaderEnd, message.data(), std::ssize(message)}};
+      if (body) sends.push_back({kReaderEnd, body->data(), std::ssize(*body)});
+      FERRY_RETURN_IF_ERROR(link.transport->Transfer(kParcelTag, sends, {}, kNoTimeout));
+      for (const Transport::Send& sent : sends) {
+        sent_bytes_ += sent.size;
+        session.sent_to_reader += sent.size;
+      }
     }
+    // Before the answer, on which the reader may offer the link to its next session.
+    idle_links_.Put(static_cast<uint64_t>(link.id), link);
     return absl::OkStatus();
   };
   return RunTogether(blocking_, lane_count, session.closed.get_token(), send);

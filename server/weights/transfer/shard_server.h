@@ -24,6 +24,7 @@ class ShardServer {
         loop_(loop),
         blocking_(blocking),
         new_transport_(std::move(new_transport)),
+        idle_links_(loop, blocking),
         read_requests_(64, memo_bytes),
         turns_(blocking, kMostRequestsAtOnce),
         closing_(blocking) {}
@@ -44,11 +45,11 @@ class ShardServer {
 
   struct Session {
     PinnedShards pins;
-    uint64_t reader_id = 0;
+    v1::Member reader;
     std::atomic<int64_t>& sent_to_reader;
     EventLoop::Timer deadline;
     std::stop_source closed;
-    std::array<Future<absl::StatusOr<std::shared_ptr<Transport>>>, kMaxLanes> links;
+    std::array<Future<absl::StatusOr<Link>>, kMaxLanes> links;
     // The lock guards these: requests for links that have come before the first pull's turn.
     bool has_had_turn = false;
     std::vector<std::pair<v1::SessionRequest::Link, WeightsReply>> early_links;
@@ -64,9 +65,10 @@ class ShardServer {
   absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);
   void CloseSoon(uint64_t id);
   void Close(uint64_t id);
+  void KeepAsBase(uint64_t id, uint64_t spec_id);
   absl::StatusOr<v1::WeightsResponse> TakeTurn(Session& session, const v1::SessionRequest& request);
-  absl::StatusOr<v1::WeightsResponse> Link(uint64_t id, const Session& session,
-                                           const v1::SessionRequest::Link& request);
+  absl::StatusOr<v1::WeightsResponse> OpenLink(uint64_t id, const Session& session,
+                                               const v1::SessionRequest::Link& request);
   absl::StatusOr<Work> Prepare(const Session& session, const std::string& read_request);
   absl::StatusOr<v1::WeightsResponse> Measure(const Session& session,
                                               const std::string& read_request);
@@ -77,6 +79,7 @@ class ShardServer {
   EventLoop& loop_;
   BlockingPool& blocking_;
   const TransportFactory new_transport_;
+  IdleLinks idle_links_;
   LruCache<ParsedRequest> read_requests_;
   WorkQueue turns_;
   const Strand closing_;

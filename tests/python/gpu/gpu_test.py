@@ -1,6 +1,7 @@
 """The package on GPUs, real or simulated, with no PyTorch."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -63,6 +64,67 @@ def test_a_gpus_into_is_written_by_the_client_alone():
             into = {"w": Array(stream, np.zeros(5))}
             client.fetch("m", into=into)
             assert into["w"].tolist() == [0, 1, 2, 3, 4]
+
+
+def counts(since=None):
+    count = ctypes.CDLL("libcuda.so.1").gpu_sim_count
+    count.restype = ctypes.c_size_t
+    names = "copies", "pageable_copies", "copied_bytes", "synchronizations", "registrations"
+    return {name: count(name.encode()) - (since[name] if since else 0) for name in names}
+
+
+@pytest.mark.parametrize("reader_node", [0, 1])
+def test_weights_take_one_dma_each_way_with_no_gpu_in_the_daemon(local, reader_node):
+    stream, simulated = Stream(0), is_simulated(local)
+    values = {name: np.arange(size) for name, size in {"a": 3 * MIB // 2, "b": 5, "c": 777}.items()}
+    with ferry.LocalCluster(2, ["--gpus=none"]) as cluster, ferry.use_stream(stream.handle):
+        trainer, reader = connect(cluster, 0), connect(cluster, reader_node)
+        into = {name: Array(stream, 0 * own) for name, own in values.items()}
+        for version in range(6):
+            state = {name: Array(stream, own + version) for name, own in values.items()}
+            start = simulated and counts()
+            trainer.publish("m", state, version, keep=1).wait(PATIENCE)
+            reader.fetch("m", into=into)
+            if simulated and version >= 4:  # By when every arena has been registered.
+                assert counts(start) == {
+                    "copies": 2 * len(values),
+                    "pageable_copies": 0,
+                    "copied_bytes": 2 * sum(own.nbytes for own in values.values()),
+                    "synchronizations": 2,
+                    "registrations": 0,
+                }
+            for name, own in values.items():
+                assert np.array_equal(into[name].tolist(), own + version)
+
+
+@pytest.mark.parametrize("fault", [None, "no-registration"])
+def test_a_gpus_columns_come_straight_from_the_shards(local, folder, fault):
+    if fault and not is_simulated(local):
+        pytest.skip("this needs the simulator")
+    program = """
+        import os, pathlib, numpy as np, tensorferry as ferry
+        from own_gpu import Array, Stream
+        if os.environ["FAULT"]:
+            pathlib.Path(os.environ["GPU_SIM_FAULTS"], f"no-registration.{os.getpid()}").touch()
+        stream, client = Stream(0), ferry.connect()
+        whole = np.arange(1200 * 1000, dtype=np.float32).reshape(1200, 1000)
+        with ferry.use_stream(stream.handle):
+            client.publish("m", {"w": Array(stream, whole)}, 1).wait()
+            for dtype, copy_count in (np.float32, "0"), (np.float16, "1"):
+                own = Array(stream, np.zeros((30, 300), dtype))
+                client.fetch("m", into={"w": ferry.Shard(own, whole.shape, (7, 11))})
+                assert np.array_equal(own.tolist(), whole[7:37, 11:311].astype(dtype))
+                assert client.status()["weights"]["copy_count"] == copy_count
+    """
+    with ferry.LocalCluster(1, ["--gpus=none"]) as cluster:
+        run(
+            program,
+            FERRY_ADDRESS=cluster.addresses[0],
+            FAULT=fault or "",
+            GPU_SIM_FAULTS=str(folder),
+            PYTHONPATH=os.pathsep.join(sys.path),
+        )
+    assert bool(list(Path(folder).glob("*.met"))) == bool(fault)
 
 
 def test_another_librarys_arrays_serve_in_every_op(local):

@@ -46,6 +46,25 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
   return bytes;
 }
 
+absl::StatusOr<std::shared_ptr<KeptArena>> ArenaMapper::Keep(const v1::PinResponse& pin,
+                                                             absl::FunctionRef<void()> on_mapped) {
+  std::unique_lock lock(mutex_);
+  ForgetDropped(pin);
+  if (const auto kept = kept_.find(pin.arena_id()); kept != kept_.end()) return kept->second;
+  FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, RequestArena(pin.arena_id()));
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<KeptArena> arena,
+                         KeptArena::Map(fd, pin.arena_size_bytes(), !pin.read_only()));
+  kept_[pin.arena_id()] = arena;
+  lock.unlock();
+  on_mapped();
+  return arena;
+}
+
+void ArenaMapper::Forget(uint64_t arena_id) {
+  const std::lock_guard lock(mutex_);
+  if (auto kept = kept_.extract(arena_id)) DropSoon(std::move(kept.mapped()));
+}
+
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapOnGpu(const v1::PinResponse& pin,
                                                                  cuda::Gpu& gpu) {
   const std::lock_guard lock(mutex_);
@@ -89,6 +108,7 @@ void ArenaMapper::Close() {
   const std::lock_guard lock(mutex_);
   retained_.clear();
   arenas_.clear();
+  kept_.clear();
   sealed_views_.Keep(0);
   socket_ = {};
 }
@@ -104,7 +124,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapRange(uint64_t arena_
   FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, RequestArena(arena_id));
   const int64_t lead = offset % sysconf(_SC_PAGESIZE);
   const int64_t length = lead + size;
-  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, fd.get(), offset - lead);
+  void* base = MapAligned(fd.get(), offset - lead, length, PROT_READ | PROT_WRITE, flags);
   if (base == MAP_FAILED) return ErrnoError("cannot map " + FormatSize(size));
   return std::shared_ptr<std::byte>(static_cast<std::byte*>(base) + lead,
                                     [base, length](std::byte*) { munmap(base, length); });

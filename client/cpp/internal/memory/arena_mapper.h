@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "client/cpp/internal/memory/kept_arena.h"
 #include "client/cpp/internal/memory/sealed_views.h"
 #include "core/os/unique_fd.h"
 #include "core/status.h"
@@ -22,7 +23,8 @@ struct Pinned {
   std::shared_ptr<std::byte> data;  // Keeps the bytes mapped, and from being reused.
   int64_t size = 0;
   std::weak_ptr<Handle> handle;
-  cuda::Gpu* gpu = nullptr;  // Null on the host.
+  cuda::Gpu* gpu = nullptr;         // Null on the host.
+  std::shared_ptr<KeptArena> kept;  // The arena that has the bytes, if it is one of those.
 };
 
 // Keeps arenas mapped for as long as the daemon pools them, so that a recycled tensor costs no page
@@ -37,7 +39,13 @@ class ArenaMapper {
   // mapping of their own each time, since not every library heeds a read-only flag.
   absl::StatusOr<std::shared_ptr<std::byte>> Map(const v1::PinResponse& pin);
 
-  // The same on a GPU. No stream may still use the bytes when the pointer is dropped.
+  // The pin's whole arena, which stays mapped until Forget(). `on_mapped` is called if it is new.
+  absl::StatusOr<std::shared_ptr<KeptArena>> Keep(const v1::PinResponse& pin,
+                                                  absl::FunctionRef<void()> on_mapped);
+  // Does not block.
+  void Forget(uint64_t arena_id);
+
+  // As Map(), on a GPU. No stream may still use the bytes when the pointer is dropped.
   absl::StatusOr<std::shared_ptr<std::byte>> MapOnGpu(const v1::PinResponse& pin, cuda::Gpu& gpu);
 
   // Holds a tensor's pin between uses, which saves a round trip each time. The cache is here and
@@ -63,6 +71,7 @@ class ArenaMapper {
   UniqueFd socket_;
   std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
   SealedViews sealed_views_;
+  std::map<uint64_t, std::shared_ptr<KeptArena>> kept_;
   std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_;
   std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
 };

@@ -64,7 +64,8 @@ struct DeferredFree {
       expired.clear();
       // A failed GPU runs nothing more, so free its memory. During a graph capture, retry later.
       std::erase_if(due, [](const auto& entry) {
-        return entry.first->Synchronize().ok() || !entry.first->failure().ok();
+        return entry.first == nullptr || entry.first->Synchronize().ok() ||
+               !entry.first->failure().ok();
       });
       if (!due.empty()) std::this_thread::sleep_for(kRetryPause);
       lock.lock();
@@ -92,6 +93,16 @@ void DropWhenIdle(cuda::Gpu& gpu, Held held) {
       [&] {
         deferred.mutex.AssertHeld();
         deferred.in_use[&gpu].push_back(std::move(held));
+      },
+      held);
+}
+
+void DropSoon(Held held) {
+  DeferredFree& deferred = DeferredFree::Get();
+  deferred.Add(
+      [&] {
+        deferred.mutex.AssertHeld();
+        deferred.in_use[nullptr].push_back(std::move(held));
       },
       held);
 }

@@ -11,6 +11,9 @@ namespace ferry::internal {
 // drop a view right after it has launched a kernel on it, on a stream that we know nothing of.
 void DropWhenIdle(cuda::Gpu& gpu, std::shared_ptr<void> held);
 
+// For a thread that must not wait while gigabytes are unmapped.
+void DropSoon(std::shared_ptr<void> held);
+
 // Holds a mapping for a moment, in case its arena is used again. Not for long, since the daemon
 // cannot free memory that this process maps.
 void KeepAWhile(std::shared_ptr<void> mapping);

@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "client/cpp/internal/memory/deferred_free.h"
+#include "core/limits.h"
 
 namespace ferry::internal {
 namespace {
+
+// Smaller copies share their arenas, and are quick to map.
+constexpr int64_t kLargestUnkeptBytes = 4 * kMiB;
 
 v1::Call FreeCall(uint64_t id) {
   v1::Call call;
@@ -55,6 +59,13 @@ absl::StatusOr<Pinned> Handle::Pin(User user) {
   auto owner = std::make_shared<PinOwner>();
   owner->connection = connection_;
   owner->pin_id = result.pin().pin_id();
+  if (const v1::PinResponse& pin = result.pin();
+      user == User::kWeightSync &&
+      (pin.sealable() || (pin.read_only() && pin.size_bytes() > kLargestUnkeptBytes))) {
+    FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptArena> kept, Keep(pin));
+    owner->mapping = {kept, kept->data() + pin.offset_bytes()};
+    return Pinned{{owner, owner->mapping.get()}, pin.size_bytes(), weak_from_this(), nullptr, kept};
+  }
   ArenaMapper& mapper = *connection_->mapper();
   cuda::Gpu* gpu = nullptr;
   if (result.pin().size_bytes() > 0 && result.pin().device() != "cpu") {
@@ -78,6 +89,15 @@ absl::StatusOr<Pinned> Handle::Pin(User user) {
   }
   if (shared_mapping_ && detach_count == detach_count_) shared_mapping_ = pinned.data;
   return pinned;
+}
+
+absl::StatusOr<std::shared_ptr<KeptArena>> Handle::Keep(const v1::PinResponse& pin) {
+  ArenaMapper& mapper = *connection_->mapper();
+  return mapper.Keep(pin, [&] {
+    v1::Call call;
+    call.mutable_await_arena()->set_pin_id(pin.pin_id());
+    connection_->Watch(std::move(call), [&mapper, id = pin.arena_id()] { mapper.Forget(id); });
+  });
 }
 
 void Handle::ShareMappings() {

@@ -23,7 +23,8 @@ class Handle : public std::enable_shared_from_this<Handle> {
 
   // Requires a local daemon. Bytes on a GPU that the program views stay until its work on them has
   // ended. Of those that only the library uses, it must know that itself.
-  enum class User { kProgram, kLibrary };
+  // Weight sync gets a large shard or cached copy in a KeptArena.
+  enum class User { kProgram, kLibrary, kWeightSync };
   absl::StatusOr<Pinned> Pin(User user);
 
   // For a read-only tensor that has many views: all that are mapped at one time share a mapping.
@@ -38,6 +39,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   absl::Status Free();
 
  private:
+  absl::StatusOr<std::shared_ptr<KeptArena>> Keep(const v1::PinResponse& pin);
   void Unpin();
 
   const std::shared_ptr<Connection> connection_;

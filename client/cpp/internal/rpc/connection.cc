@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-#include "absl/strings/match.h"
 #include "client/cpp/internal/rpc/ring_stream.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -16,11 +15,6 @@ bool MayAllocateOnGpu(const v1::Call& call) {
   return call.has_open_gpu() || call.has_allocate() || call.has_reserve_shard() ||
          call.has_move_to_device() || call.has_move() ||
          (call.has_slice_intervals() && !call.slice_intervals().has_destination());
-}
-
-// The daemon names the device that is full.
-bool IsGpuFull(const absl::Status& status) {
-  return absl::IsResourceExhausted(status) && absl::StrContains(status.message(), "cuda:");
 }
 
 }  // namespace
@@ -89,7 +83,8 @@ absl::Status Connection::AwaitClaims(const Array& array, absl::Duration timeout)
 absl::StatusOr<v1::Result> Connection::Call(v1::Call call) {
   if (!gpus_.can_free_cache() || !MayAllocateOnGpu(call)) return Await(Start(std::move(call)));
   absl::StatusOr<v1::Result> result = Await(Start(call));
-  if (IsGpuFull(result.status()) && gpus_.FreeCache()) return Await(Start(std::move(call)));
+  if (ReasonOf(result.status()) == Reason::kGpuFull && gpus_.FreeCache())
+    return Await(Start(std::move(call)));
   return result;
 }
 
@@ -135,6 +130,13 @@ void Connection::Cancel(uint64_t call_id) {
   if (CheckProcess().ok()) Write(request);
 }
 
+void Connection::Watch(v1::Call call, std::function<void()> on_end) {
+  const uint64_t id =
+      Start(std::move(call), [on_end = std::move(on_end)](const auto&) { on_end(); });
+  const std::lock_guard lock(mutex_);
+  if (pending_.contains(id)) watches_.insert(id);
+}
+
 void Connection::Post(v1::Call call) {
   if (CheckProcess().ok()) Write(std::move(call));
 }
@@ -155,7 +157,7 @@ absl::StatusOr<bool> Connection::IsBusy() {
   FERRY_RETURN_IF_ERROR(CheckProcess());
   const std::lock_guard lock(mutex_);
   FERRY_RETURN_IF_ERROR(ended_);
-  return !pending_.empty();
+  return pending_.size() > watches_.size();
 }
 
 void Connection::Close(bool has_finished) {
@@ -191,6 +193,7 @@ void Connection::Deliver(v1::SubmitResponse& response) {
   for (v1::Result& result : *response.mutable_results()) {
     std::unique_lock lock(mutex_);
     auto call = pending_.extract(result.id());
+    watches_.erase(result.id());
     lock.unlock();
     if (!call) continue;
     if (result.has_error()) {

@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "absl/time/time.h"
@@ -78,6 +79,9 @@ class Connection {
   uint64_t Start(v1::Call call, Reply<v1::Result> reply);
   void Cancel(uint64_t call_id);
 
+  // For a call that only waits, so that IsBusy() leaves it out. `on_end` is like a `reply`.
+  void Watch(v1::Call call, std::function<void()> on_end);
+
   // For a call whose result does not matter.
   void Post(v1::Call call);
 
@@ -111,6 +115,7 @@ class Connection {
   std::condition_variable changed_;
   std::map<uint64_t, Reply<v1::Result>> pending_;
   uint64_t call_count_ = 0;
+  std::set<uint64_t> watches_;  // Of the pending calls.
   absl::Status ended_;
   bool stream_finished_ = false;
 

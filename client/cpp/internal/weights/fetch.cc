@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cpp/internal/memory/handle.h"
-#include "client/cpp/internal/weights/batch_copier.h"
 #include "client/cpp/internal/weights/fetch_spec.h"
+#include "client/cpp/internal/weights/into_writer.h"
 #include "client/cpp/internal/weights/weight_sync.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -130,26 +130,40 @@ class WeightSync::Fetching {
     call.mutable_fetch()->mutable_selector()->set_id(id);
     if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
     *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
-    copier_.reset();
+    call.mutable_fetch()->set_may_read_shards(options_.into != nullptr && client.is_local() &&
+                                              !*fetch_spec_->needs_copy);
+    writer_.reset();
+    shards_.clear();
     fetched_.bytes_.reset();
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
     const v1::FetchResponse& response = result.fetch();
-    const Tensor bytes(sync_.stager_->connection(), response.tensor());
-    bytes.handle_->ShareMappings();
+    for (const v1::TensorInfo& shard : response.shards()) {
+      shards_.push_back(Tensor(sync_.stager_->connection(), shard));
+    }
+    if (shards_.empty()) {
+      fetched_.bytes_ = Tensor(sync_.stager_->connection(), response.tensor());
+      fetched_.bytes_->handle_->ShareMappings();
+    }
     fetched_.info_ = response.version();
     fetched_.bytes_received_ += response.received_bytes();
-    fetched_.bytes_ = bytes;
-    FERRY_ASSIGN_OR_RETURN(fetched_.contents_,
-                           sync_.contents_.Get(model_, response.packed_layout(), [&] {
-                             return Contents::Parse(response.packed_layout(), bytes.nbytes());
-                           }));
-    FERRY_RETURN_IF_ERROR(options_.into ? Aim(client) : MoveToDevice(client));
-    return fetched_.info_;
+    FERRY_ASSIGN_OR_RETURN(
+        fetched_.contents_, sync_.contents_.Get(model_, response.packed_layout(), [&] {
+          return Contents::Parse(response.packed_layout(),
+                                 shards_.empty() ? fetched_.bytes_->nbytes() : kMaxElements);
+        }));
+    if (options_.into == nullptr) {
+      FERRY_RETURN_IF_ERROR(MoveToDevice(client));
+      return fetched_.info_;
+    }
+    FERRY_ASSIGN_OR_RETURN(const bool is_open, OpenWriter(client, response.read_plan()));
+    if (is_open) return fetched_.info_;
+    *fetch_spec_->needs_copy = true;
+    return Bring(client, id);
   }
 
   absl::StatusOr<Fetched> Finish() && {
-    if (copier_) {
-      FERRY_RETURN_IF_ERROR(copier_->Run());
+    if (writer_) {
+      FERRY_RETURN_IF_ERROR(writer_->Write());
       fetched_.bytes_.reset();
     }
     return std::move(fetched_);
@@ -216,8 +230,9 @@ class WeightSync::Fetching {
     return absl::OkStatus();
   }
 
-  absl::Status Aim(const Client& client) {
-    copier_.emplace(client, *sync_.stager_, BatchCopier::Direction::kOut);
+  // False if the daemon has given shards, and `into` can only be filled from a cached copy.
+  absl::StatusOr<bool> OpenWriter(const Client& client, const std::string& read_plan) {
+    PackedState state(client, *sync_.stager_, PackedState::Use::kFetch);
     const Contents& contents = *fetched_.contents_;
     for (const auto& [entry, name, first_tied, is_optional] : fetch_spec_->writes) {
       const auto found = contents.index_of_name.find(name);
@@ -234,15 +249,22 @@ class WeightSync::Fetching {
       }
       if (first_tied) {
         const int first = contents.index_of_name.at(fetch_spec_->writes[*first_tied].buffer);
+        if (!shards_.empty() && contents.offsets[first] != offset) return false;
         FERRY_RETURN_IF_ERROR(CheckEqual(first, found->second));
-      } else if (absl::Status added = copier_->Add(weight.tensor, offset, buffer.dtype);
-                 !added.ok()) {
+      } else if (absl::Status added = state.Add(weight.tensor, offset, buffer.dtype); !added.ok()) {
         return Annotate(added, Quote(weight.name));
       }
     }
-    FERRY_RETURN_IF_ERROR(copier_->Open(*fetched_.bytes_));
-    fetched_.bytes_received_ += copier_->received_bytes();
-    return absl::OkStatus();
+    writer_.emplace(std::move(state));
+    if (!shards_.empty()) {
+      FERRY_ASSIGN_OR_RETURN(const auto plan, sync_.read_plans_.Get(model_, read_plan, [&] {
+        return ReadPlan::Parse(read_plan);
+      }));
+      return writer_->OpenShards(shards_, *plan);
+    }
+    FERRY_RETURN_IF_ERROR(writer_->OpenCopy(*fetched_.bytes_));
+    fetched_.bytes_received_ += writer_->received_bytes();
+    return true;
   }
 
   // Of two buffers that `into` ties, and that the version may not.
@@ -279,7 +301,8 @@ class WeightSync::Fetching {
   v1::FetchRequest request_;
   std::shared_ptr<const FetchSpec> fetch_spec_;
   Fetched fetched_;
-  std::optional<BatchCopier> copier_;
+  std::vector<Tensor> shards_;
+  std::optional<IntoWriter> writer_;
 };
 
 absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::string& model,

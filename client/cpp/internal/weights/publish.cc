@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/internal/staging/staging.h"
-#include "client/cpp/internal/weights/batch_copier.h"
+#include "client/cpp/internal/weights/fill_shard.h"
 #include "client/cpp/internal/weights/launcher.h"
 #include "client/cpp/internal/weights/torchrun.h"
 #include "client/cpp/internal/weights/weight_sync.h"
@@ -113,9 +113,9 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(const auto packing,
                          packings_.Get(model, Packing::KeyOf(state, ties, options),
                                        [&] { return Packing::Of(state, ties, options); }));
-  BatchCopier copier(client, *stager_, BatchCopier::Direction::kIn);
+  PackedState packed(client, *stager_, PackedState::Use::kPublish);
   for (const auto [entry, offset, dtype] : packing->slots) {
-    if (absl::Status added = copier.Add(state[entry].tensor, offset, dtype); !added.ok()) {
+    if (absl::Status added = packed.Add(state[entry].tensor, offset, dtype); !added.ok()) {
       return Annotate(added, Quote(state[entry].name));
     }
   }
@@ -126,14 +126,15 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   reserve.set_rank(options.rank);
   reserve.set_size_bytes(packing->size_bytes);
   reserve.set_keep(options.keep);
+  reserve.set_sealable(true);
   FERRY_ASSIGN_OR_RETURN(*reserve.mutable_device(), connection.gpus().DaemonName(options.device));
   FERRY_ASSIGN_OR_RETURN(const v1::Result reserved, connection.Call(std::move(call)));
   const Tensor shard(stager_->connection(), reserved.reserve_shard().tensor());
-  FERRY_RETURN_IF_ERROR(copier.Open(shard));
-  FERRY_RETURN_IF_ERROR(copier.Run());
+  FERRY_ASSIGN_OR_RETURN(const bool has_checksums, FillShard(packed, shard));
 
   call = PublishCall(model, options, launch);
   call.mutable_publish()->set_packed_layout(packing->packed_layout);
+  call.mutable_publish()->set_has_checksums(has_checksums);
   v1::TensorRef ref;
   Staging staging(stager_);  // Orders it behind the copies in the caller's stream.
   staging.Add(shard, Use::kRead, ref);

@@ -10,6 +10,7 @@
 #include "client/cpp/internal/weights/fetch_spec.h"
 #include "client/cpp/internal/weights/packing.h"
 #include "client/cpp/internal/weights/state_dict.h"
+#include "plan/read_request.h"
 
 namespace ferry::internal {
 
@@ -59,6 +60,7 @@ class WeightSync {
   LastMade<Packing> packings_;
   LastMade<FetchSpec> fetch_specs_;
   LastMade<Contents> contents_;
+  LastMade<ReadPlan> read_plans_;
 };
 
 }  // namespace ferry::internal

@@ -1,6 +1,8 @@
-// What a reader asks of one source. A *tile* is a matrix of elements with any strides. Tiles travel
-// dense and back to back, in *parcels* of a bounded size, so that a large tensor takes many and
-// many small ones share one.
+// What a reader asks of its sources. A *tile* is a matrix of elements with any strides.
+//
+// A *read request* goes to another daemon. Its tiles travel dense and back to back, in *parcels* of
+// a bounded size, so that a large tensor takes many and many small ones share one. A *read plan*
+// goes to a client, which copies the tiles from its node's shards itself.
 #pragma once
 
 #include <string>
@@ -11,10 +13,16 @@
 #include "core/status.h"
 #include "kernels/copy/tile.h"
 
-namespace ferry::server {
+namespace ferry {
 
 struct Tile {
   int64_t sent_bytes() const { return shape.numel() * SizeOf(sent); }
+
+  // As far as its source goes. Deltas need an even size.
+  bool MayGoInPlace() const {
+    return block == 0 && sent == stored && sent_bytes() % 2 == 0 &&
+           from.IsDense(shape, SizeOf(stored));
+  }
 
   // In blocks. Requires that it is quantized.
   TileShape blocks() const {
@@ -28,6 +36,8 @@ struct Tile {
   DType sent = DType::kUInt8;  // Another one means a cast, unless there is a block.
   // If not 0, it is sent as FP8, with a scale for each square of this side from its first element.
   int64_t block = 0;
+  // It is dense at both ends, and has a parcel to itself, which neither end packs or unpacks.
+  bool is_in_place = false;
 
   // ReadRequest::Make() sets these.
   int64_t position = 0;     // In its parcel.
@@ -57,8 +67,22 @@ struct ReadRequest {
   int64_t scale_count = 0;
 };
 
+struct ReadPlan {
+  // Checks that each tile makes sense, but not that it lies within its source or its destination.
+  static absl::StatusOr<ReadPlan> Parse(const std::string& serialized);
+  std::string Serialize() const;
+
+  struct Step {
+    Tile tile;     // Its `sent` is the destination's dtype.
+    TilePlace to;  // In the bytes that a cached copy would have.
+  };
+
+  std::vector<Step> steps;              // By their `to.offset`.
+  std::vector<int64_t> padded_offsets;  // Of the buffers to zero first, ascending.
+};
+
 // Of a read request, so that its messages stay far below gRPC's limit.
 inline constexpr int64_t kMaxRequestTiles = int64_t{1} << 17;
 inline constexpr int64_t kMaxRequestScales = int64_t{1} << 21;
 
-}  // namespace ferry::server
+}  // namespace ferry

@@ -26,7 +26,7 @@ bool IsSound(const Tile& tile, int64_t parcel_bytes) {
   const auto [rows, columns] = tile.shape;
   if (rows < 1 || columns < 1 || rows > most / columns) return false;
   if (!IsSound(tile.from, tile.shape, tile.stored)) return false;
-  if (tile.is_in_place && !tile.MayGoInPlace()) return false;
+  if (tile.is_in_place && tile.sent_bytes() % 2 != 0) return false;
   if (tile.block == 0 && tile.sent == tile.stored) return true;
   return IsModelFloat(tile.stored) &&
          (tile.block == 0 ? IsModelFloat(tile.sent)

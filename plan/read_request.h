@@ -18,10 +18,9 @@ namespace ferry {
 struct Tile {
   int64_t sent_bytes() const { return shape.numel() * SizeOf(sent); }
 
-  // As far as its source goes. Deltas need an even size.
-  bool MayGoInPlace() const {
-    return block == 0 && sent == stored && sent_bytes() % 2 == 0 &&
-           from.IsDense(shape, SizeOf(stored));
+  // Whether what is sent is one run of its source's bytes.
+  bool IsSentAsStored() const {
+    return block == 0 && sent == stored && from.IsDense(shape, SizeOf(stored));
   }
 
   // In blocks. Requires that it is quantized.
@@ -36,7 +35,7 @@ struct Tile {
   DType sent = DType::kUInt8;  // Another one means a cast, unless there is a block.
   // If not 0, it is sent as FP8, with a scale for each square of this side from its first element.
   int64_t block = 0;
-  // It is dense at both ends, and has a parcel to itself, which neither end packs or unpacks.
+  // It has a parcel to itself, which the reader receives in its place. Deltas need an even size.
   bool is_in_place = false;
 
   // ReadRequest::Make() sets these.

@@ -19,15 +19,8 @@ TEST(ReadRequestTest, ATileInPlaceHasAParcelToItself) {
   EXPECT_EQ(parsed.parcels[1].size, 10);
 }
 
-TEST(ReadRequestTest, OnlyADenseTileOfAnEvenSizeWithNoCastGoesInPlace) {
-  Tile odd = ByteTile(0, 3, true), gaps = ByteTile(0, 4, true),
-       cast = {.from = {0, 0, 4}, .is_in_place = true};
-  gaps.from.column_stride = 2;
-  cast.stored = DType::kFloat32;
-  cast.sent = DType::kBFloat16;
-  for (const Tile& tile : {odd, gaps, cast}) {
-    EXPECT_THAT(ReadRequest::Make({tile}, 1024), IsInvalid("malformed"));
-  }
+TEST(ReadRequestTest, ATileInPlaceMustHaveAnEvenSize) {
+  EXPECT_THAT(ReadRequest::Make({ByteTile(0, 3, true)}, 1024), IsInvalid("malformed"));
 }
 
 TEST(ReadPlanTest, KeepsItsStepsAndRefusesThemOutOfOrder) {

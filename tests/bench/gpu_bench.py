@@ -6,6 +6,7 @@ only to test this program.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
@@ -128,6 +129,37 @@ def bench_move(client, options, source_device, destination_device):
     report(f"move, {source_device} to {destination_device}", source.nbytes, 90, *times)
 
 
+def bench_weight_sync(client, options):
+    """PyTorch's own tensors, in 100 pieces, to and from the shard on the host."""
+    whole = torch.empty(options.elements, dtype=torch.bfloat16, device=options.device).normal_()
+    state = dict(zip(map(str, range(100)), whole.chunk(100), strict=False))
+    into = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    steps = itertools.count()
+
+    def publish():
+        return client.publish("bench", state, next(steps), keep=1)
+
+    for _ in range(2):  # Registers both of its slots.
+        publish().wait()
+    # The daemon's checksums, which follow a publish, are left to end outside of its time.
+    tasks = []
+    ours, _, baseline = times_of(
+        options,
+        lambda: tasks.append(publish()),
+        lambda: tasks.pop().wait(),
+        copier(whole.nbytes, options.device, "cpu"),
+    )
+    report(f"publish, {options.device} to the host", whole.nbytes, 90, ours, baseline)
+    times = times_of(
+        options,
+        lambda: client.fetch("bench", into=into),
+        copier(whole.nbytes, "cpu", options.device),
+    )
+    assert torch.equal(torch.cat(list(into.values())), whole)
+    report(f"fetch, the host into {options.device}", whole.nbytes, 90, *times)
+    client.drop("bench")
+
+
 def node_variables(node):
     variables = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     if torch.cuda.device_count() == 1:
@@ -170,7 +202,7 @@ def main():
 
     name = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
     print(f"# {name}, PyTorch {torch.__version__}, {options.elements} elements")
-    print("# baselines: a device copy of as many bytes; for moves a pinned copy; in-process NCCL")
+    print("# baselines: a device copy of as many bytes; to or from the host a pinned one; NCCL")
     if torch.cuda.device_count() == 1:
         print("# both ranks share one GPU and use sockets, so their times say little")
     print(f"# {'op':42} {'time (ms)':>9} {'GB/s':>8} baseline% goal%          PyTorch (ms)")
@@ -183,6 +215,7 @@ def main():
                 bench_fp8(client, options, dtype)
             bench_move(client, options, "cpu", options.device)
             bench_move(client, options, options.device, "cpu")
+            bench_weight_sync(client, options)
         # With two GPUs, one daemon has both ranks, as it would on a node.
         addresses = [cluster.addresses[rank * (torch.cuda.device_count() == 1)] for rank in (0, 1)]
         with tempfile.TemporaryDirectory() as folder:

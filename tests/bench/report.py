@@ -3,7 +3,7 @@
 import matplotlib
 from matplotlib.figure import Figure
 
-# The chart has the peer of each goal in these rows, but not memcpy, which does other work.
+# The chart has the peer of each goal in these rows, but not memcpy or the floor, which do less.
 CHARTED = (
     "all_gather, 64 MiB",
     "all_gather, 1 KiB",
@@ -100,7 +100,7 @@ def draw(rows, machine, path):
         for row in rows
         if row.table == "goals" and row.work.startswith(CHARTED)
         for peer in row.peers
-        if peer.name != "memcpy"
+        if peer.name not in ("memcpy", "floor")
     ]
     figure = Figure(figsize=(9, 1 + 0.27 * len(bars)), layout="constrained")
     axes = figure.subplots()

@@ -59,7 +59,7 @@ class Suite:
     def weights(self):
         script = [sys.executable, HERE / "weights_bench.py"]
         for nodes in [0, 0, 0, 0], [0, 0, 1, 1]:
-            for rows in "small", "large":
+            for rows in "small", "publisher", "large":
                 self.run([*script, rows], nodes)
         with ThreadPoolExecutor(1) as thread:
             thread.submit(self.run_over_a_gigabit, [*script, "delta"], [0, 0, 1, 1]).result()

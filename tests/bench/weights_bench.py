@@ -3,13 +3,17 @@
 Two trainers with FSDP2's shards feed two tensor-parallel readers. The argument names the rows.
 """
 
+import contextlib
 import re
 import shutil
+import subprocess
 import sys
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 from statistics import median
+from subprocess import PIPE
 
 import torch
 import torch.distributed as dist
@@ -20,8 +24,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorferry as ferry
+from tensorferry.torch import Publisher
 
 PEER = "Gloo or checkpoint"
+FLOOR = Path(__file__).parents[2] / ".dev/bazel-bin/tests/bench/sync_floor"
 BUCKET_ELEMENTS = 12_500_000  # 25 MB, as in DDP.
 
 
@@ -46,11 +52,10 @@ def small_shapes():
 
 
 class Rank:
-    def __init__(self, rank, settings):
+    def __init__(self, rank, settings, mesh, model="bench"):
         self.rank, self.own, self.is_trainer, self.settings = rank, rank % 2, rank < 2, settings
         self.client = ferry.connect(settings.addresses[rank])
-        meshes = [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3])]
-        self.mesh, self.relay = meshes[rank // 2], dist.new_group([0, 2, 3])
+        self.model, self.mesh, self.all = model, mesh, self.client.group(model, rank, 4)
         self.folder = f"{settings.scratch}/checkpoint"
         self.step = self.serial = 0
 
@@ -80,6 +85,16 @@ class Rank:
         self.whole = torch.zeros(max(counts), dtype=torch.bfloat16)
         self.half = torch.zeros(max(counts) // 2, dtype=torch.bfloat16)
 
+    def make_publisher(self):
+        """A module for each tensor, as in transformers."""
+        root = torch.nn.Module()
+        for key, value in self.state.items():
+            module, (*path, name) = root, key.split(".")
+            for part in path:
+                module = module._modules.setdefault(part, torch.nn.Module())
+            module.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
+        self.publisher = Publisher(root, self.model, client=self.client)
+
     def expected(self, key, one_in):
         """Each step changes every element, or those whose first value is 0 modulo `one_in`."""
         first, mark = self.first[key]
@@ -89,11 +104,28 @@ class Rank:
     def by_ferry(self):
         if self.is_trainer:
             start = time.monotonic()
-            self.client.publish("bench", self.state, self.step, self.own, 2, keep=self.keep)
+            self.client.publish(self.model, self.state, self.step, self.own, 2, keep=self.keep)
             return time.monotonic() - start
-        with self.client.fetch("bench", newer_than=self.serial, into=self.state) as got:
+        with self.client.fetch(self.model, newer_than=self.serial, into=self.state) as got:
             self.serial = got.serial
             return got.bytes_received
+
+    def by_publisher(self):
+        if not self.is_trainer:
+            return self.by_ferry()
+        start = time.monotonic()
+        self.publisher.publish(self.step)
+        return time.monotonic() - start
+
+    def by_floor(self):
+        """Rank 0 has tests/bench/sync_floor.cc sync as many bytes, while the others sleep."""
+        self.all.barrier()
+        seconds = 0
+        if self.rank == 0:
+            print(file=self.floor.stdin, flush=True)
+            seconds = float(self.floor.stdout.readline())
+        self.all.barrier()
+        return seconds, 0, 0
 
     def by_gloo(self):
         for key, (shape, axis) in self.shapes.items():
@@ -141,12 +173,12 @@ class Rank:
         if self.is_trainer:
             for key, local in self.locals.items():
                 local.view(torch.int16).copy_(self.expected(key, one_in))
-        dist.barrier()
+        self.all.barrier()
         start = time.monotonic()
         figure = method() or 0
         own = torch.tensor([start, time.monotonic(), figure], dtype=torch.float64)
         each = [torch.empty_like(own) for _ in range(4)]
-        dist.all_gather(each, own)
+        self.all.all_gather(each, own)
         if self.rank == 0:
             shutil.rmtree(self.folder, ignore_errors=True)
         if not self.is_trainer:
@@ -163,47 +195,88 @@ class Rank:
         self.sync(self.by_ferry, one_in=100)  # Its base.
         return self.sync(self.by_ferry, one_in=100)
 
-    def compare(self, table, name, model, contenders, goals=None, repeats=9, keep=2):
+    def name_row(self, table, name):
+        """None if it has not been asked for."""
         nodes = self.settings.node_count
         work = f"weight sync, {name}, {'1 node' if nodes == 1 else f'{nodes} nodes'}"
-        if not re.search(self.settings.only, f"{table}: {work}"):
+        return work if re.search(self.settings.only, f"{table}: {work}") else None
+
+    def report(self, table, work, runs, goals, note=""):
+        _, hold, wire = map(median, zip(*runs["ferry"], strict=True))
+        note = f"holds the trainer for {hold * 1e3:,.0f} ms and sends {wire / 1e6:,.1f} MB{note}"
+        samples = {name: [run[0] for run in own] for name, own in runs.items()}
+        if self.rank == 0:
+            Row.of(table, work, samples, goals, busy_processes=4, note=note).send()
+
+    def compare(self, table, name, model, contenders, goals=None, repeats=9, keep=2):
+        if not (work := self.name_row(table, name)):
             return
         self.make_model(*model)
         self.keep = keep
-        first, *_ = [self.sync(self.by_ferry) for _ in range(keep)]
-        runs = by_turns(contenders, self.settings.repeats(repeats), warm_ups=1)
-        _, hold, wire = map(median, zip(*runs["ferry"], strict=True))
+        with contextlib.ExitStack() as stack:
+            if "floor" in contenders and self.rank == 0:
+                size = 2 * sum(local.nbytes for local in self.locals.values())
+                command = [FLOOR, str(self.settings.node_count), str(size)]
+                self.floor = stack.enter_context(
+                    subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
+                )
+            first, *_ = [self.sync(self.by_ferry) for _ in range(keep)]
+            runs = by_turns(contenders, self.settings.repeats(repeats), warm_ups=1)
+        self.report(table, work, runs, goals, f"; the first sync takes {first[0] * 1e3:,.0f} ms")
+        if name == "270 MB":  # The first of these processes, and of their daemons.
+            cold = {name: own for name, own in runs.items() if name != "floor"} | {"ferry": [first]}
+            self.report(table, work.replace(name, f"{name}, the first"), cold, {PEER: 1.5})
         if self.rank == 0:
-            samples = {name: [run[0] for run in own] for name, own in runs.items()}
-            note = (
-                f"holds the trainer for {hold * 1e3:,.0f} ms and sends {wire / 1e6:,.1f} MB; "
-                f"the first sync takes {first[0] * 1e3:,.0f} ms"
-            )
-            Row.of(table, work, samples, goals, busy_processes=4, note=note).send()
-            self.client.drop("bench")
-        dist.barrier()
+            self.client.drop(self.model)
+        self.all.barrier()
 
 
-def measure(rank, settings, rows):
-    torch.set_num_threads(1)  # As torchrun does.
-    warnings.simplefilter("ignore")
+def through_publisher(rank, settings):
+    """The trainers are a world of their own here, since `Publisher` takes its ranks from that."""
+    store = f"file://{settings.scratch}/store{rank // 2}"
+    dist.init_process_group("gloo", store, rank=rank % 2, world_size=2)
+    many, few = (Rank(rank, settings, DeviceMesh("cpu", [0, 1]), name) for name in ("many", "few"))
+    if not (work := many.name_row("goals", "270 MB in 20,000 tensors, by Publisher")):
+        return
+    for own, shapes in (many, small_shapes()), (few, real_shapes()):
+        own.make_model(shapes)
+        if own.is_trainer:
+            own.make_publisher()
+    contenders = {
+        "ferry": partial(many.sync, many.by_publisher),
+        "272 tensors": partial(few.sync, few.by_publisher),
+    }
+    runs = by_turns(contenders, settings.repeats(9), warm_ups=3)
+    many.report("goals", work, runs, {"272 tensors": 1 / 2})
+
+
+def beside_peers(rank, settings, rows):
     dist.init_process_group("gloo", f"file://{settings.scratch}/store", rank=rank, world_size=4)
-    own = Rank(rank, settings)
+    own = Rank(rank, settings, [DeviceMesh("cpu", pair) for pair in ([0, 1], [2, 3])][rank // 2])
+    own.relay = dist.new_group([0, 2, 3])
     ours = {"ferry": partial(own.sync, own.by_ferry)}
     everyone = ours | {
         f"{PEER}/Gloo": partial(own.sync, own.by_gloo),
         f"{PEER}/Gloo in buckets": partial(own.sync, own.by_gloo_in_buckets),
         f"{PEER}/checkpoint": partial(own.sync, own.by_checkpoint),
+        "floor": own.by_floor,
     }
+    goals = {PEER: 8 if settings.node_count == 1 else 3.5}
     if rows == "small":
-        own.compare("goals", "270 MB", [real_shapes()], everyone, {PEER: 4})
+        own.compare("goals", "270 MB", [real_shapes()], everyone, goals)
         own.compare("others", "270 MB in 20,000 tensors", [small_shapes()], ours)
     elif rows == "large":
-        own.compare("goals", "2.7 GB", [real_shapes(), 10], everyone, {PEER: 4}, repeats=3, keep=1)
+        own.compare("goals", "2.7 GB", [real_shapes(), 10], everyone, goals, repeats=3, keep=1)
     else:
         both = {"ferry": own.sparse_sync, "our full sync": ours["ferry"]}
         name = "270 MB, 1% changed, 1 Gbit/s"
         own.compare("goals", name, [real_shapes()], both, {"our full sync": 8}, repeats=3)
+
+
+def measure(rank, settings, rows):
+    torch.set_num_threads(1)  # As torchrun does.
+    warnings.simplefilter("ignore")
+    through_publisher(rank, settings) if rows == "publisher" else beside_peers(rank, settings, rows)
     dist.destroy_process_group()
 
 

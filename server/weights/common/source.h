@@ -36,8 +36,8 @@ absl::Status CheckWithin(const ReadRequest& read_request, const Sources& sources
 // DataLoss if a byte of these tiles is not as it was published.
 absl::Status Verify(absl::Span<const Tile> tiles, const Sources& sources);
 
-// A checksum of the bytes of a tile that goes in place, which comes from the publisher's own. The
-// holder reads only the stretches that the tile has part of, and fails as Verify() does.
+// A checksum of the bytes of a tile that is sent as it is stored, which comes from the publisher's
+// own. The holder reads only the stretches that the tile has part of, and fails as Verify() does.
 absl::StatusOr<uint64_t> PublishedChecksum(const Tile& tile, const Source& source);
 // The same value, from the tile's bytes as they have arrived.
 uint64_t ReceivedChecksum(const Tile& tile, const std::byte* bytes);

@@ -76,7 +76,7 @@ void CutTo(const Box& other, Box& box, std::vector<Box>& rest) {
   }
 }
 
-// Marks the large tiles that are dense at both ends, and moves them to the back, so that they do
+// Marks the large tiles that are dense at the reader, and moves them to the back, so that they do
 // not keep the small ones from sharing parcels.
 void ChooseInPlace(SourcePlan& source_plan) {
   constexpr int64_t kSmallestInPlace = 64 * kKiB;  // Below this, a message costs more than a copy.
@@ -84,7 +84,7 @@ void ChooseInPlace(SourcePlan& source_plan) {
   std::vector<std::pair<Tile, TileDestination>> both;
   for (size_t i = 0; Tile & tile : tiles) {
     const TileDestination& destination = source_plan.destinations[i++];
-    tile.is_in_place = tile.sent_bytes() >= kSmallestInPlace && tile.MayGoInPlace() &&
+    tile.is_in_place = tile.sent_bytes() >= kSmallestInPlace && tile.sent_bytes() % 2 == 0 &&
                        destination.dtype == tile.sent &&
                        destination.to.IsDense(tile.shape, SizeOf(tile.sent));
     both.emplace_back(tile, destination);

@@ -163,14 +163,15 @@ absl::StatusOr<Packer::Encoded> Packer::Encode(const ReadRequest::Parcel& parcel
   const Tile& first = read_request_.tiles[parcel.first_tile];
   const Source& source = sources.at(first.source);
   const bool is_in_place = GoesInPlace(read_request_, parcel, encoding);
-  Encoded encoded = {.mapping = is_in_place ? source.sealed_mapping : nullptr};
+  const bool is_as_stored = is_in_place && first.IsSentAsStored();
+  Encoded encoded = {.mapping = is_as_stored ? source.sealed_mapping : nullptr};
+  if (is_in_place) encoded.body.emplace();
   const std::byte* const bytes =
       encoded.mapping ? &source.bytes[first.from.offset]
                       : Gather(parcel, sources, /*of_base=*/false, message_.get() + kHeaderBytes);
   uint64_t checksum = 0;
-  if (is_in_place) {
+  if (is_as_stored) {
     FERRY_ASSIGN_OR_RETURN(checksum, PublishedChecksum(first, source));
-    encoded.body.emplace();
   } else {
     // After the gather, so that no change can slip in between.
     FERRY_RETURN_IF_ERROR(Verify(read_request_.TilesOf(parcel), sources));
@@ -179,7 +180,7 @@ absl::StatusOr<Packer::Encoded> Packer::Encode(const ReadRequest::Parcel& parcel
   checksum = Stamp(checksum, parcel, encoding);
 
   if (encoding.may_be_delta && MayBeSparse(parcel, sources)) {
-    const std::byte* const base = is_in_place
+    const std::byte* const base = is_as_stored
                                       ? source.base + first.from.offset
                                       : Gather(parcel, sources, /*of_base=*/true, base_.get());
     const absl::Span<std::byte> room(scratch_.get() + kHeaderBytes, parcel.size * 3 / 4);
@@ -247,8 +248,9 @@ absl::StatusOr<Unpacker::Decoded> Unpacker::Decode(const ReadRequest::Parcel& pa
                           absl::MakeSpan(base_.get(), parcel.size));
     bytes = base_.get();
   }
-  const uint64_t checksum =
-      body ? ReceivedChecksum(tiles[parcel.first_tile], bytes) : Checksum(bytes, parcel.size);
+  const Tile& first = tiles[parcel.first_tile];
+  const uint64_t checksum = body && first.IsSentAsStored() ? ReceivedChecksum(first, bytes)
+                                                           : Checksum(bytes, parcel.size);
   Decoded decoded = {kHeaderBytes + (is_delta ? header.size : parcel.size)};
   if (!is_sound || Stamp(checksum, parcel, encoding) != header.checksum) {
     decoded.must_resend = is_delta || body;

@@ -6,8 +6,8 @@
 
 namespace ferry::python {
 
-// The array in an unconsumed "dltensor" capsule, which must outlive the array. Borrowing is faster
-// than consuming the capsule, which matters for a large state dict.
+// The array in an unconsumed "dltensor" capsule. The array does not own its memory. Borrowing is
+// faster than consuming the capsule, which matters for a large state dict.
 absl::StatusOr<Array> BorrowArray(const nanobind::capsule& capsule);
 
 }  // namespace ferry::python

@@ -25,20 +25,22 @@ struct State {
   }
 
   // The fast path for a PyTorch tensor. False if the tensor needs the general path.
-  bool Borrow(std::string name, nb::capsule dlpack, int64_t storage_offset,
-              const Placement* place) {
+  // It holds the tensor and not the capsule, which is much cheaper to free while it is in the
+  // cache.
+  bool Borrow(std::string name, nb::object tensor, const nb::capsule& dlpack,
+              int64_t storage_offset, const Placement* place) {
     absl::StatusOr<Array> array = BorrowArray(dlpack);
     if (!array.ok() || IsComplex(array->dtype)) return false;  // It may be a conjugate view.
     const bool is_freed =
         reinterpret_cast<intptr_t>(array->data) == storage_offset * SizeOf(array->dtype);
     if (is_freed || (place != nullptr && place->local_shape != array->shape)) return false;
     Add(std::move(name), *std::move(array), place);
-    borrowed.push_back(std::move(dlpack));
+    borrowed.push_back(std::move(tensor));
     return true;
   }
 
   StateDict weights;
-  std::vector<nb::capsule> borrowed;
+  std::vector<nb::object> borrowed;
 };
 
 void BindState(nb::module_& module) {
@@ -59,8 +61,8 @@ void BindState(nb::module_& module) {
            [](State* self, size_t count) { (new (self) State)->weights.reserve(count); })
       .def("add", &State::Add, nb::arg("name"), nb::arg("tensor"), nb::arg("place").none())
       .def("release_borrowed", [](State& self) { self.borrowed.clear(); })
-      .def("borrow", &State::Borrow, nb::arg("name"), nb::arg("dlpack"), nb::arg("storage_offset"),
-           nb::arg("place").none());
+      .def("borrow", &State::Borrow, nb::arg("name"), nb::arg("tensor"), nb::arg("dlpack"),
+           nb::arg("storage_offset"), nb::arg("place").none());
 }
 
 template <typename Options>

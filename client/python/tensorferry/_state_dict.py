@@ -46,7 +46,7 @@ def convert(what: str, state: Mapping[str, Any], places: Places, written: bool) 
                     continue
             try:
                 if type(value) in plain and not value.is_neg():
-                    if converted.borrow(name, export(value), value.storage_offset(), place):
+                    if converted.borrow(name, value, export(value), value.storage_offset(), place):
                         continue
             except (BufferError, RuntimeError, TypeError):
                 pass

@@ -232,7 +232,7 @@ class WeightSync::Fetching {
 
   // False if the daemon has given shards, and `into` can only be filled from a cached copy.
   absl::StatusOr<bool> OpenWriter(const Client& client, const std::string& read_plan) {
-    PackedState state(client, *sync_.stager_, PackedState::Use::kFetch);
+    PackedState state(client, *sync_.stager_, PackedState::Use::kFetch, fetch_spec_->writes.size());
     const Contents& contents = *fetched_.contents_;
     for (const auto& [entry, name, first_tied, is_optional] : fetch_spec_->writes) {
       const auto found = contents.index_of_name.find(name);

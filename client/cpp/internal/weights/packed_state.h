@@ -17,8 +17,10 @@ class PackedState {
   enum class Use { kPublish, kFetch };
 
   // The client, the stager and the operands must outlive this.
-  PackedState(const Client& client, Stager& stager, Use use)
-      : client_(client), stager_(stager), use_(use) {}
+  PackedState(const Client& client, Stager& stager, Use use, size_t count)
+      : client_(client), stager_(stager), use_(use) {
+    entries_.reserve(count);
+  }
 
   // Checks the operand, and waits for earlier ops on it. Only a publish may give another dtype.
   absl::Status Add(const Operand& operand, int64_t offset, DType dtype);

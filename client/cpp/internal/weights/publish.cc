@@ -113,7 +113,7 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
   FERRY_ASSIGN_OR_RETURN(const auto packing,
                          packings_.Get(model, Packing::KeyOf(state, ties, options),
                                        [&] { return Packing::Of(state, ties, options); }));
-  PackedState packed(client, *stager_, PackedState::Use::kPublish);
+  PackedState packed(client, *stager_, PackedState::Use::kPublish, packing->slots.size());
   for (const auto [entry, offset, dtype] : packing->slots) {
     if (absl::Status added = packed.Add(state[entry].tensor, offset, dtype); !added.ok()) {
       return Annotate(added, Quote(state[entry].name));

@@ -1,9 +1,9 @@
 // Starts the driver, and finds its GPUs.
 #include <array>
-#include <mutex>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "core/mutex.h"
 #include "kernels/cuda/driver_gpu.h"
 
 namespace ferry::cuda {
@@ -90,9 +90,9 @@ absl::StatusOr<Driver> Start() {
 }  // namespace
 
 absl::StatusOr<const Driver*> LoadDriver() {
-  static std::mutex mutex;
+  static Mutex mutex;
   static const Driver* driver = nullptr;  // Never destroyed: threads may use it during exit.
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   if (driver == nullptr) {
     FERRY_ASSIGN_OR_RETURN(Driver started, Start());
     driver = new Driver(std::move(started));

@@ -16,7 +16,7 @@ bool IsSticky(CUresult result) {
 }  // namespace
 
 absl::StatusOr<CUcontext> DriverGpu::Context() {
-  const std::lock_guard lock(context_mutex_);
+  const MutexLock lock(context_mutex_);
   if (context_ == nullptr) {
     CUcontext retained = nullptr;
     FERRY_RETURN_IF_ERROR(
@@ -74,7 +74,7 @@ absl::Status DriverGpu::MakeCurrent() {
 }
 
 absl::StatusOr<CUfunction> DriverGpu::FindKernel(const KernelName& kernel) {
-  const std::lock_guard lock(modules_mutex_);
+  const MutexLock lock(modules_mutex_);
   CUmodule module = modules_[kernel.image];
   if (module == nullptr) {
     FERRY_RETURN_IF_ERROR(FERRY_CUDA(*this, cuModuleLoadData, &module, kernel.image));
@@ -89,12 +89,12 @@ absl::StatusOr<CUfunction> DriverGpu::FindKernel(const KernelName& kernel) {
 absl::Status DriverGpu::Synchronize() { return FERRY_CUDA(*this, cuCtxSynchronize); }
 
 absl::Status DriverGpu::failure() const {
-  const std::lock_guard lock(failure_mutex_);
+  const MutexLock lock(failure_mutex_);
   return failure_;
 }
 
 void DriverGpu::Fail(absl::string_view cause) {
-  const std::lock_guard lock(failure_mutex_);
+  const MutexLock lock(failure_mutex_);
   if (!failure_.ok()) return;
   failure_ = absl::UnavailableError(
       absl::StrFormat("%s has failed in %s (%s); restart that process to use the GPU again",
@@ -103,7 +103,7 @@ void DriverGpu::Fail(absl::string_view cause) {
 }
 
 void DriverGpu::OnFailure(std::function<void(const absl::Status&)> callback) {
-  const std::lock_guard lock(failure_mutex_);
+  const MutexLock lock(failure_mutex_);
   on_failure_ = std::move(callback);
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 
 #include "absl/functional/function_ref.h"
+#include "core/mutex.h"
 #include "kernels/cuda/api.h"
 #include "kernels/cuda/gpu.h"
 
@@ -59,15 +59,15 @@ class DriverGpu : public Gpu {
   const CUdevice device_;
   const GpuInfo info_;
 
-  std::mutex context_mutex_;
-  CUcontext context_ = nullptr;
+  Mutex context_mutex_;
+  CUcontext context_ ABSL_GUARDED_BY(context_mutex_) = nullptr;
 
-  std::mutex modules_mutex_;
-  std::map<const char*, CUmodule> modules_;  // By image.
+  Mutex modules_mutex_;
+  std::map<const char*, CUmodule> modules_ ABSL_GUARDED_BY(modules_mutex_);  // By image.
 
-  mutable std::mutex failure_mutex_;
-  absl::Status failure_;
-  std::function<void(const absl::Status&)> on_failure_;
+  mutable Mutex failure_mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(failure_mutex_);
+  std::function<void(const absl::Status&)> on_failure_ ABSL_GUARDED_BY(failure_mutex_);
 };
 
 }  // namespace ferry::cuda

@@ -34,7 +34,7 @@ MemoryManager::~MemoryManager() {
 // Adding one again changes nothing.
 MemoryManager::Entry& MemoryManager::AddDevice(Opened opened) {
   const DeviceId id = opened.device->id();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Entry& entry = devices_[id];
   if (entry.device != nullptr) return entry;
   entry.device = opened.device;
@@ -48,7 +48,7 @@ MemoryManager::Entry& MemoryManager::AddDevice(Opened opened) {
 
 std::vector<MemoryManager::Entry*> MemoryManager::Entries() {
   std::vector<Entry*> entries;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto& [id, entry] : devices_) entries.push_back(&entry);
   return entries;
 }
@@ -61,14 +61,14 @@ absl::StatusOr<std::shared_ptr<Pool>> MemoryManager::NewPool(DeviceId device, Pr
   }
   Entry& entry = AddDevice(opened);
   auto pool = std::make_shared<Pool>(*entry.device, *entry.budget, protection, trailer_bytes);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   entry.pools.push_back(pool);
   return pool;
 }
 
 void MemoryManager::HoldWhileMapped(HolderId holder,
                                     std::vector<std::shared_ptr<Storage>> storages) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const std::shared_ptr<Storage>& storage : storages) {
     if (storage->arena != nullptr && storage->arena->IsHeldBy(holder)) {
       held_[{storage->arena, holder}].push_back(storage);
@@ -87,7 +87,7 @@ std::vector<MemoryManager::Usage> MemoryManager::usage() {
 
 std::vector<std::shared_ptr<Pool>> MemoryManager::LivePools(Entry& entry) {
   std::vector<std::shared_ptr<Pool>> live;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const std::weak_ptr<Pool>& weak : entry.pools) {
     if (std::shared_ptr<Pool> pool = weak.lock()) live.push_back(std::move(pool));
   }
@@ -96,10 +96,10 @@ std::vector<std::shared_ptr<Pool>> MemoryManager::LivePools(Entry& entry) {
 }
 
 void MemoryManager::Reclaim(Pool::Clock::time_point empty_before) {
-  const std::lock_guard reclaiming(reclaim_mutex_);
+  const MutexLock reclaiming(reclaim_mutex_);
   decltype(held_) unmapped;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (auto next = held_.begin(); next != held_.end();) {
       const auto held = next++;
       const auto [arena, holder] = held->first;

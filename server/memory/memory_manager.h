@@ -3,9 +3,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/device/device.h"
 #include "server/memory/budget.h"
 #include "server/memory/pool.h"
@@ -71,10 +71,11 @@ class MemoryManager {
   Budget overhead_budget_;
 
   // Held while memory is being given back, so that an allocation in need waits for it.
-  std::mutex reclaim_mutex_;
-  std::mutex mutex_;
-  std::map<DeviceId, Entry> devices_;  // None is ever removed.
-  std::map<std::pair<Arena*, HolderId>, std::vector<std::shared_ptr<Storage>>> held_;
+  Mutex reclaim_mutex_;
+  Mutex mutex_;
+  std::map<DeviceId, Entry> devices_ ABSL_GUARDED_BY(mutex_);  // None is ever removed.
+  std::map<std::pair<Arena*, HolderId>, std::vector<std::shared_ptr<Storage>>> held_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -24,7 +24,7 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   const bool shared = bytes <= kLargestSharedBlock;
   const int64_t block_size = RoundUp(bytes, shared ? kAlignment : device_.granularity());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     // A large tensor takes a whole arena, if that wastes no more than a quarter.
     const auto range = shared ? shared_ranges_.Take(block_size)
                               : whole_arenas_.TakeWhole(block_size, block_size + block_size / 4);
@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<Storage>> Pool::Allocate(int64_t bytes) {
   FERRY_RETURN_IF_ERROR(entry.status());
 
   const uint64_t id = NextArenaId();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (shared) shared_bytes_ += entry->size;
   if (entry->size > block_size) FreeListOf(shared).Add({id, block_size}, entry->size - block_size);
   entries_.emplace(id, *std::move(entry));
@@ -84,7 +84,7 @@ std::shared_ptr<Storage> Pool::HandOut(FreeList::Place place, int64_t block_size
 
 void Pool::Release(FreeList::Place place, int64_t block_size, int64_t bytes) {
   Entries::node_type destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Entry& entry = entries_.at(place.arena_id);
   FreeListOf(entry.shared).Add(place, block_size);
   used_bytes_ -= bytes;
@@ -94,7 +94,7 @@ void Pool::Release(FreeList::Place place, int64_t block_size, int64_t bytes) {
 }
 
 absl::StatusOr<UniqueFd> Pool::Export(uint64_t arena_id, HolderId holder) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = entries_.find(arena_id);
   if (entry == entries_.end()) return absl::NotFoundError(absl::StrCat("no arena ", arena_id));
   entry->second.exported = true;
@@ -102,13 +102,13 @@ absl::StatusOr<UniqueFd> Pool::Export(uint64_t arena_id, HolderId holder) {
 }
 
 std::vector<uint64_t> Pool::TakeDroppedArenas() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::exchange(dropped_, {});
 }
 
 void Pool::Trim(Clock::time_point cutoff) {
   Entries destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto& [id, entry] = *next++;
     if (entry.block_count == 0 && entry.empty_since < cutoff) destroyed_unlocked.insert(Drop(id));
@@ -117,7 +117,7 @@ void Pool::Trim(Clock::time_point cutoff) {
 
 void Pool::Close() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
   Trim();

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "core/limits.h"
+#include "core/mutex.h"
 #include "server/device/device.h"
 #include "server/memory/budget.h"
 #include "server/memory/free_list.h"
@@ -81,10 +81,13 @@ class Pool : public std::enable_shared_from_this<Pool> {
   using Entries = std::map<uint64_t, Entry>;
 
   absl::StatusOr<Entry> NewEntry(int64_t size, bool shared, Budget::Evict evict);
-  FreeList& FreeListOf(bool shared) { return shared ? shared_ranges_ : whole_arenas_; }
-  std::shared_ptr<Storage> HandOut(FreeList::Place place, int64_t block_size, int64_t bytes);
+  FreeList& FreeListOf(bool shared) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return shared ? shared_ranges_ : whole_arenas_;
+  }
+  std::shared_ptr<Storage> HandOut(FreeList::Place place, int64_t block_size, int64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(FreeList::Place place, int64_t block_size, int64_t bytes);
-  Entries::node_type Drop(uint64_t arena_id);
+  Entries::node_type Drop(uint64_t arena_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Device& device_;
   Budget& budget_;
@@ -93,12 +96,12 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<int64_t> shared_bytes_ = 0;
 
-  std::mutex mutex_;
-  Entries entries_;
-  FreeList shared_ranges_;
-  FreeList whole_arenas_;
-  std::vector<uint64_t> dropped_;
-  bool closed_ = false;
+  Mutex mutex_;
+  Entries entries_ ABSL_GUARDED_BY(mutex_);
+  FreeList shared_ranges_ ABSL_GUARDED_BY(mutex_);
+  FreeList whole_arenas_ ABSL_GUARDED_BY(mutex_);
+  std::vector<uint64_t> dropped_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

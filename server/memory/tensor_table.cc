@@ -51,7 +51,7 @@ absl::StatusOr<Tensor> TensorTable::Allocate(DeviceId device, DType dtype, Shape
 }
 
 absl::StatusOr<std::shared_ptr<Pool>> TensorTable::PoolOn(DeviceId device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closed_) return ClosedError();
   if (const auto pool = pools_.find(device); pool != pools_.end()) return pool->second;
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool,
@@ -67,25 +67,25 @@ absl::Status TensorTable::CheckRoom(size_t count, absl::string_view what) const 
 }
 
 absl::StatusOr<uint64_t> TensorTable::Add(Tensor tensor) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(CheckRoom(tensors_.size(), "tensors"));
   return tensors_.emplace(NextHandle(), std::move(tensor)).first->first;
 }
 
 absl::StatusOr<Tensor> TensorTable::Find(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = tensors_.find(id);
   if (found == tensors_.end()) return NoSuch("tensor", id);
   return found->second;
 }
 
 absl::Status TensorTable::Remove(uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return tensors_.erase(id) > 0 ? absl::OkStatus() : NoSuch("tensor", id);
 }
 
 void TensorTable::Replace(uint64_t id, const Storage* expected, Tensor replacement) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = tensors_.find(id);
   if (found != tensors_.end() && found->second.storage.get() == expected) {
     found->second = std::move(replacement);
@@ -93,18 +93,18 @@ void TensorTable::Replace(uint64_t id, const Storage* expected, Tensor replaceme
 }
 
 absl::StatusOr<uint64_t> TensorTable::Pin(std::shared_ptr<Storage> storage) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(CheckRoom(pins_.size(), "pins"));
   return pins_.emplace(NextHandle(), std::move(storage)).first->first;
 }
 
 absl::Status TensorTable::Unpin(uint64_t pin_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return pins_.erase(pin_id) > 0 ? absl::OkStatus() : NoSuch("pin", pin_id);
 }
 
 absl::StatusOr<UniqueFd> TensorTable::ExportArena(uint64_t arena_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [device, pool] : pools_) {
     absl::StatusOr<UniqueFd> fd = pool->Export(arena_id, holder_);
     if (!absl::IsNotFound(fd.status())) return fd;
@@ -119,7 +119,7 @@ absl::StatusOr<UniqueFd> TensorTable::ExportArena(uint64_t arena_id) {
 
 std::vector<uint64_t> TensorTable::TakeDroppedArenas() {
   std::vector<uint64_t> dropped;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [device, pool] : pools_) {
     for (const uint64_t id : pool->TakeDroppedArenas()) dropped.push_back(id);
   }
@@ -127,7 +127,7 @@ std::vector<uint64_t> TensorTable::TakeDroppedArenas() {
 }
 
 void TensorTable::AwaitArena(uint64_t pin_id, Done done) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto pin = pins_.find(pin_id);
   if (pin == pins_.end() || pin->second->arena == nullptr) return done(NoSuch("pin", pin_id));
   std::erase_if(watches_, [](const auto& watch) { return watch.second->has_ended(); });
@@ -136,7 +136,7 @@ void TensorTable::AwaitArena(uint64_t pin_id, Done done) {
 }
 
 void TensorTable::Close() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   closed_ = true;
   const auto pools = std::exchange(pools_, {});
   std::vector<std::shared_ptr<Storage>> pinned;
@@ -151,7 +151,7 @@ void TensorTable::Close() {
 }
 
 int64_t TensorTable::size() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ssize(tensors_);
 }
 

@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/memory/memory_manager.h"
 #include "server/memory/tensor.h"
 
@@ -46,17 +46,18 @@ class TensorTable {
   class ArenaWatch;
 
   absl::StatusOr<std::shared_ptr<Pool>> PoolOn(DeviceId device);
-  absl::Status CheckRoom(size_t count, absl::string_view what) const;
+  absl::Status CheckRoom(size_t count, absl::string_view what) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   MemoryManager& memory_;
   const HolderId holder_;
 
-  std::mutex mutex_;
-  std::map<DeviceId, std::shared_ptr<Pool>> pools_;
-  std::unordered_map<uint64_t, Tensor> tensors_;
-  std::unordered_map<uint64_t, std::shared_ptr<Storage>> pins_;
-  std::map<uint64_t, std::shared_ptr<ArenaWatch>> watches_;  // By arena.
-  bool closed_ = false;
+  Mutex mutex_;
+  std::map<DeviceId, std::shared_ptr<Pool>> pools_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<uint64_t, Tensor> tensors_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<uint64_t, std::shared_ptr<Storage>> pins_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<ArenaWatch>> watches_ ABSL_GUARDED_BY(mutex_);  // By arena.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -1,3 +1,4 @@
+#include "core/mutex.h"
 #include "core/wire.h"
 #include "server/ops/blocking_op.h"
 #include "server/ops/ops.h"
@@ -65,23 +66,22 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
 class Commit {
  public:
   void Settle(const absl::Status& outcome) {
-    Update([&] { outcome_ = outcome_.value_or(outcome); });
+    Deferred after;
+    const MutexLock lock(mutex_);
+    if (!outcome_) outcome_ = outcome;
+    if (done_) after.Reply(std::exchange(done_, nullptr), *outcome_);
   }
   void Notify(Done done) {
-    Update([&] { done_ = std::move(done); });
+    Deferred after;
+    const MutexLock lock(mutex_);
+    if (outcome_) return after.Reply(std::move(done), *outcome_);
+    done_ = std::move(done);
   }
 
  private:
-  void Update(absl::FunctionRef<void()> change) {
-    Deferred after;
-    const std::lock_guard lock(mutex_);
-    change();
-    if (outcome_ && done_) after.Reply(std::exchange(done_, nullptr), *outcome_);
-  }
-
-  std::mutex mutex_;
-  std::optional<absl::Status> outcome_;
-  Done done_;
+  Mutex mutex_;
+  std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
+  Done done_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The coordinator keeps the real deadline, since it knows who is late.

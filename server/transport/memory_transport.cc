@@ -4,9 +4,9 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 
 #include "absl/strings/numbers.h"
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::server {
@@ -16,17 +16,17 @@ struct Network {
   // By sending node and tag.
   using Inbox = std::map<std::pair<int, uint64_t>, std::deque<std::vector<std::byte>>>;
 
-  std::mutex mutex;
+  Mutex mutex;
   std::condition_variable changed;
-  std::map<int, Inbox> open;  // By address.
-  int address_count = 0;
+  std::map<int, Inbox> open ABSL_GUARDED_BY(mutex);  // By address.
+  int address_count ABSL_GUARDED_BY(mutex) = 0;
 };
 
 class MemoryTransport : public Transport {
  public:
   MemoryTransport(std::shared_ptr<Network> network, int node, int node_count)
       : network_(std::move(network)), node_(node), addresses_(node_count) {
-    const std::lock_guard lock(network_->mutex);
+    const MutexLock lock(network_->mutex);
     network_->open[address_ = ++network_->address_count];
   }
   ~MemoryTransport() override { Abort(); }
@@ -52,7 +52,7 @@ class MemoryTransport : public Transport {
   }
 
   void Abort() override {
-    const std::lock_guard lock(network_->mutex);
+    const MutexLock lock(network_->mutex);
     network_->open.erase(address_);
     network_->changed.notify_all();
   }
@@ -60,7 +60,7 @@ class MemoryTransport : public Transport {
  private:
   absl::Status Exchange(uint64_t tag, absl::Span<const Send> sends,
                         absl::Span<const Receive> receives, absl::Duration timeout) {
-    std::unique_lock lock(network_->mutex);
+    MutexLock lock(network_->mutex);
     auto& open = network_->open;
     if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
     for (const Send& send : sends) {
@@ -71,6 +71,7 @@ class MemoryTransport : public Transport {
     for (const Receive& receive : receives) {
       const std::pair route(receive.node, tag);
       network_->changed.wait_for(lock, absl::ToChronoMilliseconds(timeout), [&] {
+        network_->mutex.AssertHeld();
         return !open.contains(address_) || !open.contains(addresses_[receive.node]) ||
                !open[address_][route].empty();
       });

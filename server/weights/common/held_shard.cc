@@ -7,19 +7,19 @@ void PinnedShards::Add(int rank, std::shared_ptr<HeldShard> shard,
   if (base != nullptr && (shard->layout == nullptr || base->layout->id != shard->layout->id)) {
     base = nullptr;
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   Entry& entry = entries_.emplace_back(rank, shard, base, shard->reader_count);
   lock.unlock();
   watches_.emplace_back(shard->evicted.get_token(), [this, &entry] { OnEvicted(entry); });
   if (base == nullptr) return;
   watches_.emplace_back(base->evicted.get_token(), [this, &entry] {
-    const std::lock_guard guard(mutex_);
+    const MutexLock guard(mutex_);
     entry.base = nullptr;
   });
 }
 
 void PinnedShards::OnEvicted(Entry& entry) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (std::shared_ptr<HeldShard> spilled = entry.shard->spilled) {
     entry.shard = std::move(spilled);
     return;
@@ -29,7 +29,7 @@ void PinnedShards::OnEvicted(Entry& entry) {
 }
 
 std::list<PinnedShards::Entry> PinnedShards::Entries() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return entries_;
 }
 

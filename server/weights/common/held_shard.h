@@ -2,10 +2,10 @@
 
 #include <list>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <vector>
 
+#include "core/mutex.h"
 #include "server/memory/pool.h"
 #include "server/runtime/waiting.h"
 #include "server/weights/common/model_name.h"
@@ -71,8 +71,8 @@ class PinnedShards {
   void OnEvicted(Entry& entry);
 
   const std::function<void()> on_lost_;
-  mutable std::mutex mutex_;
-  std::list<Entry> entries_;
+  mutable Mutex mutex_;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::list<std::stop_callback<std::function<void()>>> watches_;
 };
 

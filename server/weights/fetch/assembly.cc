@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "core/os/secret.h"
 #include "kernels/fp8/scaled_fp8_step.h"
 
@@ -69,13 +69,13 @@ absl::Status WriteScales(const ResolvedSpec& resolved, const std::vector<SourceP
                          const std::stop_token& stop) {
   for (const ResolvedSpec::Buffer& buffer : resolved.buffers)
     std::ranges::fill(ScalesOf(buffer, copy), 0);
-  std::mutex mutex;
+  Mutex mutex;
   const auto measure = [&](const SourcePlan& source_plan,
                            const std::stop_token& ended) -> absl::Status {
     if (source_plan.read_request.scale_count == 0) return absl::OkStatus();
     FERRY_ASSIGN_OR_RETURN(const auto magnitudes,
                            node_sources.at(source_plan.node)->Measure(source_plan, ended));
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     ForEachScale(source_plan, [&, next = magnitudes.begin()](int64_t at) mutable {
       auto& largest = *reinterpret_cast<float*>(copy + at);
       largest = std::max(largest, *next++);

@@ -67,7 +67,7 @@ class CopyJob::TrackedSource : public NodeSource {
 
  private:
   absl::Status Track(const absl::Status& outcome, const std::stop_token& stop) const {
-    const std::lock_guard lock(job_.mutex_);
+    const MutexLock lock(job_.mutex_);
     if (!outcome.ok() && !stop.stop_requested()) job_.failed_nodes_.insert(node_);
     return outcome;
   }
@@ -231,7 +231,7 @@ std::vector<CopySource> CopyJob::ListCopies() {
   request.set_list_copies(found_.manifest().info().id());
   std::map<int, Future<absl::StatusOr<v1::WeightsResponse>>> answers;
   for (const int node : nodes) {
-    if (failed_nodes_.contains(node)) continue;
+    if (const MutexLock lock(mutex_); failed_nodes_.contains(node)) continue;
     peers.Call(nodes_[node], request, peers.cluster().peer_timeout(), answers[node].Setter());
   }
   std::vector<CopySource> copies;
@@ -346,6 +346,7 @@ absl::Status CopyJob::Recover(const absl::Status& given) {
   first_error_.Update(error);
   const bool is_of_a_source = absl::IsUnavailable(error) || absl::IsDataLoss(error);
   if (!is_of_a_source) return error;
+  const MutexLock lock(mutex_);
   if (failed_nodes_ == known_failed_nodes_) return first_error_;
   known_failed_nodes_ = failed_nodes_;
   absent_nodes_.insert(failed_nodes_.begin(), failed_nodes_.end());

@@ -4,6 +4,7 @@
 #include <set>
 #include <stop_token>
 
+#include "core/mutex.h"
 #include "server/weights/common/layout_store.h"
 #include "server/weights/fetch/assembly.h"
 #include "server/weights/spec/reachable.h"
@@ -96,10 +97,11 @@ class CopyJob {
   // The manifest's holders and shards, and after them the cached copies that stand in for some.
   std::vector<v1::Member> nodes_;
   std::vector<uint64_t> source_ids_;
-  std::set<int> absent_nodes_;        // Their shards are not to be had.
-  std::mutex mutex_;                  // Guards `failed_nodes_` while sources run.
-  std::set<int> failed_nodes_;        // Nor are their copies.
-  std::set<int> known_failed_nodes_;  // Those that had failed before this go.
+  std::set<int> absent_nodes_;  // Nodes whose shards cannot be read.
+  Mutex mutex_;
+  // Nodes that failed during this job, so their cached copies are not tried either.
+  std::set<int> failed_nodes_ ABSL_GUARDED_BY(mutex_);
+  std::set<int> known_failed_nodes_;  // `failed_nodes_` at the start of this attempt.
   absl::Status first_error_;
 
   uint64_t plan_key_ = 0;

@@ -59,7 +59,7 @@ class Overhead {
 
 std::vector<CopyCache::Pointer> CopyCache::CopiesOf(const ModelName& name) {
   std::vector<Pointer> copies;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Pointer& copy : copies_) {
     if (copy->name == name) copies.push_back(copy);
   }
@@ -69,7 +69,7 @@ std::vector<CopyCache::Pointer> CopyCache::CopiesOf(const ModelName& name) {
 std::vector<ManifestPointer> CopyCache::ManifestsOf(const ModelName& name) {
   std::vector<ManifestPointer> manifests;
   std::set<uint64_t> seen;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Pointer& copy : copies_) {
     if (copy->name == name && seen.insert(copy->version_id()).second) {
       manifests.push_back(copy->manifest);
@@ -79,7 +79,7 @@ std::vector<ManifestPointer> CopyCache::ManifestsOf(const ModelName& name) {
 }
 
 CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, uint64_t spec_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = std::ranges::find_if(copies_, [&](const Pointer& copy) {
     return copy->version_id() == version_id && copy->resolved->id == spec_id && copy->name == name;
   });
@@ -90,7 +90,7 @@ CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, u
 
 v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
   v1::WeightsResponse response;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Pointer& copy : copies_) {
     if (copy->version_id() != version_id) continue;
     const std::vector<ResolvedSpec::Buffer>& buffers = copy->resolved->buffers;
@@ -110,7 +110,7 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
 }
 
 std::shared_ptr<HeldShard> CopyCache::AsShard(uint64_t copy_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = std::ranges::find(copies_, copy_id, &CachedCopy::id);
   if (found == copies_.end()) return nullptr;
   const auto shard = std::make_shared<HeldShard>(HeldShard{.storage = (*found)->storage});
@@ -120,7 +120,7 @@ std::shared_ptr<HeldShard> CopyCache::AsShard(uint64_t copy_id) {
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyCache::Allocate(const ModelName& name,
                                                              const ResolvedSpec& resolved) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto is_of_spec = [&](const Pointer& copy) {
     return copy->resolved->id == resolved.id && copy->name == name;
   };
@@ -143,7 +143,7 @@ absl::StatusOr<std::shared_ptr<Storage>> CopyCache::Allocate(const ModelName& na
 
 CopyCache::Pointer CopyCache::Add(CachedCopy copy) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto sibling = std::ranges::find(copies_, copy.version_id(), &CachedCopy::version_id);
   if (sibling != copies_.end() &&
       (*sibling)->manifest->info().serial() == copy.manifest->info().serial()) {
@@ -194,12 +194,12 @@ std::list<CopyCache::Pointer> CopyCache::ExtractExcess() {
 }
 
 void CopyCache::NoteDirectRead(const ModelName& name, const v1::VersionInfo& info) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   NoteNewest(name, info, read_directly_[name]);
 }
 
 void CopyCache::Drop(const v1::Drop& drop) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::erase_if(read_directly_, [&](const auto& read) {
     return Covers(drop, read.first, read.second.version(), read.second.serial());
   });
@@ -226,7 +226,7 @@ std::map<uint64_t, int64_t> CopyCache::IdleArenas() const {
 }
 
 int64_t CopyCache::EvictableBytes() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   int64_t bytes = 0;
   for (const auto& [id, size] : IdleArenas()) bytes += size;
   return bytes;
@@ -234,7 +234,7 @@ int64_t CopyCache::EvictableBytes() {
 
 bool CopyCache::EvictOne() {
   std::list<Pointer> destroyed_unlocked;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::map<uint64_t, int64_t> idle = IdleArenas();
   const auto oldest = std::find_if(copies_.rbegin(), copies_.rend(), [&](const Pointer& copy) {
     return idle.contains(copy->storage->arena_id);
@@ -247,7 +247,7 @@ bool CopyCache::EvictOne() {
 }
 
 void CopyCache::Describe(v1::NodeStatus::Weights& status) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status.set_copy_count(std::ssize(copies_));
   std::map<ModelName, v1::NodeStatus::Weights::Fetched> newest = read_directly_;
   for (const Pointer& copy : copies_) {

@@ -3,9 +3,9 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "core/mutex.h"
 #include "proto/node.pb.h"
 #include "server/memory/memory_manager.h"
 #include "server/weights/common/held_shard.h"
@@ -74,18 +74,18 @@ class CopyCache {
   void Describe(v1::NodeStatus::Weights& status);
 
  private:
-  // These need the lock.
-  std::list<Pointer> Extract(absl::FunctionRef<bool(const Pointer&)> is_unwanted);
-  std::map<uint64_t, int64_t> IdleArenas() const;
-  std::list<Pointer> ExtractExcess();
+  std::list<Pointer> Extract(absl::FunctionRef<bool(const Pointer&)> is_unwanted)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::map<uint64_t, int64_t> IdleArenas() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::list<Pointer> ExtractExcess() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   MemoryManager& memory_;
   const int64_t most_record_bytes_;
 
-  std::mutex mutex_;
-  std::map<ModelName, std::shared_ptr<Pool>> pools_;
-  std::list<Pointer> copies_;  // The most recently used first.
-  std::map<ModelName, v1::NodeStatus::Weights::Fetched> read_directly_;
+  Mutex mutex_;
+  std::map<ModelName, std::shared_ptr<Pool>> pools_ ABSL_GUARDED_BY(mutex_);
+  std::list<Pointer> copies_ ABSL_GUARDED_BY(mutex_);  // The most recently used first.
+  std::map<ModelName, v1::NodeStatus::Weights::Fetched> read_directly_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

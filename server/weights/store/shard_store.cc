@@ -78,7 +78,7 @@ Inventory& ShardStore::inventory() {
 }
 
 absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
-  const std::lock_guard lock(mutex_);  // So that no news of a version comes before the version.
+  const MutexLock lock(mutex_);  // So that no news of a version comes before the version.
   FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
   spill_folder_ = state_dir;
   inventory().NoteSerial(found.last_serial);
@@ -96,7 +96,7 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
 
 std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName& name, int rank) {
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto [publisher, is_new] = publishers_.try_emplace(Raw(client.id()), Strand(blocking_));
   if (is_new) {
     after.Add([this, &client] {
@@ -122,7 +122,7 @@ std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName&
 }
 
 void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto ended = publishers_.extract(id);
   const Strand intake = ended.mapped().intake;
   intake.Run([this, ended = std::move(ended), cause_of_death] {
@@ -157,6 +157,7 @@ absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t b
                                       const std::stop_token& stop) {
   for (bool must_wait = false;; must_wait = false) {
     Update([&](Inventory& own) {
+      mutex_.AssertHeld();
       const Inventory::Backlog backlog = own.BacklogOf(name, rank);
       if (backlog.count < kMostPendingWhenLarge) return Actions();
       int64_t pending_bytes = bytes;
@@ -176,11 +177,12 @@ absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t b
 
 // Returns whether some may come free.
 bool ShardStore::MakeRoom(const ModelName& name, int rank) {
-  const std::lock_guard making_room(room_mutex_);
+  const MutexLock making_room(room_mutex_);
   bases_.ForgetModel(name);
   bool may_come = false;
   Deferred after;
   Update([&](Inventory& own) {
+    mutex_.AssertHeld();
     for (const uint64_t id : own.VersionIdsOf(name)) {
       for (auto& [its_rank, shard] : archive_.Unload(id)) {  // It can be read again.
         after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
@@ -208,7 +210,7 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
 }
 
 bool ShardStore::IsRetiredShardInUse(const ModelName& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(retired_, [&](const auto& retired) {
     return retired.first == name && !retired.second.expired();
   });
@@ -227,7 +229,7 @@ void ShardStore::Evict(const ModelName& name, HeldShard& shard) {
 }
 
 absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication& publication) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return inventory().CheckNotFenced({client.options().name_space, publication.model},
                                     publication.offer);
 }
@@ -247,7 +249,7 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
                                                      .slots = SlotsOf(client, name, offer.rank())});
 
   const WaitGroup both(std::move(done));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto publisher = publishers_.find(Raw(client.id()));
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("it did so as it published"));
@@ -283,7 +285,7 @@ void ShardStore::Update(absl::FunctionRef<Actions(Inventory&)> change) {
   {
     const WaitGroup erasing(erased.Setter());
     Deferred after;  // Frees the memory, and only then tells the trainer.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     actions = change(inventory());
     for (const Actions::Release& release : actions.releases) Release(release, erasing, after);
     for (const v1::Drop& drop : actions.drops) Uncache(drop, after);
@@ -307,7 +309,7 @@ void ShardStore::Note(absl::FunctionRef<void(Inventory&)> change) {
 }
 
 void ShardStore::RecordDrops() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   v1::StoredDrops stored = inventory().DropsToRecord();
   lock.unlock();
   has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
@@ -316,7 +318,7 @@ void ShardStore::RecordDrops() {
 void ShardStore::SendNews() {
   const std::stop_token stop = stopping_.get_token();
   while (!stop.stop_requested()) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     std::optional<v1::CatalogRequest> request = inventory().NextRequest(Clock::now());
     is_sending_ = request.has_value();
     lock.unlock();
@@ -430,7 +432,7 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
 
 absl::Status ShardStore::AnswerRollCall(uint64_t shard_id, const v1::RollCall& call) {
   const Coming others = Coming::Of(call, Clock::now());
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = entries_.find(shard_id);
   if (entry != entries_.end() && entry->second.published < others.connected) {
     // Only the publisher's connection shows that it is still there. If this daemon was frozen, the
@@ -446,7 +448,7 @@ absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& 
   if (request.has_roll_call()) {
     FERRY_RETURN_IF_ERROR(AnswerRollCall(request.shard_id(), request.roll_call()));
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = entries_.find(request.shard_id());
   if (entry == entries_.end()) return ShardGoneError();
   const std::shared_ptr<HeldShard> shard = entry->second.shard;
@@ -468,7 +470,7 @@ void ShardStore::AwaitSent(absl::Duration patience) {
 }
 
 std::shared_ptr<HeldShard> ShardStore::FindInMemory(uint64_t shard_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto entry = entries_.find(shard_id);
   return entry == entries_.end() ? nullptr : entry->second.shard;
 }
@@ -489,7 +491,7 @@ absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShard
 void ShardStore::KeepAsBase(const v1::Member& reader, uint64_t spec_id, const PinnedShards& pins) {
   std::vector<std::shared_ptr<HeldShard>> shards;
   for (auto& [rank, shard] : pins.ByRank()) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     // A retired shard has no slots once its model has been dropped.
     const bool is_wanted = entries_.contains(shard->id) || !shard->slots.expired();
     if (is_wanted && !shard->evicted.stop_requested()) shards.push_back(std::move(shard));
@@ -502,12 +504,12 @@ void ShardStore::KeepAsBase(const v1::Member& reader, uint64_t spec_id, const Pi
 }
 
 void ShardStore::AddTo(const ModelName& name, VersionSearch::Local& local) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   inventory().AddTo(name, local);
 }
 
 bool ShardStore::IsCovered(const ModelName& name, const v1::VersionInfo& info) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return inventory().drops().Covers(name, info.version(), info.serial());
 }
 
@@ -531,7 +533,7 @@ void ShardStore::Stop() {
 
 void ShardStore::Describe(v1::NodeStatus::Weights& status) {
   archive_.Describe(status);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   status.set_shard_count(std::ssize(entries_));
   for (const auto& [id, entry] : entries_) {
     status.set_shard_bytes(status.shard_bytes() + entry.shard->storage->size);

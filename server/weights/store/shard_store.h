@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "core/mutex.h"
 #include "proto/node.pb.h"
 #include "server/exec/client.h"
 #include "server/runtime/strand.h"
@@ -109,15 +110,16 @@ class ShardStore {
   void SendNews();
   void RecordDrops();
 
-  // These need the lock.
-  Inventory& inventory();
+  Inventory& inventory() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(const Inventory::Actions::Release& release, const WaitGroup& erasing,
-               Deferred& after);
-  void Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after);
-  void Uncache(const v1::Drop& drop, Deferred& after);
-  void FreeSlots(const ModelName& name, Deferred& after);
-  void Save(const Inventory::Part& part);
-  void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after);
+               Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Retire(const ModelName& name, std::shared_ptr<HeldShard> shard, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Uncache(const v1::Drop& drop, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FreeSlots(const ModelName& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Save(const Inventory::Part& part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Peers& peers_;
   CopyCache& copies_;
@@ -131,23 +133,25 @@ class ShardStore {
   std::stop_source stopping_;
 
   // Held while room is being made, so that a publish that needs it too waits. Take it first.
-  std::mutex room_mutex_;
+  Mutex room_mutex_;
   std::string spill_folder_;
   Budget spill_budget_;
 
   // Held from when a drop is heard of until it has reached the disk, so that a repeat of the
-  // coordinator's update is not answered sooner. Take it before `mutex_`.
+  // coordinator's update is not answered sooner. Take it before `mutex_`. Not a Mutex: it is
+  // locked only for calls that may bring a drop, which the analysis cannot follow.
   std::mutex drop_mutex_;
   bool has_recorded_drops_ = false;
   bool has_dropped_files_ = false;
 
-  std::mutex mutex_;
-  std::optional<Inventory> inventory_;  // From its first use, by when the daemon has its address.
-  bool is_sending_ = false;
-  std::map<uint64_t, Publisher> publishers_;  // By client.
-  std::map<uint64_t, Entry> entries_;         // By shard.
+  Mutex mutex_;
+  // Made on first use, because it needs the daemon's address.
+  std::optional<Inventory> inventory_ ABSL_GUARDED_BY(mutex_);
+  bool is_sending_ ABSL_GUARDED_BY(mutex_) = false;
+  std::map<uint64_t, Publisher> publishers_ ABSL_GUARDED_BY(mutex_);  // By client.
+  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);         // By shard.
   // Shards that a fetch or a save may still be reading.
-  std::vector<std::pair<ModelName, std::weak_ptr<HeldShard>>> retired_;
+  std::vector<std::pair<ModelName, std::weak_ptr<HeldShard>>> retired_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

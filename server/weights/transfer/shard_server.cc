@@ -18,7 +18,7 @@ void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
   }
 
   Deferred after;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = sessions_.find(id);
   if (found == sessions_.end()) return after.Reply(std::move(reply), ShardGoneError());
   const std::shared_ptr<Session> session = found->second;
@@ -44,7 +44,7 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
                                                           const v1::SessionRequest& request) {
   if (session.closed.stop_requested()) return ShardGoneError();
   if (request.has_measure()) return Measure(session, request.measure().read_request());
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   session.has_had_turn = true;
   auto links = std::exchange(session.early_links, {});
   lock.unlock();
@@ -59,7 +59,7 @@ absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& reque
   auto& sent = cluster_.traffic().Counter(request.reader().name(), TrafficMeter::Purpose::kWeights);
   const std::shared_ptr<Session> session(new Session{PinnedShards(close), request.reader(), sent});
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return absl::UnavailableError("it is shutting down");
     FERRY_RETURN_IF_ERROR(store_.Pin(request, session->pins));
     if (!sessions_.emplace(id, session).second)
@@ -76,7 +76,7 @@ void ShardServer::CloseSoon(uint64_t id) {
 }
 
 void ShardServer::KeepAsBase(uint64_t id, uint64_t spec_id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto found = sessions_.find(id);
   if (found == sessions_.end()) return;
   const std::shared_ptr<Session> session = found->second;
@@ -85,7 +85,7 @@ void ShardServer::KeepAsBase(uint64_t id, uint64_t spec_id) {
 }
 
 void ShardServer::Close(uint64_t id) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto entry = sessions_.extract(id);
   if (!entry) return;
   Session& session = *entry.mapped();
@@ -184,12 +184,12 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
 }
 
 bool ShardServer::IsBusy() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !sessions_.empty();
 }
 
 void ShardServer::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
   for (const auto& [id, session] : sessions_) CloseSoon(id);
 }

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 
+#include "core/mutex.h"
 #include "server/runtime/lru_cache.h"
 #include "server/runtime/work_queue.h"
 #include "server/weights/store/shard_store.h"
@@ -50,7 +50,7 @@ class ShardServer {
     EventLoop::Timer deadline;
     std::stop_source closed;
     std::array<Future<absl::StatusOr<Link>>, kMaxLanes> links;
-    // The lock guards these: requests for links that have come before the first pull's turn.
+    // Guarded by ShardServer::mutex_. Link requests wait here until the first pull has its turn.
     bool has_had_turn = false;
     std::vector<std::pair<v1::SessionRequest::Link, WeightsReply>> early_links;
   };
@@ -85,9 +85,9 @@ class ShardServer {
   const Strand closing_;
   std::atomic<int64_t> sent_bytes_ = 0;
 
-  std::mutex mutex_;
-  std::map<uint64_t, std::shared_ptr<Session>> sessions_;
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Session>> sessions_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ferry::server

@@ -25,13 +25,15 @@ absl::StatusOr<std::unique_ptr<ArenaMapper>> ArenaMapper::Attach(const std::stri
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinResponse& pin) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ForgetDropped(pin);
   if (pin.size_bytes() == 0) return nullptr;
   if (pin.read_only()) {
     const SealedViews::Range range = {pin.arena_id(), pin.offset_bytes(), pin.size_bytes()};
-    return sealed_views_.Map(
-        range, [&] { return MapRange(range.arena_id, range.offset, range.size, MAP_PRIVATE); });
+    return sealed_views_.Map(range, [&] {
+      mutex_.AssertHeld();
+      return MapRange(range.arena_id, range.offset, range.size, MAP_PRIVATE);
+    });
   }
   const bool is_new = !arenas_.contains(pin.arena_id());
   if (is_new) {
@@ -48,7 +50,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::Map(const v1::PinRespons
 
 absl::StatusOr<std::shared_ptr<KeptArena>> ArenaMapper::Keep(const v1::PinResponse& pin,
                                                              absl::FunctionRef<void()> on_mapped) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ForgetDropped(pin);
   if (const auto kept = kept_.find(pin.arena_id()); kept != kept_.end()) return kept->second;
   FERRY_ASSIGN_OR_RETURN(const UniqueFd fd, RequestArena(pin.arena_id()));
@@ -61,13 +63,13 @@ absl::StatusOr<std::shared_ptr<KeptArena>> ArenaMapper::Keep(const v1::PinRespon
 }
 
 void ArenaMapper::Forget(uint64_t arena_id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (auto kept = kept_.extract(arena_id)) DropSoon(std::move(kept.mapped()));
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> ArenaMapper::MapOnGpu(const v1::PinResponse& pin,
                                                                  cuda::Gpu& gpu) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ForgetDropped(pin);
   std::shared_ptr<cuda::Memory> arena = gpu_arenas_[pin.arena_id()].lock();
   if (arena == nullptr) {
@@ -88,24 +90,24 @@ void ArenaMapper::ForgetDropped(const v1::PinResponse& pin) {
 
 void ArenaMapper::Retain(std::shared_ptr<const Pinned> pinned) {
   const uintptr_t end = EndOf(*pinned);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (socket_.valid()) retained_[end] = std::move(pinned);
 }
 
 void ArenaMapper::Release(const Pinned& pinned) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   retained_.erase(EndOf(pinned));
 }
 
 std::shared_ptr<const Pinned> ArenaMapper::Find(uintptr_t address) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto next = retained_.upper_bound(address);
   if (next == retained_.end() || address < next->first - next->second->size) return nullptr;
   return next->second;
 }
 
 void ArenaMapper::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   retained_.clear();
   arenas_.clear();
   kept_.clear();

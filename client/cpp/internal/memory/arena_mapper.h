@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "client/cpp/internal/memory/kept_arena.h"
 #include "client/cpp/internal/memory/sealed_views.h"
+#include "core/mutex.h"
 #include "core/os/unique_fd.h"
 #include "core/status.h"
 #include "kernels/cuda/gpu.h"
@@ -62,18 +62,20 @@ class ArenaMapper {
  private:
   explicit ArenaMapper(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  absl::StatusOr<UniqueFd> RequestArena(uint64_t arena_id);
-  void ForgetDropped(const v1::PinResponse& pin);
+  absl::StatusOr<UniqueFd> RequestArena(uint64_t arena_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ForgetDropped(const v1::PinResponse& pin) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::shared_ptr<std::byte>> MapRange(uint64_t arena_id, int64_t offset,
-                                                      int64_t size, int flags);
+                                                      int64_t size, int flags)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  UniqueFd socket_;
-  std::map<uint64_t, std::shared_ptr<std::byte>> arenas_;
-  SealedViews sealed_views_;
-  std::map<uint64_t, std::shared_ptr<KeptArena>> kept_;
-  std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_;
-  std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_;  // By the address of its end.
+  Mutex mutex_;
+  UniqueFd socket_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<std::byte>> arenas_ ABSL_GUARDED_BY(mutex_);
+  SealedViews sealed_views_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::shared_ptr<KeptArena>> kept_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::weak_ptr<cuda::Memory>> gpu_arenas_ ABSL_GUARDED_BY(mutex_);
+  // By the address just past the pinned bytes.
+  std::map<uintptr_t, std::shared_ptr<const Pinned>> retained_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal

@@ -40,12 +40,12 @@ Handle::~Handle() {
 }
 
 v1::TensorInfo Handle::info() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return info_;
 }
 
 absl::StatusOr<Pinned> Handle::Pin(User user) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (const auto pinned = pinned_.lock()) return *pinned;
   if (auto mapped = shared_mapping_ ? shared_mapping_->lock() : nullptr) {
     return Pinned{std::move(mapped), info_.shape(0), weak_from_this()};
@@ -101,17 +101,17 @@ absl::StatusOr<std::shared_ptr<KeptArena>> Handle::Keep(const v1::PinResponse& p
 }
 
 void Handle::ShareMappings() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   shared_mapping_.emplace();
 }
 
 std::shared_ptr<const Pinned> Handle::retained_pin() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return pinned_.lock();
 }
 
 void Handle::Update(v1::TensorInfo info) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // A move that does nothing leaves the storage, and the pin shows that it is being viewed.
   if (info.device() == info_.device() && std::ranges::equal(info.shape(), info_.shape())) return;
   info_ = std::move(info);
@@ -121,7 +121,7 @@ void Handle::Update(v1::TensorInfo info) {
 absl::Status Handle::Free() {
   FERRY_RETURN_IF_ERROR(connection_->CheckProcess());
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Unpin();
     if (std::exchange(freed_, true)) return absl::OkStatus();
   }

@@ -3,9 +3,9 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 
 #include "client/cpp/internal/rpc/connection.h"
+#include "core/mutex.h"
 #include "proto/types.pb.h"
 
 namespace ferry::internal {
@@ -40,17 +40,17 @@ class Handle : public std::enable_shared_from_this<Handle> {
 
  private:
   absl::StatusOr<std::shared_ptr<KeptArena>> Keep(const v1::PinResponse& pin);
-  void Unpin();
+  void Unpin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Connection> connection_;
   const uint64_t id_;
 
-  std::mutex mutex_;  // Never held while waiting for the daemon.
-  v1::TensorInfo info_;
-  std::weak_ptr<const Pinned> pinned_;
-  int64_t detach_count_ = 0;  // How often the handle has lost its storage.
-  bool freed_ = false;
-  std::optional<std::weak_ptr<std::byte>> shared_mapping_;
+  Mutex mutex_;  // Never held while waiting for the daemon.
+  v1::TensorInfo info_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<const Pinned> pinned_ ABSL_GUARDED_BY(mutex_);
+  int64_t detach_count_ ABSL_GUARDED_BY(mutex_) = 0;  // How often the handle has lost its storage.
+  bool freed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<std::weak_ptr<std::byte>> shared_mapping_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::internal

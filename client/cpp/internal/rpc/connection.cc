@@ -102,7 +102,7 @@ uint64_t Connection::Start(v1::Call call, Reply<v1::Result> reply) {
   absl::Status usable = CheckProcess();
   uint64_t id = 0;
   if (usable.ok()) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     usable = ended_;
     id = ++call_count_;
     if (usable.ok()) std::swap(pending_[id], reply);
@@ -133,7 +133,7 @@ void Connection::Cancel(uint64_t call_id) {
 void Connection::Watch(v1::Call call, std::function<void()> on_end) {
   const uint64_t id =
       Start(std::move(call), [on_end = std::move(on_end)](const auto&) { on_end(); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pending_.contains(id)) watches_.insert(id);
 }
 
@@ -149,13 +149,13 @@ void Connection::Write(v1::Call call) {
 
 // If the write fails, the reader sees the stream end, and fails whatever is pending.
 void Connection::Write(const v1::SubmitRequest& request) {
-  const std::lock_guard lock(write_mutex_);
+  const MutexLock lock(write_mutex_);
   writable_ = writable_ && stream_->Write(request);
 }
 
 absl::StatusOr<bool> Connection::IsBusy() {
   FERRY_RETURN_IF_ERROR(CheckProcess());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   FERRY_RETURN_IF_ERROR(ended_);
   return pending_.size() > watches_.size();
 }
@@ -167,20 +167,23 @@ void Connection::Close(bool has_finished) {
     gpus_.Close();
     publishes_.OnClosing();
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       ended_.Update(absl::UnavailableError("this client has been closed"));
     }
     v1::Call farewell;
     farewell.mutable_disconnect();
     if (has_finished) Write(std::move(farewell));
     {
-      const std::lock_guard lock(write_mutex_);
+      const MutexLock lock(write_mutex_);
       if (std::exchange(writable_, false)) stream_->CloseWrites();
     }
     {
       // The daemon closes its side once the client's tasks have stopped, unless it is frozen.
-      std::unique_lock lock(mutex_);
-      changed_.wait_for(lock, std::chrono::seconds(5), [this] { return stream_finished_; });
+      MutexLock lock(mutex_);
+      changed_.wait_for(lock, std::chrono::seconds(5), [this] {
+        mutex_.AssertHeld();
+        return stream_finished_;
+      });
     }
     stream_->Cancel();
     reader_.join();
@@ -191,7 +194,7 @@ void Connection::Close(bool has_finished) {
 
 void Connection::Deliver(v1::SubmitResponse& response) {
   for (v1::Result& result : *response.mutable_results()) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     auto call = pending_.extract(result.id());
     watches_.erase(result.id());
     lock.unlock();
@@ -211,7 +214,8 @@ void Connection::ReadBriefly(absl::FunctionRef<bool()> done) {
 void Connection::ReadResults() {
   stream_->ReadAll([this](v1::SubmitResponse& response) { Deliver(response); });
 
-  const std::scoped_lock lock(write_mutex_, mutex_);
+  const MutexLock writing(write_mutex_);
+  const MutexLock lock(mutex_);
   writable_ = false;
   ended_.Update(
       absl::UnavailableError(absl::StrFormat("lost the connection to the daemon at %s (%s)",
@@ -226,9 +230,11 @@ void Connection::RenewEvery(absl::Duration period) {
   v1::Call renew;
   renew.mutable_renew();
   while (true) {
-    std::unique_lock lock(mutex_);
-    if (changed_.wait_for(lock, absl::ToChronoMicroseconds(period),
-                          [this] { return stream_finished_; })) {
+    MutexLock lock(mutex_);
+    if (changed_.wait_for(lock, absl::ToChronoMicroseconds(period), [this] {
+          mutex_.AssertHeld();
+          return stream_finished_;
+        })) {
       return;
     }
     lock.unlock();

@@ -19,6 +19,7 @@
 #include "client/cpp/internal/rpc/worker.h"
 #include "client/cpp/internal/staging/claims.h"
 #include "client/cpp/internal/weights/publish_watch.h"
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace ferry::internal {
@@ -108,16 +109,16 @@ class Connection {
   const std::unique_ptr<ArenaMapper> mapper_;
   const std::unique_ptr<CallStream> stream_;
 
-  std::mutex write_mutex_;
-  bool writable_ = true;
+  Mutex write_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  bool writable_ ABSL_GUARDED_BY(write_mutex_) = true;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::map<uint64_t, Reply<v1::Result>> pending_;
-  uint64_t call_count_ = 0;
-  std::set<uint64_t> watches_;  // Of the pending calls.
-  absl::Status ended_;
-  bool stream_finished_ = false;
+  std::map<uint64_t, Reply<v1::Result>> pending_ ABSL_GUARDED_BY(mutex_);
+  uint64_t call_count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<uint64_t> watches_ ABSL_GUARDED_BY(mutex_);  // Of the pending calls.
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  bool stream_finished_ ABSL_GUARDED_BY(mutex_) = false;
 
   Claims claims_;
   Gpus gpus_;

@@ -2,9 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "core/mutex.h"
 #include "kernels/cuda/gpu.h"
 #include "server/device/device.h"
 
@@ -21,8 +21,8 @@ class CudaArenas {
  private:
   friend class CudaArena;
 
-  std::mutex mutex_;
-  std::map<const std::byte*, CudaArena*> by_end_;
+  Mutex mutex_;
+  std::map<const std::byte*, CudaArena*> by_end_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The driver counts references across processes. So the memory goes back to the GPU when the daemon
@@ -48,8 +48,8 @@ class CudaArena : public Arena {
   const std::unique_ptr<cuda::Memory> memory_;
   const int64_t size_;
 
-  std::mutex mutex_;
-  std::set<const cuda::Gpu*> peers_;
+  Mutex mutex_;
+  std::set<const cuda::Gpu*> peers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -43,7 +43,7 @@ Cluster::Cluster(ClusterOptions options, PeerControl& peers, EventLoop& loop)
       peers_(peers),
       loop_(loop),
       self_(NewMember(options_.node_name)),
-      liveness_(self_.id(), options_.peer_timeout, peers, loop),
+      liveness_(IdOf(self_), options_.peer_timeout, peers, loop),
       directory_(loop, options_.peer_timeout),
       is_coordinator_(options_.join.empty()) {}
 
@@ -85,7 +85,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
   // Keep a call open to the coordinator. The call fails at once if the coordinator dies, so this
   // daemon rejoins a restarted one promptly.
   v1::Member coordinator = response->members(0);
-  if (first_coordinator_id_ == 0) first_coordinator_id_ = coordinator.id();
+  if (first_coordinator_id_ == MemberId{}) first_coordinator_id_ = IdOf(coordinator);
   coordinator.set_address(options_.join);
   after.Add([this, coordinator, join_again] {
     liveness_.Linger(coordinator, [this, join_again](const absl::Status& status) {
@@ -96,7 +96,7 @@ void Cluster::OnJoinAnswered(const absl::StatusOr<v1::PeerResponse>& response) {
 
 void Cluster::AskCoordinator(v1::PeerRequest request, absl::Duration timeout, PeerReply reply) {
   if (is_coordinator_) return Coordinate(request, std::move(reply));
-  request.set_first_coordinator_id(first_coordinator_id_);
+  request.set_first_coordinator_id(Raw(first_coordinator_id_.load()));
   *request.mutable_origin() = origin_;
   peers_.Call(options_.join, std::move(request), timeout,
               [this, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
@@ -129,7 +129,7 @@ void Cluster::SendNews() {
 void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   if (request.has_watch()) return liveness_.Answer(request.watch(), std::move(reply));
   // A daemon whose --join points at itself coordinates, so all daemons can share the same flags.
-  if (request.has_join() && request.join().member().id() == self_.id()) is_coordinator_ = true;
+  if (request.has_join() && IdOf(request.join().member()) == IdOf(self_)) is_coordinator_ = true;
   if (is_coordinator_) return Coordinate(request, std::move(reply));
 
   MutexLock lock(mutex_);
@@ -190,7 +190,7 @@ absl::Status Cluster::CheckNetworks(const v1::Member& member, const Origin& orig
 
 void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
   MutexLock lock(mutex_);
-  const bool known = member.id() == self_.id() || members_.contains(member.id());
+  const bool known = IdOf(member) == IdOf(self_) || members_.contains(IdOf(member));
   const absl::Status fits = known ? absl::OkStatus() : CheckNetworks(member, origin);
   lock.unlock();
   if (known || !fits.ok()) return done(fits);
@@ -204,7 +204,7 @@ void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
                               Quote(member.name()), Quote(member.address()), reached.message())));
         }
         MutexLock relock(mutex_);
-        const bool is_new = members_.try_emplace(member.id(), member, origin, RandomId()).second;
+        const bool is_new = members_.try_emplace(IdOf(member), member, origin, RandomId()).second;
         relock.unlock();
         if (is_new) {
           Log(Severity::kInfo,
@@ -220,9 +220,9 @@ void Cluster::Admit(const v1::Member& member, const Origin& origin, Done done) {
 void Cluster::Remove(const v1::Member& member, const std::string& cause) {
   Log(Severity::kInfo, absl::StrCat("node ", Quote(member.name()), " has gone: ", cause),
       {{"event", "node_lost"}, {"peer", member.name()}});
-  directory_.Forget(member.id(), cause);
+  directory_.Forget(IdOf(member), cause);
   const MutexLock lock(mutex_);
-  members_.erase(member.id());
+  members_.erase(IdOf(member));
   constexpr size_t kMostLost = 16;
   std::erase_if(lost_, [&](const Lost& lost) { return lost.member.name() == member.name(); });
   lost_.push_back({member, cause, EventLoop::Clock::now()});
@@ -252,7 +252,7 @@ v1::PeerResponse Cluster::AdmissionOf(const v1::Member& member) {
   v1::PeerResponse response;
   *response.add_members() = self_;
   const MutexLock lock(mutex_);
-  const auto admitted = members_.find(member.id());
+  const auto admitted = members_.find(IdOf(member));
   if (admitted != members_.end()) response.set_admission_id(admitted->second.admission_id);
   return response;
 }

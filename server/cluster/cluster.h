@@ -108,11 +108,11 @@ class Cluster {
   const EventLoop::Clock::time_point started_ = EventLoop::Clock::now();
   std::atomic<bool> is_coordinator_;
   std::atomic<bool> has_restarted_ = false;
-  std::atomic<uint64_t> first_coordinator_id_ = 0;
+  std::atomic<MemberId> first_coordinator_id_ = MemberId{};
   std::vector<std::function<void()>> on_admitted_;
 
   Mutex mutex_;
-  std::map<uint64_t, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // On the coordinator.
+  std::map<MemberId, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // On the coordinator.
   std::deque<v1::PeerRequest> news_ ABSL_GUARDED_BY(mutex_);      // The front is in flight.
   std::optional<uint64_t> admission_id_ ABSL_GUARDED_BY(mutex_);  // This daemon's.
   std::deque<Lost> lost_ ABSL_GUARDED_BY(mutex_);                 // Recently lost members.

@@ -65,10 +65,10 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   std::optional<int> former_rank;
   if (entry.last) {
     // A retried claim gets the same epoch again, since the first answer may have been lost.
-    const auto answered = entry.last->claim_ids.find(request.member().id());
+    const auto answered = entry.last->claim_ids.find(IdOf(request.member()));
     if (entry.last->roster.is_running() && answered != entry.last->claim_ids.end() &&
         std::ranges::count(answered->second, id) > 0) {
-      return after.Reply(std::move(reply), entry.last->AnswerFor(request.member().id()));
+      return after.Reply(std::move(reply), entry.last->AnswerFor(IdOf(request.member())));
     }
     former_rank = entry.last->roster.RankOf(SlotOf(request));
     if (former_rank) entry.last->roster.End();
@@ -147,14 +147,14 @@ void Directory::Formed::NoteSuccessor(const v1::Member& member) {
   if (unheard.empty()) return;
   for (const v1::Epoch::Node& node : roster.epoch().nodes()) {
     const v1::Member& old = node.member();
-    if (old.address() == member.address() && old.id() != member.id() &&
-        unheard.erase(old.id()) > 0) {
-      roster.OnMemberLost(old.id());
+    if (old.address() == member.address() && IdOf(old) != IdOf(member) &&
+        unheard.erase(IdOf(old)) > 0) {
+      roster.OnMemberLost(IdOf(old));
     }
   }
 }
 
-v1::PeerResponse Directory::Formed::AnswerFor(uint64_t member_id) const {
+v1::PeerResponse Directory::Formed::AnswerFor(MemberId member_id) const {
   v1::PeerResponse answer;
   *answer.mutable_epoch() = roster.epoch();
   for (const ClaimId id : claim_ids.at(member_id)) answer.mutable_epoch()->add_claim_ids(Raw(id));
@@ -186,15 +186,15 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
   // Wall-clock time, so that the serial exceeds any issued before a coordinator restart.
   epoch.set_serial(std::max<uint64_t>(absl::ToUnixMicros(absl::Now()),
                                       last ? last->roster.epoch().serial() + 1 : 0));
-  std::map<uint64_t, v1::Epoch::Node*> nodes;
-  std::map<uint64_t, std::vector<ClaimId>> claim_ids;
+  std::map<MemberId, v1::Epoch::Node*> nodes;
+  std::map<MemberId, std::vector<ClaimId>> claim_ids;
   for (int rank = 0; const auto& [place, id] : line) {
     const Request& request = claims_.at(id).request;
-    v1::Epoch::Node*& node = nodes[request.member().id()];
+    v1::Epoch::Node*& node = nodes[IdOf(request.member())];
     if (node == nullptr) *(node = epoch.add_nodes())->mutable_member() = request.member();
     node->add_ranks(rank++);
     node->add_seat_ids(request.seat_id());
-    claim_ids[request.member().id()].push_back(id);
+    claim_ids[IdOf(request.member())].push_back(id);
   }
   Formed formed = {Roster(std::move(epoch)), std::move(claim_ids)};
   for (const auto& [member_id, ids] : formed.claim_ids) {
@@ -325,7 +325,7 @@ void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   const Name name = found->second;
   Formed& formed = *entries_.at(name).last;
   formed.roster.End();
-  formed.roster.Blame(request.member_id(), request.silent_ranks());
+  formed.roster.Blame(MemberId{request.member_id()}, request.silent_ranks());
   absl::Status error = FromProto(request.error());
   error.Update(BrokenUpError());
   FailExchange(formed, error, after);
@@ -350,7 +350,7 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
   if (!name_of_epoch_.contains(epoch_id) &&
       (!last || last->roster.epoch().serial() < epoch.serial())) {
     Formed formed = {Roster(epoch)};
-    for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(node.member().id());
+    for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(IdOf(node.member()));
     formed.NoteSuccessor(coordinator);
     for (const auto& [rank, id] : entries_[name].joining) {
       if (formed.roster.RankOf(SlotOf(claims_.at(id).request))) formed.roster.End();
@@ -359,8 +359,8 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
     loop_.After(peer_timeout_, [this, epoch_id] { GiveUpOnUnheard(epoch_id); });
   }
   if (last && last->roster.epoch_id() == epoch_id) {
-    last->unheard.erase(request.member_id());
-    last->roster.OnMemberBack(request.member_id(), held);
+    last->unheard.erase(MemberId{request.member_id()});
+    last->roster.OnMemberBack(MemberId{request.member_id()}, held);
     DismissStaleClaims(name, after);
   }
   Review(name, after);
@@ -373,17 +373,17 @@ void Directory::GiveUpOnUnheard(EpochId epoch_id) {
   if (found == name_of_epoch_.end()) return;
   const Name name = found->second;
   Formed& formed = *entries_.at(name).last;
-  for (const uint64_t id : std::exchange(formed.unheard, {})) formed.roster.OnMemberLost(id);
+  for (const MemberId id : std::exchange(formed.unheard, {})) formed.roster.OnMemberLost(id);
   DismissStaleClaims(name, after);
   Review(name, after);
 }
 
-void Directory::Forget(uint64_t member_id, const std::string& cause) {
+void Directory::Forget(MemberId member_id, const std::string& cause) {
   Deferred after;
   const MutexLock lock(mutex_);
   for (auto next = claims_.begin(); next != claims_.end();) {
     const auto claim = next++;
-    if (claim->second.request.member().id() != member_id) continue;
+    if (IdOf(claim->second.request.member()) != member_id) continue;
     Settle(claim->first, absl::UnavailableError("the coordinator lost this node: " + cause), after);
   }
   for (auto next = entries_.begin(); next != entries_.end();) {
@@ -391,7 +391,7 @@ void Directory::Forget(uint64_t member_id, const std::string& cause) {
     if (entry.last) {
       const v1::Epoch& epoch = entry.last->roster.epoch();
       for (const v1::Epoch::Node& node : epoch.nodes()) {
-        if (node.member().id() != member_id) continue;
+        if (IdOf(node.member()) != member_id) continue;
         FailExchange(*entry.last, NodeLostError(epoch, node, cause), after);
         entry.last->roster.OnMemberLost(member_id);
         DismissStaleClaims(name, after);

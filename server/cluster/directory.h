@@ -29,7 +29,7 @@ class Directory {
   void Restore(const v1::PeerRequest::RestoreEpoch& request, const v1::Member& coordinator);
 
   // Drops a lost daemon's claims, and frees the names of its epochs.
-  void Forget(uint64_t member_id, const std::string& cause);
+  void Forget(MemberId member_id, const std::string& cause);
 
   // The number of groups that have an epoch or a pending claim.
   int64_t size();
@@ -49,14 +49,14 @@ class Directory {
     EventLoop::Timer deadline;
   };
   struct Formed {
-    v1::PeerResponse AnswerFor(uint64_t member_id) const;
+    v1::PeerResponse AnswerFor(MemberId member_id) const;
     // Stops waiting for an unheard daemon whose address `member` now has: that daemon is dead.
     void NoteSuccessor(const v1::Member& member);
 
     Roster roster;
-    std::map<uint64_t, std::vector<ClaimId>> claim_ids;                       // By member.
+    std::map<MemberId, std::vector<ClaimId>> claim_ids;                       // By member.
     std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
-    std::set<uint64_t> unheard;  // Members yet to report this epoch after a restart.
+    std::set<MemberId> unheard;  // Members yet to report this epoch after a restart.
   };
   struct Entry {
     Line& LineOf(const Request& request) {

@@ -19,11 +19,11 @@ void Liveness::WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss o
   Deferred after;
   const MutexLock lock(mutex_);
   if (stopped_) return;
-  if (!watched_.contains(member.id())) after.Add([&] { Poll(member); });
-  watched_[member.id()][watcher] = std::move(on_loss);
+  if (!watched_.contains(IdOf(member))) after.Add([&] { Poll(member); });
+  watched_[IdOf(member)][watcher] = std::move(on_loss);
 }
 
-void Liveness::Unwatch(uint64_t member_id, uint64_t watcher) {
+void Liveness::Unwatch(MemberId member_id, uint64_t watcher) {
   const MutexLock lock(mutex_);
   if (const auto found = watched_.find(member_id); found != watched_.end()) {
     found->second.erase(watcher);
@@ -48,18 +48,18 @@ void Liveness::Poll(const v1::Member& member) {
     Deferred after;
     const MutexLock lock(mutex_);
     if (stopped_) return;
-    auto& watchers = watched_.at(member.id());
+    auto& watchers = watched_.at(IdOf(member));
     if (may_live && !watchers.empty()) return after.Add([this, member] { Poll(member); });
     const Loss loss = {std::string(status.message()), took > peer_timeout_ * 0.75};
     for (auto& [watcher, on_loss] : watchers) after.Reply(std::move(on_loss), loss);
-    watched_.erase(member.id());
+    watched_.erase(IdOf(member));
   });
 }
 
 void Liveness::Answer(const v1::PeerRequest::Watch& request, PeerReply reply) {
   const absl::StatusOr<absl::Duration> hold = FromProto(request.hold());
   if (!hold.ok()) return reply(hold.status());
-  if (request.member_id() != own_id_) {
+  if (MemberId{request.member_id()} != own_id_) {
     return reply(absl::NotFoundError("another daemon now listens at that address"));
   }
 

@@ -6,6 +6,7 @@
 #include "core/mutex.h"
 #include "server/cluster/peer_control.h"
 #include "server/runtime/event_loop.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
@@ -17,7 +18,7 @@ class Liveness {
  public:
   using OnLost = absl::AnyInvocable<void(const std::string& cause)>;
 
-  Liveness(uint64_t own_id, absl::Duration peer_timeout, PeerControl& peers, EventLoop& loop)
+  Liveness(MemberId own_id, absl::Duration peer_timeout, PeerControl& peers, EventLoop& loop)
       : own_id_(own_id), peer_timeout_(peer_timeout), peers_(peers), loop_(loop) {}
 
   // Calls `on_lost` at most once, perhaps before it returns, and perhaps just after Unwatch().
@@ -30,7 +31,7 @@ class Liveness {
   };
   using OnLoss = absl::AnyInvocable<void(const Loss&)>;
   void WatchClosely(const v1::Member& member, uint64_t watcher, OnLoss on_loss);
-  void Unwatch(uint64_t member_id, uint64_t watcher);
+  void Unwatch(MemberId member_id, uint64_t watcher);
 
   // Whether `member` answers at its address right now.
   void Probe(const v1::Member& member, Done done) {
@@ -52,14 +53,14 @@ class Liveness {
   void Ask(const v1::Member& member, absl::Duration hold, Done done);
   void Poll(const v1::Member& member);
 
-  const uint64_t own_id_;
+  const MemberId own_id_;
   const absl::Duration peer_timeout_;
   PeerControl& peers_;
   EventLoop& loop_;
 
   Mutex mutex_;
   // By member, then by watcher. A member is here for as long as a call to it is open.
-  std::map<uint64_t, std::map<uint64_t, OnLoss>> watched_ ABSL_GUARDED_BY(mutex_);
+  std::map<MemberId, std::map<uint64_t, OnLoss>> watched_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, PeerReply> held_ ABSL_GUARDED_BY(mutex_);
   uint64_t held_count_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;

@@ -7,7 +7,7 @@ namespace ferry::server {
 Roster::Roster(v1::Epoch epoch) : epoch_(std::move(epoch)) {
   for (const v1::Epoch::Node& node : epoch_.nodes()) {
     for (int i = 0; i < std::min(node.ranks_size(), node.seat_ids_size()); ++i) {
-      Count(slots_[RankSlotId{node.seat_ids(i)}] = {node.ranks(i), node.member().id()});
+      Count(slots_[RankSlotId{node.seat_ids(i)}] = {node.ranks(i), IdOf(node.member())});
     }
   }
 }
@@ -25,7 +25,7 @@ std::vector<RankSlotId> Roster::HeldSlots() const {
   return ids;
 }
 
-void Roster::Blame(uint64_t reporter_id, absl::Span<const int> ranks) {
+void Roster::Blame(MemberId reporter_id, absl::Span<const int> ranks) {
   if (left_out_.empty() && !lost_members_.contains(reporter_id)) LeaveOut(ranks);
 }
 
@@ -44,7 +44,7 @@ void Roster::Release(RankSlotId slot_id) {
   Count(slot->second);
 }
 
-void Roster::OnMemberLost(uint64_t member_id) {
+void Roster::OnMemberLost(MemberId member_id) {
   for (const auto& [id, slot] : slots_) {
     if (slot.member_id != member_id) continue;
     lost_members_.insert(member_id);
@@ -52,7 +52,7 @@ void Roster::OnMemberLost(uint64_t member_id) {
   }
 }
 
-void Roster::OnMemberBack(uint64_t member_id, const std::set<RankSlotId>& held) {
+void Roster::OnMemberBack(MemberId member_id, const std::set<RankSlotId>& held) {
   lost_members_.erase(member_id);
   for (const auto& [id, slot] : slots_) {
     if (slot.member_id == member_id) held.contains(id) ? Count(slot) : Release(id);

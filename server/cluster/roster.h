@@ -32,18 +32,18 @@ class Roster {
 
   void End() { has_ended_ = true; }
   // Excludes `ranks` from a shrink. Partitioned daemons blame each other, so the first one wins.
-  void Blame(uint64_t reporter_id, absl::Span<const int> ranks);
+  void Blame(MemberId reporter_id, absl::Span<const int> ranks);
   void LeaveOut(absl::Span<const int> ranks);
   void Release(RankSlotId slot_id);
 
   // A daemon that the coordinator has lost may come back, and its epoch may have run on meanwhile.
-  void OnMemberLost(uint64_t member_id);
-  void OnMemberBack(uint64_t member_id, const std::set<RankSlotId>& held);
+  void OnMemberLost(MemberId member_id);
+  void OnMemberBack(MemberId member_id, const std::set<RankSlotId>& held);
 
  private:
   struct SlotState {
     int rank = 0;
-    uint64_t member_id = 0;
+    MemberId member_id = {};
     bool is_held = true;
   };
 
@@ -51,7 +51,7 @@ class Roster {
 
   v1::Epoch epoch_;
   std::map<RankSlotId, SlotState> slots_;
-  std::set<uint64_t> lost_members_;
+  std::set<MemberId> lost_members_;
   std::set<int> left_out_;
   std::set<int> present_;
   std::set<int> survivors_;

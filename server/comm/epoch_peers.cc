@@ -49,7 +49,7 @@ void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
 
 void EpochPeers::Unwatch() {
   for (const v1::Epoch::Node* node : Others()) {
-    cluster_.liveness().Unwatch(node->member().id(), epoch_.id());
+    cluster_.liveness().Unwatch(IdOf(node->member()), epoch_.id());
   }
 }
 

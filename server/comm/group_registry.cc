@@ -194,7 +194,7 @@ void GroupRegistry::OnClaimAnswered(AttemptId id,
 
 absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
   FERRY_ASSIGN_OR_RETURN(const Placement placement,
-                         Placement::Of(epoch, services_.cluster.self().id()));
+                         Placement::Of(epoch, IdOf(services_.cluster.self())));
   const EpochId epoch_id{epoch.id()};
   const auto group = std::make_shared<Group>(services_, epoch, placement, [this, epoch_id] {
     const MutexLock lock(mutex_);

@@ -6,12 +6,12 @@
 
 namespace ferry::server {
 
-absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, uint64_t member_id) {
+absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, MemberId member_id) {
   Placement placement = {.self = -1};
   std::set<int> seen;
   bool all_have_ranks = true;
   for (const v1::Epoch::Node& node : epoch.nodes()) {
-    if (node.member().id() == member_id) placement.self = placement.node_count();
+    if (IdOf(node.member()) == member_id) placement.self = placement.node_count();
     placement.ranks.emplace_back(node.ranks().begin(), node.ranks().end());
     placement.size += node.ranks_size();
     seen.insert(node.ranks().begin(), node.ranks().end());

@@ -4,13 +4,14 @@
 
 #include "core/status.h"
 #include "proto/peer.pb.h"
+#include "server/runtime/ids.h"
 
 namespace ferry::server {
 
 // Which node has which ranks of a group.
 struct Placement {
   // Checks that `member_id` is among the nodes, and that each rank is on exactly one.
-  static absl::StatusOr<Placement> Of(const v1::Epoch& epoch, uint64_t member_id);
+  static absl::StatusOr<Placement> Of(const v1::Epoch& epoch, MemberId member_id);
 
   static Placement OnOneNode(int size);
 

@@ -16,8 +16,8 @@ namespace ferry::server {
 
 std::vector<v1::Member> KnownMembers(Node& node, const v1::NodeStatus& status) {
   if (!status.members().empty()) return {status.members().begin(), status.members().end()};
-  std::map<std::pair<std::string, uint64_t>, v1::Member> known;
-  const auto add = [&](const v1::Member& member) { known[{member.name(), member.id()}] = member; };
+  std::map<std::pair<std::string, MemberId>, v1::Member> known;
+  const auto add = [&](const v1::Member& member) { known[{member.name(), IdOf(member)}] = member; };
   add(node.cluster.self());
   for (const std::shared_ptr<Group>& group : node.groups.All()) {
     for (const v1::Epoch::Node& other : group->epoch().nodes()) add(other.member());
@@ -82,16 +82,16 @@ v1::NodeStatus SurveyCluster(Node& node) {
   return status;
 }
 
-absl::StatusOr<v1::Trace> GetTrace(Node& node, uint64_t member_id) {
-  if (member_id == 0 || member_id == node.cluster.self().id()) return node.op_log.Trace();
+absl::StatusOr<v1::Trace> GetTrace(Node& node, MemberId member_id) {
+  if (member_id == MemberId{} || member_id == IdOf(node.cluster.self())) return node.op_log.Trace();
   std::vector<v1::Member> members = KnownMembers(node, {});  // The coordinator may be stuck.
-  if (std::ranges::count(members, member_id, &v1::Member::id) == 0) {
+  if (std::ranges::count(members, Raw(member_id), &v1::Member::id) == 0) {
     members = KnownMembers(node, AwaitStatus(node));
   }
-  const auto member = std::ranges::find(members, member_id, &v1::Member::id);
+  const auto member = std::ranges::find(members, Raw(member_id), &v1::Member::id);
   if (member == members.end()) {
     return absl::NotFoundError(absl::StrFormat(
-        "the cluster has no member %d; give an id that GetStatus lists", member_id));
+        "the cluster has no member %d; give an id that GetStatus lists", Raw(member_id)));
   }
   const int64_t asked_ns = absl::GetCurrentTimeNanos();
   auto answer = std::move(Inspect(node, {*member}, v1::PeerRequest::Inspect::PART_TRACE)[0]);

@@ -21,6 +21,6 @@ std::vector<absl::StatusOr<v1::PeerResponse>> Inspect(Node& node,
 // This daemon's status, with NodeStatus.cluster filled in from every member.
 v1::NodeStatus SurveyCluster(Node& node);
 
-absl::StatusOr<v1::Trace> GetTrace(Node& node, uint64_t member_id);
+absl::StatusOr<v1::Trace> GetTrace(Node& node, MemberId member_id);
 
 }  // namespace ferry::server

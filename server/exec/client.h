@@ -78,7 +78,7 @@ class Client {
   EventTable events_;
   const std::shared_ptr<Budget> transfer_budget_;
   const std::shared_ptr<Scheduler> tasks_;
-  const Quota rank_slots_{kMaxSeats, "this client", "groups; close some"};
+  const Quota rank_slots_{kMaxRankSlots, "this client", "groups; close some"};
   const Quota streams_{kMaxStreams, "this client", "Submit streams; use one"};
   const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
   const Quota weights_calls_{kMaxWeightsCalls, "this client",

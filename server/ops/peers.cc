@@ -46,8 +46,8 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
         Quote(node.cluster.self().name()), kVersion, kPeerProtocolVersion,
         request.protocol_version()));
   }
-  const uint64_t first = request.first_coordinator_id();
-  if (first != 0 && first != node.cluster.self().id()) node.cluster.NoteRestart();
+  const MemberId first{request.first_coordinator_id()};
+  if (first != MemberId{} && first != IdOf(node.cluster.self())) node.cluster.NoteRestart();
   v1::PeerResponse response;
   if (request.has_end_epoch()) {
     if (const auto group = node.groups.FindEpoch(EpochId{request.end_epoch().epoch_id()})) {

@@ -58,7 +58,7 @@ void AddNodeServices(Router& router, Node& node) {
                                                   [&node](const auto&) { return Diagnose(node); });
   surveys.Add<v1::GetTraceRequest, v1::Trace>(
       router, "ferry.v1.Node.GetTrace",
-      [&node](const auto& request) { return GetTrace(node, request.member_id()); });
+      [&node](const auto& request) { return GetTrace(node, MemberId{request.member_id()}); });
   router.AddUnary<v1::GetStatusRequest, v1::NodeStatus>(
       "ferry.v1.Node.GetStatus",
       [&node, surveys](const auto& request, const auto& hung_up, Reply<v1::NodeStatus> reply) {

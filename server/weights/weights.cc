@@ -47,7 +47,7 @@ void Weights::Serve(const v1::WeightsRequest& request, WeightsReply reply) {
 absl::StatusOr<v1::WeightsResponse> Weights::ServeAsHolder(const v1::WeightsRequest& request) {
   if (request.has_update()) return shards_.Hear(request.update());
   if (request.has_digest()) return shards_.Digest(request.digest());
-  if (request.has_list_copies()) return copies_.Offer(request.list_copies());
+  if (request.has_list_copies()) return copies_.Offer(VersionId{request.list_copies()});
   return layouts_.Serve(request.layout_id());
 }
 

@@ -113,7 +113,8 @@ bool Manifests(const std::string& input) {
   server::ParseDrops(text).IgnoreError();
   const absl::StatusOr<v1::StoredVersion> stored = server::ParseManifest(text);
   if (!stored.ok()) return false;
-  server::CommittedVersions committed(server::ModelName::Of(*stored), ~stored->coordinator_id(),
+  server::CommittedVersions committed(server::ModelName::Of(*stored),
+                                      server::MemberId{~stored->coordinator_id()},
                                       [](const auto&, const auto&) {});
   v1::CatalogRequest::Report report;
   *report.mutable_manifest() = server::FromStored(*stored);

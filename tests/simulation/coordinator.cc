@@ -13,7 +13,7 @@ constexpr std::chrono::hours kTimeSince1970(24 * 365 * 57);
 void Daemon::StartCatalog() {
   const Period wall_time = kTimeSince1970 + world_.now().time_since_epoch() + cluster_.clock_error;
   const auto watch = [this](const v1::Member& member) {
-    watched_[member.id()] = {std::stoi(member.name()), world_.now()};
+    watched_[IdOf(member)] = {std::stoi(member.name()), world_.now()};
   };
   catalog_.emplace(server::Catalog::Options{id(), static_cast<uint64_t>(wall_time.count() / 1000),
                                             5 * kRetryPause, kPeerTimeout},
@@ -46,9 +46,9 @@ void Daemon::TellOracle() {
     for (const v1::Drop& drop : all.drops()) cluster_.oracle.OnDropping(drop);
   }
   const server::CommittedVersion* const newest = catalog_->NewestOf(kModel);
-  if (newest == nullptr || newest->manifest().coordinator_id() != id()) return;
+  if (newest == nullptr || CoordinatorOf(newest->manifest()) != id()) return;
   const auto& known = cluster_.oracle.versions();
-  const auto same = known.find(newest->info().id());
+  const auto same = known.find(IdOf(newest->info()));
   if (same != known.end() && same->second.manifest.info().serial() == newest->info().serial())
     return;
   cluster_.oracle.OnCommitted(newest->manifest());
@@ -70,9 +70,9 @@ void Daemon::Send(const v1::Member& member, const v1::CatalogUpdate& update) {
         if (weak.expired() || !is_alive_) return;
         if (!absl::IsUnavailable(answer.status())) {
           UpdateCatalog([&](Step step) {
-            catalog_->OnDelivered(member.id(), update.sequence(), answer, step);
+            catalog_->OnDelivered(IdOf(member), update.sequence(), answer, step);
           });
-        } else if (catalog_->IsDue(member.id(), update.sequence())) {
+        } else if (catalog_->IsDue(IdOf(member), update.sequence())) {
           After(kRetryPause, [this, member, update] { Send(member, update); });
         }
       });
@@ -86,8 +86,7 @@ void Daemon::Check(const v1::Manifest& manifest) {
     absl::StatusOr<server::ModelVersions::Contents> contents =
         server::ModelVersions::Contents{1, 1};
     if (const absl::Status status = CallRoll(manifest, completed); !status.ok()) contents = status;
-    UpdateCatalog(
-        [&](Step step) { catalog_->OnChecked(kModel, manifest.info().id(), contents, step); });
+    UpdateCatalog([&](Step step) { catalog_->OnChecked(kModel, IdOf(manifest), contents, step); });
   });
 }
 
@@ -96,11 +95,11 @@ absl::Status Daemon::CallRoll(const v1::Manifest& manifest, Instant completed) c
     const v1::Member& member = manifest.holders(manifest.shards(rank).holder());
     const int node = std::stoi(member.name());
     const Daemon* const holder = cluster_.daemons[node].get();
-    if (holder == nullptr || holder->id() != member.id() || !world_.CanReach(0, node)) {
+    if (holder == nullptr || holder->id() != IdOf(member) || !world_.CanReach(0, node)) {
       return PeerLostError("it did not answer the roll call", {rank});
     }
     FERRY_RETURN_IF_ERROR(holder->inventory_.AnswerRollCall(
-        manifest.shards(rank).id(), server::Coming::Of(manifest.roll_call(), completed)));
+        IdOf(manifest.shards(rank)), server::Coming::Of(manifest.roll_call(), completed)));
   }
   return absl::OkStatus();
 }

@@ -19,7 +19,7 @@ v1::Member NewMember(World& world, int node) {
 // Null if that life of the daemon is over.
 Daemon* Find(Cluster& cluster, const v1::Member& member) {
   Daemon* const daemon = cluster.daemons[std::stoi(member.name())].get();
-  return daemon != nullptr && daemon->id() == member.id() ? daemon : nullptr;
+  return daemon != nullptr && daemon->id() == IdOf(member) ? daemon : nullptr;
 }
 
 }  // namespace
@@ -82,7 +82,7 @@ void Daemon::Heartbeat() {
   }
   for (auto next = watched_.begin(); next != watched_.end();) {
     const auto watched = next++;
-    const uint64_t member_id = watched->first;
+    const MemberId member_id = watched->first;
     auto& [node, heard] = watched->second;
     Daemon* const member = cluster_.daemons[node].get();
     const bool is_there = member != nullptr && member->id() == member_id;
@@ -90,7 +90,7 @@ void Daemon::Heartbeat() {
     if (is_reached && is_there) heard = world_.now();
     if (is_reached ? is_there : world_.now() < heard + kPeerTimeout) continue;
     world_.Trace("node %d is lost", node);
-    if (is_there) member->admitted_by_ = 0;
+    if (is_there) member->admitted_by_ = {};
     watched_.erase(watched);
     UpdateCatalog([&](server::Catalog::Step step) {
       catalog_->OnMemberLost(member_id, "simulated", !is_reached, step);
@@ -104,7 +104,7 @@ void Daemon::Heartbeat() {
 
 uint64_t Daemon::HighestSerialSeen() const {
   uint64_t highest = 0;
-  for (const uint64_t version_id : folders_) {
+  for (const VersionId version_id : folders_) {
     if (!disk_.folders.contains(version_id)) continue;
     highest = std::max(highest, disk_.folders.at(version_id).manifest->info().serial());
   }
@@ -126,7 +126,7 @@ void Daemon::AskCoordinator(v1::CatalogRequest request, server::WeightsReply rep
                answer = std::move(answer)](Answer given) mutable {
                 if (given.ok()) cluster.oracle.OnGreeted(id, seen);
                 // Simulated daemons have no use for an address, so it says who answered.
-                if (given.ok()) given->set_address(absl::StrCat(id));
+                if (given.ok()) given->set_address(absl::StrCat(Raw(id)));
                 answer(std::move(given));
               },
               step);
@@ -151,7 +151,7 @@ void Daemon::SendNews() {
   });
 }
 
-void Daemon::Hear(const v1::CatalogUpdate& update, uint64_t coordinator_id,
+void Daemon::Hear(const v1::CatalogUpdate& update, MemberId coordinator_id,
                   server::WeightsReply reply) {
   const absl::StatusOr<Actions> actions = inventory_.Hear(update);
   Apply(actions.value_or(Actions()), coordinator_id);
@@ -161,10 +161,10 @@ void Daemon::Hear(const v1::CatalogUpdate& update, uint64_t coordinator_id,
   reply(response);
 }
 
-void Daemon::Apply(const Actions& actions, uint64_t coordinator_id) {
+void Daemon::Apply(const Actions& actions, MemberId coordinator_id) {
   for (const auto& [part, files, is_dropped] : actions.releases) {
-    const uint64_t version_id = part.manifest->info().id();
-    for (const uint64_t shard_id : part.ShardIds()) {
+    const VersionId version_id = IdOf(*part.manifest);
+    for (const ShardId shard_id : part.ShardIds()) {
       if (shards_.erase(shard_id) > 0) cluster_.oracle.OnFreed(version_id);
     }
     if (files != Actions::Files::kStay) folders_.erase(version_id);
@@ -186,7 +186,7 @@ void Daemon::Apply(const Actions& actions, uint64_t coordinator_id) {
     if (has_recorded_drops_) disk_.drops = inventory_.DropsToRecord();
   }
   for (const server::Inventory::Part& part : actions.saves) {
-    const uint64_t version_id = part.manifest->info().id();
+    const VersionId version_id = IdOf(*part.manifest);
     folders_.insert(version_id);
     UseDisk([this, part, version_id] {
       if (!folders_.contains(version_id)) return;
@@ -218,7 +218,7 @@ void Daemon::UseDisk(absl::AnyInvocable<void()> job) {
   });
 }
 
-void Daemon::Verify(uint64_t version_id) {
+void Daemon::Verify(VersionId version_id) {
   if (!folders_.contains(version_id)) return;
   const Folder& folder = disk_.folders.at(version_id);
   world_.Trace("node %d finds %x %s", node_, version_id, folder.is_damaged ? "damaged" : "intact");
@@ -231,10 +231,10 @@ void Daemon::Verify(uint64_t version_id) {
       version_id, folder.is_damaged ? absl::UnavailableError("damaged") : absl::OkStatus()));
 }
 
-bool Daemon::Has(uint64_t version_id, int holder) const {
+bool Daemon::Has(VersionId version_id, int holder) const {
   const auto& shards = cluster_.oracle.versions().at(version_id).manifest.shards();
   const auto own = std::ranges::find(shards, holder, &v1::Manifest::Shard::holder);
-  if (shards_.contains(own->id())) return true;
+  if (shards_.contains(IdOf(*own))) return true;
   const auto folder = disk_.folders.find(version_id);
   return folders_.contains(version_id) && folder != disk_.folders.end() &&
          folder->second.holder == holder && !folder->second.is_damaged;
@@ -246,7 +246,7 @@ void Daemon::Publish(v1::ShardOffer offer, Done on_outcome) {
     return on_outcome(fenced);
   }
   Apply(inventory_.TrimBacklog(kModel, offer.rank(), 3));
-  const uint64_t shard_id = offer.shard_id();
+  const ShardId shard_id = IdOf(offer);
   shards_.insert(shard_id);
   pending_[shard_id] = std::move(on_outcome);
   inventory_.Add(kModel, std::move(offer), world_.now());
@@ -254,7 +254,7 @@ void Daemon::Publish(v1::ShardOffer offer, Done on_outcome) {
   SendNews();
 }
 
-void Daemon::EndPublisher(uint64_t publisher_id, bool has_died) {
+void Daemon::EndPublisher(ClientId publisher_id, bool has_died) {
   inventory_.OnPublisherEnded(publisher_id, has_died ? "killed" : "");
   SendNews();
 }
@@ -266,7 +266,7 @@ void Daemon::Drop(std::optional<int64_t> label) {
   AskCoordinator(request, [this](const Answer& answer) {
     world_.Trace("the drop ends: %s", answer.status().ToString());
     if (!answer.ok()) return;
-    for (const v1::VersionInfo& info : answer->versions()) cluster_.oracle.OnDropped(info.id());
+    for (const v1::VersionInfo& info : answer->versions()) cluster_.oracle.OnDropped(IdOf(info));
   });
 }
 
@@ -276,7 +276,7 @@ server::VersionSearch::Local Daemon::Local() const {
   return local;
 }
 
-void Daemon::Fetch(v1::VersionSelector selector, uint64_t last_id, FetchReply reply) {
+void Daemon::Fetch(v1::VersionSelector selector, VersionId last_id, FetchReply reply) {
   Search(std::make_shared<Fetching>(
       server::VersionSearch(kModel, selector, kPeerTimeout, world_.now()),
       Oracle::Fetch{selector, id(), world_.now(), last_id}, std::move(reply)));
@@ -286,7 +286,7 @@ void Daemon::Search(const std::shared_ptr<Fetching>& fetching) {
   AskCoordinator(fetching->search.NextRequest(Local(), world_.now()), [this,
                                                                        fetching](Answer answer) {
     const bool was_answered = answer.ok();
-    fetching->facts.coordinator_id = was_answered ? std::stoull(answer->address()) : 0;
+    fetching->facts.coordinator_id = MemberId{was_answered ? std::stoull(answer->address()) : 0};
     const auto found = fetching->search.OnAnswer(std::move(answer), Local(), world_.now());
     if (!found.ok()) return Conclude(*fetching, found.status());
     if (!found->has_value()) {
@@ -303,13 +303,13 @@ void Daemon::Search(const std::shared_ptr<Fetching>& fetching) {
 
 absl::Status Daemon::CachedCopy(const v1::Found& found) {
   const v1::Manifest& manifest = found.manifest();
-  const uint64_t version_id = manifest.info().id();
+  const VersionId version_id = IdOf(manifest);
   const auto reach = [&](const v1::Member& member) {
     return world_.CanReach(node_, std::stoi(member.name())) ? Find(cluster_, member) : nullptr;
   };
   const auto has_copy = [&](const Daemon* daemon) {
     return daemon != nullptr && std::ranges::any_of(daemon->cache_, [&](const auto& copy) {
-             return copy->info().id() == version_id;
+             return IdOf(*copy) == version_id;
            });
   };
   const bool is_held = Oracle::Covers(manifest, [&](int holder) {
@@ -337,16 +337,16 @@ absl::Status Daemon::CachedCopy(const v1::Found& found) {
 
 void Daemon::Conclude(Fetching& fetching, const absl::StatusOr<v1::VersionInfo>& result) {
   for (const server::ManifestPointer& copy : cache_) {
-    const uint64_t version_id = copy->info().id();
+    const VersionId version_id = IdOf(*copy);
     // Rule 4 comes first where a drop could not know of the copy.
-    if (copy->needs_coordinator() && fetching.facts.coordinator_id == 0) continue;
+    if (copy->needs_coordinator() && fetching.facts.coordinator_id == MemberId{}) continue;
     if (cached_since_.at(version_id) < fetching.facts.started)
       fetching.facts.cached.insert(version_id);
   }
   world_.Trace("node %d fetches %s", node_,
                result.ok() ? absl::StrFormat("%x", result->id()) : result.status().ToString());
-  cluster_.oracle.OnFetched(fetching.facts,
-                            result.ok() ? absl::StatusOr<uint64_t>(result->id()) : result.status());
+  cluster_.oracle.OnFetched(
+      fetching.facts, result.ok() ? absl::StatusOr<VersionId>(IdOf(*result)) : result.status());
   fetching.reply(result);
 }
 

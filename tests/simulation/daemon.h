@@ -38,13 +38,13 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   // It exits once it has nothing more to do.
   void Drain();
 
-  uint64_t id() const { return self_.id(); }
-  bool Has(uint64_t version_id, int holder) const;
+  MemberId id() const { return IdOf(self_); }
+  bool Has(VersionId version_id, int holder) const;
 
   void Publish(v1::ShardOffer offer, Done on_outcome);
-  void EndPublisher(uint64_t publisher_id, bool has_died);
+  void EndPublisher(ClientId publisher_id, bool has_died);
   using FetchReply = absl::AnyInvocable<void(const absl::StatusOr<v1::VersionInfo>&)>;
-  void Fetch(v1::VersionSelector selector, uint64_t last_id, FetchReply reply);
+  void Fetch(v1::VersionSelector selector, VersionId last_id, FetchReply reply);
   void Drop(std::optional<int64_t> label);
 
  private:
@@ -54,10 +54,10 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   void Heartbeat();
   void AskCoordinator(v1::CatalogRequest request, server::WeightsReply reply);
   void SendNews();
-  void Hear(const v1::CatalogUpdate& update, uint64_t coordinator_id, server::WeightsReply reply);
-  void Apply(const server::Inventory::Actions& actions, uint64_t coordinator_id = 0);
+  void Hear(const v1::CatalogUpdate& update, MemberId coordinator_id, server::WeightsReply reply);
+  void Apply(const server::Inventory::Actions& actions, MemberId coordinator_id = {});
   void UseDisk(absl::AnyInvocable<void()> job);
-  void Verify(uint64_t version_id);
+  void Verify(VersionId version_id);
   uint64_t HighestSerialSeen() const;
 
   server::VersionSearch::Local Local() const;
@@ -82,18 +82,18 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   bool is_draining_ = false;
   bool has_recorded_drops_ = false;
   bool is_sending_ = false;
-  uint64_t admitted_by_ = 0;
+  MemberId admitted_by_ = {};
 
-  std::map<uint64_t, Done> pending_;           // By shard.
-  std::set<uint64_t> shards_;                  // In memory.
-  std::set<uint64_t> folders_;                 // Those that it serves or is writing.
+  std::map<ShardId, Done> pending_;
+  std::set<ShardId> shards_;                   // In memory.
+  std::set<VersionId> folders_;                // Those that it serves or is writing.
   std::deque<server::ManifestPointer> cache_;  // Whole copies.
-  std::map<uint64_t, Instant> cached_since_;
+  std::map<VersionId, Instant> cached_since_;
   int disk_job_count_ = 0;
   Instant disk_free_at_;
 
   std::optional<server::Catalog> catalog_;
-  std::map<uint64_t, std::pair<int, Instant>>
+  std::map<MemberId, std::pair<int, Instant>>
       watched_;  // Each member's node, and when it was heard.
   Instant next_tick_ = server::kNever;
   uint64_t last_drop_serial_ = 0;

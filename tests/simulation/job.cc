@@ -75,7 +75,7 @@ void Job::Publish(int rank, int64_t step) {
   offer.set_version(step);
   *offer.mutable_process_age() = server::ToDurationProto(world.now() - started_);
   *offer.mutable_publisher_age() = offer.process_age();
-  cluster_.oracle.OnPublished(offer.shard_id(), number_, step);
+  cluster_.oracle.OnPublished(IdOf(offer), number_, step);
   daemon->Publish(offer, [self = shared_from_this(), rank, step](const absl::Status& outcome) {
     self->has_committed_ |= outcome.ok();
     if (outcome.ok()) return;
@@ -89,7 +89,7 @@ void Job::Publish(int rank, int64_t step) {
 void Job::EndRank(int rank, bool has_died) {
   if (const std::shared_ptr<Daemon> daemon = std::exchange(ranks_[rank].daemon, {}).lock()) {
     cluster_.world.Trace("rank %d of launch %d %s", rank, number_, has_died ? "dies" : "exits");
-    daemon->EndPublisher(ranks_[rank].offer.publisher_id(), has_died);
+    daemon->EndPublisher(PublisherOf(ranks_[rank].offer), has_died);
   }
 }
 

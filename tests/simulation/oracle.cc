@@ -12,7 +12,7 @@ bool Oracle::Covers(const v1::Manifest& manifest, absl::FunctionRef<bool(int hol
   });
 }
 
-bool Oracle::IsStored(uint64_t version_id) const {
+bool Oracle::IsStored(VersionId version_id) const {
   return Covers(versions_.at(version_id).manifest, [&](int holder) {
     return std::ranges::any_of(disks_, [&](const Disk& disk) {
       const auto folder = disk.folders.find(version_id);
@@ -30,57 +30,57 @@ bool Oracle::MayBeDropped(const Version& version) const {
          });
 }
 
-void Oracle::OnPublished(uint64_t shard_id, int launch, int64_t label) {
+void Oracle::OnPublished(ShardId shard_id, int launch, int64_t label) {
   shards_[shard_id] = {launch, label};
 }
 
-void Oracle::OnGreeted(uint64_t coordinator_id, uint64_t serial) {
+void Oracle::OnGreeted(MemberId coordinator_id, uint64_t serial) {
   floors_[coordinator_id] = std::max(floors_[coordinator_id], serial);
 }
 
 void Oracle::OnCommitted(const v1::Manifest& manifest) {
   const v1::VersionInfo& info = manifest.info();
-  const int launch = shards_.at(manifest.shards(0).id()).first;
-  world_.Trace("commit %x: step %d of launch %d, serial %d", info.id(), info.version(), launch,
+  const int launch = shards_.at(IdOf(manifest.shards(0))).first;
+  world_.Trace("commit %x: step %d of launch %d, serial %d", IdOf(info), info.version(), launch,
                info.serial());
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
-    const auto [its_launch, label] = shards_.at(shard.id());
+    const auto [its_launch, label] = shards_.at(IdOf(shard));
     if (its_launch == launch && label == info.version()) continue;
-    world_.Violate(1, "version %x mixes step %d of launch %d with step %d of launch %d", info.id(),
+    world_.Violate(1, "version %x mixes step %d of launch %d with step %d of launch %d", IdOf(info),
                    info.version(), launch, label, its_launch);
   }
-  uint64_t& floor = floors_[manifest.coordinator_id()];
+  uint64_t& floor = floors_[CoordinatorOf(manifest)];
   if (info.serial() <= floor) {
-    world_.Violate(2, "version %x has the serial %d, and a daemon has seen %d", info.id(),
+    world_.Violate(2, "version %x has the serial %d, and a daemon has seen %d", IdOf(info),
                    info.serial(), floor);
   }
   floor = info.serial();
-  if (versions_.contains(info.id()) && versions_.at(info.id()).dropped_for_good) {
-    world_.Violate(4, "version %x commits again after its drop", info.id());
+  if (versions_.contains(IdOf(info)) && versions_.at(IdOf(info)).dropped_for_good) {
+    world_.Violate(4, "version %x commits again after its drop", IdOf(info));
   }
-  Version& version = versions_[info.id()];
+  Version& version = versions_[IdOf(info)];
   version.manifest = manifest;
   version.order = ++commit_count_;
   version.launch = launch;
   version.committed = world_.now();
 }
 
-void Oracle::OnVerified(uint64_t version_id, int holder, uint64_t daemon_id) {
+void Oracle::OnVerified(VersionId version_id, int holder, MemberId daemon_id) {
   versions_.at(version_id).verified_by[holder].insert(daemon_id);
 }
 
-void Oracle::OnFreed(uint64_t version_id) {
+void Oracle::OnFreed(VersionId version_id) {
   const Version& version = versions_.at(version_id);
   if (commit_count_ - version.order >= keep_ || MayBeDropped(version)) return;
   world_.Violate(2, "version %x has left memory, with only %d later commits", version_id,
                  commit_count_ - version.order);
 }
 
-void Oracle::OnErasing(uint64_t version_id, uint64_t coordinator_id) {
+void Oracle::OnErasing(VersionId version_id, MemberId coordinator_id) {
   const Version& version = versions_.at(version_id);
   if (version.was_dropped || !IsStored(version_id)) return;
   // Damage after a daemon's check cannot be known, until that daemon starts again.
-  const auto could_report = [&](uint64_t daemon_id) {
+  const auto could_report = [&](MemberId daemon_id) {
     return lives_.at(daemon_id).second >= lives_.at(coordinator_id).first;
   };
   const auto later_count = std::ranges::count_if(versions_, [&](const auto& entry) {
@@ -99,20 +99,20 @@ void Oracle::OnDropping(const v1::Drop& drop) {
   if (std::ranges::count(drops_, drop.serial(), &v1::Drop::serial) > 0) return;
   last_drop_ = world_.now();
   drops_.push_back(drop);
-  for (const uint64_t id : drop.version_ids()) versions_.at(id).was_dropped = true;
+  for (const uint64_t id : drop.version_ids()) versions_.at(VersionId{id}).was_dropped = true;
 }
 
-void Oracle::OnDropped(uint64_t version_id) {
+void Oracle::OnDropped(VersionId version_id) {
   Version& version = versions_.at(version_id);
   if (!version.dropped_for_good) version.dropped_for_good = world_.now();
 }
 
-void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id) {
+void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<VersionId>& version_id) {
   const v1::VersionSelector& selector = fetch.selector;
   if (!version_id.ok()) {
-    for (const uint64_t id : selector.has_newer_than() ? std::set<uint64_t>() : fetch.cached) {
+    for (const VersionId id : selector.has_newer_than() ? std::set<VersionId>() : fetch.cached) {
       const Version& cached = versions_.at(id);
-      if (MayBeDropped(cached) || (selector.id() != 0 && selector.id() != id)) continue;
+      if (MayBeDropped(cached) || (selector.id() != 0 && selector.id() != Raw(id))) continue;
       world_.Violate(5, "a fetch fails (%s), and its node has version %x",
                      version_id.status().message(), id);
     }
@@ -122,18 +122,18 @@ void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& versi
   if (got.dropped_for_good && *got.dropped_for_good < fetch.started) {
     world_.Violate(4, "version %x is served after its drop", *version_id);
   }
-  if (fetch.coordinator_id == 0 && server::WaitsForLabel(selector)) {
+  if (fetch.coordinator_id == MemberId{} && server::WaitsForLabel(selector)) {
     world_.Violate(1, "a reader that waits for a step is given %x with no coordinator",
                    *version_id);
   }
-  if (fetch.coordinator_id != 0 && last_drop_ < got.committed) CheckOrder(fetch, got);
+  if (fetch.coordinator_id != MemberId{} && last_drop_ < got.committed) CheckOrder(fetch, got);
 }
 
 // Against what the coordinator that chose it has committed itself.
 void Oracle::CheckOrder(const Fetch& fetch, const Version& got) {
-  const uint64_t got_id = got.manifest.info().id();
+  const VersionId got_id = IdOf(got.manifest);
   for (const auto& [id, later] : versions_) {
-    if (later.order <= got.order || later.manifest.coordinator_id() != fetch.coordinator_id ||
+    if (later.order <= got.order || CoordinatorOf(later.manifest) != fetch.coordinator_id ||
         later.committed >= fetch.started) {
       continue;
     }
@@ -142,7 +142,7 @@ void Oracle::CheckOrder(const Fetch& fetch, const Version& got) {
     }
     if (fetch.selector.has_version() && later.launch != got.launch &&
         later.manifest.info().version() <= fetch.selector.version() &&
-        std::ranges::count(later.manifest.follows(), got_id) > 0) {
+        std::ranges::count(later.manifest.follows(), Raw(got_id)) > 0) {
       world_.Violate(1, "a reader that waits for step %d is given %x, which launch %d left behind",
                      fetch.selector.version(), got_id, later.launch);
     }

@@ -18,6 +18,9 @@
 
 namespace ferry::simulation {
 
+using server::ClientId, server::MemberId, server::ShardId, server::VersionId;
+using server::CoordinatorOf, server::IdOf, server::PublisherOf;
+
 struct Folder {
   server::ManifestPointer manifest;
   int holder = 0;
@@ -28,8 +31,8 @@ struct Folder {
 struct Disk {
   bool exists = false;  // It has a --state_dir.
   bool is_full = false;
-  bool was_ever_full = false;          // As drops were recorded.
-  std::map<uint64_t, Folder> folders;  // By version.
+  bool was_ever_full = false;  // As drops were recorded.
+  std::map<VersionId, Folder> folders;
   v1::StoredDrops drops;
 };
 
@@ -40,42 +43,42 @@ class Oracle {
     int order = 0;  // Of its commit, among all.
     int launch = 0;
     Instant committed;
-    std::map<int, std::set<uint64_t>> verified_by;  // Daemons, by holder.
+    std::map<int, std::set<MemberId>> verified_by;  // Daemons, by holder.
     bool was_dropped = false;                       // By a drop that may have failed.
     std::optional<Instant> dropped_for_good;
   };
   struct Fetch {
     v1::VersionSelector selector;
-    uint64_t daemon_id = 0;
+    MemberId daemon_id = {};
     Instant started;
-    uint64_t last_id = 0;         // The version whose serial is `newer_than`.
-    uint64_t coordinator_id = 0;  // That which chose the result, or 0 if the reader did.
-    std::set<uint64_t> cached;    // All the while.
+    VersionId last_id = {};        // The version whose serial is `newer_than`.
+    MemberId coordinator_id = {};  // That which chose the result, or 0 if the reader did.
+    std::set<VersionId> cached;    // All the while.
   };
 
   Oracle(World& world, const std::array<Disk, kNodeCount>& disks, int keep)
       : world_(world), disks_(disks), keep_(keep) {}
 
-  const std::map<uint64_t, Version>& versions() const { return versions_; }
+  const std::map<VersionId, Version>& versions() const { return versions_; }
   // Whether every byte is in the parts for which `has` holds.
   static bool Covers(const v1::Manifest& manifest, absl::FunctionRef<bool(int holder)> has);
-  bool IsStored(uint64_t version_id) const;
+  bool IsStored(VersionId version_id) const;
   // Whether some drop, for all that the daemons can tell, may have been meant for it.
   bool MayBeDropped(const Version& version) const;
 
-  void OnDaemonStarted(uint64_t id) { lives_[id] = {world_.now(), server::kNever}; }
-  void OnDaemonEnded(uint64_t id) { lives_.at(id).second = world_.now(); }
-  void OnPublished(uint64_t shard_id, int launch, int64_t label);
+  void OnDaemonStarted(MemberId id) { lives_[id] = {world_.now(), server::kNever}; }
+  void OnDaemonEnded(MemberId id) { lives_.at(id).second = world_.now(); }
+  void OnPublished(ShardId shard_id, int launch, int64_t label);
   // The coordinator has answered the Hello of a daemon that had seen this serial.
-  void OnGreeted(uint64_t coordinator_id, uint64_t serial);
+  void OnGreeted(MemberId coordinator_id, uint64_t serial);
   void OnCommitted(const v1::Manifest& manifest);
-  void OnVerified(uint64_t version_id, int holder, uint64_t daemon_id);
-  void OnFreed(uint64_t version_id);
+  void OnVerified(VersionId version_id, int holder, MemberId daemon_id);
+  void OnFreed(VersionId version_id);
   // Just before the folder goes, on that coordinator's word.
-  void OnErasing(uint64_t version_id, uint64_t coordinator_id);
+  void OnErasing(VersionId version_id, MemberId coordinator_id);
   void OnDropping(const v1::Drop& drop);
-  void OnDropped(uint64_t version_id);
-  void OnFetched(const Fetch& fetch, const absl::StatusOr<uint64_t>& version_id);
+  void OnDropped(VersionId version_id);
+  void OnFetched(const Fetch& fetch, const absl::StatusOr<VersionId>& version_id);
 
  private:
   void CheckOrder(const Fetch& fetch, const Version& got);
@@ -84,10 +87,10 @@ class Oracle {
   const std::array<Disk, kNodeCount>& disks_;
   const int keep_;
 
-  std::map<uint64_t, std::pair<Instant, Instant>> lives_;  // Of daemons.
-  std::map<uint64_t, std::pair<int, int64_t>> shards_;     // Their launches and labels.
-  std::map<uint64_t, uint64_t> floors_;                    // The serials that coordinators know of.
-  std::map<uint64_t, Version> versions_;
+  std::map<MemberId, std::pair<Instant, Instant>> lives_;  // Of daemons.
+  std::map<ShardId, std::pair<int, int64_t>> shards_;      // Their launches and labels.
+  std::map<MemberId, uint64_t> floors_;                    // The serials that coordinators know of.
+  std::map<VersionId, Version> versions_;
   int commit_count_ = 0;
   std::vector<v1::Drop> drops_;
   Instant last_drop_;

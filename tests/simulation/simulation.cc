@@ -84,7 +84,7 @@ class Simulation {
     if (kind == 0) selector.set_newer_than(last_read_[node].serial());
     if (kind == 1) selector.set_newer_than(0);
     if (kind == 1) selector.set_version(jobs_.back()->step() + world_.Below(2));
-    cluster_.daemons[node]->Fetch(selector, kind == 0 ? last_read_[node].id() : 0,
+    cluster_.daemons[node]->Fetch(selector, kind == 0 ? IdOf(last_read_[node]) : VersionId{},
                                   [this, node](const absl::StatusOr<v1::VersionInfo>& got) {
                                     if (got.ok()) last_read_[node] = *got;
                                     if (got.ok()) ++counts_["fetches"];
@@ -117,7 +117,7 @@ class Simulation {
   }
   void DamageFolder() {
     const int node = AnyNode();
-    std::map<uint64_t, Folder>& folders = cluster_.disks[node].folders;
+    std::map<VersionId, Folder>& folders = cluster_.disks[node].folders;
     if (folders.empty()) return;
     std::next(folders.begin(), world_.Below(static_cast<int>(folders.size())))->second.is_damaged =
         true;
@@ -134,7 +134,7 @@ class Simulation {
         *std::next(backups_.begin(), world_.Below(static_cast<int>(backups_.size())));
     // A dropped version that is put back is kept out by the coordinator's own record of the drop.
     const auto lists_it = [&](const v1::Drop& drop) {
-      return std::ranges::count(drop.version_ids(), key.first) > 0;
+      return std::ranges::count(drop.version_ids(), Raw(key.first)) > 0;
     };
     if (oracle_.MayBeDropped(oracle_.versions().at(key.first)) &&
         std::ranges::none_of(cluster_.disks[0].drops.drops(), lists_it)) {
@@ -164,15 +164,15 @@ class Simulation {
     world_.RunFor(3 * kPeerTimeout);
     Relaunch();
     world_.RunFor(world_.UpTo(1500));
-    std::vector<uint64_t> due;
-    for (const uint64_t id : Newest(1)) {
+    std::vector<VersionId> due;
+    for (const VersionId id : Newest(1)) {
       if (IsInMemoryOfDaemonsWithDisks(id)) due.push_back(id);
     }
     const auto commit_count = oracle_.versions().size();
     for (const std::shared_ptr<Daemon>& daemon : std::array(cluster_.daemons)) daemon->Drain();
     world_.RunFor(10 * kPeerTimeout);
     if (oracle_.versions().size() > commit_count) due.clear();
-    for (const uint64_t id : due) {
+    for (const VersionId id : due) {
       if (!oracle_.IsStored(id)) world_.Violate(3, "the last commit, %x, was lost in a drain", id);
     }
     KillAll();
@@ -185,7 +185,7 @@ class Simulation {
     for (Disk& disk : cluster_.disks) disk.is_full = false;
   }
 
-  bool IsHeld(uint64_t id) const {
+  bool IsHeld(VersionId id) const {
     return Oracle::Covers(oracle_.versions().at(id).manifest, [&](int holder) {
       return std::ranges::any_of(cluster_.daemons, [&](const std::shared_ptr<Daemon>& daemon) {
         return daemon != nullptr && daemon->Has(id, holder);
@@ -193,25 +193,25 @@ class Simulation {
     });
   }
 
-  bool IsInMemoryOfDaemonsWithDisks(uint64_t id) const {
+  bool IsInMemoryOfDaemonsWithDisks(VersionId id) const {
     return std::ranges::all_of(
         oracle_.versions().at(id).manifest.holders(), [&](const auto& holder) {
           const int node = std::stoi(holder.name());
-          return cluster_.daemons[node] != nullptr && cluster_.daemons[node]->id() == holder.id() &&
-                 cluster_.disks[node].exists;
+          return cluster_.daemons[node] != nullptr &&
+                 cluster_.daemons[node]->id() == IdOf(holder) && cluster_.disks[node].exists;
         });
   }
 
   // Of those that this coordinator has committed and that can be had, newest first.
-  std::vector<uint64_t> Newest(size_t count) const {
-    std::map<int, uint64_t, std::greater<>> by_order;
+  std::vector<VersionId> Newest(size_t count) const {
+    std::map<int, VersionId, std::greater<>> by_order;
     for (const auto& [id, version] : oracle_.versions()) {
-      if (version.manifest.coordinator_id() == cluster_.daemons[0]->id() &&
+      if (CoordinatorOf(version.manifest) == cluster_.daemons[0]->id() &&
           !oracle_.MayBeDropped(version) && IsHeld(id)) {
         by_order[version.order] = id;
       }
     }
-    std::vector<uint64_t> ids;
+    std::vector<VersionId> ids;
     for (const auto& [order, id] : by_order) ids.push_back(id);
     ids.resize(std::min(ids.size(), count));
     return ids;
@@ -232,35 +232,35 @@ class Simulation {
     for (const auto& [id, version] : oracle_.versions()) {
       if (oracle_.MayBeDropped(version) || !IsHeld(id)) continue;
       v1::VersionSelector selector;
-      selector.set_id(id);
+      selector.set_id(Raw(id));
       ExpectToFetch(selector, id);
     }
-    for (const uint64_t id : Newest(cluster_.keep)) {
+    for (const VersionId id : Newest(cluster_.keep)) {
       if (IsInMemoryOfDaemonsWithDisks(id) && !oracle_.IsStored(id) && !WasDamaged(id) &&
           oracle_.IsStored(Newest(1)[0])) {
         world_.Violate(3, "version %x is one of the newest %d, and not on disk", id, cluster_.keep);
       }
     }
-    for (const uint64_t id : Newest(1)) ExpectToFetch({}, id);
+    for (const VersionId id : Newest(1)) ExpectToFetch({}, id);
     world_.RunFor(kPeerTimeout);
     is_at_rest_ = false;
     for (int node = 0; node < kNodeCount; ++node) Start(node);
     Relaunch();
   }
 
-  bool WasDamaged(uint64_t id) const {
+  bool WasDamaged(VersionId id) const {
     return std::ranges::any_of(cluster_.disks, [&](const Disk& disk) {
       return disk.folders.contains(id) && disk.folders.at(id).is_damaged;
     });
   }
 
   // That version, or a later one that is only in some cache.
-  void ExpectToFetch(const v1::VersionSelector& selector, uint64_t id) {
+  void ExpectToFetch(const v1::VersionSelector& selector, VersionId id) {
     const int node = AnyNode();
     cluster_.daemons[cluster_.daemons[node] != nullptr ? node : 0]->Fetch(
-        selector, 0, [this, id](const absl::StatusOr<v1::VersionInfo>& got) {
+        selector, {}, [this, id](const absl::StatusOr<v1::VersionInfo>& got) {
           const auto& versions = oracle_.versions();
-          if (got.ok() && versions.at(got->id()).order >= versions.at(id).order) return;
+          if (got.ok() && versions.at(IdOf(*got)).order >= versions.at(id).order) return;
           world_.Violate(5, "the bytes of version %x are there, and a fetch gives %s", id,
                          got.ok() ? absl::StrFormat("%x", got->id()) : got.status().ToString());
         });
@@ -271,7 +271,7 @@ class Simulation {
   const Oracle& oracle_ = cluster_.oracle;
   std::vector<std::shared_ptr<Job>> jobs_;
   std::array<v1::VersionInfo, kNodeCount> last_read_;
-  std::map<std::pair<uint64_t, int>, Folder> backups_;  // By version and holder.
+  std::map<std::pair<VersionId, int>, Folder> backups_;  // By version and holder.
   int era_ = 0;
   bool is_at_rest_ = false;
   std::map<std::string, int64_t> counts_;

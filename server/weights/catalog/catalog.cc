@@ -37,7 +37,7 @@ Catalog::Catalog(Options options, Hooks hooks)
     : options_(options),
       hooks_(std::move(hooks)),
       last_serial_(kLowestSerial),
-      last_id_(options.member_id / 2),
+      last_id_(Raw(options.member_id) / 2),
       users_(options.member_id, std::bind_front(&Catalog::TellKeeper, this)) {
   NoteSerial(options.last_serial);
 }
@@ -49,7 +49,7 @@ void Catalog::NoteSerial(uint64_t serial) {
 void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
   if (is_stopped_) return step.after.Reply(std::move(reply), StoppedError());
   // Serve nothing before our own daemon's Hello, which brings the drops recorded on its disk.
-  if (settled_at_ == kNever && request.hello().member().id() != options_.member_id) {
+  if (settled_at_ == kNever && IdOf(request.hello().member()) != options_.member_id) {
     return step.after.Reply(std::move(reply),
                             absl::UnavailableError("the coordinator is still starting"));
   }
@@ -112,7 +112,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   session.member = hello.member();
   session.has_state_dir = hello.has_state_dir();
   for (const v1::ModelUser& user : hello.users()) {
-    users_.AddKeeper(ModelName::Of(user), hello.member().id());
+    users_.AddKeeper(ModelName::Of(user), IdOf(hello.member()));
     RestoreUser(user, step);
   }
   users_.OnGreeted(hello.member());
@@ -125,9 +125,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
 }
 
 Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
-  const auto [entry, is_new] = sessions_.try_emplace(member.id(), member);
+  const auto [entry, is_new] = sessions_.try_emplace(IdOf(member), member);
   if (is_new) {
-    member_ids_[entry->second.id = ++last_id_] = member.id();
+    member_ids_[entry->second.id = ++last_id_] = IdOf(member);
     step.after.Add([this, member] { hooks_.watch(member); });
   }
   return entry->second;
@@ -136,7 +136,7 @@ Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
 // Opens a session for a user that was not silent, without waiting for its Hello. A drop then waits
 // for that user as for any other member, until the user answers or is lost.
 void Catalog::RestoreUser(const v1::ModelUser& user, Step step) {
-  if (user.silent_after() != 0 && !sessions_.contains(user.id())) return users_.AddSilent(user);
+  if (user.silent_after() != 0 && !sessions_.contains(IdOf(user))) return users_.AddSilent(user);
   users_.Add(ModelName::Of(user), SessionOf(MemberOf(user), step).member);
 }
 
@@ -155,27 +155,28 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
 
   const ModelName name = ModelName::Of(request);
   ModelVersions& versions = ModelOf(name).versions;
-  const bool is_holder = request.has_offer() || (request.report().has_manifest() &&
-                                                 !drops_.Lists(request.report().version_id()));
-  if (is_holder) users_.AddKeeper(name, session.member.id());
-  if (is_holder || (request.has_cached() && !drops_.Lists(request.cached().version_id()))) {
+  const bool is_holder = request.has_offer() ||
+                         (request.report().has_manifest() && !drops_.Lists(IdOf(request.report())));
+  if (is_holder) users_.AddKeeper(name, IdOf(session.member));
+  if (is_holder ||
+      (request.has_cached() && !drops_.Lists(VersionId{request.cached().version_id()}))) {
     users_.Add(name, session.member);
   }
   if (request.has_publisher_lives()) {
-    versions.Announce(request.publisher_lives().publisher_id(), session.member.id());
+    versions.Announce(ClientId{request.publisher_lives().publisher_id()}, IdOf(session.member));
   } else if (request.has_offer()) {
     FERRY_RETURN_IF_ERROR(Offer(name, request.offer(), session, step));
   } else if (request.has_withdraw()) {
-    versions.Withdraw(request.withdraw().shard_id());
+    versions.Withdraw(ShardId{request.withdraw().shard_id()});
   } else if (request.has_publisher_ended()) {
     versions.OnPublisherEnded(request.publisher_ended(), step.now);
   } else if (request.has_cached()) {
-    versions.OnCached(request.cached().version_id(), session.member);
-  } else if (const Request::Report& report = request.report(); !drops_.Lists(report.version_id())) {
+    versions.OnCached(VersionId{request.cached().version_id()}, session.member);
+  } else if (const Request::Report& report = request.report(); !drops_.Lists(IdOf(report))) {
     const v1::Manifest& manifest = report.manifest();
     NoteSerial(manifest.info().serial());
     response.set_set_aside(
-        report.has_manifest() && manifest.coordinator_id() != options_.member_id &&
+        report.has_manifest() && CoordinatorOf(manifest) != options_.member_id &&
         drops_.Covers(name, manifest.info().version(), manifest.info().serial()));
     if (!response.set_aside()) {
       FERRY_RETURN_IF_ERROR(versions.OnReport(report, session.member, step.now));
@@ -189,7 +190,7 @@ absl::Status Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer, 
   if (offer.rank() < 0 || offer.rank() >= offer.rank_count() || offer.rank_count() > kMaxRanks) {
     return InvalidArgument("the offer is malformed");
   }
-  if (std::exchange(session.last_shard_id, offer.shard_id()) == offer.shard_id()) {
+  if (std::exchange(session.last_shard_id, IdOf(offer)) == IdOf(offer)) {
     return absl::OkStatus();
   }
   const bool was_dropped = offer.has_first_offered_after() &&
@@ -199,7 +200,7 @@ absl::Status Catalog::Offer(const ModelName& name, const v1::ShardOffer& offer, 
   return absl::OkStatus();
 }
 
-void Catalog::OnChecked(const ModelName& name, uint64_t version_id,
+void Catalog::OnChecked(const ModelName& name, VersionId version_id,
                         const absl::StatusOr<ModelVersions::Contents>& contents, Step step) {
   ModelVersions& versions = ModelOf(name).versions;
   if (drops_.Lists(version_id)) {
@@ -218,7 +219,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
   }
   const ModelName first = {name.name_space, std::max(name.model, cursor.model())};
   const CommittedVersions::Position last = {cursor.is_of_this_coordinator(), cursor.serial(),
-                                            cursor.id()};
+                                            VersionId{cursor.id()}};
   v1::WeightsResponse response;
   size_t bytes = 0;
   for (auto model = models_.lower_bound(first); model != models_.end(); ++model) {
@@ -232,7 +233,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
       cursor.set_model(own.model);
       cursor.set_is_of_this_coordinator(next->first.is_of_this_coordinator);
       cursor.set_serial(next->first.serial);
-      cursor.set_id(next->first.id);
+      cursor.set_id(Raw(next->first.id));
       response.set_next_page_token(cursor.SerializeAsString());
       return response;
     }
@@ -269,7 +270,7 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
     const bool may_have_it = !label || user.silent_after() == 0 ||
                              user.silent_after() >= oldest_serial || user.highest_label() >= *label;
     if (!may_have_it) continue;
-    dropping->user_ids.insert(user.id());
+    dropping->user_ids.insert(IdOf(user));
     SessionOf(MemberOf(user), step);  // Also finds out whether a silent user has exited since.
   }
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
@@ -288,7 +289,7 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
 }
 
 void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step) {
-  if (may_have_it && dropping.holder_ids.contains(session.member.id())) {
+  if (may_have_it && dropping.holder_ids.contains(IdOf(session.member))) {
     dropping.missed_nodes.insert(session.member.name());
   }
   if (--dropping.unanswered_count > 0) return;
@@ -309,7 +310,7 @@ absl::Status Catalog::MissedHoldersError(const ModelName& name) const {
       name.ToString(), Quote(*missed_nodes_.at(name).begin())));
 }
 
-void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
+void Catalog::Tell(MemberId member_id, Outgoing outgoing) {
   // A lost daemon needs no update: it reports what it has after its next Hello.
   const auto session = sessions_.find(member_id);
   if (session == sessions_.end()) return;
@@ -320,7 +321,7 @@ void Catalog::Tell(uint64_t member_id, Outgoing outgoing) {
 }
 
 // Batches the changes that arrive while an earlier update to the keeper is in flight.
-void Catalog::TellKeeper(uint64_t member_id, const v1::ModelUser& user) {
+void Catalog::TellKeeper(MemberId member_id, const v1::ModelUser& user) {
   const auto session = sessions_.find(member_id);
   if (session == sessions_.end()) return;
   std::deque<Outgoing>& outbox = session->second.outbox;
@@ -332,7 +333,7 @@ void Catalog::TellKeeper(uint64_t member_id, const v1::ModelUser& user) {
 }
 
 void Catalog::Flush(Step step) {
-  for (const uint64_t member_id : std::exchange(have_news_, {})) {
+  for (const MemberId member_id : std::exchange(have_news_, {})) {
     const auto found = sessions_.find(member_id);
     if (found == sessions_.end() || found->second.outbox.empty()) continue;
     Session& session = found->second;
@@ -343,13 +344,13 @@ void Catalog::Flush(Step step) {
   }
 }
 
-bool Catalog::IsDue(uint64_t member_id, uint64_t sequence) const {
+bool Catalog::IsDue(MemberId member_id, uint64_t sequence) const {
   const auto session = sessions_.find(member_id);
   return session != sessions_.end() && !session->second.outbox.empty() &&
          session->second.outbox.front().update.sequence() == sequence;
 }
 
-void Catalog::OnDelivered(uint64_t member_id, uint64_t sequence,
+void Catalog::OnDelivered(MemberId member_id, uint64_t sequence,
                           const absl::StatusOr<v1::WeightsResponse>& answer, Step step) {
   if (!IsDue(member_id, sequence)) return;
   Session& session = sessions_.at(member_id);
@@ -380,7 +381,7 @@ void Catalog::OnDelivered(uint64_t member_id, uint64_t sequence,
   Flush(step);
 }
 
-void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool may_be_alive,
+void Catalog::OnMemberLost(MemberId member_id, const std::string& cause, bool may_be_alive,
                            Step step) {
   const auto lost = sessions_.extract(member_id);
   if (!lost) return;
@@ -412,7 +413,7 @@ void Catalog::OnMemberLost(uint64_t member_id, const std::string& cause, bool ma
 
 Catalog::Model& Catalog::ModelOf(const ModelName& name) {
   if (const auto known = models_.find(name); known != models_.end()) return known->second;
-  const auto tell = [this](uint64_t member_id, v1::CatalogUpdate update) {
+  const auto tell = [this](MemberId member_id, v1::CatalogUpdate update) {
     Tell(member_id, {std::move(update)});
   };
   return models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
@@ -457,7 +458,7 @@ bool Catalog::Answer(const ModelName& name, Reader& reader, Model& model, Step s
     const v1::Member& asker = reader.request.asker();
     SessionOf(asker, step);
     users_.Add(name, asker);
-    const Users::Memory memory = users_.MemoryOf(name, asker.id(), *finding.found);
+    const Users::Memory memory = users_.MemoryOf(name, IdOf(asker), *finding.found);
     if (memory == Users::Memory::kSoon && now < reader.held_until) {
       model.alarm = std::min(model.alarm, reader.held_until);
       return false;

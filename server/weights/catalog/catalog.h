@@ -25,7 +25,7 @@ namespace ferry::server {
 class Catalog {
  public:
   struct Options {
-    uint64_t member_id = 0;  // The id of the coordinator's own daemon.
+    MemberId member_id = {};  // The id of the coordinator's own daemon.
     // New serials exceed this one, and every serial that a daemon reports.
     uint64_t last_serial = 0;
     // Both start at the Hello of the coordinator's own daemon. During `settling`, offers and drops
@@ -52,13 +52,13 @@ class Catalog {
   Catalog(Options options, Hooks hooks);
 
   void Serve(const v1::CatalogRequest& request, WeightsReply reply, Step step);
-  void OnChecked(const ModelName& name, uint64_t version_id,
+  void OnChecked(const ModelName& name, VersionId version_id,
                  const absl::StatusOr<ModelVersions::Contents>& contents, Step step);
-  bool IsDue(uint64_t member_id, uint64_t sequence) const;
-  void OnDelivered(uint64_t member_id, uint64_t sequence,
+  bool IsDue(MemberId member_id, uint64_t sequence) const;
+  void OnDelivered(MemberId member_id, uint64_t sequence,
                    const absl::StatusOr<v1::WeightsResponse>& answer, Step step);
   // `may_be_alive`: the member has stopped answering, but is not known to have exited.
-  void OnMemberLost(uint64_t member_id, const std::string& cause, bool may_be_alive, Step step);
+  void OnMemberLost(MemberId member_id, const std::string& cause, bool may_be_alive, Step step);
 
   // Tick() is due at next_tick().
   Instant next_tick() const;
@@ -83,11 +83,11 @@ class Catalog {
     absl::StatusOr<v1::WeightsResponse> response;
     WeightsReply reply;
     int unanswered_count = 0;
-    std::set<uint64_t> holder_ids;
+    std::set<MemberId> holder_ids;
     std::set<std::string> missed_nodes;  // Nodes of holders that may still have a dropped version.
     bool is_on_own_disk = false;
     bool is_of_whole_model = false;
-    std::set<uint64_t> user_ids;
+    std::set<MemberId> user_ids;
     std::set<std::string> silent_nodes;  // Silent users, which may still serve their copies.
   };
   struct Outgoing {
@@ -102,7 +102,7 @@ class Catalog {
     uint64_t id = 0;
     uint64_t last_sequence = 0;
     // The shard last offered, so that a retried offer takes effect only once.
-    uint64_t last_shard_id = 0;
+    ShardId last_shard_id = {};
     std::deque<Outgoing> outbox;
     bool is_sending = false;
   };
@@ -133,8 +133,8 @@ class Catalog {
   void NoteSerial(uint64_t serial);
 
   Model& ModelOf(const ModelName& name);
-  void Tell(uint64_t member_id, Outgoing outgoing);
-  void TellKeeper(uint64_t member_id, const v1::ModelUser& user);
+  void Tell(MemberId member_id, Outgoing outgoing);
+  void TellKeeper(MemberId member_id, const v1::ModelUser& user);
   void Review(ModelName name, Step step);
   bool Answer(const ModelName& name, Reader& reader, Model& model, Step step);
   void Flush(Step step);
@@ -147,9 +147,9 @@ class Catalog {
   uint64_t last_serial_;
   uint64_t last_id_;  // The last session id or update sequence number given out.
 
-  std::map<uint64_t, Session> sessions_;     // By member.
-  std::map<uint64_t, uint64_t> member_ids_;  // By session.
-  std::set<uint64_t> have_news_;             // Members whose outbox Flush() must look at.
+  std::map<MemberId, Session> sessions_;
+  std::map<uint64_t, MemberId> member_ids_;  // By session.
+  std::set<MemberId> have_news_;             // Members whose outbox Flush() must look at.
   std::vector<std::pair<v1::CatalogRequest, WeightsReply>> held_until_settled_;
   std::map<ModelName, Model> models_;
   std::set<std::pair<Instant, ModelName>> alarms_;

@@ -8,8 +8,8 @@ void CatalogService::Start() {
   const Cluster& cluster = peers_.cluster();
   // Serials start at the wall-clock time, but order never depends on the clock. This only makes it
   // unlikely that we reuse a serial which an unreachable daemon has seen.
-  Catalog::Options options = {cluster.self().id(), static_cast<uint64_t>(std::max<int64_t>(
-                                                       absl::ToUnixMicros(absl::Now()), 0))};
+  Catalog::Options options = {IdOf(cluster.self()), static_cast<uint64_t>(std::max<int64_t>(
+                                                        absl::ToUnixMicros(absl::Now()), 0))};
   if (!cluster.self().address().empty()) {
     options.settling = absl::ToChronoNanoseconds(kSettlingTime);
     options.rebuilding = absl::ToChronoNanoseconds(cluster.peer_timeout());
@@ -48,7 +48,7 @@ void CatalogService::Serve(const v1::CatalogRequest& request, WeightsReply reply
 void CatalogService::Watch(const v1::Member& member) {
   if (peers_.IsSelf(member)) return;
   peers_.cluster().liveness().WatchClosely(member, reinterpret_cast<uintptr_t>(this),
-                                           [this, id = member.id()](const Liveness::Loss& loss) {
+                                           [this, id = IdOf(member)](const Liveness::Loss& loss) {
                                              Update([&](Catalog& catalog, Catalog::Step step) {
                                                catalog.OnMemberLost(id, loss.cause,
                                                                     loss.fell_silent, step);
@@ -63,8 +63,8 @@ void CatalogService::Send(const v1::Member& member, const v1::CatalogUpdate& upd
               [this, member, update](const absl::StatusOr<v1::WeightsResponse>& answer) {
                 Update([&](Catalog& catalog, Catalog::Step step) {
                   if (!absl::IsUnavailable(answer.status())) {
-                    catalog.OnDelivered(member.id(), update.sequence(), answer, step);
-                  } else if (catalog.IsDue(member.id(), update.sequence())) {
+                    catalog.OnDelivered(IdOf(member), update.sequence(), answer, step);
+                  } else if (catalog.IsDue(IdOf(member), update.sequence())) {
                     loop_.After(kRetryPause, [this, member, update] { Send(member, update); });
                   }
                 });
@@ -79,7 +79,7 @@ void CatalogService::Check(const ModelName& name, const v1::Manifest& manifest) 
         checker_.Check(manifest, completed, stopping_.get_token());
     Update([&](Catalog& catalog, Catalog::Step step) {
       mutex_.AssertHeld();
-      catalog.OnChecked(name, manifest.info().id(), contents, step);
+      catalog.OnChecked(name, IdOf(manifest), contents, step);
       if (--checks_.at(name).count == 0) checks_.erase(name);
     });
   });

@@ -34,13 +34,13 @@ bool CommittedVersion::Follows(const CommittedVersion& other) const {
 }
 
 void CommittedVersion::Hold(int part, const v1::Member& member, v1::DiskState disk) {
-  const auto [holding, is_new] = holdings_.try_emplace(member.id(), part, member);
+  const auto [holding, is_new] = holdings_.try_emplace(IdOf(member), part, member);
   holding->second.disk = disk;
-  if (is_new) parts_[part].member_ids.push_back(member.id());
+  if (is_new) parts_[part].member_ids.push_back(IdOf(member));
   parts_[part].is_unheard = false;
 }
 
-void CommittedVersion::Release(uint64_t member_id, const std::string& reason, v1::DiskState disk,
+void CommittedVersion::Release(MemberId member_id, const std::string& reason, v1::DiskState disk,
                                bool may_return) {
   const auto holding = holdings_.extract(member_id);
   if (!holding) return;
@@ -52,12 +52,12 @@ void CommittedVersion::Release(uint64_t member_id, const std::string& reason, v1
 }
 
 void CommittedVersion::NoteCache(const v1::Member& member) {
-  if (caches_.size() < kMostCaches) caches_.emplace(member.id(), member);
+  if (caches_.size() < kMostCaches) caches_.emplace(IdOf(member), member);
 }
 
 v1::DiskState CommittedVersion::DiskOf(const Part& part) const {
   v1::DiskState best = part.member_ids.empty() ? part.disk : v1::DISK_STATE_NONE;
-  for (const uint64_t id : part.member_ids) best = std::max(best, holdings_.at(id).disk);
+  for (const MemberId id : part.member_ids) best = std::max(best, holdings_.at(id).disk);
   return best;
 }
 
@@ -123,7 +123,7 @@ v1::VersionInfo CommittedVersion::Describe() const {
 
 uint64_t CommittedVersion::AttemptId() const {
   std::vector<uint64_t> ids = {info().id(), IsWhole() ? 0 : caches_.size()};
-  for (const auto& [id, holding] : holdings_) ids.push_back(id);
+  for (const auto& [id, holding] : holdings_) ids.push_back(Raw(id));
   return ChecksumOfValues<uint64_t>(ids);
 }
 

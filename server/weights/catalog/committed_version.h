@@ -32,16 +32,15 @@ class CommittedVersion {
   const v1::VersionInfo& info() const { return manifest_->info(); }
   bool Follows(const CommittedVersion& other) const;
 
-  // By member.
-  std::map<uint64_t, Holding>& holdings() { return holdings_; }
-  const std::map<uint64_t, Holding>& holdings() const { return holdings_; }
+  std::map<MemberId, Holding>& holdings() { return holdings_; }
+  const std::map<MemberId, Holding>& holdings() const { return holdings_; }
 
   void Hold(int part, const v1::Member& member, v1::DiskState disk);
   // Records that a daemon no longer serves its part. `disk` is what remains on its disk, and
   // `may_return` is whether it can come back with the part.
-  void Release(uint64_t member_id, const std::string& reason, v1::DiskState disk, bool may_return);
+  void Release(MemberId member_id, const std::string& reason, v1::DiskState disk, bool may_return);
   void NoteCache(const v1::Member& member);
-  void ForgetCache(uint64_t member_id) { caches_.erase(member_id); }
+  void ForgetCache(MemberId member_id) { caches_.erase(member_id); }
 
   // Whether the connected daemons together have every byte.
   bool IsWhole() const;
@@ -72,7 +71,7 @@ class CommittedVersion {
 
  private:
   struct Part {
-    std::vector<uint64_t> member_ids;  // In `holdings_`.
+    std::vector<MemberId> member_ids;  // In `holdings_`.
     // The fields below apply while `member_ids` is empty.
     std::string absence;
     v1::DiskState disk = v1::DISK_STATE_NONE;
@@ -86,8 +85,8 @@ class CommittedVersion {
   ManifestPointer manifest_;
   std::vector<std::vector<int>> replica_sets_;  // For each layout, the parts that have it.
   std::vector<Part> parts_;
-  std::map<uint64_t, Holding> holdings_;
-  std::map<uint64_t, v1::Member> caches_;
+  std::map<MemberId, Holding> holdings_;
+  std::map<MemberId, v1::Member> caches_;
 };
 
 }  // namespace ferry::server

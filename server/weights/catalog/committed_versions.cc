@@ -21,7 +21,7 @@ bool IsWellFormed(const v1::Manifest& manifest) {
 
 bool HasSameShards(const v1::Manifest& first, const v1::Manifest& second) {
   const auto place = [](const v1::Manifest::Shard& shard) {
-    return std::pair(shard.id(), shard.holder());
+    return std::pair(IdOf(shard), shard.holder());
   };
   return std::ranges::equal(first.shards(), second.shards(), {}, place, place);
 }
@@ -34,7 +34,7 @@ const CommittedVersion* CommittedVersions::newest() const {
 
 CommittedVersion& CommittedVersions::Insert(v1::Manifest manifest) {
   const Position position =
-      PositionOf(manifest.coordinator_id(), manifest.info().serial(), manifest.info().id());
+      PositionOf(CoordinatorOf(manifest), manifest.info().serial(), IdOf(manifest));
   positions_[position.id] = position;
   highest_label_ = std::max(highest_label_, manifest.info().version());
   CommittedVersion& added =
@@ -72,7 +72,7 @@ CommittedVersions::Versions::iterator CommittedVersions::Erase(Versions::iterato
 void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void> layout,
                                Instant now) {
   for (auto& [position, earlier] : versions_) {
-    manifest.add_follows(position.id);
+    manifest.add_follows(Raw(position.id));
     // Shelve the version again if need be: a fetch may have read it back into memory.
     for (auto& [id, holding] : earlier.holdings()) holding.is_shelved = false;
   }
@@ -82,7 +82,7 @@ void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void
   Updates updates;
   for (int part = 0; const v1::Member& holder : version.manifest().holders()) {
     version.Hold(part++, holder, v1::DISK_STATE_NONE);
-    *updates[holder.id()].mutable_committed() = version.manifest();
+    *updates[IdOf(holder)].mutable_committed() = version.manifest();
   }
   Review(std::move(updates), now);
 }
@@ -91,12 +91,12 @@ bool CommittedVersions::ConfirmIfCommitted(const v1::ShardOffer& offer, const v1
                                            Instant now) {
   for (auto& [position, version] : versions_) {
     const auto& shards = version.manifest().shards();
-    if (offer.rank() >= shards.size() || shards[offer.rank()].id() != offer.shard_id()) continue;
-    if (!version.holdings().contains(holder.id())) {
+    if (offer.rank() >= shards.size() || IdOf(shards[offer.rank()]) != IdOf(offer)) continue;
+    if (!version.holdings().contains(IdOf(holder))) {
       version.Hold(shards[offer.rank()].holder(), holder, v1::DISK_STATE_NONE);
     }
     Updates updates;
-    *updates[holder.id()].mutable_committed() = version.manifest();
+    *updates[IdOf(holder)].mutable_committed() = version.manifest();
     Review(std::move(updates), now);
     return true;
   }
@@ -106,14 +106,14 @@ bool CommittedVersions::ConfirmIfCommitted(const v1::ShardOffer& offer, const v1
 absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& report,
                                          const v1::Member& holder, Instant now) {
   const v1::Manifest& told = report.manifest();
-  if (report.has_manifest() && (!IsWellFormed(told) || told.info().id() != report.version_id())) {
+  if (report.has_manifest() && (!IsWellFormed(told) || IdOf(told) != IdOf(report))) {
     return InvalidArgument("the manifest is malformed");
   }
-  if (!Has(report.version_id())) {
+  if (!Has(IdOf(report))) {
     if (!report.has_manifest() || report.is_gone()) return absl::OkStatus();
     Insert(told);
   }
-  CommittedVersion& version = versions_.at(positions_.at(report.version_id()));
+  CommittedVersion& version = versions_.at(positions_.at(IdOf(report)));
   if (report.holder() < 0 || report.holder() >= version.manifest().holders_size() ||
       (report.has_manifest() && !HasSameShards(told, version.manifest()))) {
     return InvalidArgument("the report does not fit the version that has its id");
@@ -122,7 +122,7 @@ absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& repor
   const std::string why = absl::StrFormat("node %s: %s", Quote(holder.name()),
                                           Printable(report.error().message(), 1000));
   version.Hold(report.holder(), holder, report.disk());
-  if (report.is_gone()) version.Release(holder.id(), why, report.disk(), /*may_return=*/false);
+  if (report.is_gone()) version.Release(IdOf(holder), why, report.disk(), /*may_return=*/false);
   if (report.has_error()) {
     if (!std::exchange(is_saving_failing_, true)) {
       LogWarning("%s is not on disk: %s", name_.ToString(version.info().version()), why);
@@ -135,7 +135,7 @@ absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& repor
   return absl::OkStatus();
 }
 
-void CommittedVersions::OnCached(uint64_t version_id, const v1::Member& member) {
+void CommittedVersions::OnCached(VersionId version_id, const v1::Member& member) {
   if (Has(version_id)) versions_.at(positions_.at(version_id)).NoteCache(member);
 }
 
@@ -228,9 +228,9 @@ void CommittedVersions::LetGo(Updates& updates) {
       return std::ssize(whole) >= keep() && std::ranges::count_if(whole, counts) >= keep();
     };
     const bool leaves_memory = has_enough([&](const CommittedVersion* later) {
-      const uint64_t its_coordinator = later->manifest().coordinator_id();
+      const MemberId its_coordinator = CoordinatorOf(later->manifest());
       return its_coordinator == coordinator_id_ ||
-             its_coordinator == version.manifest().coordinator_id() || later->Follows(version);
+             its_coordinator == CoordinatorOf(version.manifest()) || later->Follows(version);
     });
     const bool is_discarded = leaves_memory && !version.MayBeStored();
     const bool is_replaced =
@@ -239,11 +239,11 @@ void CommittedVersions::LetGo(Updates& updates) {
         });
     for (auto& [member_id, holding] : version.holdings()) {
       if (is_discarded) {
-        updates[member_id].add_discarded_version_ids(old->first.id);
+        updates[member_id].add_discarded_version_ids(Raw(old->first.id));
       } else if (is_replaced) {
-        updates[member_id].add_replaced_version_ids(old->first.id);
+        updates[member_id].add_replaced_version_ids(Raw(old->first.id));
       } else if (leaves_memory && !std::exchange(holding.is_shelved, true)) {
-        updates[member_id].add_shelved_version_ids(old->first.id);
+        updates[member_id].add_shelved_version_ids(Raw(old->first.id));
       }
     }
     if (is_discarded || is_replaced) {
@@ -259,16 +259,15 @@ std::optional<CommittedVersions::Position> CommittedVersions::NewestOnlyCached(
   const v1::VersionSelector& selector = query.request.selector();
   std::optional<Position> newest;
   for (const v1::CatalogRequest::Find::CachedVersion& cached : query.request.cached()) {
-    if (selector.whole() || Has(cached.id()) ||
-        !Selects(selector, cached.id(), cached.version(), cached.serial()) ||
+    const VersionId id{cached.id()};
+    if (selector.whole() || Has(id) || !Selects(selector, id, cached.version(), cached.serial()) ||
         std::ranges::count(query.request.failed_attempt_ids(), cached.id()) > 0 ||
-        query.drops.Lists(cached.id()) ||
-        query.drops.Covers(name_, cached.version(), cached.serial()) ||
+        query.drops.Lists(id) || query.drops.Covers(name_, cached.version(), cached.serial()) ||
         (query.current_run && !query.current_run->empty() &&
          cached.run_key() != *query.current_run)) {
       continue;
     }
-    const Position position = PositionOf(cached.coordinator_id(), cached.serial(), cached.id());
+    const Position position = PositionOf(MemberId{cached.coordinator_id()}, cached.serial(), id);
     newest = std::max(newest.value_or(position), position);
   }
   return newest;
@@ -279,14 +278,14 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
   std::optional<Position> only_cached = NewestOnlyCached(query);
   // The reader's serial may be that of an evicted version of this coordinator. Versions of earlier
   // coordinators are older than that version, whatever their serials.
-  const Position seen = {selector.newer_than() >= first_own_serial_, selector.newer_than(), 0};
+  const Position seen = {selector.newer_than() >= first_own_serial_, selector.newer_than()};
   if (only_cached < seen) only_cached.reset();
   Match match;
   for (const auto& [position, version] : versions_ | std::views::reverse) {
     if (only_cached > position || seen > position) break;
     if (!Selects(selector, version.info()) || (query.current_run && version.is_abandoned)) continue;
     const bool is_whole = version.IsWhole();
-    const bool is_cached = std::ranges::count(query.request.cached(), position.id,
+    const bool is_cached = std::ranges::count(query.request.cached(), Raw(position.id),
                                               &v1::CatalogRequest::Find::CachedVersion::id) > 0;
     if ((is_whole || (!selector.whole() && (is_cached || version.HasAnySource()))) &&
         std::ranges::count(query.request.failed_attempt_ids(), version.AttemptId()) == 0) {
@@ -301,9 +300,9 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
   }
   if (!only_cached) return match;
   v1::Found& found = match.found.emplace();
-  found.mutable_manifest()->mutable_info()->set_id(only_cached->id);
+  found.mutable_manifest()->mutable_info()->set_id(Raw(only_cached->id));
   found.set_is_only_cached(true);
-  found.set_attempt_id(only_cached->id);
+  found.set_attempt_id(Raw(only_cached->id));
   match.newer_may_return |= !only_cached->is_of_this_coordinator;
   return match;
 }

@@ -26,18 +26,18 @@ namespace ferry::server {
 // Has no thread, clock or lock of its own. Sends updates to the holders through `tell`.
 class CommittedVersions {
  public:
-  using Tell = std::function<void(uint64_t member_id, v1::CatalogUpdate)>;
+  using Tell = std::function<void(MemberId member_id, v1::CatalogUpdate)>;
 
   struct Position {
     auto operator<=>(const Position&) const = default;
 
     bool is_of_this_coordinator = false;
     uint64_t serial = 0;
-    uint64_t id = 0;
+    VersionId id = {};
   };
   using Versions = std::map<Position, CommittedVersion>;
 
-  CommittedVersions(ModelName name, uint64_t coordinator_id, Tell tell)
+  CommittedVersions(ModelName name, MemberId coordinator_id, Tell tell)
       : name_(std::move(name)), coordinator_id_(coordinator_id), tell_(std::move(tell)) {}
 
   // Oldest first.
@@ -46,7 +46,7 @@ class CommittedVersions {
   int64_t highest_label() const { return highest_label_; }
   // Null if there is none.
   const CommittedVersion* newest() const;
-  bool Has(uint64_t version_id) const { return positions_.contains(version_id); }
+  bool Has(VersionId version_id) const { return positions_.contains(version_id); }
 
   // Fills in which versions the new one follows.
   void Commit(v1::Manifest manifest, std::shared_ptr<const void> layout, Instant now);
@@ -55,11 +55,11 @@ class CommittedVersions {
   // InvalidArgument if the report is malformed, or contradicts the known version with its id.
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
-  void OnCached(uint64_t version_id, const v1::Member& member);
+  void OnCached(VersionId version_id, const v1::Member& member);
   void OnRunAdvanced(absl::string_view run_key, int64_t label);
 
   struct Loss {
-    uint64_t member_id = 0;
+    MemberId member_id = {};
     std::string reason;
     bool has_state_dir = false;
     bool may_be_alive = false;
@@ -87,9 +87,9 @@ class CommittedVersions {
   Match Find(const Query& query) const;
 
  private:
-  using Updates = std::map<uint64_t, v1::CatalogUpdate>;  // By member.
+  using Updates = std::map<MemberId, v1::CatalogUpdate>;
 
-  Position PositionOf(uint64_t coordinator_id, uint64_t serial, uint64_t id) const {
+  Position PositionOf(MemberId coordinator_id, uint64_t serial, VersionId id) const {
     return {coordinator_id == coordinator_id_, serial, id};
   }
   CommittedVersion& Insert(v1::Manifest manifest);
@@ -102,11 +102,11 @@ class CommittedVersions {
   int keep() const;
 
   const ModelName name_;
-  const uint64_t coordinator_id_;
+  const MemberId coordinator_id_;
   const Tell tell_;
 
   Versions versions_;
-  std::map<uint64_t, Position> positions_;  // By id.
+  std::map<VersionId, Position> positions_;
   // Each run's lowest committed label, kept after that version is evicted: a holder may still
   // return with an older run's version, which this label marks as abandoned.
   std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;

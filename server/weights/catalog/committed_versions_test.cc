@@ -9,19 +9,19 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr uint64_t kThisCoordinator = 100;
-constexpr uint64_t kEarlierCoordinator = 200;
+constexpr MemberId kThisCoordinator{100};
+constexpr MemberId kEarlierCoordinator{200};
 
 // Two holders, 1 and 2. A version's id is its label too.
 class CommittedVersionsTest : public testing::Test {
  protected:
-  static v1::Manifest ManifestOf(uint64_t id, uint64_t serial, uint64_t coordinator,
+  static v1::Manifest ManifestOf(uint64_t id, uint64_t serial, MemberId coordinator,
                                  bool is_replicated = false) {
     v1::Manifest manifest;
     manifest.mutable_info()->set_id(id);
     manifest.mutable_info()->set_version(static_cast<int64_t>(id));
     manifest.mutable_info()->set_serial(serial);
-    manifest.set_coordinator_id(coordinator);
+    manifest.set_coordinator_id(Raw(coordinator));
     manifest.set_keep(1);
     manifest.set_wants_saving(true);
     for (int part = 0; part < 2; ++part) {
@@ -59,8 +59,8 @@ class CommittedVersionsTest : public testing::Test {
   std::vector<uint64_t> saved_, erased_;
   DropLog drops_;
   CommittedVersions committed_{
-      {"", "m"}, kThisCoordinator, [this](uint64_t member, const v1::CatalogUpdate& update) {
-        if (member != 1) return;
+      {"", "m"}, kThisCoordinator, [this](MemberId member, const v1::CatalogUpdate& update) {
+        if (member != MemberId{1}) return;
         if (update.save_version_id() != 0) saved_.push_back(update.save_version_id());
         for (const uint64_t id : update.replaced_version_ids()) erased_.push_back(id);
         for (const uint64_t id : update.discarded_version_ids()) erased_.push_back(id);
@@ -69,7 +69,7 @@ class CommittedVersionsTest : public testing::Test {
 
 TEST_F(CommittedVersionsTest, AReaderOfARetiredVersionIsNotGivenAnEarlierCoordinatorsHigherSerial) {
   for (const uint64_t id : {1, 2}) ReportBoth(Commit(id));
-  committed_.OnMemberLost({.member_id = 2}, {});
+  committed_.OnMemberLost({.member_id = MemberId{2}}, {});
   ReportBoth(ManifestOf(60, 60, kEarlierCoordinator));
   v1::CatalogRequest::Find request;
   request.add_failed_attempt_ids(committed_.newest()->AttemptId());
@@ -128,10 +128,10 @@ TEST_F(CommittedVersionsTest, WhenTwoHistoriesMeetNeitherIsErasedAndThisCoordina
 
 TEST_F(CommittedVersionsTest, AVersionOutlivesAHolderOnlyIfItHasAReplica) {
   Commit(1, /*is_replicated=*/true);
-  committed_.OnMemberLost({2, "gone"}, {});
+  committed_.OnMemberLost({MemberId{2}, "gone"}, {});
   EXPECT_EQ(committed_.newest()->UnavailableReason(), "");
   Commit(2);
-  committed_.OnMemberLost({2, "gone"}, {});
+  committed_.OnMemberLost({MemberId{2}, "gone"}, {});
   EXPECT_EQ(committed_.newest()->UnavailableReason(), "gone");
 }
 

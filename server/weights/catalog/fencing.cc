@@ -45,7 +45,7 @@ bool Fencing::MustAgree(const v1::ShardOffer& offer) const {
   return NeedsAttempt(offer) && KeyOf(offer) == GivenKeyOf(offer);
 }
 
-absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder_id) {
+absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, MemberId holder_id) {
   const bool must_agree = MustAgree(offer);
   std::string key = KeyOf(offer);
   const bool is_current = key == (must_agree ? WithoutNonce(current_.key) : current_.key);
@@ -60,7 +60,7 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
     announced_.clear();
   }
   if (must_agree) {
-    if (!offer.has_ended_ago()) Announce(offer.publisher_id(), holder_id);
+    if (!offer.has_ended_ago()) Announce(PublisherOf(offer), holder_id);
     current_.has_successor = true;
     EndAttemptIfRestarted();
     return false;
@@ -68,20 +68,20 @@ absl::StatusOr<bool> Fencing::Admit(const v1::ShardOffer& offer, uint64_t holder
   if (std::exchange(current_.rank_count, offer.rank_count()) != offer.rank_count()) {
     current_.ranks.clear();
   }
-  RankSlot& slot = current_.ranks[offer.rank()];
-  const uint64_t predecessor = slot.publisher_id;
-  slot = {offer.publisher_id(), holder_id};
-  if (offer.has_ended_ago()) OnPublisherEnded(offer.publisher_id(), offer.publisher_died());
-  return predecessor != 0 && predecessor != offer.publisher_id();
+  Publisher& publisher = current_.ranks[offer.rank()];
+  const ClientId predecessor = publisher.id;
+  publisher = {PublisherOf(offer), holder_id};
+  if (offer.has_ended_ago()) OnPublisherEnded(PublisherOf(offer), offer.publisher_died());
+  return predecessor != ClientId{} && predecessor != PublisherOf(offer);
 }
 
-void Fencing::BeginAttempt(const v1::Manifest& first, std::span<const uint64_t> publisher_ids) {
+void Fencing::BeginAttempt(const v1::Manifest& first, std::span<const ClientId> publisher_ids) {
   Begin(absl::StrFormat("launch:%s\n%016x", first.info().run(), first.info().id()));
   current_.rank_count = first.shards_size();
   Attempt& attempt = attempts_.emplace_front(current_.key, current_.rank_count);
   for (int rank = 0; const v1::Manifest::Shard& shard : first.shards()) {
     attempt.process_ids.insert(shard.process_id());
-    current_.ranks[rank] = {publisher_ids[rank], first.holders(shard.holder()).id(),
+    current_.ranks[rank] = {publisher_ids[rank], IdOf(first.holders(shard.holder())),
                             /*has_ended=*/!announced_.contains(publisher_ids[rank])};
     ++rank;
   }
@@ -133,13 +133,13 @@ void Fencing::RestoreAttempt(const v1::Manifest& manifest) {
   if (attempts_.size() > kMostAttempts) attempts_.pop_back();
 }
 
-std::vector<int> Fencing::OnPublisherEnded(uint64_t publisher_id, bool has_died) {
+std::vector<int> Fencing::OnPublisherEnded(ClientId publisher_id, bool has_died) {
   announced_.erase(publisher_id);
   std::vector<int> ranks;
-  for (auto& [rank, slot] : current_.ranks) {
-    if (slot.publisher_id != publisher_id) continue;
-    slot.has_ended = true;
-    slot.has_died = has_died;
+  for (auto& [rank, publisher] : current_.ranks) {
+    if (publisher.id != publisher_id) continue;
+    publisher.has_ended = true;
+    publisher.has_died = has_died;
     ranks.push_back(rank);
   }
   EndAttemptIfRestarted();
@@ -153,9 +153,10 @@ void Fencing::EndAttemptIfRestarted() {
   }
 }
 
-void Fencing::OnHolderLost(uint64_t holder_id) {
+void Fencing::OnHolderLost(MemberId holder_id) {
   std::erase_if(announced_, [&](const auto& entry) { return entry.second == holder_id; });
-  for (auto& [rank, slot] : current_.ranks) slot.has_ended |= slot.holder_id == holder_id;
+  for (auto& [rank, publisher] : current_.ranks)
+    publisher.has_ended |= publisher.holder_id == holder_id;
 }
 
 // A launch's key is fenced only when another name takes over: every new attempt offers under it.

@@ -32,10 +32,10 @@ class Fencing {
   // Makes the offer's run the current one. Returns whether the offer replaces another publisher of
   // its rank, or Mismatch if the run has been fenced. An offer that must agree ends its launch's
   // current attempt only if a process of that attempt has died.
-  absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, uint64_t holder_id);
+  absl::StatusOr<bool> Admit(const v1::ShardOffer& offer, MemberId holder_id);
 
   // Begins the attempt whose first version is `first`. `publisher_ids` is indexed by rank.
-  void BeginAttempt(const v1::Manifest& first, std::span<const uint64_t> publisher_ids);
+  void BeginAttempt(const v1::Manifest& first, std::span<const ClientId> publisher_ids);
 
   // The current run's key. Empty before the first run.
   const std::string& current() const { return current_.key; }
@@ -51,22 +51,23 @@ class Fencing {
   void RestoreAttempt(const v1::Manifest& manifest);
 
   // Records a connected publisher that has no rank in the current run yet.
-  void Announce(uint64_t publisher_id, uint64_t holder_id) { announced_[publisher_id] = holder_id; }
+  void Announce(ClientId publisher_id, MemberId holder_id) { announced_[publisher_id] = holder_id; }
   // Returns the ranks of the current run whose latest publisher this was.
-  std::vector<int> OnPublisherEnded(uint64_t publisher_id, bool has_died);
-  void OnHolderLost(uint64_t holder_id);
+  std::vector<int> OnPublisherEnded(ClientId publisher_id, bool has_died);
+  void OnHolderLost(MemberId holder_id);
 
  private:
-  struct RankSlot {
-    uint64_t publisher_id = 0;
-    uint64_t holder_id = 0;
+  // The latest process to publish as a rank.
+  struct Publisher {
+    ClientId id = {};
+    MemberId holder_id = {};
     bool has_ended = false;
     bool has_died = false;
   };
   struct Run {
     std::string key;
     int rank_count = 0;
-    std::map<int, RankSlot> ranks;
+    std::map<int, Publisher> ranks;
     bool has_successor = false;  // A process outside this attempt has offered under its launch.
   };
   struct Attempt {
@@ -81,7 +82,7 @@ class Fencing {
 
   Run current_;
   bool has_had_offer_ = false;
-  std::map<uint64_t, uint64_t> announced_;  // Holder id by publisher id.
+  std::map<ClientId, MemberId> announced_;  // Each publisher's holder.
   std::deque<Attempt> attempts_;            // The last few, newest first.
   std::set<std::string> ended_;
   std::deque<std::string> ended_in_order_;

@@ -31,7 +31,7 @@ class FencingTest : public testing::Test {
 
   // The key of the offer's run, or "fenced".
   std::string Admit(const v1::ShardOffer& offer) {
-    return fencing_.Admit(offer, /*holder_id=*/1).ok() ? fencing_.KeyOf(offer) : "fenced";
+    return fencing_.Admit(offer, MemberId{1}).ok() ? fencing_.KeyOf(offer) : "fenced";
   }
 
   // Returns the attempt's first version.
@@ -40,13 +40,15 @@ class FencingTest : public testing::Test {
     manifest.mutable_info()->set_run("job");
     manifest.mutable_info()->set_id(++last_id_);
     manifest.add_holders()->set_id(1);
+    std::vector<ClientId> publishers;
     for (const uint64_t process : processes) {
       v1::ShardOffer offer = Launched(manifest.shards_size(), process);
       offer.set_rank_count(static_cast<int>(processes.size()));
       EXPECT_EQ(Admit(offer), "launch:job");
       manifest.add_shards()->set_process_id(process);
+      publishers.push_back(PublisherOf(offer));
     }
-    fencing_.BeginAttempt(manifest, processes);
+    fencing_.BeginAttempt(manifest, publishers);
     for (const std::string& key : fencing_.Recent()) manifest.add_runs(key);
     return manifest;
   }
@@ -82,7 +84,7 @@ TEST_F(FencingTest, ANewProcessAndADeathEndAnAttemptInEitherOrder) {
   for (const bool death_is_first : {false, true}) {
     fencing_ = {};
     const std::string key(RunKeyOf(Agree({1, 2})));
-    const auto die = [&] { fencing_.OnPublisherEnded(2, /*has_died=*/true); };
+    const auto die = [&] { fencing_.OnPublisherEnded(ClientId{2}, /*has_died=*/true); };
     death_is_first ? die() : void(Admit(Launched(1, 3)));
     EXPECT_EQ(Admit(Launched(0, 1)), key);
     death_is_first ? void(Admit(Launched(1, 3))) : die();

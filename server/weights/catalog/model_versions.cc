@@ -60,7 +60,7 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
     arrival.ended = std::min(arrival.ended, arrival.time - PeriodOf(offer.ended_ago()));
   if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return;
   if (arrival.was_dropped) return Fail(arrival, absl::AbortedError("it was dropped"));
-  if (const auto out = out_of_step_.find({offer.publisher_id(), offer.rank(), offer.version()});
+  if (const auto out = out_of_step_.find({PublisherOf(offer), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
     return Fail(arrival, out->second);
   }
@@ -96,7 +96,7 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
   // version gets the same id, so a drop of the first commit covers the second.
   std::vector<uint64_t> shard_ids;
   for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
-  pending->manifest = ManifestOf(*pending, ChecksumOfValues<uint64_t>(shard_ids), now);
+  pending->manifest = ManifestOf(*pending, VersionId{ChecksumOfValues<uint64_t>(shard_ids)}, now);
   unchecked_.push_back(*pending->manifest);
 }
 
@@ -136,10 +136,10 @@ absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::strin
 // `pending` was being checked.
 absl::Status ModelVersions::Agree(Pending& pending) {
   std::set<std::string> keys;
-  std::vector<uint64_t> publisher_ids;
+  std::vector<ClientId> publisher_ids;
   for (const auto& [rank, arrival] : pending.shards) {
     keys.insert(fencing_.KeyOf(arrival.offer));
-    publisher_ids.push_back(arrival.offer.publisher_id());
+    publisher_ids.push_back(PublisherOf(arrival.offer));
   }
   if (keys.size() > 1 || fencing_.HasEnded(pending.run_key) || fencing_.HasEnded(*keys.begin())) {
     return MismatchError("a newer run has taken over from some of its ranks; stop this process",
@@ -177,7 +177,7 @@ absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival) {
         "--take_over to fence it",
         {});
   }
-  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank, fencing_.Admit(offer, arrival.holder.id()));
+  FERRY_ASSIGN_OR_RETURN(const bool replaces_a_rank, fencing_.Admit(offer, IdOf(arrival.holder)));
   is_dropped_ = false;
   std::string key = fencing_.KeyOf(offer);
   committed_.OnRunAdvanced(key, offer.version());
@@ -201,7 +201,7 @@ void ModelVersions::FailFenced() {
 void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
   FailWhere([&](const Pending& pending, const Arrival& other) {
     const bool is_replaced =
-        other.offer.publisher_id() != newcomer.publisher_id() &&
+        PublisherOf(other.offer) != PublisherOf(newcomer) &&
         (other.offer.rank() == newcomer.rank() || other.offer.publisher_died());
     if (pending.is_complete() || pending.run_key != fencing_.current() || !is_replaced) {
       return absl::OkStatus();
@@ -227,7 +227,7 @@ absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending
                         "of its own, and each process its own rank",
                         offer.rank(), FormatRanks(pending.MissingRanks())),
         {offer.rank()});
-    out_of_step_[{offer.publisher_id(), offer.rank(), offer.version()}] = error;
+    out_of_step_[{PublisherOf(offer), offer.rank(), offer.version()}] = error;
   }
   FailWhere([&](const Pending& other, const Arrival&) {
     return &other == &pending ? error : absl::OkStatus();
@@ -235,13 +235,13 @@ absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending
   return error;
 }
 
-v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id, Instant now) const {
+v1::Manifest ModelVersions::ManifestOf(const Pending& pending, VersionId id, Instant now) const {
   const v1::ShardOffer& first = pending.shards.begin()->second.offer;
   v1::Manifest manifest;
   const CommittedVersion* const newest = committed_.newest();
   manifest.set_keep(first.keep() > 0 || newest == nullptr ? first.keep()
                                                           : newest->manifest().keep());
-  manifest.set_coordinator_id(coordinator_id_);
+  manifest.set_coordinator_id(Raw(coordinator_id_));
   for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
   if (pending.must_agree && pending.HasSeveralProcesses()) {
     *manifest.mutable_roll_call() = pending.LastComing().ToRollCall(now);
@@ -249,14 +249,14 @@ v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id, Inst
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);
   info.set_version(pending.version);
-  info.set_id(id);
+  info.set_id(Raw(id));
   info.set_run(first.run().empty() ? first.launch() : first.run());
   info.set_rank_count(pending.rank_count);
-  std::map<uint64_t, int> holders;
+  std::map<MemberId, int> holders;
   for (const auto& [rank, arrival] : pending.shards) {
     if (info.metadata().empty()) info.set_metadata(arrival.offer.metadata());
     if (arrival.has_state_dir) manifest.set_wants_saving(true);
-    const auto [holder, is_new] = holders.try_emplace(arrival.holder.id(), holders.size());
+    const auto [holder, is_new] = holders.try_emplace(IdOf(arrival.holder), holders.size());
     if (is_new) *manifest.add_holders() = arrival.holder;
     v1::Manifest::Shard& shard = *manifest.add_shards();
     shard.set_id(arrival.offer.shard_id());
@@ -267,10 +267,10 @@ v1::Manifest ModelVersions::ManifestOf(const Pending& pending, uint64_t id, Inst
   return manifest;
 }
 
-void ModelVersions::Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents,
+void ModelVersions::Conclude(VersionId version_id, const absl::StatusOr<Contents>& contents,
                              uint64_t serial, Instant now) {
   const auto pending = std::ranges::find_if(pending_, [&](const Pending& one) {
-    return one.is_complete() && one.manifest->info().id() == version_id;
+    return one.is_complete() && IdOf(*one.manifest) == version_id;
   });
   if (pending == pending_.end()) return;
   const absl::Status status =
@@ -319,9 +319,9 @@ Instant ModelVersions::Tick(Instant now) {
   return next;
 }
 
-void ModelVersions::Withdraw(uint64_t shard_id) {
+void ModelVersions::Withdraw(ShardId shard_id) {
   FailWhere([&](const Pending& pending, const Arrival& arrival) {
-    if (arrival.offer.shard_id() != shard_id || pending.is_complete()) return absl::OkStatus();
+    if (IdOf(arrival.offer) != shard_id || pending.is_complete()) return absl::OkStatus();
     const std::vector<int> missing = pending.MissingRanks();
     return PeerLostError(
         absl::StrFormat(
@@ -334,10 +334,11 @@ void ModelVersions::Withdraw(uint64_t shard_id) {
 void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
   const bool has_died = !ended.cause_of_death().empty();
   const std::string run_key = fencing_.current();
-  const std::vector<int> ranks = fencing_.OnPublisherEnded(ended.publisher_id(), has_died);
+  const std::vector<int> ranks =
+      fencing_.OnPublisherEnded(ClientId{ended.publisher_id()}, has_died);
   for (Pending& pending : pending_) {
     for (auto& [rank, arrival] : pending.shards) {
-      if (arrival.offer.publisher_id() != ended.publisher_id()) continue;
+      if (PublisherOf(arrival.offer) != ClientId{ended.publisher_id()}) continue;
       arrival.ended = now - PeriodOf(ended.ago());
       arrival.offer.mutable_ended_ago();
       arrival.offer.set_publisher_died(has_died);
@@ -364,7 +365,7 @@ void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant no
   std::map<const Pending*, std::vector<int>> lost_ranks;
   for (const Pending& pending : pending_) {
     for (const auto& [rank, arrival] : pending.shards) {
-      if (arrival.holder.id() == loss.member_id) lost_ranks[&pending].push_back(rank);
+      if (IdOf(arrival.holder) == loss.member_id) lost_ranks[&pending].push_back(rank);
     }
   }
   FailWhere([&](const Pending& pending, const Arrival&) {
@@ -375,9 +376,9 @@ void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant no
 
 absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
                                      const v1::Member& holder, Instant now) {
-  const bool was_known = committed_.Has(report.version_id());
+  const bool was_known = committed_.Has(IdOf(report));
   FERRY_RETURN_IF_ERROR(committed_.OnReport(report, holder, now));
-  if (was_known || !committed_.Has(report.version_id())) {
+  if (was_known || !committed_.Has(IdOf(report))) {
     fencing_.RestoreAttempt(report.manifest());
     RegroupAgreed(now);
     return absl::OkStatus();
@@ -391,7 +392,7 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   }
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
   const CommittedVersion* const newest = committed_.newest();
-  if (newest != nullptr && newest->info().id() == report.version_id()) {
+  if (newest != nullptr && IdOf(newest->info()) == IdOf(report)) {
     fencing_.Restore(newest->manifest());
   }
   fencing_.RestoreAttempt(report.manifest());
@@ -422,7 +423,7 @@ void ModelVersions::Apply(const v1::Drop& drop, Instant now) {
   committed_.Remove(
       [&](const v1::Manifest& manifest) {
         return std::ranges::count(drop.version_ids(), manifest.info().id()) > 0 ||
-               (manifest.coordinator_id() != coordinator_id_ &&
+               (CoordinatorOf(manifest) != coordinator_id_ &&
                 Covers(drop, name_, manifest.info().version(), manifest.info().serial()));
       },
       now);
@@ -498,7 +499,7 @@ void ModelVersions::Fail(const Arrival& arrival, const absl::Status& error, bool
   name_.WriteTo(update).add_failed_shard_ids(arrival.offer.shard_id());
   update.set_fenced(is_fenced);
   *update.mutable_error() = ToProto(named);
-  tell_(arrival.holder.id(), std::move(update));
+  tell_(IdOf(arrival.holder), std::move(update));
 }
 
 }  // namespace ferry::server

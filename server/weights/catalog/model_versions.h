@@ -14,7 +14,7 @@ namespace ferry::server {
 // which wait for ranks or for their check. It has no thread, clock or lock of its own.
 class ModelVersions {
  public:
-  ModelVersions(ModelName name, uint64_t coordinator_id, CommittedVersions::Tell tell)
+  ModelVersions(ModelName name, MemberId coordinator_id, CommittedVersions::Tell tell)
       : name_(std::move(name)),
         coordinator_id_(coordinator_id),
         tell_(std::move(tell)),
@@ -47,21 +47,21 @@ class ModelVersions {
     int64_t size_bytes = 0;
     std::shared_ptr<const void> layout;
   };
-  void Conclude(uint64_t version_id, const absl::StatusOr<Contents>& contents, uint64_t serial,
+  void Conclude(VersionId version_id, const absl::StatusOr<Contents>& contents, uint64_t serial,
                 Instant now);
 
   // Fails overdue versions and retries failed saves. Returns when to call it again.
   Instant Tick(Instant now);
 
-  void Withdraw(uint64_t shard_id);
-  void Announce(uint64_t publisher_id, uint64_t holder_id) {
+  void Withdraw(ShardId shard_id);
+  void Announce(ClientId publisher_id, MemberId holder_id) {
     fencing_.Announce(publisher_id, holder_id);
   }
   void OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now);
   void OnMemberLost(const CommittedVersions::Loss& loss, Instant now);
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
-  void OnCached(uint64_t version_id, const v1::Member& member) {
+  void OnCached(VersionId version_id, const v1::Member& member) {
     committed_.OnCached(version_id, member);
   }
 
@@ -105,14 +105,14 @@ class ModelVersions {
   void FailFenced();
   void ForgetRunsIfDropped();
   absl::Status CheckFits(const v1::ShardOffer& offer, const Pending& pending);
-  v1::Manifest ManifestOf(const Pending& pending, uint64_t id, Instant now) const;
+  v1::Manifest ManifestOf(const Pending& pending, VersionId id, Instant now) const;
 
   // Fails the pending shards for which `judge` gives an error.
   void FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge);
   void Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced = false);
 
   const ModelName name_;
-  const uint64_t coordinator_id_;
+  const MemberId coordinator_id_;
   const CommittedVersions::Tell tell_;
   Fencing fencing_;
   bool is_dropped_ = false;     // The whole model was dropped, and no run has published since.
@@ -123,7 +123,7 @@ class ModelVersions {
   std::pair<std::string, Instant> last_worker_;
   // Errors by (publisher, rank, label), for ranks that published a pending label twice. Their
   // shards of that label could be from any step, so they are refused until the next commit.
-  std::map<std::tuple<uint64_t, int, int64_t>, absl::Status> out_of_step_;
+  std::map<std::tuple<ClientId, int, int64_t>, absl::Status> out_of_step_;
   std::string last_failure_;  // Since the last commit. Appended to readers' errors.
 };
 

@@ -5,10 +5,10 @@
 namespace ferry::server {
 
 void Users::Add(const ModelName& name, const v1::Member& member) {
-  if (member.id() == own_id_) return;
+  if (IdOf(member) == own_id_) return;
   Model& model = models_[name];
   model.keeper_ids.insert(own_id_);
-  const auto [added, is_new] = model.entries.try_emplace(member.id());
+  const auto [added, is_new] = model.entries.try_emplace(IdOf(member));
   if (!is_new && added->second.user.silent_after() == 0) return;
   added->second = {};
   v1::ModelUser& user = name.WriteTo(added->second.user);
@@ -21,7 +21,7 @@ void Users::Add(const ModelName& name, const v1::Member& member) {
 void Users::AddSilent(const v1::ModelUser& user) {
   Model& model = models_[ModelName::Of(user)];
   model.keeper_ids.insert(own_id_);
-  Entry& entry = model.entries[user.id()];
+  Entry& entry = model.entries[IdOf(user)];
   if (entry.user.silent_after() >= user.silent_after()) return;
   entry = {user};
   Announce(model, user);
@@ -31,14 +31,14 @@ void Users::AddSilent(const v1::ModelUser& user) {
 // Forgets the oldest silent user, or nodes that are removed for good would pile up.
 void Users::BoundSilent(Model& model) {
   constexpr size_t kMostSilent = 1024;
-  std::multimap<uint64_t, uint64_t> by_age;
+  std::multimap<uint64_t, MemberId> by_age;
   for (const auto& [id, entry] : model.entries) {
     if (entry.user.silent_after() != 0) by_age.emplace(entry.user.silent_after(), id);
   }
   if (by_age.size() > kMostSilent) Remove(model, by_age.begin()->second);
 }
 
-void Users::AddKeeper(const ModelName& name, uint64_t keeper_id) {
+void Users::AddKeeper(const ModelName& name, MemberId keeper_id) {
   // Add() makes our own daemon a keeper when the model gets its first user.
   if (keeper_id == own_id_) return;
   Model& model = models_[name];
@@ -54,14 +54,14 @@ std::vector<v1::ModelUser> Users::Of(const ModelName& name) const {
   return users;
 }
 
-void Users::Forget(const ModelName& name, uint64_t member_id) {
+void Users::Forget(const ModelName& name, MemberId member_id) {
   const auto model = models_.find(name);
   if (model == models_.end()) return;
   if (model->second.entries.contains(member_id)) Remove(model->second, member_id);
   if (model->second.entries.empty()) models_.erase(model);
 }
 
-Users::Memory Users::MemoryOf(const ModelName& name, uint64_t member_id,
+Users::Memory Users::MemoryOf(const ModelName& name, MemberId member_id,
                               const v1::Found& version) const {
   if (member_id == own_id_) return Memory::kWill;
   const Model& model = models_.at(name);
@@ -71,17 +71,17 @@ Users::Memory Users::MemoryOf(const ModelName& name, uint64_t member_id,
   if (!entry.told.contains(own_id_)) return Memory::kSoon;
   Memory memory = version.awaits_a_holder() ? Memory::kWillNot : Memory::kWill;
   for (const v1::Member& holder : version.manifest().holders()) {
-    if (holder.id() == own_id_) continue;
-    if (entry.told.contains(holder.id())) return Memory::kWill;
-    if (model.keeper_ids.contains(holder.id())) memory = Memory::kSoon;
+    if (IdOf(holder) == own_id_) continue;
+    if (entry.told.contains(IdOf(holder))) return Memory::kWill;
+    if (model.keeper_ids.contains(IdOf(holder))) memory = Memory::kSoon;
   }
   return memory;
 }
 
-bool Users::OnTold(uint64_t keeper_id, const v1::ModelUser& user, bool is_on_disk) {
+bool Users::OnTold(MemberId keeper_id, const v1::ModelUser& user, bool is_on_disk) {
   const auto model = models_.find(ModelName::Of(user));
   if (user.is_gone() || user.silent_after() != 0 || model == models_.end()) return false;
-  const auto entry = model->second.entries.find(user.id());
+  const auto entry = model->second.entries.find(IdOf(user));
   if (entry == model->second.entries.end() || entry->second.is_on_own_disk) return false;
   entry->second.is_on_own_disk = keeper_id == own_id_ && is_on_disk;
   entry->second.told.insert(keeper_id);
@@ -90,18 +90,18 @@ bool Users::OnTold(uint64_t keeper_id, const v1::ModelUser& user, bool is_on_dis
 
 void Users::OnGreeted(const v1::Member& member) {
   for (auto& [name, model] : models_) {
-    if (model.entries.contains(member.id())) Add(name, member);
-    std::vector<uint64_t> earlier_ids;
+    if (model.entries.contains(IdOf(member))) Add(name, member);
+    std::vector<MemberId> earlier_ids;
     for (const auto& [id, entry] : model.entries) {
       if (entry.user.silent_after() != 0 && entry.user.name() == member.name()) {
         earlier_ids.push_back(id);
       }
     }
-    for (const uint64_t id : earlier_ids) Remove(model, id);
+    for (const MemberId id : earlier_ids) Remove(model, id);
   }
 }
 
-void Users::OnMemberLost(uint64_t member_id, uint64_t silent_after,
+void Users::OnMemberLost(MemberId member_id, uint64_t silent_after,
                          absl::FunctionRef<int64_t(const ModelName&)> highest_label) {
   for (auto& [name, model] : models_) {
     model.keeper_ids.erase(member_id);
@@ -124,10 +124,10 @@ void Users::OnMemberLost(uint64_t member_id, uint64_t silent_after,
 }
 
 void Users::Announce(Model& model, const v1::ModelUser& user) {
-  for (const uint64_t keeper_id : model.keeper_ids) tell_(keeper_id, user);
+  for (const MemberId keeper_id : model.keeper_ids) tell_(keeper_id, user);
 }
 
-void Users::Remove(Model& model, uint64_t member_id) {
+void Users::Remove(Model& model, MemberId member_id) {
   v1::ModelUser user = model.entries.extract(member_id).mapped().user;
   user.set_is_gone(true);
   Announce(model, user);

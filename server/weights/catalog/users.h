@@ -11,54 +11,55 @@
 #include "absl/functional/function_ref.h"
 #include "proto/peer_weights.pb.h"
 #include "server/weights/common/user_table.h"
+#include "server/weights/common/versions.h"
 
 namespace ferry::server {
 
 // Has no thread, clock or lock of its own. Sends each change to the keepers through `tell`.
 class Users {
  public:
-  using Tell = std::function<void(uint64_t keeper_id, const v1::ModelUser&)>;
+  using Tell = std::function<void(MemberId keeper_id, const v1::ModelUser&)>;
 
   // The coordinator's own daemon is never a user here, since it ends with the coordinator.
-  Users(uint64_t own_id, Tell tell) : own_id_(own_id), tell_(std::move(tell)) {}
+  Users(MemberId own_id, Tell tell) : own_id_(own_id), tell_(std::move(tell)) {}
 
   void Add(const ModelName& name, const v1::Member& member);
   // Adds a user that had stopped answering an earlier coordinator.
   void AddSilent(const v1::ModelUser& user);
-  void AddKeeper(const ModelName& name, uint64_t keeper_id);
+  void AddKeeper(const ModelName& name, MemberId keeper_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
   // Call when the member has dropped everything that it had of the model.
-  void Forget(const ModelName& name, uint64_t member_id);
+  void Forget(const ModelName& name, MemberId member_id);
 
   // Whether a restarted coordinator that learns of `version` will also learn of this user, from its
   // own disk or from a holder. kSoon: it will once a keeper acknowledges an update in flight.
   enum class Memory { kWill, kSoon, kWillNot };
-  Memory MemoryOf(const ModelName& name, uint64_t member_id, const v1::Found& version) const;
+  Memory MemoryOf(const ModelName& name, MemberId member_id, const v1::Found& version) const;
   // A keeper has acknowledged `user`. Returns whether MemoryOf() may have changed.
-  bool OnTold(uint64_t keeper_id, const v1::ModelUser& user, bool is_on_disk);
+  bool OnTold(MemberId keeper_id, const v1::ModelUser& user, bool is_on_disk);
 
   // On a Hello: the member is no longer silent, and silent users with its node name have exited.
   void OnGreeted(const v1::Member& member);
   // `silent_after` is the last serial when the member fell silent, or 0 if it has exited.
-  void OnMemberLost(uint64_t member_id, uint64_t silent_after,
+  void OnMemberLost(MemberId member_id, uint64_t silent_after,
                     absl::FunctionRef<int64_t(const ModelName&)> highest_label);
 
  private:
   struct Entry {
     v1::ModelUser user;
-    std::set<uint64_t> told;  // Keepers that have acknowledged. Unused once on our disk.
+    std::set<MemberId> told;  // Keepers that have acknowledged. Unused once on our disk.
     bool is_on_own_disk = false;
   };
   struct Model {
-    std::map<uint64_t, Entry> entries;  // By member.
-    std::set<uint64_t> keeper_ids;
+    std::map<MemberId, Entry> entries;
+    std::set<MemberId> keeper_ids;
   };
 
   void Announce(Model& model, const v1::ModelUser& user);
   void BoundSilent(Model& model);
-  void Remove(Model& model, uint64_t member_id);
+  void Remove(Model& model, MemberId member_id);
 
-  const uint64_t own_id_;
+  const MemberId own_id_;
   const Tell tell_;
   std::map<ModelName, Model> models_;
 };

@@ -45,7 +45,7 @@ absl::StatusOr<ReplicaCheck::Digests> VersionChecker::Ask(const v1::Manifest& ma
   Liveness& liveness = peers_.cluster().liveness();
   const uint64_t watcher = RandomId();
   const absl::Cleanup unwatch = [&] {
-    for (const v1::Member& holder : manifest.holders()) liveness.Unwatch(holder.id(), watcher);
+    for (const v1::Member& holder : manifest.holders()) liveness.Unwatch(IdOf(holder), watcher);
   };
   const auto holder_of = [&](int rank) -> const v1::Member& {
     return manifest.holders(manifest.shards(rank).holder());

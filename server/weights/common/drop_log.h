@@ -4,6 +4,7 @@
 #include <set>
 
 #include "proto/stored.pb.h"
+#include "server/runtime/ids.h"
 #include "server/weights/common/model_name.h"
 
 namespace ferry::server {
@@ -22,7 +23,7 @@ class DropLog {
   // False if it has the drop already, or has no room for one so old.
   bool Add(const v1::Drop& drop);
 
-  bool Lists(uint64_t version_id) const { return ids_.contains(version_id); }
+  bool Lists(VersionId version_id) const { return ids_.contains(Raw(version_id)); }
   bool Covers(const ModelName& name, int64_t label, uint64_t serial) const;
 
   uint64_t last_serial() const { return last_serial_; }
@@ -33,7 +34,7 @@ class DropLog {
 
   BySerial complete_;
   BySerial missed_a_holder_;
-  std::multiset<uint64_t> ids_;
+  std::multiset<uint64_t> ids_;  // The `version_ids` of all the drops.
   uint64_t last_serial_ = 0;
 };
 

@@ -31,9 +31,9 @@ TEST(DropLogTest, OrdinaryDropsDoNotPushOutOneThatMissedAHolder) {
   DropLog log;
   log.Add(DropAt(1, /*missed_a_holder=*/true));
   for (uint64_t serial = 2; serial < 3 + DropLog::kCapacity; ++serial) log.Add(DropAt(serial));
-  EXPECT_TRUE(log.Lists(1));
-  EXPECT_FALSE(log.Lists(2));
-  EXPECT_TRUE(log.Lists(3));
+  EXPECT_TRUE(log.Lists(VersionId{1}));
+  EXPECT_FALSE(log.Lists(VersionId{2}));
+  EXPECT_TRUE(log.Lists(VersionId{3}));
   EXPECT_FALSE(log.Add(DropAt(2))) << "or daemons would pass it back and forth";
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/mutex.h"
 #include "server/memory/pool.h"
+#include "server/runtime/ids.h"
 #include "server/runtime/waiting.h"
 #include "server/weights/common/model_name.h"
 #include "server/weights/common/source.h"
@@ -37,7 +38,7 @@ struct HeldShard {
   std::shared_ptr<void> reader_count = std::make_shared<char>();  // Each fetch shares it.
 
   // Set if it was published here, and not loaded from a file.
-  uint64_t id = 0;
+  ShardId id = {};
   ModelName name;
   int rank = 0;
   std::weak_ptr<ShardSlots> slots;

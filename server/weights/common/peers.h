@@ -18,7 +18,7 @@ class Peers {
   Peers(Cluster& cluster, Handler own) : cluster_(cluster), own_(std::move(own)) {}
 
   Cluster& cluster() const { return cluster_; }
-  bool IsSelf(const v1::Member& member) const { return member.id() == cluster_.self().id(); }
+  bool IsSelf(const v1::Member& member) const { return IdOf(member) == IdOf(cluster_.self()); }
 
   // Neither blocks.
   void Call(const v1::Member& member, v1::WeightsRequest request, absl::Duration timeout,

@@ -6,6 +6,7 @@
 
 #include "proto/stored.pb.h"
 #include "server/weights/common/model_name.h"
+#include "server/weights/common/versions.h"
 
 namespace ferry::server {
 
@@ -13,7 +14,7 @@ namespace ferry::server {
 class UserTable {
  public:
   void Apply(const v1::ModelUser& user) {
-    const std::pair key(ModelName::Of(user), user.id());
+    const std::pair key(ModelName::Of(user), IdOf(user));
     user.is_gone() ? void(users_.erase(key)) : void(users_[key] = user);
   }
 
@@ -22,7 +23,7 @@ class UserTable {
   }
 
  private:
-  std::map<std::pair<ModelName, uint64_t>, v1::ModelUser> users_;
+  std::map<std::pair<ModelName, MemberId>, v1::ModelUser> users_;
 };
 
 }  // namespace ferry::server

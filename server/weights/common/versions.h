@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "proto/peer_weights.pb.h"
+#include "server/runtime/ids.h"
 #include "server/weights/common/instant.h"
 #include "server/weights/common/model_name.h"
 
@@ -18,15 +19,28 @@ inline constexpr uint64_t kHighestSerial = 100 * kLowestSerial;
 
 inline constexpr int kDefaultKeep = 2;
 
-inline bool Selects(const v1::VersionSelector& selector, uint64_t id, int64_t label,
+inline VersionId IdOf(const v1::VersionInfo& info) { return VersionId{info.id()}; }
+inline VersionId IdOf(const v1::Manifest& manifest) { return IdOf(manifest.info()); }
+inline VersionId IdOf(const v1::CatalogRequest::Report& report) {
+  return VersionId{report.version_id()};
+}
+inline ShardId IdOf(const v1::Manifest::Shard& shard) { return ShardId{shard.id()}; }
+inline ShardId IdOf(const v1::ShardOffer& offer) { return ShardId{offer.shard_id()}; }
+inline MemberId IdOf(const v1::ModelUser& user) { return MemberId{user.id()}; }
+inline ClientId PublisherOf(const v1::ShardOffer& offer) { return ClientId{offer.publisher_id()}; }
+inline MemberId CoordinatorOf(const v1::Manifest& manifest) {
+  return MemberId{manifest.coordinator_id()};
+}
+
+inline bool Selects(const v1::VersionSelector& selector, VersionId id, int64_t label,
                     uint64_t serial) {
   return (!selector.has_version() || label == selector.version()) &&
-         (selector.id() == 0 || id == selector.id()) && serial > selector.newer_than() &&
+         (selector.id() == 0 || Raw(id) == selector.id()) && serial > selector.newer_than() &&
          (selector.older_than() == 0 || serial < selector.older_than());
 }
 
 inline bool Selects(const v1::VersionSelector& selector, const v1::VersionInfo& info) {
-  return Selects(selector, info.id(), info.version(), info.serial());
+  return Selects(selector, IdOf(info), info.version(), info.serial());
 }
 
 // Such a reader wants the step that the trainer is about to publish.

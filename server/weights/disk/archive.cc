@@ -9,6 +9,11 @@
 #include "server/runtime/log.h"
 
 namespace ferry::server {
+namespace {
+
+VersionId IdOf(const v1::StoredVersion& stored) { return VersionId{stored.id()}; }
+
+}  // namespace
 
 absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
   std::error_code error;
@@ -48,7 +53,7 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
     const v1::StoredVersion& stored = found.versions.emplace_back(folder->stored);
     const MutexLock guard(mutex_);
     Index(stored);
-    entries_[stored.id()].folder = std::make_shared<VersionFolder>(*std::move(folder));
+    entries_[IdOf(stored)].folder = std::make_shared<VersionFolder>(*std::move(folder));
   }
   const MutexLock guard(mutex_);
   for (const auto& [id, entry] : entries_) {
@@ -56,21 +61,21 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
       for (const auto& [rank, layout] : folder->layouts) {
         if (!Read(*folder, rank, nullptr, stop).ok()) return;
       }
-      hooks_.on_verified(folder->stored.id(), absl::OkStatus());
+      hooks_.on_verified(IdOf(folder->stored), absl::OkStatus());
     });
   }
   return found;
 }
 
 void Archive::Index(const v1::StoredVersion& stored) {
-  entries_[stored.id()].name = ModelName::Of(stored);
+  entries_[IdOf(stored)].name = ModelName::Of(stored);
   for (int rank = 0; rank < stored.shards_size(); ++rank) {
     const v1::StoredVersion::Shard& shard = stored.shards(rank);
-    if (shard.holder() == stored.holder()) places_[shard.id()] = {stored.id(), rank};
+    if (shard.holder() == stored.holder()) places_[ShardId{shard.id()}] = {IdOf(stored), rank};
   }
 }
 
-std::optional<Archive::Entry> Archive::Forget(uint64_t version_id) {
+std::optional<Archive::Entry> Archive::Forget(VersionId version_id) {
   const MutexLock lock(mutex_);
   auto entry = entries_.extract(version_id);
   if (!entry) return std::nullopt;
@@ -81,7 +86,7 @@ std::optional<Archive::Entry> Archive::Forget(uint64_t version_id) {
 void Archive::Save(v1::StoredVersion stored, VersionFolder::Shards shards) {
   const MutexLock lock(mutex_);
   Index(stored);
-  Entry& entry = entries_[stored.id()];
+  Entry& entry = entries_[IdOf(stored)];
   entry.in_memory = shards;
   disk_.Run([this, stored = std::move(stored), shards = std::move(shards),
              stop = entry.erased]() mutable { Write(stored, std::move(shards), stop); });
@@ -113,7 +118,7 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
   {
     VersionFolder::Shards freed_unlocked;
     MutexLock lock(mutex_);
-    const auto entry = entries_.find(stored.id());
+    const auto entry = entries_.find(IdOf(stored));
     if (entry == entries_.end()) {  // The version was erased during the write.
       lock.unlock();
       if (folder.ok()) folder->Remove().IgnoreError();
@@ -131,8 +136,8 @@ void Archive::Write(const v1::StoredVersion& stored, VersionFolder::Shards shard
       failures_[name] = std::string(outcome.message());
     }
   }
-  if (!outcome.ok()) Forget(stored.id());
-  hooks_.on_saved(stored.id(), outcome);
+  if (!outcome.ok()) Forget(IdOf(stored));
+  hooks_.on_saved(IdOf(stored), outcome);
 }
 
 bool Archive::IsWriting() {
@@ -140,7 +145,7 @@ bool Archive::IsWriting() {
   return std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second.folder; });
 }
 
-std::shared_ptr<HeldShard> Archive::Load(uint64_t shard_id) {
+std::shared_ptr<HeldShard> Archive::Load(ShardId shard_id) {
   const MutexLock lock(mutex_);
   const auto place = places_.find(shard_id);
   if (place == places_.end()) return nullptr;
@@ -151,7 +156,7 @@ std::shared_ptr<HeldShard> Archive::Load(uint64_t shard_id) {
   const auto shard = std::make_shared<HeldShard>(HeldShard{entry.folder->layouts.at(rank)});
   blocking_.Run([this, shard, rank = rank, folder = entry.folder, stop = entry.erased.get_token()] {
     const absl::Status filled = Fill(*folder, rank, *shard, stop);
-    if (!filled.ok()) Unload(folder->stored.id());  // So that the next fetch tries again.
+    if (!filled.ok()) Unload(IdOf(folder->stored));  // So that the next fetch tries again.
     shard->ready.Set(stop.stop_requested() && !filled.ok() ? ShardGoneError() : filled);
   });
   return entry.in_memory[rank] = shard;
@@ -172,8 +177,8 @@ absl::Status Archive::Read(const VersionFolder& folder, int rank, std::byte* sha
   const absl::Status read = folder.Read(rank, shard, stop);
   if (read.ok() || stop.stop_requested() || absl::IsResourceExhausted(read)) return read;
   const absl::Status damage = NoteDamage(folder.path, read);
-  Forget(folder.stored.id());
-  hooks_.on_verified(folder.stored.id(), damage);
+  Forget(IdOf(folder.stored));
+  hooks_.on_verified(IdOf(folder.stored), damage);
   return damage;
 }
 
@@ -194,14 +199,14 @@ void Archive::NoteProblem(const std::string& text, absl::string_view event) {
   Log(Severity::kError, problems_.emplace_back(text), {{"event", event}});
 }
 
-VersionFolder::Shards Archive::Unload(uint64_t version_id) {
+VersionFolder::Shards Archive::Unload(VersionId version_id) {
   const MutexLock lock(mutex_);
   const auto entry = entries_.find(version_id);
   if (entry == entries_.end() || entry->second.folder == nullptr) return {};
   return std::exchange(entry->second.in_memory, {});
 }
 
-void Archive::Erase(uint64_t version_id, Done done) {
+void Archive::Erase(VersionId version_id, Done done) {
   std::optional<Entry> entry = Forget(version_id);
   if (!entry) return done(absl::OkStatus());
   entry->erased.request_stop();
@@ -214,7 +219,7 @@ void Archive::Erase(uint64_t version_id, Done done) {
   entry->folder ? blocking_.Run(std::move(remove)) : disk_.Run(std::move(remove));
 }
 
-void Archive::SetAside(uint64_t version_id) {
+void Archive::SetAside(VersionId version_id) {
   const std::optional<Entry> entry = Forget(version_id);
   if (!entry) return;
   entry->erased.request_stop();

@@ -19,8 +19,8 @@ class Archive {
   // `on_saved` gets the outcome of a Save(). `on_verified` gets the outcome of checking a version
   // that Open() found, and any damage that a later read finds.
   struct Hooks {
-    std::function<void(uint64_t version_id, const absl::Status&)> on_saved;
-    std::function<void(uint64_t version_id, const absl::Status&)> on_verified;
+    std::function<void(VersionId version_id, const absl::Status&)> on_saved;
+    std::function<void(VersionId version_id, const absl::Status&)> on_verified;
   };
 
   Archive(LayoutStore& layouts, MemoryManager& memory, BlockingPool& blocking, Hooks hooks)
@@ -44,14 +44,14 @@ class Archive {
   bool IsWriting();
 
   // Null if there is no such shard. Otherwise wait for the shard's `ready`.
-  std::shared_ptr<HeldShard> Load(uint64_t shard_id);
+  std::shared_ptr<HeldShard> Load(ShardId shard_id);
   // Stops holding a saved version's shards in memory, and returns them.
-  VersionFolder::Shards Unload(uint64_t version_id);
+  VersionFolder::Shards Unload(VersionId version_id);
 
   // `done` runs once the version is off the disk.
-  void Erase(uint64_t version_id, Done done);
+  void Erase(VersionId version_id, Done done);
   // Stops serving a version that may have been dropped. Keeps its folder, and logs the path.
-  void SetAside(uint64_t version_id);
+  void SetAside(VersionId version_id);
   // Blocks. For one thread at a time.
   absl::Status RecordDrops(v1::StoredDrops drops);
 
@@ -67,7 +67,7 @@ class Archive {
   };
 
   void Index(const v1::StoredVersion& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::optional<Entry> Forget(uint64_t version_id);
+  std::optional<Entry> Forget(VersionId version_id);
 
   void Write(const v1::StoredVersion& stored, VersionFolder::Shards shards,
              const std::stop_source& stop);
@@ -89,9 +89,9 @@ class Archive {
   absl::Status unreadable_drops_;
 
   Mutex mutex_;
-  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);  // By version.
-  // The version id and the rank, by shard id.
-  std::map<uint64_t, std::pair<uint64_t, int>> places_ ABSL_GUARDED_BY(mutex_);
+  std::map<VersionId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  // Each shard's version and rank.
+  std::map<ShardId, std::pair<VersionId, int>> places_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> problems_ ABSL_GUARDED_BY(mutex_);
   std::map<ModelName, std::string> failures_ ABSL_GUARDED_BY(mutex_);  // If the last save failed.
 };

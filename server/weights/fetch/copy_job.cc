@@ -105,7 +105,7 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
     return SlimSpec{std::move(resolved)};
   };
   FERRY_ASSIGN_OR_RETURN(resolved_, context_.specs.Get(spec_key_, resolve));
-  if (auto copy = context_.copies.Find(name_, info.id(), resolved_->id))
+  if (auto copy = context_.copies.Find(name_, IdOf(info), resolved_->id))
     return Result{resolved_, copy};
 
   FERRY_RETURN_IF_ERROR(Plan());
@@ -141,7 +141,7 @@ absl::Status CopyJob::ChooseBase() {
   if (plan_->source_nodes == std::vector{plan_->node}) return absl::OkStatus();
   std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
   std::erase_if(copies, [&](const CopyCache::Pointer& copy) {
-    return copy->version_id() == found_.manifest().info().id() ||
+    return copy->version_id() == IdOf(found_.manifest()) ||
            (copy->resolved->id != resolved_->id && copy->layout->id != version_->id);
   });
   if (copies.empty()) return absl::OkStatus();
@@ -205,10 +205,11 @@ absl::Status CopyJob::PlanWith(const std::set<int>& absent_nodes,
   key.insert(key.end(), absent_nodes.begin(), absent_nodes.end());
   source_ids_.clear();
   for (const v1::Manifest::Shard& shard : found_.manifest().shards()) {
-    source_ids_.push_back(shard.id());
+    source_ids_.push_back(IdOf(shard));
   }
   for (const auto& [node, offer] : copies) {
-    key.insert(key.end(), {static_cast<uint64_t>(node), source_ids_.emplace_back(offer.id())});
+    key.insert(key.end(), {static_cast<uint64_t>(node), offer.id()});
+    source_ids_.push_back(ShardId{offer.id()});
   }
   plan_key_ = ChecksumOfValues<uint64_t>(key, spec_key_);
   const auto make = [&]() -> absl::StatusOr<CopyPlan> {
@@ -262,7 +263,7 @@ void CopyJob::PinSources() {
     }
     v1::SessionRequest::Pin::Shard& wanted = *pins[node].add_shards();
     wanted.set_rank(rank);
-    wanted.set_id(source_ids_[rank]);
+    wanted.set_id(Raw(source_ids_[rank]));
     if (!bases_.empty() && node != plan_->node && rank < bases_[0]->manifest->shards_size()) {
       wanted.set_base_id(bases_[0]->manifest->shards(rank).id());
     }
@@ -278,7 +279,7 @@ void CopyJob::PinSources() {
   }
 }
 
-std::vector<CopyCache::Pointer> CopyJob::CopiesOfVersion(uint64_t version_id) const {
+std::vector<CopyCache::Pointer> CopyJob::CopiesOfVersion(VersionId version_id) const {
   std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
   std::erase_if(copies, [&](const auto& copy) { return copy->version_id() != version_id; });
   std::ranges::sort(copies, {}, [](const auto& copy) { return copy->resolved->id; });
@@ -302,7 +303,7 @@ absl::StatusOr<std::shared_ptr<const CopyJob::Context::SourcePlans>> CopyJob::Ro
 absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
   if (interrupted_.stop_requested()) return StoppedWaitingError();
   const v1::Manifest& manifest = found_.manifest();
-  if (auto copy = context_.copies.Find(name_, manifest.info().id(), resolved_->id))
+  if (auto copy = context_.copies.Find(name_, IdOf(manifest), resolved_->id))
     return Result{resolved_, copy};
   FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
 

@@ -74,9 +74,9 @@ class CopyJob {
   absl::Status ChooseBase();
   absl::StatusOr<const std::byte*> PrepareBase(std::byte* copy);
   void PinSources();
-  std::vector<CopyCache::Pointer> CopiesOfVersion(uint64_t version_id) const;
+  std::vector<CopyCache::Pointer> CopiesOfVersion(VersionId version_id) const;
   std::vector<CopyCache::Pointer> Siblings() const {
-    return CopiesOfVersion(found_.manifest().info().id());
+    return CopiesOfVersion(IdOf(found_.manifest()));
   }
   absl::StatusOr<std::shared_ptr<const Context::SourcePlans>> RouteWith(
       const std::vector<CopyCache::Pointer>& siblings) const;
@@ -96,7 +96,7 @@ class CopyJob {
 
   // The manifest's holders and shards, and after them the cached copies that stand in for some.
   std::vector<v1::Member> nodes_;
-  std::vector<uint64_t> source_ids_;
+  std::vector<ShardId> source_ids_;
   std::set<int> absent_nodes_;  // Nodes whose shards cannot be read.
   Mutex mutex_;
   // Nodes that failed during this job, so their cached copies are not tried either.

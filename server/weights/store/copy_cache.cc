@@ -68,7 +68,7 @@ std::vector<CopyCache::Pointer> CopyCache::CopiesOf(const ModelName& name) {
 
 std::vector<ManifestPointer> CopyCache::ManifestsOf(const ModelName& name) {
   std::vector<ManifestPointer> manifests;
-  std::set<uint64_t> seen;
+  std::set<VersionId> seen;
   const MutexLock lock(mutex_);
   for (const Pointer& copy : copies_) {
     if (copy->name == name && seen.insert(copy->version_id()).second) {
@@ -78,7 +78,7 @@ std::vector<ManifestPointer> CopyCache::ManifestsOf(const ModelName& name) {
   return manifests;
 }
 
-CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, uint64_t spec_id) {
+CopyCache::Pointer CopyCache::Find(const ModelName& name, VersionId version_id, uint64_t spec_id) {
   const MutexLock lock(mutex_);
   const auto found = std::ranges::find_if(copies_, [&](const Pointer& copy) {
     return copy->version_id() == version_id && copy->resolved->id == spec_id && copy->name == name;
@@ -88,7 +88,7 @@ CopyCache::Pointer CopyCache::Find(const ModelName& name, uint64_t version_id, u
   return *found;
 }
 
-v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
+v1::WeightsResponse CopyCache::Offer(VersionId version_id) {
   v1::WeightsResponse response;
   const MutexLock lock(mutex_);
   for (const Pointer& copy : copies_) {
@@ -100,7 +100,7 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
     });
     if (rank.pieces.empty()) continue;
     v1::CopyOffer& offer = *response.add_copies();
-    offer.set_id(copy->id());
+    offer.set_id(Raw(copy->id()));
     *offer.mutable_layout()->mutable_layout() = ToProto(Layout{.ranks = {std::move(rank)}});
     for (const ResolvedSpec::Buffer& buffer : buffers) {
       offer.mutable_layout()->add_offsets_bytes(buffer.offset);
@@ -109,7 +109,7 @@ v1::WeightsResponse CopyCache::Offer(uint64_t version_id) {
   return response;
 }
 
-std::shared_ptr<HeldShard> CopyCache::AsShard(uint64_t copy_id) {
+std::shared_ptr<HeldShard> CopyCache::AsShard(ShardId copy_id) {
   const MutexLock lock(mutex_);
   const auto found = std::ranges::find(copies_, copy_id, &CachedCopy::id);
   if (found == copies_.end()) return nullptr;

@@ -24,9 +24,9 @@ struct SlimSpec : ResolvedSpec {
 
 // A resolved spec's bytes of one version: whole, verified, and never written again.
 struct CachedCopy {
-  uint64_t version_id() const { return manifest->info().id(); }
+  VersionId version_id() const { return IdOf(*manifest); }
   // What a session pins it by.
-  uint64_t id() const { return version_id() ^ resolved->id; }
+  ShardId id() const { return ShardId{Raw(version_id()) ^ resolved->id}; }
 
   ModelName name;
   ManifestPointer manifest;
@@ -50,12 +50,12 @@ class CopyCache {
   // One for each version.
   std::vector<ManifestPointer> ManifestsOf(const ModelName& name);
 
-  Pointer Find(const ModelName& name, uint64_t version_id, uint64_t spec_id);
+  Pointer Find(const ModelName& name, VersionId version_id, uint64_t spec_id);
 
   // For other daemons, once a version's holders have died: what its copies have as it was
   // published, and a copy as a shard. Null if that has gone.
-  v1::WeightsResponse Offer(uint64_t version_id);
-  std::shared_ptr<HeldShard> AsShard(uint64_t copy_id);
+  v1::WeightsResponse Offer(VersionId version_id);
+  std::shared_ptr<HeldShard> AsShard(ShardId copy_id);
 
   // For a new copy of the resolved spec. It takes the place of all but the newest that no one is
   // using.

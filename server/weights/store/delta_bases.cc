@@ -56,14 +56,14 @@ void DeltaBases::Keep(const Reader& reader, const ModelName& name,
   }
 }
 
-std::shared_ptr<HeldShard> DeltaBases::Find(uint64_t shard_id) {
+std::shared_ptr<HeldShard> DeltaBases::Find(ShardId shard_id) {
   const MutexLock lock(mutex_);
   const auto base =
       std::ranges::find(bases_, shard_id, [](const Base& any) { return any.shard->id; });
   return base == bases_.end() ? nullptr : base->shard;
 }
 
-void DeltaBases::ForgetMember(uint64_t member_id) {
+void DeltaBases::ForgetMember(MemberId member_id) {
   Update([&](Base& base) {
     std::erase_if(base.readers, [&](const Reader& any) { return any.member_id == member_id; });
   });

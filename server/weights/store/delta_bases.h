@@ -22,7 +22,7 @@ class DeltaBases {
   struct Reader {
     auto operator<=>(const Reader&) const = default;
 
-    uint64_t member_id = 0;
+    MemberId member_id = {};
     uint64_t spec_id = 0;
   };
 
@@ -30,9 +30,9 @@ class DeltaBases {
   void Keep(const Reader& reader, const ModelName& name,
             const std::vector<std::shared_ptr<HeldShard>>& shards);
   // Null if it is not here.
-  std::shared_ptr<HeldShard> Find(uint64_t shard_id);
+  std::shared_ptr<HeldShard> Find(ShardId shard_id);
 
-  void ForgetMember(uint64_t member_id);
+  void ForgetMember(MemberId member_id);
   void ForgetModel(const ModelName& name);
 
   // For the Budget.

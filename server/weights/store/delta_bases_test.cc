@@ -19,8 +19,8 @@ class DeltaBasesTest : public testing::Test {
 
   std::shared_ptr<HeldShard> Publish(uint64_t id) {
     const auto taken = Must(slots_->Take(tensors_, kSize, 1, ShardSlots::Writer::kClient));
-    return newest_ = std::make_shared<HeldShard>(
-               HeldShard{.storage = taken.storage, .id = id, .name = name_, .slots = slots_});
+    return newest_ = std::make_shared<HeldShard>(HeldShard{
+               .storage = taken.storage, .id = ShardId{id}, .name = name_, .slots = slots_});
   }
   int64_t SlotCount() {
     memory_.host_budget().Reclaim();
@@ -47,23 +47,23 @@ TEST_F(DeltaBasesTest, ARetiredShardsArenaTakesTheNextButOne) {
 
 TEST_F(DeltaBasesTest, ABaseTakesASlotUntilItsLastReaderHasMovedOn) {
   Publish(1);
-  bases_.Keep({7, 1}, name_, {newest_});
-  bases_.Keep({8, 1}, name_, {newest_});
+  bases_.Keep({MemberId{7}, 1}, name_, {newest_});
+  bases_.Keep({MemberId{8}, 1}, name_, {newest_});
   for (const int id : {2, 3, 4}) Publish(id);
   EXPECT_EQ(SlotCount(), 3);
-  bases_.Keep({7, 1}, name_, {newest_});
-  EXPECT_NE(bases_.Find(1), nullptr);
-  bases_.ForgetMember(8);
-  EXPECT_EQ(bases_.Find(1), nullptr);
+  bases_.Keep({MemberId{7}, 1}, name_, {newest_});
+  EXPECT_NE(bases_.Find(ShardId{1}), nullptr);
+  bases_.ForgetMember(MemberId{8});
+  EXPECT_EQ(bases_.Find(ShardId{1}), nullptr);
   EXPECT_EQ(SlotCount(), 3);
 }
 
 TEST_F(DeltaBasesTest, EvictionFreesWhatItPromised) {
-  for (const uint64_t id : {1, 2, 3}) bases_.Keep({id, 1}, name_, {Publish(id)});
+  for (const uint64_t id : {1, 2, 3}) bases_.Keep({MemberId{id}, 1}, name_, {Publish(id)});
   EXPECT_EQ(SlotCount(), 5);
   EXPECT_EQ(bases_.EvictableBytes(), 3 * kSize);
   EXPECT_TRUE(bases_.EvictOne());
-  EXPECT_EQ(bases_.Find(1), nullptr);
+  EXPECT_EQ(bases_.Find(ShardId{1}), nullptr);
   EXPECT_TRUE(bases_.EvictOne() && bases_.EvictOne() && !bases_.EvictOne());
   EXPECT_EQ(SlotCount(), 2);
 }
@@ -71,14 +71,14 @@ TEST_F(DeltaBasesTest, EvictionFreesWhatItPromised) {
 TEST_F(DeltaBasesTest, NoneIsKeptWithoutFreeRoom) {
   Publish(1);
   const Budget::Charge rest = Must(memory_.host_budget().Reserve(10 * kSize));
-  bases_.Keep({7, 1}, name_, {newest_});
-  EXPECT_EQ(bases_.Find(1), nullptr);
+  bases_.Keep({MemberId{7}, 1}, name_, {newest_});
+  EXPECT_EQ(bases_.Find(ShardId{1}), nullptr);
 }
 
 TEST_F(DeltaBasesTest, ARankHasOnlySoMany) {
-  for (uint64_t id = 1; id <= 20; ++id) bases_.Keep({id, 1}, name_, {Publish(id)});
+  for (uint64_t id = 1; id <= 20; ++id) bases_.Keep({MemberId{id}, 1}, name_, {Publish(id)});
   EXPECT_EQ(SlotCount(), 2 + DeltaBases::kMostOfARank);
-  EXPECT_NE(bases_.Find(20), nullptr);
+  EXPECT_NE(bases_.Find(ShardId{20}), nullptr);
 }
 
 }  // namespace

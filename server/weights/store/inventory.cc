@@ -12,17 +12,17 @@ constexpr size_t kMostFailures = 64;
 
 }  // namespace
 
-std::vector<uint64_t> Inventory::Part::ShardIds() const {
-  std::vector<uint64_t> ids;
+std::vector<ShardId> Inventory::Part::ShardIds() const {
+  std::vector<ShardId> ids;
   for (const v1::Manifest::Shard& shard : manifest->shards()) {
-    if (shard.holder() == holder) ids.push_back(shard.id());
+    if (shard.holder() == holder) ids.push_back(IdOf(shard));
   }
   return ids;
 }
 
 void Inventory::Load(Part part) {
   NoteSerial(part.manifest->info().serial());
-  const uint64_t id = part.manifest->info().id();
+  const VersionId id = IdOf(*part.manifest);
   versions_[id] = {.part = std::move(part), .disk = v1::DISK_STATE_UNVERIFIED};
 }
 
@@ -42,56 +42,56 @@ v1::StoredDrops Inventory::DropsToRecord() const {
 }
 
 void Inventory::Add(const ModelName& name, v1::ShardOffer offer, Instant now) {
-  std::shared_ptr<Publisher>& publisher = publishers_[offer.publisher_id()];
+  std::shared_ptr<Publisher>& publisher = publishers_[PublisherOf(offer)];
   if (publisher == nullptr) publisher = std::make_shared<Publisher>();
   publisher->models.insert(name);
   publisher->last_publish = now;
   publisher->is_only_guest &= offer.guest();
-  const uint64_t id = offer.shard_id();
+  const ShardId id = IdOf(offer);
   pending_[id] = {name, std::move(offer), publisher, now, ++published_count_};
 }
 
-void Inventory::Ready(uint64_t shard_id) {
+void Inventory::Ready(ShardId shard_id) {
   const auto pending = pending_.find(shard_id);
   if (pending == pending_.end()) return;
   pending->second.is_ready = true;
   EnqueueOffer(pending->second);
 }
 
-Inventory::Actions Inventory::Fail(uint64_t shard_id, const absl::Status& error) {
+Inventory::Actions Inventory::Fail(ShardId shard_id, const absl::Status& error) {
   Actions actions;
   Fail(shard_id, error, actions);
   return actions;
 }
 
-void Inventory::Fail(uint64_t shard_id, const absl::Status& error, Actions& actions) {
+void Inventory::Fail(ShardId shard_id, const absl::Status& error, Actions& actions) {
   const auto pending = pending_.extract(shard_id);
   if (!pending) return;
   if (failures_.size() >= kMostFailures) failures_.erase(failures_.begin());
   failures_[pending.mapped().name] = std::string(error.message());
-  std::erase_if(outbox_, [&](const News& one) { return one.offer().shard_id() == shard_id; });
+  std::erase_if(outbox_, [&](const News& one) { return IdOf(one.offer()) == shard_id; });
   actions.outcomes.emplace_back(shard_id, error);
 }
 
 absl::Status Inventory::CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const {
-  const auto publisher = publishers_.find(offer.publisher_id());
+  const auto publisher = publishers_.find(PublisherOf(offer));
   if (publisher == publishers_.end()) return absl::OkStatus();
   const auto fenced = publisher->second->fenced.find({name, offer.launch(), offer.run()});
   return fenced == publisher->second->fenced.end() ? absl::OkStatus() : fenced->second;
 }
 
-void Inventory::OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death) {
+void Inventory::OnPublisherEnded(ClientId publisher_id, const std::string& cause_of_death) {
   const auto ended = publishers_.extract(publisher_id);
   if (!ended) return;
   ended.mapped()->ended = ended.mapped()->last_publish;
   ended.mapped()->cause_of_death = cause_of_death;
   News news;
-  news.mutable_publisher_ended()->set_publisher_id(publisher_id);
+  news.mutable_publisher_ended()->set_publisher_id(Raw(publisher_id));
   news.mutable_publisher_ended()->set_cause_of_death(cause_of_death);
   for (const ModelName& name : ended.mapped()->models) Enqueue(name, news);
 }
 
-absl::Status Inventory::AnswerRollCall(uint64_t shard_id, const Coming& others) const {
+absl::Status Inventory::AnswerRollCall(ShardId shard_id, const Coming& others) const {
   const auto pending = pending_.find(shard_id);
   if (pending == pending_.end()) return absl::AbortedError("one of its shards has been given up");
   const Publisher& publisher = *pending->second.publisher;
@@ -123,7 +123,7 @@ Inventory::Actions Inventory::TrimBacklog(const ModelName& name, int rank, int c
   for (const Pending* const pending : PendingInOrder()) {
     if (excess <= 0) break;
     if (pending->offer.rank() != rank || pending->name != name) continue;
-    const uint64_t id = pending->offer.shard_id();
+    const ShardId id = IdOf(pending->offer);
     if (!pending->was_sent) {
       Fail(id,
            DidNotCommitError(name, pending->offer.version(),
@@ -133,7 +133,7 @@ Inventory::Actions Inventory::TrimBacklog(const ModelName& name, int rank, int c
       --excess;
     } else if (!std::exchange(pending_.at(id).is_withdrawn, true)) {
       News news;
-      news.mutable_withdraw()->set_shard_id(id);
+      news.mutable_withdraw()->set_shard_id(Raw(id));
       Enqueue(name, news);
       if (!is_unanswered_) --excess;
     }
@@ -141,7 +141,7 @@ Inventory::Actions Inventory::TrimBacklog(const ModelName& name, int rank, int c
   return actions;
 }
 
-void Inventory::OnSaved(uint64_t version_id, const absl::Status& outcome) {
+void Inventory::OnSaved(VersionId version_id, const absl::Status& outcome) {
   const auto found = versions_.find(version_id);
   if (found == versions_.end()) return;
   Version& version = found->second;
@@ -155,7 +155,7 @@ void Inventory::OnSaved(uint64_t version_id, const absl::Status& outcome) {
   }
 }
 
-Inventory::Actions Inventory::OnVerified(uint64_t version_id, const absl::Status& outcome) {
+Inventory::Actions Inventory::OnVerified(VersionId version_id, const absl::Status& outcome) {
   Actions actions;
   if (outcome.ok()) OnSaved(version_id, outcome);
   const auto found = versions_.find(version_id);
@@ -168,8 +168,8 @@ Inventory::Actions Inventory::OnVerified(uint64_t version_id, const absl::Status
 
 void Inventory::OnCached(const ModelName& name, const v1::VersionInfo& info) {
   NoteSerial(info.serial());
-  if (std::ranges::count(cached_, std::pair(name, info.id())) > 0) return;
-  cached_.emplace_back(name, info.id());
+  if (std::ranges::count(cached_, std::pair(name, IdOf(info))) > 0) return;
+  cached_.emplace_back(name, IdOf(info));
   if (cached_.size() > kMostCached) cached_.pop_front();
   News news;
   news.mutable_cached()->set_version_id(info.id());
@@ -228,7 +228,7 @@ bool Inventory::FillIn(News& news, Instant now) {
           ToDurationProto(now - pending.publisher->ended.value_or(now));
     }
   } else if (news.has_offer()) {
-    const auto found = pending_.find(news.offer().shard_id());
+    const auto found = pending_.find(IdOf(news.offer()));
     if (found == pending_.end()) return false;
     Pending& pending = found->second;
     Publisher& publisher = *pending.publisher;
@@ -249,7 +249,7 @@ bool Inventory::FillIn(News& news, Instant now) {
     if (publisher.ended) *offer.mutable_ended_ago() = ToDurationProto(now - *publisher.ended);
     offer.set_publisher_died(!publisher.cause_of_death.empty());
   } else if (news.has_report() && !news.report().is_gone()) {
-    const auto found = versions_.find(news.report().version_id());
+    const auto found = versions_.find(IdOf(news.report()));
     if (found == versions_.end()) return false;
     Version& version = found->second;
     v1::CatalogRequest::Report& report = *news.mutable_report();
@@ -298,15 +298,15 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
       for (const v1::Drop& drop : answer->drops()) Learn(drop, actions);
     } else if (!is_unanswered_) {
       for (const Pending* const pending : PendingInOrder()) {
-        if (!pending->was_sent) Fail(pending->offer.shard_id(), answer.status(), actions);
+        if (!pending->was_sent) Fail(IdOf(pending->offer), answer.status(), actions);
       }
     }
   } else if (is_unanswered_ || (answer.ok() && answer->needs_hello())) {
     needs_hello_ |= answer.ok();
     outbox_.push_front(std::move(in_flight_));
   } else if (sent.has_offer()) {
-    if (!answer.ok()) Fail(sent.offer().shard_id(), answer.status(), actions);
-  } else if (const auto version = versions_.find(sent.report().version_id());
+    if (!answer.ok()) Fail(IdOf(sent.offer()), answer.status(), actions);
+  } else if (const auto version = versions_.find(IdOf(sent.report()));
              version != versions_.end() && sent.report().has_manifest() && answer.ok()) {
     version->second.is_known = version->second.is_confirmed = true;
     if (answer->set_aside()) Remove(version->first, Files::kSetAside, true, actions);
@@ -325,7 +325,7 @@ void Inventory::BeginSession(uint64_t session_id) {
   for (const auto& [id, publisher] : publishers_) {
     if (publisher->is_only_guest) continue;
     News news;
-    news.mutable_publisher_lives()->set_publisher_id(id);
+    news.mutable_publisher_lives()->set_publisher_id(Raw(id));
     for (const ModelName& name : publisher->models) Enqueue(name, news);
   }
   // The newest first, or a reader could be given an older one in between.
@@ -344,7 +344,7 @@ void Inventory::BeginSession(uint64_t session_id) {
   outbox_.insert(outbox_.end(), endings.begin(), endings.end());
   for (const auto& [name, version_id] : cached_) {
     News news;
-    news.mutable_cached()->set_version_id(version_id);
+    news.mutable_cached()->set_version_id(Raw(version_id));
     Enqueue(name, news);
   }
 }
@@ -365,9 +365,10 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
   for (const v1::ModelUser& user : update.users()) users_.Apply(user);
   actions.must_record_drops |= has_state_dir_ && !update.users().empty();
   if (update.has_uncache()) Uncache(update.uncache(), actions);
-  for (const uint64_t id : update.replaced_version_ids()) Remove(id, Files::kErase, false, actions);
+  for (const uint64_t id : update.replaced_version_ids())
+    Remove(VersionId{id}, Files::kErase, false, actions);
   for (const uint64_t id : update.discarded_version_ids()) {
-    const auto found = versions_.find(id);
+    const auto found = versions_.find(VersionId{id});
     if (found == versions_.end()) continue;
     Version& version = found->second;
     // The coordinator has yet to hear that it is on the disk, so it is told again.
@@ -376,22 +377,23 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
       EnqueueReport(version);
       Shelve(version, actions);
     } else {
-      Remove(id, Files::kErase, false, actions);
+      Remove(VersionId{id}, Files::kErase, false, actions);
     }
   }
   for (const uint64_t id : update.shelved_version_ids()) {
-    if (versions_.contains(id)) Shelve(versions_.at(id), actions);
+    if (versions_.contains(VersionId{id})) Shelve(versions_.at(VersionId{id}), actions);
   }
   for (const uint64_t id : update.failed_shard_ids()) {
-    const auto pending = pending_.find(id);
+    const auto pending = pending_.find(ShardId{id});
     if (pending != pending_.end() && update.fenced()) {
       const v1::ShardOffer& offer = pending->second.offer;
       pending->second.publisher->fenced[{name, offer.launch(), offer.run()}] =
           FromProto(update.error());
     }
-    Fail(id, FromProto(update.error()), actions);
+    Fail(ShardId{id}, FromProto(update.error()), actions);
   }
-  if (const auto found = versions_.find(update.save_version_id()); found != versions_.end()) {
+  if (const auto found = versions_.find(VersionId{update.save_version_id()});
+      found != versions_.end()) {
     Save(found->second, actions);
   }
   if (is_draining_) std::ranges::move(Drain().saves, std::back_inserter(actions.saves));
@@ -401,12 +403,12 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
 void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions) {
   NoteSerial(manifest.info().serial());
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
-    const auto pending = pending_.extract(shard.id());
+    const auto pending = pending_.extract(IdOf(shard));
     if (!pending) continue;
-    actions.outcomes.emplace_back(shard.id(), absl::OkStatus());
+    actions.outcomes.emplace_back(IdOf(shard), absl::OkStatus());
     failures_.erase(name);
-    if (versions_.contains(manifest.info().id())) continue;
-    versions_[manifest.info().id()] = {
+    if (versions_.contains(IdOf(manifest))) continue;
+    versions_[IdOf(manifest)] = {
         .part = {name, std::make_shared<v1::Manifest>(manifest), shard.holder()},
         .is_in_memory = true,
         .is_confirmed = true,
@@ -428,10 +430,10 @@ void Inventory::Shelve(Version& version, Actions& actions) {
   actions.releases.push_back({version.part});
   if (version.disk != v1::DISK_STATE_NONE) return;
   EnqueueGone(version, v1::DISK_STATE_NONE, absl::UnavailableError("it could not be saved"));
-  versions_.erase(actions.releases.back().part.manifest->info().id());
+  versions_.erase(IdOf(*actions.releases.back().part.manifest));
 }
 
-void Inventory::Remove(uint64_t version_id, Files files, bool is_dropped, Actions& actions) {
+void Inventory::Remove(VersionId version_id, Files files, bool is_dropped, Actions& actions) {
   const auto version = versions_.extract(version_id);
   if (!version) return;
   // A report with its manifest may have crossed the update, and have listed the version again.
@@ -443,7 +445,7 @@ void Inventory::Remove(uint64_t version_id, Files files, bool is_dropped, Action
 
 void Inventory::Learn(const v1::Drop& drop, Actions& actions) {
   // Even if the drop is known: its files may have outlived a crash, or have been put back.
-  for (const uint64_t id : drop.version_ids()) Remove(id, Files::kErase, true, actions);
+  for (const uint64_t id : drop.version_ids()) Remove(VersionId{id}, Files::kErase, true, actions);
   if (!drops_.Add(drop)) return;
   NoteSerial(drop.serial());
   actions.must_record_drops = has_state_dir_;
@@ -469,8 +471,7 @@ void Inventory::Uncache(const v1::Drop& drop, Actions& actions) {
 void Inventory::AddTo(const ModelName& name, VersionSearch::Local& local) const {
   local.self = self_;
   local.last_serial = last_serial_;
-  std::erase_if(local.cached,
-                [&](const ManifestPointer& one) { return drops_.Lists(one->info().id()); });
+  std::erase_if(local.cached, [&](const ManifestPointer& one) { return drops_.Lists(IdOf(*one)); });
   for (const auto& [id, version] : versions_) {
     if (version.part.name != name) continue;
     if (version.is_confirmed) local.held.push_back(version.part.manifest);
@@ -478,8 +479,8 @@ void Inventory::AddTo(const ModelName& name, VersionSearch::Local& local) const 
   }
 }
 
-std::vector<uint64_t> Inventory::VersionIdsOf(const ModelName& name) const {
-  std::vector<uint64_t> ids;
+std::vector<VersionId> Inventory::VersionIdsOf(const ModelName& name) const {
+  std::vector<VersionId> ids;
   for (const auto& [id, version] : versions_) {
     if (version.part.name == name) ids.push_back(id);
   }

@@ -21,7 +21,7 @@ class Inventory {
  public:
   // This daemon's part of a committed version.
   struct Part {
-    std::vector<uint64_t> ShardIds() const;
+    std::vector<ShardId> ShardIds() const;
 
     ModelName name;
     ManifestPointer manifest;
@@ -40,7 +40,7 @@ class Inventory {
     bool must_record_drops = false;
     std::vector<Part> saves;  // Each is answered with OnSaved().
     // How publishes have ended, by shard. The memory of one that has failed can go.
-    std::vector<std::pair<uint64_t, absl::Status>> outcomes;
+    std::vector<std::pair<ShardId, absl::Status>> outcomes;
   };
 
   Inventory(v1::Member self, bool has_state_dir)
@@ -53,13 +53,13 @@ class Inventory {
 
   // A shard is pending from Add() until its outcome, and is offered once it is Ready().
   void Add(const ModelName& name, v1::ShardOffer offer, Instant now);
-  void Ready(uint64_t shard_id);
-  Actions Fail(uint64_t shard_id, const absl::Status& error);
+  void Ready(ShardId shard_id);
+  Actions Fail(ShardId shard_id, const absl::Status& error);
   // So that a publisher that never waits for its tasks still learns that its run is over.
   absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
-  void OnPublisherEnded(uint64_t publisher_id, const std::string& cause_of_death);
+  void OnPublisherEnded(ClientId publisher_id, const std::string& cause_of_death);
   // Passes if the pending shard's publisher had not gone before the others came.
-  absl::Status AnswerRollCall(uint64_t shard_id, const Coming& others) const;
+  absl::Status AnswerRollCall(ShardId shard_id, const Coming& others) const;
 
   struct Backlog {
     int count = 0;
@@ -70,8 +70,8 @@ class Inventory {
   // Gives up all but the newest `count` of a rank's pending shards, or asks the coordinator to.
   Actions TrimBacklog(const ModelName& name, int rank, int count);
 
-  void OnSaved(uint64_t version_id, const absl::Status& outcome);
-  Actions OnVerified(uint64_t version_id, const absl::Status& outcome);
+  void OnSaved(VersionId version_id, const absl::Status& outcome);
+  Actions OnVerified(VersionId version_id, const absl::Status& outcome);
   void OnCached(const ModelName& name, const v1::VersionInfo& info);
   // The daemon is shutting down, and so may the coordinator be. From now on it saves unasked.
   Actions Drain();
@@ -92,7 +92,7 @@ class Inventory {
   // have been dropped. A version that was on the disk counts only once a coordinator has heard of
   // it, since it may have been dropped while this daemon was down.
   void AddTo(const ModelName& name, VersionSearch::Local& local) const;
-  std::vector<uint64_t> VersionIdsOf(const ModelName& name) const;
+  std::vector<VersionId> VersionIdsOf(const ModelName& name) const;
   // For each model whose last publish here did not commit.
   const std::map<ModelName, std::string>& failures() const { return failures_; }
 
@@ -140,11 +140,11 @@ class Inventory {
   void BeginSession(uint64_t session_id);
   std::vector<const Pending*> PendingInOrder() const;
 
-  void Fail(uint64_t shard_id, const absl::Status& error, Actions& actions);
+  void Fail(ShardId shard_id, const absl::Status& error, Actions& actions);
   void Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions);
   void Save(Version& version, Actions& actions);
   void Shelve(Version& version, Actions& actions);
-  void Remove(uint64_t version_id, Actions::Files files, bool is_dropped, Actions& actions);
+  void Remove(VersionId version_id, Actions::Files files, bool is_dropped, Actions& actions);
   void Learn(const v1::Drop& drop, Actions& actions);
   void Uncache(const v1::Drop& drop, Actions& actions);
 
@@ -155,11 +155,11 @@ class Inventory {
   DropLog drops_;
   UserTable users_;
 
-  std::map<uint64_t, std::shared_ptr<Publisher>> publishers_;  // The live ones.
-  std::map<uint64_t, Pending> pending_;                        // By shard.
+  std::map<ClientId, std::shared_ptr<Publisher>> publishers_;  // The live ones.
+  std::map<ShardId, Pending> pending_;
   uint64_t published_count_ = 0;
-  std::map<uint64_t, Version> versions_;
-  std::deque<std::pair<ModelName, uint64_t>> cached_;  // The last few versions.
+  std::map<VersionId, Version> versions_;
+  std::deque<std::pair<ModelName, VersionId>> cached_;  // The last few versions.
   std::map<ModelName, std::string> failures_;
 
   bool needs_hello_ = false;

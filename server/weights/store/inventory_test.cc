@@ -26,7 +26,7 @@ class InventoryTest : public testing::Test {
     v1::ShardOffer offer;
     offer.set_shard_id(shard_id);
     inventory_.Add(kModel, offer, {});
-    inventory_.Ready(shard_id);
+    inventory_.Ready(IdOf(offer));
   }
   // Of a version with the same id as its one shard.
   static v1::CatalogUpdate CommitOf(uint64_t id, uint64_t session_id, uint64_t sequence) {
@@ -40,7 +40,7 @@ class InventoryTest : public testing::Test {
   }
   static std::vector<uint64_t> Ended(const Inventory::Actions& actions) {
     std::vector<uint64_t> ids;
-    for (const auto& [id, outcome] : actions.outcomes) ids.push_back(id);
+    for (const auto& [id, outcome] : actions.outcomes) ids.push_back(Raw(id));
     return ids;
   }
 
@@ -80,7 +80,7 @@ TEST_F(InventoryTest, ADrainSavesTheNewestFirstAndThenEachCommitAsItComes) {
     EXPECT_THAT(inventory_.Hear(CommitOf(id, 1, id))->saves, IsEmpty());
   const Inventory::Actions drained = inventory_.Drain();
   ASSERT_EQ(drained.saves.size(), 2);
-  EXPECT_THAT(drained.saves[0].ShardIds(), ElementsAre(2));
+  EXPECT_THAT(drained.saves[0].ShardIds(), ElementsAre(ShardId{2}));
   EXPECT_EQ(inventory_.Hear(CommitOf(3, 1, 3))->saves.size(), 1);
 }
 

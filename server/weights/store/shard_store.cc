@@ -62,10 +62,10 @@ ShardStore::ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copi
       watcher_id_(RandomId()),
       outbox_(blocking),
       archive_(layouts, memory, blocking,
-               {[this](uint64_t id, const absl::Status& outcome) {
+               {[this](VersionId id, const absl::Status& outcome) {
                   Note([&](Inventory& own) { own.OnSaved(id, outcome); });
                 },
-                [this](uint64_t id, const absl::Status& outcome) {
+                [this](VersionId id, const absl::Status& outcome) {
                   Update([&](Inventory& own) { return own.OnVerified(id, outcome); });
                 }}),
       spill_folder_(TemporaryFolder()),
@@ -97,10 +97,10 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
 std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName& name, int rank) {
   Deferred after;
   const MutexLock lock(mutex_);
-  const auto [publisher, is_new] = publishers_.try_emplace(Raw(client.id()), Strand(blocking_));
+  const auto [publisher, is_new] = publishers_.try_emplace(client.id(), Strand(blocking_));
   if (is_new) {
     after.Add([this, &client] {
-      client.AddEndHook([this, id = Raw(client.id())](const std::string& cause) {
+      client.AddEndHook([this, id = client.id()](const std::string& cause) {
         OnPublisherEnded(id, cause == kDisconnected ? "" : cause);
       });
     });
@@ -115,13 +115,14 @@ std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName&
       after.Add([freed = std::move(slots)] {});
   }
   // Slots only save time, so a rank's may go when a client publishes too many models.
-  if (auto& slots_by_rank = publisher->second.slots_by_rank; slots_by_rank.size() >= kMaxSeats) {
+  if (auto& slots_by_rank = publisher->second.slots_by_rank;
+      slots_by_rank.size() >= kMaxRankSlots) {
     after.Add([freed = slots_by_rank.extract(slots_by_rank.begin())] {});
   }
   return publisher->second.slots_by_rank[{name, rank}] = std::make_shared<ShardSlots>(memory_);
 }
 
-void ShardStore::OnPublisherEnded(uint64_t id, const std::string& cause_of_death) {
+void ShardStore::OnPublisherEnded(ClientId id, const std::string& cause_of_death) {
   const MutexLock lock(mutex_);
   auto ended = publishers_.extract(id);
   const Strand intake = ended.mapped().intake;
@@ -183,7 +184,7 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
   Deferred after;
   Update([&](Inventory& own) {
     mutex_.AssertHeld();
-    for (const uint64_t id : own.VersionIdsOf(name)) {
+    for (const VersionId id : own.VersionIdsOf(name)) {
       for (auto& [its_rank, shard] : archive_.Unload(id)) {  // It can be read again.
         after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
         may_come = true;
@@ -237,8 +238,8 @@ absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication&
 void ShardStore::Publish(Client& client, Publication publication, Done done) {
   const ModelName name = {client.options().name_space, publication.model};
   v1::ShardOffer& offer = publication.offer;
-  const uint64_t id = RandomId();
-  offer.set_shard_id(id);
+  const ShardId id{RandomId()};
+  offer.set_shard_id(Raw(id));
   offer.set_layout_id(publication.layout->id);
   auto shard = std::make_shared<HeldShard>(HeldShard{.layout = publication.layout,
                                                      .storage = std::move(publication.storage),
@@ -250,10 +251,10 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
 
   const WaitGroup both(std::move(done));
   const MutexLock lock(mutex_);
-  const auto publisher = publishers_.find(Raw(client.id()));
+  const auto publisher = publishers_.find(client.id());
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("it did so as it published"));
-  entries_[id] = {shard, Raw(client.id()), both.Part(), std::move(publication.charge)};
+  entries_[id] = {shard, client.id(), both.Part(), std::move(publication.charge)};
   inventory().Add(name, std::move(offer), Clock::now());
   publisher->second.intake.Run([this, id, shard = std::move(shard),
                                 on_gpu = std::move(publication.on_gpu),
@@ -262,7 +263,7 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   });
 }
 
-void ShardStore::TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard,
+void ShardStore::TakeIn(ShardId id, std::shared_ptr<HeldShard> shard,
                         std::shared_ptr<Storage> on_gpu, Done done) {
   absl::Status copied;
   if (on_gpu != nullptr) {
@@ -353,9 +354,9 @@ absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& up
 
 void ShardStore::Release(const Actions::Release& release, const WaitGroup& erasing,
                          Deferred& after) {
-  const uint64_t version_id = release.part.manifest->info().id();
+  const VersionId version_id = IdOf(*release.part.manifest);
   std::vector<std::shared_ptr<HeldShard>> shards;
-  for (const uint64_t id : release.part.ShardIds()) {
+  for (const ShardId id : release.part.ShardIds()) {
     auto entry = entries_.extract(id);
     if (!entry) continue;
     shards.push_back(std::move(entry.mapped().shard));
@@ -404,18 +405,18 @@ void ShardStore::Save(const Inventory::Part& part) {
   for (int rank = 0; rank < part.manifest->shards_size(); ++rank) {
     const v1::Manifest::Shard& shard = part.manifest->shards(rank);
     if (shard.holder() != part.holder) continue;
-    if (const auto entry = entries_.find(shard.id()); entry != entries_.end()) {
+    if (const auto entry = entries_.find(IdOf(shard)); entry != entries_.end()) {
       shards[rank] = entry->second.shard;
       continue;
     }
-    return blocking_.Run([this, id = part.manifest->info().id()] {
+    return blocking_.Run([this, id = IdOf(*part.manifest)] {
       Note([&](Inventory& own) { own.OnSaved(id, ShardGoneError()); });
     });
   }
   archive_.Save(ToStored(part.name, *part.manifest, part.holder), std::move(shards));
 }
 
-void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after) {
+void ShardStore::Settle(ShardId shard_id, const absl::Status& outcome, Deferred& after) {
   const auto entry = entries_.find(shard_id);
   if (entry == entries_.end() || !entry->second.on_outcome) return;
   Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
@@ -430,7 +431,7 @@ void ShardStore::Settle(uint64_t shard_id, const absl::Status& outcome, Deferred
   after.Reply(std::move(on_outcome), outcome);
 }
 
-absl::Status ShardStore::AnswerRollCall(uint64_t shard_id, const v1::RollCall& call) {
+absl::Status ShardStore::AnswerRollCall(ShardId shard_id, const v1::RollCall& call) {
   const Coming others = Coming::Of(call, Clock::now());
   MutexLock lock(mutex_);
   const auto entry = entries_.find(shard_id);
@@ -446,10 +447,10 @@ absl::Status ShardStore::AnswerRollCall(uint64_t shard_id, const v1::RollCall& c
 
 absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& request) {
   if (request.has_roll_call()) {
-    FERRY_RETURN_IF_ERROR(AnswerRollCall(request.shard_id(), request.roll_call()));
+    FERRY_RETURN_IF_ERROR(AnswerRollCall(ShardId{request.shard_id()}, request.roll_call()));
   }
   MutexLock lock(mutex_);
-  const auto entry = entries_.find(request.shard_id());
+  const auto entry = entries_.find(ShardId{request.shard_id()});
   if (entry == entries_.end()) return ShardGoneError();
   const std::shared_ptr<HeldShard> shard = entry->second.shard;
   lock.unlock();
@@ -469,7 +470,7 @@ void ShardStore::AwaitSent(absl::Duration patience) {
   sent.AwaitFor(patience).IgnoreError();
 }
 
-std::shared_ptr<HeldShard> ShardStore::FindInMemory(uint64_t shard_id) {
+std::shared_ptr<HeldShard> ShardStore::FindInMemory(ShardId shard_id) {
   const MutexLock lock(mutex_);
   const auto entry = entries_.find(shard_id);
   return entry == entries_.end() ? nullptr : entry->second.shard;
@@ -477,12 +478,13 @@ std::shared_ptr<HeldShard> ShardStore::FindInMemory(uint64_t shard_id) {
 
 absl::Status ShardStore::Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins) {
   for (const v1::SessionRequest::Pin::Shard& wanted : request.shards()) {
-    std::shared_ptr<HeldShard> shard = FindInMemory(wanted.id());
-    if (shard == nullptr) shard = archive_.Load(wanted.id());
-    if (shard == nullptr) shard = copies_.AsShard(wanted.id());
+    const ShardId id{wanted.id()}, base_id{wanted.base_id()};
+    std::shared_ptr<HeldShard> shard = FindInMemory(id);
+    if (shard == nullptr) shard = archive_.Load(id);
+    if (shard == nullptr) shard = copies_.AsShard(id);
     if (shard == nullptr) return ShardGoneError();
-    std::shared_ptr<HeldShard> base = FindInMemory(wanted.base_id());
-    if (base == nullptr && wanted.base_id() != 0) base = bases_.Find(wanted.base_id());
+    std::shared_ptr<HeldShard> base = FindInMemory(base_id);
+    if (base == nullptr && base_id != ShardId{}) base = bases_.Find(base_id);
     pins.Add(wanted.rank(), std::move(shard), std::move(base));
   }
   return absl::OkStatus();
@@ -497,8 +499,8 @@ void ShardStore::KeepAsBase(const v1::Member& reader, uint64_t spec_id, const Pi
     if (is_wanted && !shard->evicted.stop_requested()) shards.push_back(std::move(shard));
   }
   if (shards.empty()) return;
-  bases_.Keep({reader.id(), spec_id}, shards[0]->name, shards);
-  peers_.cluster().liveness().Watch(reader, watcher_id_, [this, id = reader.id()](const auto&) {
+  bases_.Keep({IdOf(reader), spec_id}, shards[0]->name, shards);
+  peers_.cluster().liveness().Watch(reader, watcher_id_, [this, id = IdOf(reader)](const auto&) {
     blocking_.Run([this, id] { bases_.ForgetMember(id); });
   });
 }
@@ -516,7 +518,7 @@ bool ShardStore::IsCovered(const ModelName& name, const v1::VersionInfo& info) {
 bool ShardStore::NoteCached(const ModelName& name, const v1::VersionInfo& info) {
   bool is_dropped = false;
   Note([&](Inventory& own) {
-    is_dropped = own.drops().Lists(info.id());
+    is_dropped = own.drops().Lists(IdOf(info));
     if (!is_dropped) own.OnCached(name, info);
   });
   return !is_dropped;

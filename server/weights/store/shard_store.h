@@ -59,7 +59,7 @@ class ShardStore {
   void AwaitSent(absl::Duration patience);
 
   // Null unless it was published to this daemon, and has not been retired.
-  std::shared_ptr<HeldShard> FindInMemory(uint64_t shard_id);
+  std::shared_ptr<HeldShard> FindInMemory(ShardId shard_id);
   // Of shards or cached copies. Unavailable if one is not here. A base need not be.
   absl::Status Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins);
   // The reader has made its copy of a resolved spec from these.
@@ -86,21 +86,21 @@ class ShardStore {
   };
   struct Entry {
     std::shared_ptr<HeldShard> shard;
-    uint64_t publisher_id = 0;
+    ClientId publisher_id = {};
     Done on_outcome;  // Null once it has committed.
     Budget::Charge charge;
     Instant published = EventLoop::Clock::now();
   };
 
-  absl::Status AnswerRollCall(uint64_t shard_id, const v1::RollCall& call);
+  absl::Status AnswerRollCall(ShardId shard_id, const v1::RollCall& call);
   std::shared_ptr<ShardSlots> SlotsOf(Client& client, const ModelName& name, int rank);
-  void OnPublisherEnded(uint64_t id, const std::string& cause_of_death);
+  void OnPublisherEnded(ClientId id, const std::string& cause_of_death);
   absl::Status BoundBacklog(const ModelName& name, int rank, int64_t bytes,
                             const std::stop_token& stop);
   bool MakeRoom(const ModelName& name, int rank);
   bool IsRetiredShardInUse(const ModelName& name);
   void Evict(const ModelName& name, HeldShard& shard);
-  void TakeIn(uint64_t id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
+  void TakeIn(ShardId id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
               Done done);
 
   // Runs `change` under the lock, carries out what it returns, and sends the inventory's news. If
@@ -118,7 +118,7 @@ class ShardStore {
   void Uncache(const v1::Drop& drop, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FreeSlots(const ModelName& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Save(const Inventory::Part& part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Settle(uint64_t shard_id, const absl::Status& outcome, Deferred& after)
+  void Settle(ShardId shard_id, const absl::Status& outcome, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Peers& peers_;
@@ -148,8 +148,8 @@ class ShardStore {
   // Made on first use, because it needs the daemon's address.
   std::optional<Inventory> inventory_ ABSL_GUARDED_BY(mutex_);
   bool is_sending_ ABSL_GUARDED_BY(mutex_) = false;
-  std::map<uint64_t, Publisher> publishers_ ABSL_GUARDED_BY(mutex_);  // By client.
-  std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);         // By shard.
+  std::map<ClientId, Publisher> publishers_ ABSL_GUARDED_BY(mutex_);
+  std::map<ShardId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   // Shards that a fetch or a save may still be reading.
   std::vector<std::pair<ModelName, std::weak_ptr<HeldShard>>> retired_ ABSL_GUARDED_BY(mutex_);
 };

@@ -48,7 +48,7 @@ class RemoteSource : public NodeSource {
   }
 
   ~RemoteSource() override {
-    cluster().liveness().Unwatch(holder_.id(), id_);
+    cluster().liveness().Unwatch(IdOf(holder_), id_);
     close_(absl::OkStatus());
     for (Link& link : links_) {
       if (link.transport != nullptr && are_links_drained_) {
@@ -139,7 +139,7 @@ class RemoteSource : public NodeSource {
         request.mutable_link()->set_address(link.transport->Addresses()[kHolderEnd]);
       }
       request.mutable_link()->set_lane(lane);
-      request.mutable_link()->set_link_id(static_cast<uint64_t>(link.id));
+      request.mutable_link()->set_link_id(Raw(link.id));
       // The holder answers once this reader's turn has come.
       const absl::StatusOr<v1::WeightsResponse> answer = Start(request, timeout_).Await(stop);
       linked = answer.status();

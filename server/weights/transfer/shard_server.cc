@@ -93,7 +93,7 @@ void ShardServer::Close(uint64_t id) {
   lock.unlock();
   for (auto& [link, reply] : links) reply(ShardGoneError());
   loop_.Cancel(session.deadline);
-  cluster_.liveness().Unwatch(session.reader.id(), id);
+  cluster_.liveness().Unwatch(IdOf(session.reader), id);
   session.closed.request_stop();
 }
 
@@ -177,7 +177,7 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
       }
     }
     // Before the answer, on which the reader may offer the link to its next session.
-    idle_links_.Put(static_cast<uint64_t>(link.id), link);
+    idle_links_.Put(Raw(link.id), link);
     return absl::OkStatus();
   };
   return RunTogether(blocking_, lane_count, session.closed.get_token(), send);

@@ -6,7 +6,7 @@
 namespace ferry::cuda {
 namespace {
 
-// Those of which cuda.h says that the process must be restarted, and a damaged memory cell.
+// The errors after which cuda.h says that the process must restart, and uncorrectable ECC errors.
 bool IsSticky(CUresult result) {
   const int code = result;
   return code == 214 || code == 226 || code == 700 || code == 702 || code == 710 ||

@@ -1,4 +1,4 @@
-// Internal: a Gpu of the driver's.
+// Internal: implements Gpu with the CUDA driver API.
 #pragma once
 
 #include <map>

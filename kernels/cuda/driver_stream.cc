@@ -129,7 +129,8 @@ absl::StatusOr<std::unique_ptr<Event>> DriverGpu::NewEvent(bool for_export) {
 
 absl::StatusOr<std::unique_ptr<Event>> DriverGpu::ImportEvent(const std::string& handle) {
   CUipcEventHandle imported = {};
-  if (handle.size() != sizeof(imported)) return absl::DataLossError("an event's handle is cut");
+  if (handle.size() != sizeof(imported))
+    return absl::DataLossError("an event's handle is truncated");
   std::memcpy(&imported, handle.data(), handle.size());
   CUevent event = nullptr;
   FERRY_RETURN_IF_ERROR(FERRY_CUDA(*this, cuIpcOpenEventHandle, &event, imported));

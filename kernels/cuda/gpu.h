@@ -96,7 +96,7 @@ struct GpuInfo {
 // Unavailable, with the remedy, if the daemon and a trainer could not share this GPU.
 absl::Status CheckUsable(const GpuInfo& info);
 
-// It lives as long as the process. Its context, some hundred MB, is made on first use.
+// A Gpu lives as long as the process. Its context, some hundred MB, is made on first use.
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -109,7 +109,7 @@ class Gpu {
   // The sizes of Allocate() and Import() are multiples of this.
   virtual absl::StatusOr<int64_t> Granularity() = 0;
 
-  // With any contents. ResourceExhausted if the GPU is full.
+  // Uninitialized memory. ResourceExhausted if the GPU is full.
   virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t size) = 0;
   virtual absl::StatusOr<std::unique_ptr<Memory>> Import(int fd, int64_t size) = 0;
 
@@ -120,7 +120,7 @@ class Gpu {
   virtual absl::StatusOr<std::shared_ptr<void>> Register(std::byte* data, int64_t size,
                                                          bool is_read_only) = 0;
 
-  // It does not wait for the default stream, nor that for it.
+  // A non-blocking stream: it does not synchronize with the default stream.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
 
   // Someone else's CUstream. Null is the default stream.
@@ -142,7 +142,7 @@ class Gpu {
 };
 
 struct Driver {
-  std::string version;     // Of the newest CUDA that it runs, as in "13.0".
+  std::string version;     // The newest CUDA that the driver runs, as in "13.0".
   std::vector<Gpu*> gpus;  // By ordinal. At least one.
 };
 

@@ -44,12 +44,12 @@ class Budget {
         remedy_(std::move(remedy)),
         reclaim_(std::move(reclaim)) {}
 
-  // Things that can go, but would be costly to get back.
+  // Frees caches that are costly to rebuild. Used only if `reclaim` does not free enough.
   struct Evictor {
     std::function<int64_t()> evictable_bytes;
     std::function<bool()> evict_one;  // False if there is none.
   };
-  // Before any use.
+  // Call before the first Reserve().
   void EvictWith(Evictor evictor) { evictor_ = std::move(evictor); }
 
   // ResourceExhausted if the bytes do not fit, even after reclaiming. Nothing is evicted then.
@@ -62,7 +62,7 @@ class Budget {
     return {this, bytes};
   }
 
-  // For when the memory itself has run out, below the limit.
+  // Drops caches. For when the device runs out of memory before the limit is reached.
   void Reclaim() const {
     if (reclaim_) reclaim_();
   }

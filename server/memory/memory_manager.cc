@@ -31,7 +31,7 @@ MemoryManager::~MemoryManager() {
   for (const auto& [key, storages] : held_) key.first->LeaveToHolders();
 }
 
-// Adding one again changes nothing.
+// Adding a device again changes nothing.
 MemoryManager::Entry& MemoryManager::AddDevice(Opened opened) {
   const DeviceId id = opened.device->id();
   const MutexLock lock(mutex_);

@@ -42,7 +42,7 @@ class MemoryManager {
 
   Device& host() { return *host_; }
   Budget& host_budget() { return *host_budget_; }
-  // For what callers can make large, and is no tensor: messages, and the records of shards.
+  // For memory other than tensors that callers can make large: messages, and shards' metadata.
   Budget& overhead_budget() { return overhead_budget_; }
 
   // Keeps storage that an ended client may still be viewing, until that client has unmapped it.

@@ -25,7 +25,7 @@ struct Storage {
   uint64_t arena_id = 0;
   int64_t arena_size = 0;
 
-  // That of its arena, which several clients share if it is read-only.
+  // The arena's protection. Several clients may share a read-only arena.
   Protection protection = Protection::kWritable;
 
   // No byte of it has been used before, so it holds zeros and has no pages yet.
@@ -34,9 +34,9 @@ struct Storage {
   std::atomic<bool> abandoned = false;
 };
 
-// The arenas on one device of one client, or the read-only ones of one group. No arena ever changes
-// owner, so none can see another's bytes. Small tensors share arenas, since mappings and
-// descriptors are scarce; a large one has its own, so that a small survivor cannot hold it. Any
+// One client's arenas on one device, or one group's read-only arenas. An arena never changes owner,
+// so no client sees another's bytes. Small tensors share arenas, since mappings and descriptors are
+// scarce. A large tensor has its own, so that a small one cannot keep that memory allocated. Any
 // thread may use it.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:

@@ -21,7 +21,7 @@ absl::Status ClosedError() { return absl::UnavailableError("this client has ende
 
 }  // namespace
 
-// Calls `done` when its arena is destroyed, or else when it is itself.
+// Calls `done` when the arena is destroyed, or with Cancelled if this watch is destroyed first.
 class TensorTable::ArenaWatch {
  public:
   ArenaWatch(const Arena& arena, Done done) : done_(std::move(done)), token_(arena.destroyed()) {

@@ -62,7 +62,7 @@ absl::StatusOr<v1::ShardOffer> OfferOf(const Client& client, const v1::PublishRe
   return offer;
 }
 
-// Hands the commit's result to its task, whichever of the two comes first.
+// Passes the commit's outcome to its task. Settle() and Notify() may come in either order.
 class Commit {
  public:
   void Settle(const absl::Status& outcome) {
@@ -153,7 +153,7 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
     Weights& weights = caller.node.weights;
     ShardStore::Publication publication = {own.model(), offer, nullptr, tensor.storage};
     FERRY_RETURN_IF_ERROR(weights.shards().CheckNotFenced(*caller.client, publication));
-    // What is kept of a shard besides its bytes. A parsed layout is several times its message.
+    // Charge for the shard's metadata. A parsed layout is several times the size of its message.
     const int64_t records =
         4 * kKiB + 8 * std::ssize(own.packed_layout()) + 4 * std::ssize(own.metadata());
     FERRY_ASSIGN_OR_RETURN(publication.charge,

@@ -6,8 +6,8 @@
 
 namespace ferry::server {
 
-// For bulk, Gloo's thread does not push another off its core when it wakes. It would then spin on
-// the lock which that one holds.
+// With kBulk, Gloo's thread does not preempt another thread when it wakes. Otherwise it could spin
+// on a lock that the preempted thread holds.
 enum class Traffic { kUrgent, kBulk };
 
 // Transports over Gloo's TCP pairs, on ephemeral ports of `host`. Each has a Gloo context of its

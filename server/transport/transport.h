@@ -16,7 +16,7 @@ namespace ferry::server {
 // For the transfers of a collective, whose task has the deadline.
 inline constexpr absl::Duration kNoTimeout = absl::InfiniteDuration();
 
-// Collectives use their sequence numbers as tags. These are clear of those.
+// Collectives use their sequence numbers as tags, which never reach these values.
 inline constexpr uint64_t kFirstSendTag = uint64_t{1} << 63;
 inline constexpr uint64_t kFarewellTag = ~uint64_t{1};
 inline constexpr uint64_t kGreetingTag = ~uint64_t{0};

@@ -9,18 +9,18 @@
 
 namespace ferry::server {
 
-// Whether the drop is of this label, and came after this serial. It covers versions that it does
-// not list too, since a coordinator that has restarted knows nothing of those on absent daemons.
+// Whether the drop names this model and label, and came after this serial. A drop also covers
+// versions it does not list, since a restarted coordinator does not know absent daemons' versions.
 bool Covers(const v1::Drop& drop, const ModelName& name, int64_t label, uint64_t serial);
 
 // The drops that a daemon has heard of. All daemons keep them, and the coordinator merges their
 // logs, so a drop holds for as long as any of them remembers it.
 class DropLog {
  public:
-  // It keeps this many that missed a holder, and as many others. The oldest go first.
+  // The limit for drops that missed a holder, and separately for the others. The oldest go first.
   static constexpr size_t kCapacity = 1024;
 
-  // False if it has the drop already, or has no room for one so old.
+  // False if the drop is already known, or is too old to keep.
   bool Add(const v1::Drop& drop);
 
   bool Lists(VersionId version_id) const { return ids_.contains(Raw(version_id)); }

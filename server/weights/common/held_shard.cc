@@ -62,8 +62,9 @@ std::map<int, std::shared_ptr<HeldShard>> PinnedShards::ByRank() const {
 }
 
 absl::Status ShardGoneError() {
-  return WithReason(absl::UnavailableError("it no longer has its shard; fetch a newer version"),
-                    Reason::kShardGone);
+  return WithReason(
+      absl::UnavailableError("the holder no longer has its shard; fetch a newer version"),
+      Reason::kShardGone);
 }
 
 }  // namespace ferry::server

@@ -22,7 +22,7 @@ struct HeldShard {
   absl::Span<const std::byte> bytes() const {
     return {storage->data, static_cast<size_t>(storage->size)};
   }
-  // Only the daemon can write to it, and a publisher that has opened its mapping for that.
+  // If so, only the daemon can write to the bytes, or the publisher through OpenForWriting().
   bool is_sealed() const { return storage->protection != Protection::kWritable; }
   bool has_readers() const { return reader_count.use_count() > 1; }
 
@@ -30,21 +30,21 @@ struct HeldShard {
   std::shared_ptr<Storage> storage;
   std::vector<uint64_t> checksums;
   Future<absl::Status> ready;  // The bytes and the checksums are in place.
-  // Requested when it has been dropped, or retired and a publish needs its room. All must let go.
+  // Tells readers to release the shard: it was dropped, or is retired and a publish needs the room.
   std::stop_source evicted;
-  // The same bytes in a file, for fetches to go on with. Set, if at all, before `evicted`.
+  // A file-backed copy from which fetches can continue. Set, if at all, before `evicted`.
   std::shared_ptr<HeldShard> spilled;
   bool is_dropped = false;                                        // Set before it is retired.
   std::shared_ptr<void> reader_count = std::make_shared<char>();  // Each fetch shares it.
 
-  // Set if it was published here, and not loaded from a file.
+  // The fields below are set only for a shard published here, and not for one loaded from a file.
   ShardId id = {};
   ModelName name;
   int rank = 0;
   std::weak_ptr<ShardSlots> slots;
 };
 
-// The shards that one fetch reads on this node. Once they have been added, any thread may use it.
+// The shards that one fetch reads on this node. After the last Add(), any thread may use it.
 class PinnedShards {
  public:
   // `on_lost` says that a shard was evicted and not spilled. It may run on any thread, and must not

@@ -1,4 +1,4 @@
-// Time for the state machines of weight sync, which are told it and never read a clock.
+// Time types for weight sync's state machines, which are given the time and never read a clock.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,12 @@ using Period = Instant::duration;
 
 inline constexpr Instant kNever = Instant::max();
 
-// A malformed duration counts as none.
+// A malformed duration counts as zero.
 inline Period PeriodOf(const google::protobuf::Duration& proto) {
   return absl::ToChronoNanoseconds(FromProto(proto).value_or(absl::ZeroDuration()));
 }
 
-// A negative period counts as none.
+// A negative period counts as zero.
 inline google::protobuf::Duration ToDurationProto(Period period) {
   return ToProto(absl::FromChrono(std::max(period, Period::zero())));
 }

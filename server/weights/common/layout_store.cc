@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<const VersionLayout>> LayoutStore::Of(const v1::F
   std::vector<int> nodes;
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
     if (shard.holder() < 0 || shard.holder() >= manifest.holders_size()) {
-      return absl::DataLossError("its manifest is malformed");
+      return absl::DataLossError("the version's manifest is malformed");
     }
     ids.push_back(shard.layout_id());
     nodes.push_back(shard.holder());
@@ -33,7 +33,7 @@ absl::StatusOr<std::shared_ptr<const VersionLayout>> LayoutStore::Of(const v1::F
   });
 }
 
-// If its holders have died, the coordinator still has the layout, and so do cached copies.
+// If a shard's holders have died, the coordinator and daemons with cached copies have its layout.
 absl::StatusOr<std::shared_ptr<const ShardLayout>> LayoutStore::Obtain(
     uint64_t id, const v1::Found& found, const std::stop_token& stop) {
   std::vector<const v1::Member*> daemons;
@@ -68,7 +68,7 @@ absl::StatusOr<std::shared_ptr<const ShardLayout>> LayoutStore::Obtain(
 
 absl::StatusOr<v1::WeightsResponse> LayoutStore::Serve(uint64_t id) {
   const std::shared_ptr<const ShardLayout> layout = shards_.Find(id);
-  if (layout == nullptr) return absl::UnavailableError("it no longer has its shard");
+  if (layout == nullptr) return absl::UnavailableError("the daemon no longer has that layout");
   v1::WeightsResponse response;
   response.set_packed_layout(layout->serialized);
   return response;

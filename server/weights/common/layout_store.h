@@ -13,16 +13,16 @@ class LayoutStore {
   LayoutStore(const Peers& peers, int64_t memo_bytes)
       : peers_(peers), memo_bytes_(memo_bytes), shards_(16, memo_bytes), versions_(8, memo_bytes) {}
 
-  // What each cache of layouts or plans may keep of those that are not in use.
+  // The limit on unused entries in each LRU cache of layouts or plans.
   int64_t memo_bytes() const { return memo_bytes_; }
 
   absl::StatusOr<std::shared_ptr<const ShardLayout>> Add(std::string serialized);
 
-  // Blocks, to ask other daemons for those that are not here.
+  // The version's merged layout. Blocks while it asks other daemons for unknown shard layouts.
   absl::StatusOr<std::shared_ptr<const VersionLayout>> Of(const v1::Found& found,
                                                           const std::stop_token& stop);
 
-  // The other side of that.
+  // Answers another daemon's request for a shard layout.
   absl::StatusOr<v1::WeightsResponse> Serve(uint64_t id);
 
  private:

@@ -9,7 +9,7 @@
 namespace ferry::server {
 
 struct ModelName {
-  // Of any message that has the two fields.
+  // From any message with `namespace` and `model` fields.
   template <typename Message>
   static ModelName Of(const Message& message) {
     return {message.namespace_(), message.model()};

@@ -10,7 +10,7 @@
 
 namespace ferry::server {
 
-// What the coordinator has said of them, kept for the next coordinator.
+// The users that the coordinator has announced, kept for the next coordinator.
 class UserTable {
  public:
   void Apply(const v1::ModelUser& user) {

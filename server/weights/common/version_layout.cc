@@ -60,8 +60,8 @@ absl::Status CheckCovered(const Layout& layout) {
   return absl::OkStatus();
 }
 
-// A tensor is tied to an earlier one if each of its pieces is the very memory of the same piece of
-// that. Its pieces cover it, so the two are then equal.
+// A tensor is tied to an earlier one if each of its pieces shares memory with the same piece of the
+// earlier tensor. The pieces cover the tensor, so the two are then equal.
 std::vector<int> FindTies(const VersionLayout& version) {
   constexpr int kUnseen = -1;
   const std::vector<TensorSpec>& tensors = version.layout.tensors;
@@ -136,14 +136,15 @@ absl::StatusOr<VersionLayout> VersionLayout::Merge(
   std::vector<int> first_ranks;
   for (const int node : nodes) FERRY_RETURN_IF_ERROR(AddRank(version, first_ranks, node));
   if (const size_t count = version.layout.tensors.size(); count > kMaxTensors) {
-    return InvalidArgument("it has %d tensors, and the limit is %d", count, kMaxTensors);
+    return InvalidArgument("the model has %d tensors, and the limit is %d", count, kMaxTensors);
   }
   FERRY_RETURN_IF_ERROR(CheckCovered(version.layout));
   version.tied_to = FindTies(version);
   for (int i = 0; const TensorSpec& tensor : version.layout.tensors) {
     // Buffers that overlap can make a model of any size.
     if (version.tied_to[i] == i) version.size_bytes += tensor.bytes();
-    if (version.size_bytes > kMaxElements) return InvalidArgument("it is larger than any memory");
+    if (version.size_bytes > kMaxElements)
+      return InvalidArgument("the model is larger than any memory");
     ++i;
   }
   return version;

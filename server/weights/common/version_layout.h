@@ -16,7 +16,7 @@ struct ShardLayout {
   static absl::StatusOr<ShardLayout> Parse(std::string serialized);
 
   const RankLayout& rank() const { return layout.ranks[0]; }
-  // About how many bytes it takes itself.
+  // Approximate memory use, in bytes.
   int64_t footprint() const { return 8 * std::ssize(serialized); }
 
   uint64_t id = 0;  // The checksum of `serialized`.
@@ -28,12 +28,12 @@ struct ShardLayout {
 };
 
 struct VersionLayout {
-  // `nodes` has each rank's. Mismatch if ranks disagree on a tensor, or leave a gap in one.
+  // `nodes` is indexed by rank. Mismatch if ranks disagree on a tensor, or leave a gap in one.
   static absl::StatusOr<VersionLayout> Merge(uint64_t id,
                                              std::vector<std::shared_ptr<const ShardLayout>> shards,
                                              const std::vector<int>& nodes);
 
-  // About how many bytes it takes itself, with its shards' layouts.
+  // Approximate memory use in bytes, including the shards' layouts.
   int64_t footprint() const;
 
   uint64_t id = 0;
@@ -43,7 +43,7 @@ struct VersionLayout {
   // For each tensor: itself, or an earlier one that has the same bytes on every rank.
   std::vector<int> tied_to;
   int64_t size_bytes = 0;
-  // Those whose replicas may differ.
+  // The tensors whose replicas may differ.
   absl::flat_hash_set<int> per_rank_tensors;
 };
 

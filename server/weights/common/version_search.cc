@@ -118,7 +118,7 @@ absl::Status VersionSearch::OnFailed(const v1::Found& found, const absl::Status&
                                      Instant now) {
   const v1::VersionInfo& info = found.manifest().info();
   const absl::Status named = Annotate(error, "cannot fetch " + name_.ToString(info.version()));
-  // An older version that lacks a tensor, say, is no answer to why the newer one was not had.
+  // Prefer the newer version's error: that an older one lacks a tensor, say, would mislead.
   if (!absl::IsUnavailable(error)) {
     return first_failure_.ok() || absl::IsCancelled(error) || info.serial() > failed_serial_
                ? named
@@ -126,7 +126,7 @@ absl::Status VersionSearch::OnFailed(const v1::Found& found, const absl::Status&
   }
   failed_attempt_ids_.push_back(found.attempt_id());
   if (found.is_only_cached() || !info.unavailable_reason().empty()) return absl::OkStatus();
-  // It seemed whole, so the fault may be this node's, and waiting would only hide it.
+  // The version was listed as whole, so the fault may be this node's. Waiting would only hide it.
   deadline_ = std::min(deadline_, now);
   if (first_failure_.ok()) failed_serial_ = info.serial();
   first_failure_.Update(named);

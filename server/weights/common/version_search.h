@@ -8,9 +8,9 @@
 
 namespace ferry::server {
 
-// One reader's search for a version that it can fetch. It offers the newest that may be had, and
-// after each failure the next. While the coordinator is down, it goes by what its own node has,
-// unless it waits for a label: only a coordinator knows which run is the current one.
+// One reader's search for a version to fetch. It yields the newest available version, and after
+// each failure the next. While the coordinator is down it uses this node's own versions, unless the
+// reader waits for a label: only a coordinator knows which run is current.
 //
 // A state machine with no thread, clock, lock or socket, for one caller at a time.
 class VersionSearch {
@@ -30,8 +30,8 @@ class VersionSearch {
   };
   v1::CatalogRequest NextRequest(const Local& local, Instant now) const;
 
-  // A version to try, or nothing if it is to ask again: after a pause, if the coordinator has not
-  // answered. An error ends the search.
+  // A version to try, or nullopt if the caller should ask again (after a pause, if the coordinator
+  // did not answer). An error ends the search.
   absl::StatusOr<std::optional<v1::Found>> OnAnswer(absl::StatusOr<v1::WeightsResponse> answer,
                                                     const Local& local, Instant now);
 
@@ -48,7 +48,7 @@ class VersionSearch {
   Instant deadline_;
   std::vector<uint64_t> failed_attempt_ids_;
   absl::Status first_failure_;
-  uint64_t failed_serial_ = 0;  // Of that version.
+  uint64_t failed_serial_ = 0;  // Of the version that gave `first_failure_`.
 };
 
 }  // namespace ferry::server

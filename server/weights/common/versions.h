@@ -1,4 +1,4 @@
-// What the coordinator, holders and readers all need to say of versions.
+// Definitions about versions that the coordinator, holders and readers share.
 #pragma once
 
 #include <memory>
@@ -54,7 +54,7 @@ inline bool NeedsAttempt(const v1::ShardOffer& offer) {
          !offer.guest();
 }
 
-// When a publisher came, or the last of several.
+// When a publisher's process started and when it connected. For several, the latest of each.
 struct Coming {
   static Coming Of(const v1::RollCall& call, Instant now) {
     return {now - PeriodOf(call.since_last_start()), now - PeriodOf(call.since_last_connection())};
@@ -65,7 +65,7 @@ struct Coming {
     *call.mutable_since_last_connection() = ToDurationProto(now - connected);
     return call;
   }
-  // Whether another publisher had gone by then; see v1::RollCall.
+  // Whether another publisher, which ended at `ended`, was gone by then; see v1::RollCall.
   bool IsAfter(Instant ended, bool has_died) const {
     return ended <= (has_died ? connected : started);
   }

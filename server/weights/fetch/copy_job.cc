@@ -10,7 +10,7 @@ namespace ferry::server {
 namespace {
 
 absl::Status NoSourceError() {
-  return absl::UnavailableError("some of its bytes are on no node that answers");
+  return absl::UnavailableError("some of the version's bytes are on no node that answers");
 }
 
 std::unique_ptr<NodeSource> SourceOfCopies(const SourceServices& services,
@@ -44,7 +44,7 @@ int64_t CopyJob::Context::SourcePlans::footprint() const {
   return bytes;
 }
 
-// Notes that its node has failed, so that the next go can do without it.
+// Records a failure of its node, so that the next attempt can avoid that node.
 class CopyJob::TrackedSource : public NodeSource {
  public:
   TrackedSource(CopyJob& job, int node, std::unique_ptr<NodeSource> inner)
@@ -118,7 +118,7 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
   return std::nullopt;
 }
 
-// Gives nothing if the copy must be made after all. Making it then reports what is wrong, if any.
+// Returns nullopt if a copy must be made after all. Fill() then reports any error.
 absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::ReadDirectly() {
   if (absent_nodes_.contains(plan_->node)) return std::nullopt;
   Result result = {resolved_};
@@ -152,8 +152,8 @@ absl::Status CopyJob::ChooseBase() {
     bases_ = {best};
     return absl::OkStatus();
   }
-  // A delta of bytes that the copies lack fails its checksum, and is wasted. So they must have
-  // most.
+  // A delta against bytes that the base copies lack fails its checksum and is resent. So use those
+  // copies only if they have most of the bytes.
   std::vector<CopyCache::Pointer> others = CopiesOfVersion(best->version_id());
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(others));
   int64_t had_minus_lacked = 0;
@@ -179,8 +179,8 @@ absl::StatusOr<const std::byte*> CopyJob::PrepareBase(std::byte* copy) {
   return copy;
 }
 
-// From the shards that are left; or with the cluster's cached copies; or from this node's own,
-// which can also serve where they have been cast or quantized just as this one is to be.
+// Tries in order: the remaining shards; those plus the cluster's cached copies; this node's own
+// copies, which can also supply bytes that are cast or quantized the way this spec asks.
 absl::Status CopyJob::Plan() {
   const absl::Status from_shards = PlanWith(absent_nodes_, {});
   if (from_shards.ok() || absent_nodes_.empty()) return from_shards;
@@ -326,7 +326,7 @@ absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
 absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
   absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *resolved_);
   if (!storage.ok() && !bases_.empty()) {
-    // The base may be this node's only copy, so it does not go for a fetch that is bound to fail.
+    // Evict the base to make room, but only if the sources are there: it may be our only copy.
     for (const auto& [node, node_source] : node_sources_) {
       FERRY_RETURN_IF_ERROR(node_source->AwaitPinned(interruption()));
     }

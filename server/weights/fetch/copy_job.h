@@ -12,9 +12,9 @@
 
 namespace ferry::server {
 
-// Brings one version of what a reader wants into this node's cache: Prepare(), and then Fill() in
-// its turn. After an error it may go again without the source that failed. Both steps block. For
-// one thread at a time.
+// Copies one version of a fetch spec into this node's cache: Prepare(), then Fill() when the
+// model's turn comes. After an error it can retry without the source that failed. Both steps block.
+// For one thread at a time.
 class CopyJob {
  public:
   // What the jobs of a daemon share. Any thread may use it.
@@ -37,7 +37,7 @@ class CopyJob {
     LruCache<DirectRead> direct_reads;
   };
 
-  // What the reader gets: a cached copy, or else a plan and the sealed shards that it counts.
+  // What the reader gets: a cached copy, or else a read plan and the sealed shards that it indexes.
   struct Result {
     std::shared_ptr<const SlimSpec> resolved;
     CopyCache::Pointer copy;
@@ -50,17 +50,17 @@ class CopyJob {
           bool may_read_shards, absl::Duration timeout, std::stop_token stop);
 
   const v1::Found& found() const { return found_; }
-  // In all its goes.
+  // Over all attempts.
   int64_t received_bytes() const { return received_bytes_; }
 
-  // Gives a result if no copy has to be made. Otherwise it has pinned its sources, so that the
-  // version cannot be retired before its turn.
+  // Returns a result if no copy has to be made. Otherwise pins the sources, so that the version
+  // cannot be retired before Fill().
   absl::StatusOr<std::optional<Result>> Prepare();
   // Requested if the fetch is stopped, or a shard that it has pinned on this node is lost.
   std::stop_token interruption() const { return interrupted_.get_token(); }
   absl::StatusOr<Result> Fill();
 
-  // Takes the error of either step, and lets go of the sources. Passes if it is worth another go.
+  // Takes the error of either step, and unpins the sources. OK if another attempt may succeed.
   absl::Status Recover(const absl::Status& error);
 
  private:

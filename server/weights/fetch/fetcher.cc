@@ -26,7 +26,7 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
         search_(name, selector, absl::ToChronoNanoseconds(peers_.cluster().peer_timeout()),
                 EventLoop::Clock::now()) {}
 
-  // `failure` is that of `tried`, the version that it gave last.
+  // Finds the next version to try. `failure` is the error from `tried`, the previous result.
   void Next(Reply<v1::Found> reply, v1::Found tried = {}, absl::Status failure = {}) {
     fetcher_.lookups_.Run([this, self = shared_from_this(), reply = std::move(reply),
                            tried = std::move(tried), failure = std::move(failure)]() mutable {
@@ -88,13 +88,13 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
   const ModelName name_;
   const std::stop_token stop_;
   VersionSearch search_;
-  // While it waits.
+  // Set while a Next() is in progress.
   Reply<v1::Found> reply_;
   std::shared_ptr<Lookup> self_;
   std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
 
-// One call of Fetch(). Each step hands it to the next, so one thread has it at a time.
+// One call of Fetch(). Each step schedules the next, so only one thread uses this at a time.
 class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
  public:
   Fetching(Fetcher& fetcher, const ModelName& name, v1::FetchRequest request,
@@ -157,8 +157,8 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
     }
     Fetched fetched = {*std::move(result), job_->found().manifest().info(),
                        wasted_bytes_ + job_->received_bytes()};
-    // The copy is in the cache by now, so a drop either finds it there or is known here. It does
-    // not list a version that was retired while this fetch read it.
+    // The copy is cached by now, so a later drop will find it; check for an earlier one.
+    // IsCovered() is needed since a drop does not list a version that was retired mid-fetch.
     if ((IsCovered() && !was_covered_) ||
         !fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
       v1::Drop drop;
@@ -181,9 +181,9 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   const std::shared_ptr<Lookup> lookup_;
   std::shared_ptr<void> activity_;
   std::optional<CopyJob> job_;
-  bool was_covered_ = false;  // By a drop that the coordinator knew of when it gave the version.
+  bool was_covered_ = false;  // By a drop that came before the coordinator's answer.
   int lost_count_ = 0;
-  int64_t wasted_bytes_ = 0;  // Received of versions that could not be had.
+  int64_t wasted_bytes_ = 0;  // Received for versions whose fetch then failed.
 };
 
 Fetcher::Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,

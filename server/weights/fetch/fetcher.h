@@ -1,7 +1,7 @@
 // The reader's side of weight sync. One fetch, from end to end: a VersionSearch asks the
-// coordinator, which holds the call until there is a version. A CopyJob then plans the copy and
-// pins its sources, waits for the model's turn, and fills it; or it finds all in this node's sealed
-// shards, and leaves the copying to the client. If the version cannot be had, the search goes on to
+// coordinator, which holds the call until there is a version. A CopyJob plans the copy, pins its
+// sources, waits for the model's turn, and fills the copy. If this node's sealed shards have every
+// byte, the client copies from those instead. If the version is unavailable, the search moves on to
 // the next. A fetch has a thread only while it plans or fills.
 #pragma once
 
@@ -31,7 +31,7 @@ class Fetcher {
   void Fetch(const ModelName& name, v1::FetchRequest request, absl::Duration timeout,
              const std::stop_token& stop, Reply<Fetched> reply);
 
-  // Not while it only waits for a version.
+  // Whether a fetch is planning or filling. Waiting for a version does not count.
   bool is_busy() const { return activity_.use_count() > 1; }
 
  private:

@@ -25,7 +25,7 @@ struct BufferSpec {
 // The version's tensor of this name, if any.
 std::optional<int> FindTensor(absl::string_view name, const VersionLayout& version);
 
-// NotFound, with the nearest name that the version has.
+// The NotFound error for a missing tensor. It suggests the version's nearest name.
 absl::Status LacksError(absl::string_view name, const VersionLayout& version);
 
 // A name in `want.names` may be missing from the result, if it is that of a wanted buffer's scales.

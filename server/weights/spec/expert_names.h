@@ -1,4 +1,4 @@
-// A checkpoint has each expert apart, where transformers' model has a layer's experts in *stacks*:
+// A checkpoint has tensors for each expert, while transformers *stacks* a layer's experts:
 //
 //   mlp.experts.gate_up_proj [E, 2I, H]   mlp.experts.N.gate_proj.weight, then up_proj [I, H]
 //   mlp.experts.down_proj    [E, H, I]    mlp.experts.N.down_proj.weight [H, I]

@@ -76,7 +76,7 @@ std::string FindUnsupported(const json& config) {
   return "";
 }
 
-// Whether some parts in a row of `name` are among `modules`.
+// Whether any run of consecutive dotted parts of `name` is in `modules`.
 bool HasModule(absl::string_view name, const absl::flat_hash_set<std::string>& modules) {
   for (size_t start = 0; !modules.empty() && start < name.size();) {
     for (size_t end = start; end < name.size();) {

@@ -28,10 +28,10 @@ class QuantizationConfig {
   // Passes if an engine that reads this config can run the result.
   absl::Status CheckAllows(v1::Quantization quantization) const;
 
-  // Whether the config leaves this weight unquantized. A stack goes as any of its experts does.
+  // Whether the config leaves this weight unquantized. A stack is skipped if any expert in it is.
   bool Skips(absl::string_view name, bool is_stack) const;
 
-  // Rows and columns, if it gives them.
+  // The rows and columns of a scale's block, if the config gives them.
   const std::optional<std::array<int64_t, 2>>& block() const { return block_; }
 
  private:
@@ -41,7 +41,7 @@ class QuantizationConfig {
   std::optional<std::array<int64_t, 2>> block_;
   absl::flat_hash_set<std::string> modules_;
   absl::flat_hash_set<std::string> stacks_;  // The modules whose experts `modules_` names apart.
-  std::vector<std::string> patterns_;        // Of a name with a dot at each end.
+  std::vector<std::string> patterns_;        // Matched against ".NAME.".
 };
 
 }  // namespace ferry::server

@@ -1,4 +1,4 @@
-// Where a version's bytes can be read when some of its holders cannot. A pure function.
+// Where a version's bytes can be read when some of its holders are absent. A pure function.
 #pragma once
 
 #include <set>
@@ -9,7 +9,7 @@
 
 namespace ferry::server {
 
-// A cached copy on some node, as the version numbers them.
+// A cached copy. `node` is numbered as in the version's layout.
 struct CopySource {
   int node = 0;
   v1::CopyOffer offer;

@@ -110,7 +110,7 @@ class Resolver {
     });
   }
 
-  // Whether `quantize` converts it, when the reader has not said.
+  // Whether `quantize` converts this buffer, when the reader has not said.
   absl::StatusOr<bool> IsConverted(const BufferSpec& wanted) const {
     if (follows_layouts_fp8_ && wanted.spec.dtype != kFp8) return false;
     const bool is_stack = wanted.spec.shape.size() > 2;
@@ -184,7 +184,7 @@ class Resolver {
     return scales;
   }
 
-  // Gives it room, unless an earlier buffer has just the same contents.
+  // Gives the buffer an offset. Buffers with the same contents share one.
   absl::Status Place(const BufferSpec& wanted, DType stored, ResolvedSpec::Buffer& buffer) {
     const int first_tensor = wanted.pieces.empty() ? -1 : wanted.pieces[0].tensor;
     const auto [first, is_new] = first_with_tensor_.try_emplace(first_tensor);

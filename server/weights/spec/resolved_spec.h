@@ -37,11 +37,11 @@ struct ResolvedSpec {
     std::vector<int64_t> cuts;
   };
 
-  // Copies of any two versions that have the same id have the same things in the same places.
+  // Two specs with the same id place the same tensors at the same offsets, whatever their versions.
   uint64_t id = 0;
   // The version's tensors and one rank, in the published dtypes. Tied buffers appear once.
   Layout layout;
-  std::vector<Buffer> buffers;  // For each of that rank's.
+  std::vector<Buffer> buffers;  // One for each buffer of `layout`.
   std::string contents;         // For the reader: a serialized v1::PackedLayout.
   int64_t size_bytes = 0;
 };

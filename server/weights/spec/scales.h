@@ -20,8 +20,8 @@ struct PartScales {
   std::vector<int64_t> cuts;
 };
 
-// Adds the published scales of the buffers that are codes, cut and fused as those are, unless they
-// are wanted already. InvalidArgument if that cannot be done, and `want` does not ignore them.
+// For each buffer that was published as FP8, adds its published scales, cut and fused the same way,
+// unless already wanted. InvalidArgument if they cannot be cut so, unless `want` ignores them.
 absl::StatusOr<std::vector<BufferSpec>> WithPublishedScales(std::vector<BufferSpec> wanted,
                                                             const v1::Want& want,
                                                             const VersionLayout& version,

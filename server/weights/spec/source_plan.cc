@@ -10,7 +10,7 @@
 namespace ferry::server {
 namespace {
 
-// Some of a tensor that another copy on this node has.
+// A part of a tensor that another copy on this node has.
 struct Offered {
   int sibling;
   Fragment fragment;
@@ -100,7 +100,7 @@ class Router {
          int64_t parcel_bytes)
       : plan_(plan), offered_(OfferedByTensor(siblings)), parcel_bytes_(parcel_bytes) {}
 
-  // FP8 depends on the whole buffer, so it is taken only from one that has just the same contents.
+  // Scales depend on the whole buffer, so FP8 is reused only from a buffer with the same contents.
   absl::Status AddQuantizedTwins(const std::vector<const ResolvedSpec*>& siblings) {
     std::multimap<int, Quantized> own;
     std::multimap<int, Quantized> theirs;
@@ -273,7 +273,7 @@ absl::StatusOr<DirectRead> PlanDirectRead(const CopyPlan& plan) {
     if (buffer.has_padding) read_plan.padded_offsets.push_back(buffer.offset);
   }
   read.serialized_plan = read_plan.Serialize();
-  // It shares a message with the list of buffers.
+  // The plan must fit in one response together with the list of buffers.
   const size_t message_bytes = read.serialized_plan.size() + plan.resolved.contents.size();
   return message_bytes < kMaxMessageBytes / 2 ? std::move(read) : DirectRead();
 }

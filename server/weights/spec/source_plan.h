@@ -23,23 +23,22 @@ struct SourcePlan {
 
 // What a resolved spec takes from the version's ranks, if this node has no other copy.
 struct CopyPlan {
-  // `node` is the reader's, as `version` numbers them. InvalidArgument if the ranks lack some of
-  // it.
+  // `node` is the reader's, numbered as in `version`. InvalidArgument if the ranks leave a gap.
   static absl::StatusOr<CopyPlan> Make(std::shared_ptr<const VersionLayout> version,
                                        ResolvedSpec resolved, int node);
 
-  // About how many bytes it takes itself.
+  // Approximate memory use, in bytes.
   int64_t footprint() const;
 
   std::shared_ptr<const VersionLayout> version;
   int node = 0;
   ResolvedSpec resolved;  // With no list of tensors: they are the version's.
   std::vector<Transfer> transfers;
-  std::vector<int> source_nodes;  // Those that they read, ascending.
+  std::vector<int> source_nodes;  // The nodes that `transfers` read, ascending.
 };
 
-// What any of the `siblings` has is taken from there and not from another node. A node may have
-// several source plans.
+// `siblings` are this node's other copies of the version. Bytes that they have are read from them,
+// and not from another node. A node may have several source plans.
 absl::StatusOr<std::vector<SourcePlan>> PlanSources(
     const CopyPlan& plan, const std::vector<const ResolvedSpec*>& siblings, int64_t parcel_bytes);
 
@@ -47,11 +46,11 @@ absl::StatusOr<std::vector<SourcePlan>> PlanSources(
 struct DirectRead {
   int64_t footprint() const { return std::ssize(serialized_plan); }
 
-  std::vector<int> ranks;       // Whose shards the plan's sources count.
+  std::vector<int> ranks;       // The rank of each of the plan's sources.
   std::string serialized_plan;  // A ReadPlan.
 };
 
-// It has no ranks if some tile is on another node, or is to be quantized.
+// The result has no ranks if some tile is on another node, or is to be quantized.
 absl::StatusOr<DirectRead> PlanDirectRead(const CopyPlan& plan);
 
 }  // namespace ferry::server

@@ -28,8 +28,8 @@ struct BoxDestination {
   const Shape& buffer_shape;
 };
 
-// A quantized tile lies as the destination does, and along each axis it starts on that one's grid
-// or stays within one block. Any other is read in the order in which its source stores it.
+// A quantized tile follows the destination's axis order, and on each axis starts at a block
+// boundary or stays within one block. Any other tile is read in its source's storage order.
 absl::Status CutIntoTiles(
     const Index& shape, const BoxSource& source, const BoxDestination& destination,
     int64_t parcel_bytes,

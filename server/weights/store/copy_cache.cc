@@ -11,9 +11,9 @@
 namespace ferry::server {
 namespace {
 
-// A fetch looks at all of them for bytes that it can use.
+// Bounded, since each fetch scans all copies for bytes that it can reuse.
 constexpr size_t kMostCopies = 1024;
-// So that a node's ranks find what they have prefetched, however small it is.
+// The most recent copies are never excess, so that a small prefetched copy survives until read.
 constexpr int kSparedCopies = 16;
 
 // Under the cache's lock, nothing can start to use a copy that is unused.
@@ -28,7 +28,7 @@ void NoteNewest(const ModelName& name, const v1::VersionInfo& info,
   newest.set_version(info.version());
 }
 
-// What copies take beside their bytes. They share layouts, specs and arenas.
+// The metadata bytes and arenas that copies use. A shared layout, spec or arena counts once.
 class Overhead {
  public:
   void Count(const CachedCopy& copy, int sign) {
@@ -45,7 +45,7 @@ class Overhead {
   int arena_count = 0;
 
  private:
-  // Returns `sign` for the first user to come and the last to go, and otherwise 0.
+  // Returns `sign` when adding the first user of `shared` or removing its last, and otherwise 0.
   int Count(const void* shared, int64_t bytes, int sign) {
     if ((users_[shared] += sign) != (sign > 0 ? 1 : 0)) return 0;
     record_bytes += sign * bytes;
@@ -215,7 +215,7 @@ void CopyCache::Drop(const v1::Drop& drop) {
   if (pool && pool.mapped() != nullptr) pool.mapped()->Close();
 }
 
-// Their sizes, by id.
+// The size of each arena whose copies are all unused, by arena id.
 std::map<uint64_t, int64_t> CopyCache::IdleArenas() const {
   std::map<uint64_t, int64_t> idle;
   for (const Pointer& copy : copies_) idle[copy->storage->arena_id] = copy->storage->arena_size;

@@ -14,9 +14,9 @@
 
 namespace ferry::server {
 
-// A resolved spec that lists no tensors, since they are its version's and may be many.
+// A resolved spec without its tensor list, which may be long and is the same as the version's.
 struct SlimSpec : ResolvedSpec {
-  // About how many bytes it takes itself.
+  // Approximate memory use, in bytes.
   int64_t footprint() const {
     return 8 * std::ssize(contents) + std::ssize(layout.ranks[0].pieces) * int64_t{sizeof(Piece)};
   }
@@ -25,19 +25,19 @@ struct SlimSpec : ResolvedSpec {
 // A resolved spec's bytes of one version: whole, verified, and never written again.
 struct CachedCopy {
   VersionId version_id() const { return IdOf(*manifest); }
-  // What a session pins it by.
+  // The id under which another daemon pins this copy as a shard.
   ShardId id() const { return ShardId{Raw(version_id()) ^ resolved->id}; }
 
   ModelName name;
   ManifestPointer manifest;
   std::shared_ptr<const VersionLayout> layout;
   std::shared_ptr<const SlimSpec> resolved;
-  std::shared_ptr<Storage> storage;  // Whoever else holds it has a lease.
+  std::shared_ptr<Storage> storage;  // Any other reference is a client's lease.
 };
 
-// The copies that have been fetched to this node. They outlive their readers: two for each resolved
-// spec, and any that are leased. The others go when memory is short, or when there are so many that
-// their records or their descriptors are past their budgets. Any thread may use it.
+// The copies fetched to this node. They outlive their readers: the cache keeps two per resolved
+// spec, and any that are leased. Unused copies are evicted when memory is short, or when their
+// metadata or file descriptors exceed a limit. Any thread may use it.
 class CopyCache {
  public:
   using Pointer = std::shared_ptr<const CachedCopy>;
@@ -52,13 +52,12 @@ class CopyCache {
 
   Pointer Find(const ModelName& name, VersionId version_id, uint64_t spec_id);
 
-  // For other daemons, once a version's holders have died: what its copies have as it was
-  // published, and a copy as a shard. Null if that has gone.
+  // Let other daemons read cached copies after a version's holders have died. Offer() lists the
+  // pieces that are still in their published dtype. AsShard() is null if the copy was evicted.
   v1::WeightsResponse Offer(VersionId version_id);
   std::shared_ptr<HeldShard> AsShard(ShardId copy_id);
 
-  // For a new copy of the resolved spec. It takes the place of all but the newest that no one is
-  // using.
+  // Storage for a new copy. First evicts the spec's unused copies, except the newest.
   absl::StatusOr<std::shared_ptr<Storage>> Allocate(const ModelName& name,
                                                     const ResolvedSpec& resolved);
 
@@ -67,7 +66,7 @@ class CopyCache {
   void NoteDirectRead(const ModelName& name, const v1::VersionInfo& info);
   void Drop(const v1::Drop& drop);
 
-  // For the Budget. They count only the copies that no one is using, and that free an arena.
+  // Budget::Evictor. These count only arenas in which every copy is unused.
   int64_t EvictableBytes();
   bool EvictOne();
 

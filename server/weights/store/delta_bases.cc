@@ -11,7 +11,7 @@ constexpr size_t kMostReadersOfABase = size_t{1} << 16;
 
 }  // namespace
 
-// Its added slot is freed, or if the trainer has gone, its own memory once it has been retired.
+// Whether eviction frees memory: the base's extra slot, or a retired shard that nothing else holds.
 bool DeltaBases::Base::IsEvictable() const {
   return shard.use_count() == 1 || (!shard->has_readers() && !shard->slots.expired());
 }

@@ -10,15 +10,15 @@
 
 namespace ferry::server {
 
-// The shards that other nodes have last made their cached copies from. A holder keeps them past
-// their retirement while memory is free, so that a reader that skips versions still gets a delta.
-// Each takes a slot beyond its trainer's `keep` + 1. Any thread may use it.
+// The shards from which other nodes last fetched. A holder keeps them after they retire, while
+// memory is free, so that a reader that skips versions still gets a delta. Each base takes one
+// shard slot in addition to its trainer's `keep` + 1. Any thread may use it.
 class DeltaBases {
  public:
-  // For one rank of one model. Past this, the base that was fetched longest ago goes.
+  // Bases per rank of a model. Beyond this, the least recently fetched is evicted.
   static constexpr int kMostOfARank = 8;
 
-  // One cached copy, from version to version.
+  // One daemon's fetches of one resolved spec.
   struct Reader {
     auto operator<=>(const Reader&) const = default;
 
@@ -26,16 +26,16 @@ class DeltaBases {
     uint64_t spec_id = 0;
   };
 
-  // These shards replace the reader's earlier ones of the model.
+  // Replaces the reader's earlier bases for this model with `shards`.
   void Keep(const Reader& reader, const ModelName& name,
             const std::vector<std::shared_ptr<HeldShard>>& shards);
-  // Null if it is not here.
+  // Null if the shard is not a base.
   std::shared_ptr<HeldShard> Find(ShardId shard_id);
 
   void ForgetMember(MemberId member_id);
   void ForgetModel(const ModelName& name);
 
-  // For the Budget.
+  // Budget::Evictor.
   int64_t EvictableBytes();
   bool EvictOne();
 
@@ -43,12 +43,12 @@ class DeltaBases {
   struct Base {
     bool IsEvictable() const;
 
-    std::shared_ptr<void> slot;  // First, so that the shard returns to its slots before this goes.
+    std::shared_ptr<void> slot;  // Declared first, so that it outlives `shard`.
     std::shared_ptr<HeldShard> shard;
     std::set<Reader> readers;
   };
 
-  // Visits all, and lets go of the bases that are left with no reader.
+  // Applies `change` to every base, and frees those left with no reader.
   void Update(absl::FunctionRef<void(Base&)> change);
 
   Mutex mutex_;

@@ -221,7 +221,7 @@ void Inventory::EnqueueGone(const Version& version, v1::DiskState disk, const ab
 // False if the news no longer matters.
 bool Inventory::FillIn(News& news, Instant now) {
   if (news.has_publisher_ended()) {
-    // Its time matters only to its pending shards.
+    // The coordinator needs the end time only if the publisher has pending shards.
     for (const auto& [id, pending] : pending_) {
       if (pending.offer.publisher_id() != news.publisher_ended().publisher_id()) continue;
       *news.mutable_publisher_ended()->mutable_ago() =
@@ -328,7 +328,7 @@ void Inventory::BeginSession(uint64_t session_id) {
     news.mutable_publisher_lives()->set_publisher_id(Raw(id));
     for (const ModelName& name : publisher->models) Enqueue(name, news);
   }
-  // The newest first, or a reader could be given an older one in between.
+  // Report the newest first, or the coordinator could meanwhile give a reader an older version.
   std::multimap<uint64_t, Version*, std::greater<>> newest_first;
   for (auto& [id, version] : versions_) {
     version.is_known = version.was_announced = false;
@@ -371,7 +371,7 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
     const auto found = versions_.find(VersionId{id});
     if (found == versions_.end()) continue;
     Version& version = found->second;
-    // The coordinator has yet to hear that it is on the disk, so it is told again.
+    // The coordinator does not know that Drain() saved this version. Keep it, and report again.
     if (version.is_saved_unasked && version.disk != v1::DISK_STATE_NONE) {
       version.is_known = false;
       EnqueueReport(version);
@@ -429,7 +429,8 @@ void Inventory::Shelve(Version& version, Actions& actions) {
   version.is_in_memory = false;
   actions.releases.push_back({version.part});
   if (version.disk != v1::DISK_STATE_NONE) return;
-  EnqueueGone(version, v1::DISK_STATE_NONE, absl::UnavailableError("it could not be saved"));
+  EnqueueGone(version, v1::DISK_STATE_NONE,
+              absl::UnavailableError("the version could not be saved"));
   versions_.erase(IdOf(*actions.releases.back().part.manifest));
 }
 
@@ -438,19 +439,20 @@ void Inventory::Remove(VersionId version_id, Files files, bool is_dropped, Actio
   if (!version) return;
   // A report with its manifest may have crossed the update, and have listed the version again.
   if (version.mapped().was_announced && !is_dropped) {
-    EnqueueGone(version.mapped(), v1::DISK_STATE_NONE, absl::UnavailableError("it was retired"));
+    EnqueueGone(version.mapped(), v1::DISK_STATE_NONE,
+                absl::UnavailableError("the version was retired"));
   }
   actions.releases.push_back({std::move(version.mapped().part), files, is_dropped});
 }
 
 void Inventory::Learn(const v1::Drop& drop, Actions& actions) {
-  // Even if the drop is known: its files may have outlived a crash, or have been put back.
+  // Erase even for a known drop: the files may have survived a crash, or have been restored.
   for (const uint64_t id : drop.version_ids()) Remove(VersionId{id}, Files::kErase, true, actions);
   if (!drops_.Add(drop)) return;
   NoteSerial(drop.serial());
   actions.must_record_drops = has_state_dir_;
   Uncache(drop, actions);
-  // Only the coordinator can tell whether these came before the drop.
+  // Report the versions that the drop may cover: only the coordinator knows which came first.
   for (auto& [id, version] : versions_) {
     const v1::VersionInfo& info = version.part.manifest->info();
     if (!Covers(drop, version.part.name, info.version(), info.serial())) continue;

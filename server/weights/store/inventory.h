@@ -1,6 +1,6 @@
-// What one daemon has of weight sync, as records: its pending shards, its parts of committed
-// versions, and the drops that it knows of. It tells the coordinator of them, and turns the
-// coordinator's updates into actions. A version leaves the disk only when an update says so.
+// One daemon's weight sync records: its pending shards, its parts of committed versions, and the
+// drops it knows of. It reports these to the coordinator as *news*, and turns the coordinator's
+// updates into actions. A version leaves the disk only when an update says so.
 #pragma once
 
 #include <deque>
@@ -25,7 +25,7 @@ class Inventory {
 
     ModelName name;
     ManifestPointer manifest;
-    int holder = 0;  // In the manifest's.
+    int holder = 0;  // This daemon's index among the manifest's holders.
   };
   // For the caller to do, in this order.
   struct Actions {
@@ -46,7 +46,7 @@ class Inventory {
   Inventory(v1::Member self, bool has_state_dir)
       : self_(std::move(self)), has_state_dir_(has_state_dir) {}
 
-  // What was on the disk, before anything else. A part is then answered with OnVerified().
+  // Restores what is on disk; call these first. Call OnVerified() for each part once it is checked.
   void Load(Part part);
   void Load(const v1::StoredDrops& stored);
   void NoteSerial(uint64_t serial) { last_serial_ = std::max(last_serial_, serial); }
@@ -58,13 +58,13 @@ class Inventory {
   // So that a publisher that never waits for its tasks still learns that its run is over.
   absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
   void OnPublisherEnded(ClientId publisher_id, const std::string& cause_of_death);
-  // Passes if the pending shard's publisher had not gone before the others came.
+  // OK unless the shard's publisher had ended before the other ranks' publishers appeared.
   absl::Status AnswerRollCall(ShardId shard_id, const Coming& others) const;
 
   struct Backlog {
     int count = 0;
     Instant oldest = kNever;
-    bool is_stuck = false;  // There is no reason to think that they will commit soon.
+    bool is_stuck = false;  // The coordinator is silent, or the last publish failed.
   };
   Backlog BacklogOf(const ModelName& name, int rank) const;
   // Gives up all but the newest `count` of a rank's pending shards, or asks the coordinator to.
@@ -76,33 +76,34 @@ class Inventory {
   // The daemon is shutting down, and so may the coordinator be. From now on it saves unasked.
   Actions Drain();
 
-  // The coordinator may have forgotten this daemon.
+  // Sends a new Hello, since the coordinator may have forgotten this daemon.
   void Rejoin() { needs_hello_ = true; }
   bool has_news() const { return needs_hello_ || (session_id_ != 0 && !outbox_.empty()); }
   // Each request is answered with OnAnswer() before the next is taken. After Unavailable, pause.
   std::optional<v1::CatalogRequest> NextRequest(Instant now);
   Actions OnAnswer(const absl::StatusOr<v1::WeightsResponse>& answer);
-  // Unavailable if it is of another session.
+  // Unavailable if the update belongs to another session.
   absl::StatusOr<Actions> Hear(const v1::CatalogUpdate& update);
 
   const DropLog& drops() const { return drops_; }
   // For `must_record_drops`.
   v1::StoredDrops DropsToRecord() const;
-  // Adds the versions that may be served with no coordinator, and takes out the cached ones that
-  // have been dropped. A version that was on the disk counts only once a coordinator has heard of
-  // it, since it may have been dropped while this daemon was down.
+  // Adds the versions that may be served with no coordinator, and removes dropped ones from
+  // `local.cached`. A version loaded from disk counts only once a coordinator has confirmed it,
+  // since it may have been dropped while this daemon was down.
   void AddTo(const ModelName& name, VersionSearch::Local& local) const;
   std::vector<VersionId> VersionIdsOf(const ModelName& name) const;
-  // For each model whose last publish here did not commit.
+  // The error, for each model whose last publish here did not commit.
   const std::map<ModelName, std::string>& failures() const { return failures_; }
 
  private:
   struct Publisher {
     std::set<ModelName> models;
     bool is_only_guest = true;
-    std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;  // And by run.
+    // By model, launch and run.
+    std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;
     Instant last_publish;
-    // Taken to be its last publish. A daemon that was frozen learns of the end only much later.
+    // Set to `last_publish`, since a daemon that was frozen learns of the end only much later.
     std::optional<Instant> ended;
     std::string cause_of_death;
   };
@@ -113,9 +114,9 @@ class Inventory {
     Instant published;
     uint64_t number = 0;  // In the order of publishing.
     bool is_ready = false;
-    bool was_sent = false;  // So only a coordinator can say that it has not committed.
+    bool was_sent = false;  // If so, only a coordinator knows whether it committed.
     bool is_withdrawn = false;
-    // When it was first sent.
+    // The session and the last known serial when the offer was first sent.
     uint64_t first_session_id = 0;
     uint64_t first_serial = 0;
   };
@@ -163,7 +164,7 @@ class Inventory {
   std::map<ModelName, std::string> failures_;
 
   bool needs_hello_ = false;
-  bool is_unanswered_ = false;  // The last request was.
+  bool is_unanswered_ = false;  // The last request got no answer.
   uint64_t session_id_ = 0;
   uint64_t sent_sequence_ = 0;
   uint64_t heard_sequence_ = 0;

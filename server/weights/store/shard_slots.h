@@ -9,9 +9,9 @@
 
 namespace ferry::server {
 
-// The room for one rank's shards of one model, for as long as its publisher lives. Each *slot* is
-// lent to a shard, or is a spare, or is only room in the budget. A spare has a retired shard's
-// memory, with its pages in place on both sides, however long a step takes. Any thread may use it.
+// Memory reserved for one rank's shards of one model, while its publisher lives. A *slot* is lent
+// to a shard, or is a *spare*, or is only a charge on the budget. A spare is a retired shard's
+// memory, still paged in for daemon and client, so reusing it is fast. Any thread may use it.
 class ShardSlots : public std::enable_shared_from_this<ShardSlots> {
  public:
   explicit ShardSlots(MemoryManager& memory) : memory_(memory) {}
@@ -25,9 +25,8 @@ class ShardSlots : public std::enable_shared_from_this<ShardSlots> {
     bool lacks_pages = false;
   };
 
-  // Host memory for the next shard: a sealable arena, or if the shard is small, memory of the
-  // publisher's own. It comes back here when it is dropped. This also sets room aside for `keep`
-  // more, if all of that is free.
+  // Host memory for the next shard: a sealable arena or, for a small shard, the publisher's own
+  // memory. Dropping it returns it here. Also reserves `keep` more slots, if they all fit.
   absl::StatusOr<Taken> Take(TensorTable& tensors, int64_t bytes, int keep, Writer writer);
 
   // One more slot, until the result is dropped. Null if there is no free room.
@@ -45,7 +44,7 @@ class ShardSlots : public std::enable_shared_from_this<ShardSlots> {
 
   // Never held while reserving: the budget may reclaim a shard, which comes back here.
   Mutex mutex_;
-  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of each slot.
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // The size of each slot.
   Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kClient;
   std::shared_ptr<Pool> sealable_pool_ ABSL_GUARDED_BY(mutex_);
   int64_t wanted_count_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -17,15 +17,15 @@ namespace {
 using Actions = Inventory::Actions;
 using Clock = EventLoop::Clock;
 
-// For others to let go of memory, once they have been asked to.
+// How long a publish waits for readers to release evicted shards.
 constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
 constexpr absl::Duration kPatienceForEnd = absl::Milliseconds(200);
 constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
 
-// A rank's pending shards: at most, and while the node's take over a quarter of its memory.
+// Pending shards per rank. The lower limit applies while pending shards take over 1/4 of memory.
 constexpr int kMostPending = 4;
 constexpr int kMostPendingWhenLarge = 2;
-// How old one must be before it is given up, in case the trainer is merely quick.
+// A pending shard younger than this is not given up: the trainer may just be fast.
 constexpr std::chrono::seconds kPatienceForCommit(1);
 
 std::string TemporaryFolder() {
@@ -33,7 +33,7 @@ std::string TemporaryFolder() {
   return given != nullptr && *given != '\0' ? given : "/tmp";
 }
 
-// Unless the publisher has taken them. The shard is then ready.
+// Computes the checksums, unless the publisher already has, and then marks the shard ready.
 void ChecksumInParallel(ThreadPool& threads, std::shared_ptr<HeldShard> shard, Done done) {
   const int64_t size = shard->checksums.empty() ? shard->storage->size : 0;
   shard->checksums.resize(StretchCount(shard->storage->size));
@@ -78,7 +78,7 @@ Inventory& ShardStore::inventory() {
 }
 
 absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
-  const MutexLock lock(mutex_);  // So that no news of a version comes before the version.
+  const MutexLock lock(mutex_);  // Or on_verified could run before the version is loaded.
   FERRY_ASSIGN_OR_RETURN(const Archive::Contents found, archive_.Open(state_dir));
   spill_folder_ = state_dir;
   inventory().NoteSerial(found.last_serial);
@@ -109,12 +109,12 @@ std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName&
       own != publisher->second.slots_by_rank.end()) {
     return own->second;
   }
-  // A publisher that is being replaced may linger.
+  // Free the slots of this rank's previous publisher, which may still be connected.
   for (auto& [id, other] : publishers_) {
     if (auto slots = other.slots_by_rank.extract({name, rank}))
       after.Add([freed = std::move(slots)] {});
   }
-  // Slots only save time, so a rank's may go when a client publishes too many models.
+  // Slots are only an optimization, so a client that publishes too many models loses some.
   if (auto& slots_by_rank = publisher->second.slots_by_rank;
       slots_by_rank.size() >= kMaxRankSlots) {
     after.Add([freed = slots_by_rank.extract(slots_by_rank.begin())] {});
@@ -176,7 +176,7 @@ absl::Status ShardStore::BoundBacklog(const ModelName& name, int rank, int64_t b
   }
 }
 
-// Returns whether some may come free.
+// Evicts what it can of the model. Returns whether any memory may become free as a result.
 bool ShardStore::MakeRoom(const ModelName& name, int rank) {
   const MutexLock making_room(room_mutex_);
   bases_.ForgetModel(name);
@@ -185,7 +185,7 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
   Update([&](Inventory& own) {
     mutex_.AssertHeld();
     for (const VersionId id : own.VersionIdsOf(name)) {
-      for (auto& [its_rank, shard] : archive_.Unload(id)) {  // It can be read again.
+      for (auto& [its_rank, shard] : archive_.Unload(id)) {  // Still on disk.
         after.Add([freed = std::move(shard)]() mutable { freed = nullptr; });
         may_come = true;
       }
@@ -201,7 +201,7 @@ bool ShardStore::MakeRoom(const ModelName& name, int rank) {
     bool has_live_publisher = false;
     for (const auto& [id, entry] : entries_) {
       if (entry.shard->name != name || !entry.on_outcome) continue;
-      may_come = true;  // Its commit would retire another.
+      may_come = true;  // This shard's commit would retire an older shard.
       has_live_publisher |= entry.shard->rank == rank && publishers_.contains(entry.publisher_id);
     }
     const bool may_commit = has_live_publisher && !own.BacklogOf(name, rank).is_stuck;
@@ -253,7 +253,7 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
   const MutexLock lock(mutex_);
   const auto publisher = publishers_.find(client.id());
   if (publisher == publishers_.end())
-    return both.Add(ClientEndedError("it did so as it published"));
+    return both.Add(ClientEndedError("its connection closed during the publish"));
   entries_[id] = {shard, client.id(), both.Part(), std::move(publication.charge)};
   inventory().Add(name, std::move(offer), Clock::now());
   publisher->second.intake.Run([this, id, shard = std::move(shard),
@@ -275,7 +275,7 @@ void ShardStore::TakeIn(ShardId id, std::shared_ptr<HeldShard> shard,
     Update([&](Inventory& own) { return own.Fail(id, copied); });
     return done(copied);
   }
-  // The version need not wait for the checksums. Its readers do.
+  // Offer the shard now: only readers need its checksums, and they wait for `ready`.
   Note([&](Inventory& own) { own.Ready(id); });
   ChecksumInParallel(threads_, std::move(shard), std::move(done));
 }
@@ -424,7 +424,7 @@ void ShardStore::Settle(ShardId shard_id, const absl::Status& outcome, Deferred&
     const ModelName name = entry->second.shard->name;
     Retire(name, std::move(entry->second.shard), after);
     entries_.erase(entry);
-    // A model that has nothing here has no claim to room for its next versions.
+    // A model with no shard left here keeps no memory reserved for its next versions.
     const auto is_its = [&](const auto& other) { return other.second.shard->name == name; };
     if (std::ranges::none_of(entries_, is_its)) FreeSlots(name, after);
   }
@@ -436,8 +436,8 @@ absl::Status ShardStore::AnswerRollCall(ShardId shard_id, const v1::RollCall& ca
   MutexLock lock(mutex_);
   const auto entry = entries_.find(shard_id);
   if (entry != entries_.end() && entry->second.published < others.connected) {
-    // Only the publisher's connection shows that it is still there. If this daemon was frozen, the
-    // news of its end is arriving together with this call.
+    // Only an open connection shows that the publisher is alive. If this daemon was frozen, the
+    // disconnect may arrive together with this call, so give it time to be noticed.
     lock.unlock();
     FERRY_RETURN_IF_ERROR(Pause(kPatienceForEnd, stopping_.get_token()));
     lock.lock();

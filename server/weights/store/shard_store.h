@@ -18,59 +18,59 @@
 
 namespace ferry::server {
 
-// The bytes of what has been published on this node: in memory, in the archive, or both. Its
-// Inventory decides what stays, whatever becomes of the publishers; this carries that out, and
-// carries the Inventory's calls to the coordinator. Any thread may use it.
+// The shards published on this node: in memory, in the archive, or both. The Inventory decides
+// which stay, even after their publishers exit. This class carries out its actions, and sends its
+// requests to the coordinator. Any thread may use it.
 class ShardStore {
  public:
   ShardStore(const Peers& peers, LayoutStore& layouts, CopyCache& copies, MemoryManager& memory,
              ThreadPool& threads, BlockingPool& blocking);
 
-  // Once the daemon has its address, and before it joins its cluster. Blocks.
+  // Call once the daemon has its address, and before it joins its cluster. Blocks.
   absl::Status OpenStateDir(const std::string& state_dir);
 
-  // Blocks. It gives up the oldest of the rank's pending shards if there are too many, and spills
-  // the retired ones that are being read if it must.
+  // Host memory for a rank's next shard. Blocks. Fails the rank's oldest pending shards if there
+  // are too many and, if memory is short, spills retired shards that are still being read.
   absl::StatusOr<ShardSlots::Taken> Reserve(Client& client, const std::string& model, int rank,
                                             int64_t bytes, int keep, ShardSlots::Writer writer,
                                             const std::stop_token& stop);
 
   struct Publication {
     std::string model;
-    v1::ShardOffer offer;  // With the fields that the request has, and the publisher.
+    v1::ShardOffer offer;  // Publish() adds the shard and layout ids.
     std::shared_ptr<const ShardLayout> layout;
     std::shared_ptr<Storage> storage;  // On the host.
     std::shared_ptr<Storage> on_gpu;   // If set, the bytes have yet to be copied from there.
-    Budget::Charge charge;             // For all but its bytes.
-    std::vector<uint64_t> checksums;   // If the publisher has taken them.
+    Budget::Charge charge;             // For the layout and other metadata.
+    std::vector<uint64_t> checksums;   // Empty unless the publisher computed them.
   };
   absl::Status CheckNotFenced(const Client& client, const Publication& publication);
 
   // Does not block. `done` is told whether the version has committed.
   void Publish(Client& client, Publication publication, Done done);
 
-  // These block: the first only for a drop, until that has reached the disk.
+  // These block. Hear() does so only for a drop, until the drop has reached the disk.
   absl::StatusOr<v1::WeightsResponse> Hear(const v1::CatalogUpdate& update);
   absl::StatusOr<v1::WeightsResponse> Digest(const v1::DigestRequest& request);
 
-  // The coordinator has admitted this daemon, and knows nothing of it.
+  // Call when a coordinator with no record of this daemon has admitted it.
   void Rejoin();
-  // Blocks until the coordinator has heard the news so far, or for `patience`.
+  // Blocks until the requests queued so far have reached the coordinator, or for `patience`.
   void AwaitSent(absl::Duration patience);
 
-  // Null unless it was published to this daemon, and has not been retired.
+  // Null unless the shard was published to this daemon, and has not been retired.
   std::shared_ptr<HeldShard> FindInMemory(ShardId shard_id);
-  // Of shards or cached copies. Unavailable if one is not here. A base need not be.
+  // Pins shards or cached copies. Unavailable if one is missing; a missing delta base is no error.
   absl::Status Pin(const v1::SessionRequest::Pin& request, PinnedShards& pins);
-  // The reader has made its copy of a resolved spec from these.
+  // Keeps `pins` as the delta base for the reader's next fetch of this resolved spec.
   void KeepAsBase(const v1::Member& reader, uint64_t spec_id, const PinnedShards& pins);
   DeltaBases& bases() { return bases_; }
 
   // Adds the versions that are held here, and takes out the cached ones that have been dropped.
   void AddTo(const ModelName& name, VersionSearch::Local& local);
-  // Whether a drop of its model or label has come after the version, though it may not list it.
+  // Whether a later drop names the version's model or label, even without listing its id.
   bool IsCovered(const ModelName& name, const v1::VersionInfo& info);
-  // False if the version has been dropped.
+  // Tells the coordinator of a new cached copy. False if the version has been dropped.
   bool NoteCached(const ModelName& name, const v1::VersionInfo& info);
 
   void Describe(v1::NodeStatus::Weights& status);
@@ -81,13 +81,13 @@ class ShardStore {
 
  private:
   struct Publisher {
-    Strand intake;  // Keeps its news in order, though a GPU's shard takes a while.
+    Strand intake;  // Keeps offers in order, though copying from a GPU takes a while.
     std::map<std::pair<ModelName, int>, std::shared_ptr<ShardSlots>> slots_by_rank;
   };
   struct Entry {
     std::shared_ptr<HeldShard> shard;
     ClientId publisher_id = {};
-    Done on_outcome;  // Null once it has committed.
+    Done on_outcome;  // Null once the version has committed.
     Budget::Charge charge;
     Instant published = EventLoop::Clock::now();
   };
@@ -103,8 +103,8 @@ class ShardStore {
   void TakeIn(ShardId id, std::shared_ptr<HeldShard> shard, std::shared_ptr<Storage> on_gpu,
               Done done);
 
-  // Runs `change` under the lock, carries out what it returns, and sends the inventory's news. If
-  // that includes drops, it blocks until they have reached the disk.
+  // Runs `change` under the lock, carries out the actions it returns, and sends queued requests to
+  // the coordinator. If the actions include drops, blocks until those have reached the disk.
   void Update(absl::FunctionRef<Inventory::Actions(Inventory&)> change);
   void Note(absl::FunctionRef<void(Inventory&)> change);
   void SendNews();
@@ -132,14 +132,13 @@ class ShardStore {
   DeltaBases bases_;
   std::stop_source stopping_;
 
-  // Held while room is being made, so that a publish that needs it too waits. Take it first.
+  // Held during MakeRoom(), so that a second publish waits for the memory. Take it before `mutex_`.
   Mutex room_mutex_;
   std::string spill_folder_;
   Budget spill_budget_;
 
-  // Held from when a drop is heard of until it has reached the disk, so that a repeat of the
-  // coordinator's update is not answered sooner. Take it before `mutex_`. Not a Mutex: it is
-  // locked only for calls that may bring a drop, which the analysis cannot follow.
+  // Held until a drop has reached the disk, so that a retry of the coordinator's update is not
+  // answered sooner. Take it before `mutex_`. A std::mutex, since it is locked conditionally.
   std::mutex drop_mutex_;
   bool has_recorded_drops_ = false;
   bool has_dropped_files_ = false;

@@ -1,5 +1,5 @@
-// A reader may be slower than the trainer, on a node with room for no more than `keep` + 1
-// versions. Its shards then move to files, so that the trainer gets the memory and the reader ends.
+// Spilling serves a reader that is slower than the trainer, on a node with room for only `keep` + 1
+// versions: the shards move to files, so the trainer gets the memory and the reader can finish.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace ferry::server {
 
-// Returns the same shard in a file of `folder` that has no name, and goes with the result. Blocks.
+// Copies the shard to an unnamed file in `folder`, which lasts as long as the result. Blocks.
 absl::StatusOr<std::shared_ptr<HeldShard>> Spill(const HeldShard& shard, const std::string& folder,
                                                  Budget& budget, const std::stop_token& stop);
 

@@ -27,9 +27,9 @@ inline constexpr uint64_t kParcelTag = 0;
 enum class LinkId : uint64_t {};
 
 struct Link {
-  // Connects to `address` unless that is empty, and then trades the session's id with the other
-  // end. That shows that an old link still works, and that a new one has reached the right peer:
-  // Gloo takes the first connection to a port for it.
+  // The handshake. Connects to `address` unless it is empty, then exchanges the session's id. This
+  // shows that an idle link still works, and that a new link has reached the right peer: Gloo
+  // accepts whoever connects to the port first.
   absl::Status Greet(int own_end, const std::string& address, uint64_t session_id,
                      absl::Duration timeout, const std::stop_token& stop) const;
 
@@ -45,7 +45,7 @@ class IdleLinks {
 
   // A reader's key is the holder's member id, and a holder's is the link's id.
   void Put(uint64_t key, Link link);
-  // It has no transport if there is none.
+  // The result has no transport if no link is idle under `key`.
   Link Take(uint64_t key);
 
   // In the background, since closing a link takes some milliseconds.

@@ -38,7 +38,7 @@ class MemorySource : public NodeSource {
   }
 
  private:
-  // More would only wait for the memory.
+  // More threads would only contend for memory bandwidth.
   static constexpr int64_t kMostThreads = 16;
 
   int ThreadsFor(const SourcePlan& source_plan) const {

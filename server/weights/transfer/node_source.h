@@ -28,7 +28,7 @@ class NodeSource {
  public:
   virtual ~NodeSource() = default;
 
-  // Passes if its bytes are still to be had.
+  // OK once the source's shards are pinned.
   virtual absl::Status AwaitPinned(const std::stop_token& stop) = 0;
 
   // See MeasureBlocks().
@@ -51,8 +51,8 @@ struct SourceServices {
   int thread_count = 1;
 };
 
-// These two pin the holder's shards from now until they are destroyed. If that fails, their methods
-// say so. `on_evicted` means that the shards were dropped, or gave way and could not be spilled.
+// These two pin the holder's shards until the source is destroyed. If pinning fails, its methods
+// return the error. `on_evicted` runs if a shard is dropped, or is evicted and cannot be spilled.
 std::unique_ptr<NodeSource> NewLocalSource(const SourceServices& services,
                                            const v1::SessionRequest::Pin& pin,
                                            std::function<void()> on_evicted);

@@ -1,5 +1,5 @@
-// The two ends of a parcel. Each object is one thread's, and holds all the staging memory that the
-// thread needs: at most three parcels' worth.
+// Packs and unpacks parcels. Each object belongs to one thread, and holds all the staging memory
+// that the thread needs: at most three parcels' worth.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,7 @@ struct Scales {
 struct Encoding {
   static Encoding Of(const v1::SessionRequest::Pull& pull);
 
-  // It goes into each parcel's checksum, so that both ends are known to have meant the same.
+  // Seeds each parcel's checksum, so that the checksum fails if the ends disagree on the request.
   uint64_t seed = 0;
   bool may_be_delta = false;
   bool may_go_in_place = false;
@@ -37,7 +37,7 @@ class Packer {
   // CheckWithin().
   Packer(const ReadRequest& read_request, CurrentSources sources, Scales scales);
 
-  // Raises those of `magnitudes` that are the parcel's.
+  // Raises each of the parcel's blocks in `magnitudes` to the largest magnitude found in it.
   void Measure(const ReadRequest::Parcel& parcel, float* magnitudes);
 
   // Within one node: copies each tile straight to its destination in `copy`.
@@ -47,12 +47,12 @@ class Packer {
 
   struct Encoded {
     absl::Span<const std::byte> message;
-    // It may lie in the shard, which a send to a frozen reader must not keep from the trainer. If
-    // the trainer overwrites it meanwhile, the checksum fails, and the reader asks again.
+    // May point into the shard, without holding it: a frozen reader must not block the trainer. If
+    // the trainer overwrites the bytes meanwhile, the checksum fails and the reader asks again.
     std::optional<absl::Span<const std::byte>> body;
     std::shared_ptr<const void> mapping;
   };
-  // Its bytes last until the next call.
+  // The result's bytes are valid until the next call.
   absl::StatusOr<Encoded> Encode(const ReadRequest::Parcel& parcel, const Encoding& encoding);
 
  private:

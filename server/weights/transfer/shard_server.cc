@@ -60,7 +60,7 @@ absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& reque
   const std::shared_ptr<Session> session(new Session{PinnedShards(close), request.reader(), sent});
   {
     const MutexLock lock(mutex_);
-    if (stopped_) return absl::UnavailableError("it is shutting down");
+    if (stopped_) return absl::UnavailableError("the daemon is shutting down");
     FERRY_RETURN_IF_ERROR(store_.Pin(request, session->pins));
     if (!sessions_.emplace(id, session).second)
       return InvalidArgument("the session is open already");
@@ -105,12 +105,12 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::OpenLink(uint64_t id, const Ses
   v1::WeightsResponse response;
   if (request.address().empty()) {
     link = idle_links_.Take(request.link_id());
-    if (link.transport == nullptr) return absl::NotFoundError("that link has been closed");
+    if (link.transport == nullptr) return absl::NotFoundError("the idle link has been closed");
   } else {
     FERRY_ASSIGN_OR_RETURN(link.transport, new_transport_(kHolderEnd, 2));
     response.set_address(link.transport->Addresses()[kReaderEnd]);
   }
-  // If it fails, the reader tries again or closes the session.
+  // If the handshake fails, the reader tries again or closes the session.
   blocking_.Run([=, linked = session.links[request.lane()], timeout = cluster_.peer_timeout(),
                  stop = session.closed.get_token()] {
     if (link.Greet(kHolderEnd, request.address(), id, timeout, stop).ok()) linked.Set(link);
@@ -176,7 +176,7 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
         session.sent_to_reader += sent.size;
       }
     }
-    // Before the answer, on which the reader may offer the link to its next session.
+    // Do this before replying: the reader may then reuse the link at once for its next session.
     idle_links_.Put(Raw(link.id), link);
     return absl::OkStatus();
   };

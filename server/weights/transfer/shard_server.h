@@ -39,8 +39,8 @@ class ShardServer {
   void Stop();
 
  private:
-  // Readers beyond these wait their turn, with no thread and no link, which bounds the staging
-  // memory and the threads.
+  // Further requests wait in a queue, with no thread or link. This bounds staging memory and
+  // threads.
   static constexpr int kMostRequestsAtOnce = 8;
 
   struct Session {

@@ -24,7 +24,7 @@ struct Pinned {
   int64_t size = 0;
   std::weak_ptr<Handle> handle;
   cuda::Gpu* gpu = nullptr;         // Null on the host.
-  std::shared_ptr<KeptArena> kept;  // The arena that has the bytes, if it is one of those.
+  std::shared_ptr<KeptArena> kept;  // Set if the bytes are in a KeptArena.
 };
 
 // Keeps arenas mapped for as long as the daemon pools them, so that a recycled tensor costs no page

@@ -17,7 +17,7 @@ v1::Call FreeCall(uint64_t id) {
   return call;
 }
 
-// It does not keep the connection open: once a client has ended, the daemon goes by the mapping.
+// Unpins when destroyed. The connection may close first: the daemon then waits for the unmap.
 struct PinOwner {
   ~PinOwner() {
     if (const std::shared_ptr<Connection> open = connection.lock()) {
@@ -112,7 +112,7 @@ std::shared_ptr<const Pinned> Handle::retained_pin() {
 
 void Handle::Update(v1::TensorInfo info) {
   const MutexLock lock(mutex_);
-  // A move that does nothing leaves the storage, and the pin shows that it is being viewed.
+  // A no-op move keeps the storage. Keep the pin too, which tells the daemon of live views.
   if (info.device() == info_.device() && std::ranges::equal(info.shape(), info_.shape())) return;
   info_ = std::move(info);
   Unpin();

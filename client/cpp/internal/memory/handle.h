@@ -21,9 +21,9 @@ class Handle : public std::enable_shared_from_this<Handle> {
   uint64_t id() const { return id_; }
   v1::TensorInfo info();
 
-  // Requires a local daemon. Bytes on a GPU that the program views stay until its work on them has
-  // ended. Of those that only the library uses, it must know that itself.
-  // Weight sync gets a large shard or cached copy in a KeptArena.
+  // Requires a local daemon. kProgram: GPU bytes stay pinned until the program's GPU work has
+  // ended. kLibrary: the caller must hold the pin until its own work has ended. kWeightSync: a
+  // large shard or cached copy is mapped as a KeptArena.
   enum class User { kProgram, kLibrary, kWeightSync };
   absl::StatusOr<Pinned> Pin(User user);
 

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kMostKept = 3;
 constexpr int64_t kSmallestKept = kMiB;
 
-// True, too, where the kernel will not say.
+// Whether any page has been copied on write. Also true if the kernel will not say.
 bool HasPagesOfItsOwn(uintptr_t first_page, size_t page_count) {
   constexpr uint64_t kPresentOrSwapped = uint64_t{3} << 62;
   constexpr uint64_t kShared = uint64_t{1} << 61;

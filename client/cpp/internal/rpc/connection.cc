@@ -40,7 +40,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
     FERRY_ASSIGN_OR_RETURN(mapper, ArenaMapper::Attach(channel.socket_path(), response.secret()));
     FERRY_ASSIGN_OR_RETURN(stream, OpenRingStream(channel.socket_path(), response.secret()));
   }
-  // A forked child leaks it, since closing would end the parent's client.
+  // A forked child leaks the connection, since closing it would end the parent's client.
   std::shared_ptr<Connection> connection(new Connection(std::move(channel), std::move(mapper),
                                                         std::move(stream), std::move(gpu_hooks)),
                                          [](Connection* open) {

@@ -89,8 +89,8 @@ class Connection {
   // Whether the daemon may be at work for this client; an error once the connection has ended.
   absl::StatusOr<bool> IsBusy();
 
-  // Ends the client. Calls in progress fail, except collectives whose wait has returned. Unless it
-  // has finished its work, the daemon takes that for a death.
+  // Ends the client. Calls in progress fail, except collectives whose wait has returned. Unless
+  // `has_finished`, the daemon treats this as a crash.
   void Close(bool has_finished);
 
  private:
@@ -116,7 +116,7 @@ class Connection {
   std::condition_variable changed_;
   std::map<uint64_t, Reply<v1::Result>> pending_ ABSL_GUARDED_BY(mutex_);
   uint64_t call_count_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::set<uint64_t> watches_ ABSL_GUARDED_BY(mutex_);  // Of the pending calls.
+  std::set<uint64_t> watches_ ABSL_GUARDED_BY(mutex_);  // The pending calls made by Watch().
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
   bool stream_finished_ ABSL_GUARDED_BY(mutex_) = false;
 

@@ -1,7 +1,6 @@
 // Value types to and from their proto messages. Decoding checks, since anyone may have sent them.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "absl/time/time.h"

@@ -1,7 +1,5 @@
 #include "model/layout_file.h"
 
-#include <algorithm>
-
 #include "absl/container/flat_hash_map.h"
 #include "core/name_patterns.h"
 #include "core/text.h"

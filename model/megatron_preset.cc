@@ -2,7 +2,6 @@
 #include <array>
 #include <numeric>
 
-#include "absl/strings/str_cat.h"
 #include "model/degrees.h"
 #include "model/preset.h"
 

@@ -1,7 +1,6 @@
 // Internal: runs a transfer plan from files to files.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "model/rank_file.h"

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
 #include "core/text.h"
 #include "plan/holdings.h"
 #include "plan/overlay.h"

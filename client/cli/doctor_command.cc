@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "client/cli/any_daemon.h"
 #include "client/cli/commands.h"
 #include "core/address.h"

@@ -54,11 +54,4 @@ inline void FaultIn(std::byte* data, int64_t size) {
   }
 }
 
-// Saves the faults of a range that is only to be read, as a copy-on-write one should be. Before
-// Linux 5.14 they are taken on first use.
-inline void FaultInForReading(std::byte* data, int64_t size) {
-  const uintptr_t misalignment = reinterpret_cast<uintptr_t>(data) % sysconf(_SC_PAGESIZE);
-  madvise(data - misalignment, size + misalignment, MADV_POPULATE_READ);
-}
-
 }  // namespace ferry

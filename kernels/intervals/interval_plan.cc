@@ -1,11 +1,9 @@
 #include "kernels/intervals/interval_plan.h"
 
-#include <algorithm>
 #include <string>
 
 #include "absl/strings/str_join.h"
 #include "core/limits.h"
-#include "core/shape.h"
 #include "hwy/contrib/sort/vqsort.h"
 
 namespace ferry {

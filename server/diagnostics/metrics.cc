@@ -1,7 +1,5 @@
 #include "server/diagnostics/metrics.h"
 
-#include <map>
-
 #include "core/limits.h"
 #include "core/text.h"
 #include "core/wire.h"

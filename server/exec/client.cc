@@ -1,7 +1,6 @@
 #include "server/exec/client.h"
 
 #include "absl/strings/str_cat.h"
-#include "core/limits.h"
 #include "core/os/secret.h"
 
 namespace ferry::server {

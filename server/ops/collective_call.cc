@@ -1,6 +1,5 @@
 #include "server/ops/collective_call.h"
 
-#include <algorithm>
 #include <map>
 
 #include "absl/strings/str_cat.h"

@@ -1,8 +1,6 @@
 // Lets an op that works only on host memory take GPU tensors.
 #pragma once
 
-#include <optional>
-
 #include "server/comm/communicator.h"
 #include "server/exec/client.h"
 

@@ -4,7 +4,6 @@
 #include <openssl/ssl.h>
 
 #include <memory>
-#include <vector>
 
 #include "core/status.h"
 #include "core/text.h"

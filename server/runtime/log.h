@@ -2,7 +2,6 @@
 #pragma once
 
 #include <initializer_list>
-#include <string>
 #include <utility>
 
 #include "absl/strings/str_format.h"

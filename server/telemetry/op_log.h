@@ -5,7 +5,6 @@
 #include <functional>
 #include <list>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/status.h"

@@ -38,7 +38,7 @@ class MemoryTransport : public Transport {
   absl::Status Connect(const std::vector<std::string>& addresses) override {
     for (size_t node = 0; node < addresses_.size(); ++node) {
       if (!absl::SimpleAtoi(addresses[node], &addresses_[node])) {
-        return absl::UnavailableError("that is no address");
+        return absl::UnavailableError("a node's address is malformed");
       }
     }
     return absl::OkStatus();

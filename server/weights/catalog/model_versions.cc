@@ -83,8 +83,8 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
     return other.run_key == *run_key && other.version == offer.version() && !other.is_complete();
   });
   if (pending == pending_.end()) {
-    pending = pending_.insert(pending, {*run_key, offer.version(), offer.rank_count(), deadline,
-                                        offer.guest(), must_agree});
+    pending = pending_.insert(
+        pending, {*run_key, offer.version(), offer.rank_count(), deadline, must_agree});
   } else if (const absl::Status status = CheckFits(offer, *pending); !status.ok()) {
     return Fail(arrival, status);
   }

@@ -90,7 +90,6 @@ class ModelVersions {
     int64_t version = 0;
     int rank_count = 0;
     Instant deadline;
-    bool is_guest = false;
     bool must_agree = false;               // Its processes belong to no attempt yet.
     std::map<int, Arrival> shards;         // By rank.
     std::optional<v1::Manifest> manifest;  // Set once every rank has offered.

@@ -1,7 +1,5 @@
 #include "server/weights/catalog/users.h"
 
-#include <algorithm>
-
 namespace ferry::server {
 
 void Users::Add(const ModelName& name, const v1::Member& member) {

@@ -10,7 +10,6 @@
 
 #include "absl/functional/function_ref.h"
 #include "proto/peer_weights.pb.h"
-#include "server/weights/common/user_table.h"
 #include "server/weights/common/versions.h"
 
 namespace ferry::server {

@@ -1,7 +1,6 @@
 #include "server/weights/common/replicas.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/text.h"
 #include "kernels/checksum/checksum.h"

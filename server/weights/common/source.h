@@ -6,7 +6,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <vector>
 
 #include "kernels/checksum/checksum.h"
 #include "plan/read_request.h"

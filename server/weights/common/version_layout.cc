@@ -1,7 +1,6 @@
 #include "server/weights/common/version_layout.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/text.h"
 #include "kernels/checksum/checksum.h"

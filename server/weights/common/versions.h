@@ -24,6 +24,7 @@ inline VersionId IdOf(const v1::Manifest& manifest) { return IdOf(manifest.info(
 inline VersionId IdOf(const v1::CatalogRequest::Report& report) {
   return VersionId{report.version_id()};
 }
+inline VersionId IdOf(const v1::StoredVersion& stored) { return VersionId{stored.id()}; }
 inline ShardId IdOf(const v1::Manifest::Shard& shard) { return ShardId{shard.id()}; }
 inline ShardId IdOf(const v1::ShardOffer& offer) { return ShardId{offer.shard_id()}; }
 inline MemberId IdOf(const v1::ModelUser& user) { return MemberId{user.id()}; }

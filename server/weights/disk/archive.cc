@@ -5,15 +5,9 @@
 
 #include <filesystem>
 
-#include "core/rounding.h"
 #include "server/runtime/log.h"
 
 namespace ferry::server {
-namespace {
-
-VersionId IdOf(const v1::StoredVersion& stored) { return VersionId{stored.id()}; }
-
-}  // namespace
 
 absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
   std::error_code error;

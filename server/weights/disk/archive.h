@@ -7,7 +7,7 @@
 #include "core/os/unique_fd.h"
 #include "server/memory/memory_manager.h"
 #include "server/runtime/strand.h"
-#include "server/weights/common/model_name.h"
+#include "server/weights/common/versions.h"
 #include "server/weights/disk/version_folder.h"
 
 namespace ferry::server {

@@ -166,7 +166,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       drop.add_version_ids(fetched.info.id());
       fetched = {};
       fetcher_.context_.copies.Drop(drop);
-      return Search(absl::UnavailableError("it has been dropped"));
+      return Search(absl::UnavailableError("the version has been dropped"));
     }
     job_.reset();
     reply_(std::move(fetched));

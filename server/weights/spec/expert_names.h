@@ -7,7 +7,6 @@
 // may ask in either form, whichever was published.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "server/weights/common/version_layout.h"

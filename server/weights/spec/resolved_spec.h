@@ -1,7 +1,6 @@
 // What a reader's copy of a version holds, and where.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "plan/holdings.h"
-#include "server/weights/spec/tiler.h"
 
 namespace ferry::server {
 namespace {

@@ -417,8 +417,9 @@ void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Acti
 }
 
 void Inventory::Save(Version& version, Actions& actions) {
-  version.save_error =
-      has_state_dir_ ? absl::OkStatus() : absl::FailedPreconditionError("it has no --state_dir");
+  version.save_error = has_state_dir_
+                           ? absl::OkStatus()
+                           : absl::FailedPreconditionError("the daemon has no --state_dir");
   if (version.disk == v1::DISK_STATE_WRITING) return;
   if (version.disk != v1::DISK_STATE_NONE || !has_state_dir_) return EnqueueReport(version);
   version.disk = v1::DISK_STATE_WRITING;

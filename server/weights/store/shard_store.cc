@@ -105,21 +105,16 @@ std::shared_ptr<ShardSlots> ShardStore::SlotsOf(Client& client, const ModelName&
       });
     });
   }
-  if (const auto own = publisher->second.slots_by_rank.find({name, rank});
-      own != publisher->second.slots_by_rank.end()) {
-    return own->second;
-  }
+  auto& own = publisher->second.slots_by_rank;
+  if (const auto found = own.find({name, rank}); found != own.end()) return found->second;
   // Free the slots of this rank's previous publisher, which may still be connected.
   for (auto& [id, other] : publishers_) {
     if (auto slots = other.slots_by_rank.extract({name, rank}))
       after.Add([freed = std::move(slots)] {});
   }
   // Slots are only an optimization, so a client that publishes too many models loses some.
-  if (auto& slots_by_rank = publisher->second.slots_by_rank;
-      slots_by_rank.size() >= kMaxRankSlots) {
-    after.Add([freed = slots_by_rank.extract(slots_by_rank.begin())] {});
-  }
-  return publisher->second.slots_by_rank[{name, rank}] = std::make_shared<ShardSlots>(memory_);
+  if (own.size() >= kMaxRankSlots) after.Add([freed = own.extract(own.begin())] {});
+  return own[{name, rank}] = std::make_shared<ShardSlots>(memory_);
 }
 
 void ShardStore::OnPublisherEnded(ClientId id, const std::string& cause_of_death) {

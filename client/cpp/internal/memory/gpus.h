@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "core/mutex.h"
 #include "kernels/cuda/gpu.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 
 #include "absl/functional/function_ref.h"
 #include "core/status.h"

@@ -4,7 +4,6 @@
 
 #include <chrono>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "core/address.h"
 #include "core/limits.h"

@@ -177,14 +177,8 @@ void Connection::Close(bool has_finished) {
       const MutexLock lock(write_mutex_);
       if (std::exchange(writable_, false)) stream_->CloseWrites();
     }
-    {
-      // The daemon closes its side once the client's tasks have stopped, unless it is frozen.
-      MutexLock lock(mutex_);
-      changed_.wait_for(lock, std::chrono::seconds(5), [this] {
-        mutex_.AssertHeld();
-        return stream_finished_;
-      });
-    }
+    // The daemon closes its side once the client's tasks have stopped, unless it is frozen.
+    AwaitStreamEnd(absl::Seconds(5));
     stream_->Cancel();
     reader_.join();
     if (renewer_.joinable()) renewer_.join();
@@ -229,17 +223,15 @@ void Connection::ReadResults() {
 void Connection::RenewEvery(absl::Duration period) {
   v1::Call renew;
   renew.mutable_renew();
-  while (true) {
-    MutexLock lock(mutex_);
-    if (changed_.wait_for(lock, absl::ToChronoMicroseconds(period), [this] {
-          mutex_.AssertHeld();
-          return stream_finished_;
-        })) {
-      return;
-    }
-    lock.unlock();
-    Write(renew);
-  }
+  while (!AwaitStreamEnd(period)) Write(renew);
+}
+
+bool Connection::AwaitStreamEnd(absl::Duration timeout) {
+  MutexLock lock(mutex_);
+  return changed_.wait_for(lock, absl::ToChronoMicroseconds(timeout), [this] {
+    mutex_.AssertHeld();
+    return stream_finished_;
+  });
 }
 
 }  // namespace ferry::internal

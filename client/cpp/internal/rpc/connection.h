@@ -103,6 +103,7 @@ class Connection {
   void ReadResults();
   void Deliver(v1::SubmitResponse& response);
   void RenewEvery(absl::Duration period);
+  bool AwaitStreamEnd(absl::Duration timeout);  // False if it timed out.
 
   const pid_t process_ = CurrentProcess();
   const Channel channel_;

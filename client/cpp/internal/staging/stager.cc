@@ -6,7 +6,6 @@
 #include "client/cpp/internal/memory/deferred_free.h"
 #include "client/cpp/internal/memory/handle.h"
 #include "core/limits.h"
-#include "core/wire.h"
 
 namespace ferry::internal {
 namespace {

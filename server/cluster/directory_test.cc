@@ -97,11 +97,11 @@ TEST_F(DirectoryTest, AWithdrawalMayOvertakeItsClaim) {
 
 TEST_F(DirectoryTest, ALostMembersSlotsComeFree) {
   const auto& lost = Claim(1, 0);
-  directory_.Forget(100, "gone");
+  directory_.Forget(MemberId{100}, "gone");
   EXPECT_THAT(lost, Fails(StatusCode::kUnavailable, "gone"));
   Claim(2, 0);
   EXPECT_OK(Claim(3, 1));
-  directory_.Forget(101, "gone");
+  directory_.Forget(MemberId{101}, "gone");
   EXPECT_THAT(Claim(4, 1), Fails(StatusCode::kUnknown, "waiting"));
 }
 
@@ -115,14 +115,14 @@ TEST_F(DirectoryTest, OfTwoDaemonsThatBlameEachOtherOnlyOneGoesOn) {
 
 TEST_F(DirectoryTest, ADaemonThatItHasLostCannotBlameTheOthers) {
   const v1::Epoch epoch = Form();
-  directory_.Forget(101, "cut off");
+  directory_.Forget(MemberId{101}, "cut off");
   Retire(epoch.id(), 1, {0});
   EXPECT_OK(Claim(3, 0, Request::KIND_SHRINK, 1));
 }
 
 TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSlots) {
   const v1::Epoch old = Form();
-  directory_.Forget(101, "cut off");
+  directory_.Forget(MemberId{101}, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));
   Restore(old, 1, 2);
   EXPECT_THAT(Claim(4, 1, Request::KIND_RECOVER, 2), IsPeerLost({1}));
@@ -130,8 +130,8 @@ TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSlots) {
 
 TEST_F(DirectoryTest, AnEpochThatRanOnWhileItsDaemonsWereLostTakesItsNameBack) {
   const v1::Epoch epoch = Form();
-  directory_.Forget(100, "cut off");
-  directory_.Forget(101, "cut off");
+  directory_.Forget(MemberId{100}, "cut off");
+  directory_.Forget(MemberId{101}, "cut off");
   EXPECT_EQ(directory_.size(), 0);
   const auto& intruder = Claim(3, 1);
   Restore(epoch, 0, 1);
@@ -143,7 +143,7 @@ TEST_F(DirectoryTest, AnEpochThatRanOnWhileItsDaemonsWereLostTakesItsNameBack) {
 
 TEST_F(DirectoryTest, ASlotStaysFencedWhenTheOthersHaveClosed) {
   const v1::Epoch old = Form();
-  directory_.Forget(101, "cut off");
+  directory_.Forget(MemberId{101}, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));
   Withdraw(0, 1);
   Restore(old, 1, 2);

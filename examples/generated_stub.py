@@ -57,9 +57,9 @@ class Client:
 def all_gather(client: Client, rank: int) -> list[float]:
     groups = groups_pb2_grpc.GroupsStub(client.channel)
     join = groups_pb2.JoinGroupRequest(name="stub", rank=rank, size=2)
-    seat = {"group_id": client.call(groups.JoinGroup, join).group_id}
+    slot = {"group_id": client.call(groups.JoinGroup, join).group_id}
     own, output = client.upload("i", [10 + rank]), client.upload("i", [0, 0])
-    request = groups_pb2.AllGatherRequest(collective=seat, input=own, output={"tensor": output})
+    request = groups_pb2.AllGatherRequest(collective=slot, input=own, output={"tensor": output})
     client.call(groups.AllGather, request)
     return client.download("i", output)
 

@@ -65,8 +65,8 @@ def serve(client: ferry.Client, folder: str, rank: int, size: int, boss: Connect
 Role = Callable[[ferry.Client, str, int, int, Connection], None]
 
 
-def run_rank(role: Role, address: str, folder: str, store: str, *seat: Any) -> None:
-    rank, size, boss = seat
+def run_rank(role: Role, address: str, folder: str, store: str, *slot: Any) -> None:
+    rank, size, boss = slot
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)

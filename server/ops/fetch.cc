@@ -51,7 +51,7 @@ absl::Status HandOver(const Caller& caller, const std::string& model,
   caller.client->NoteFetch(model);
   *response.mutable_version() = fetched->info;
   response.set_received_bytes(fetched->received_bytes);
-  if (is_prefetch) return absl::OkStatus();
+  if (is_prefetch || (fetched->copy == nullptr && fetched->shards.empty())) return absl::OkStatus();
   if (std::ssize(fetched->resolved->contents) > kMaxMessageBytes - kMiB) {
     return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
                            FormatSize(kMaxMessageBytes - kMiB));

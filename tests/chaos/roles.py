@@ -143,7 +143,7 @@ def train(address, rank, board):
         with contextlib.suppress(ferry.Unavailable), ferry.connect(address) as client:
             trainer = Trainer(client, rank, board)
             while True:
-                # While the others have shrunk, the seat is taken.
+                # While the others have shrunk, the slot is taken.
                 with contextlib.suppress(ferry.PeerLost, ferry.Timeout, ferry.AlreadyExists):
                     trainer.run()
         time.sleep(0.02)

@@ -40,6 +40,7 @@ struct HeldShard {
   // The fields below are set only for a shard published here, and not for one loaded from a file.
   ShardId id = {};
   ModelName name;
+  int64_t label = 0;
   int rank = 0;
   std::weak_ptr<ShardSlots> slots;
 };

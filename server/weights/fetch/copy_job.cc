@@ -77,13 +77,12 @@ class CopyJob::TrackedSource : public NodeSource {
   const std::unique_ptr<NodeSource> inner_;
 };
 
-CopyJob::CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
-                 bool may_read_shards, absl::Duration timeout, std::stop_token stop)
+CopyJob::CopyJob(Context& context, ModelName name, v1::Found found, const v1::FetchRequest& request,
+                 absl::Duration timeout, std::stop_token stop)
     : context_(context),
       name_(std::move(name)),
       found_(std::move(found)),
-      want_(want),
-      may_read_shards_(may_read_shards),
+      request_(request),
       timeout_(timeout),
       stop_(std::move(stop)),
       nodes_(found_.manifest().holders().begin(), found_.manifest().holders().end()),
@@ -96,11 +95,11 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
   if (stop_.stop_requested()) return StoppedWaitingError();
   const v1::VersionInfo& info = found_.manifest().info();
   FERRY_ASSIGN_OR_RETURN(version_, context_.layouts.Of(found_, stop_));
-  spec_key_ =
-      ChecksumOfValues<uint64_t>({version_->id}, ResolvedSpec::KeyOf(want_, info.metadata()));
+  spec_key_ = ChecksumOfValues<uint64_t>({version_->id},
+                                         ResolvedSpec::KeyOf(request_.want(), info.metadata()));
   const auto resolve = [&]() -> absl::StatusOr<SlimSpec> {
     FERRY_ASSIGN_OR_RETURN(ResolvedSpec resolved,
-                           ResolvedSpec::Resolve(want_, *version_, info.metadata()));
+                           ResolvedSpec::Resolve(request_.want(), *version_, info.metadata()));
     resolved.layout.tensors = std::vector<TensorSpec>();
     return SlimSpec{std::move(resolved)};
   };
@@ -109,10 +108,11 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
     return Result{resolved_, copy};
 
   FERRY_RETURN_IF_ERROR(Plan());
-  if (may_read_shards_) {
+  if (request_.may_read_shards() && !request_.prefetch()) {
     FERRY_ASSIGN_OR_RETURN(std::optional<Result> direct, ReadDirectly());
     if (direct) return direct;
   }
+  if (request_.make_no_copy()) return Result{resolved_};
   FERRY_RETURN_IF_ERROR(ChooseBase());
   PinSources();
   return std::nullopt;
@@ -133,7 +133,6 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::ReadDirectly() {
     result.shards.push_back(std::move(shard));
   }
   if (result.shards.empty()) return std::nullopt;
-  context_.copies.NoteDirectRead(name_, found_.manifest().info());
   return result;
 }
 
@@ -145,25 +144,30 @@ absl::Status CopyJob::ChooseBase() {
            (copy->resolved->id != resolved_->id && copy->layout->id != version_->id);
   });
   if (copies.empty()) return absl::OkStatus();
-  const CopyCache::Pointer best = std::ranges::max(copies, {}, [&](const CopyCache::Pointer& copy) {
+  std::ranges::sort(copies, std::greater(), [&](const CopyCache::Pointer& copy) {
     return std::pair(copy->resolved->id == resolved_->id, copy->manifest->info().serial());
   });
-  if (best->resolved->id == resolved_->id) {
-    bases_ = {best};
+  if (copies[0]->resolved->id == resolved_->id) {
+    bases_ = {copies[0]};
     return absl::OkStatus();
   }
-  // A delta against bytes that the base copies lack fails its checksum and is resent. So use those
-  // copies only if they have most of the bytes.
-  std::vector<CopyCache::Pointer> others = CopiesOfVersion(best->version_id());
-  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(others));
-  int64_t had_minus_lacked = 0;
-  for (const SourcePlan& source_plan : route->source_plans) {
-    if (source_plan.node == plan_->node) continue;
-    for (const ReadRequest::Parcel& parcel : source_plan.read_request.parcels) {
-      had_minus_lacked += source_plan.node == SourcePlan::kSiblings ? parcel.size : -parcel.size;
+  // A delta against bytes that the base copies lack fails its checksum and is resent. So use the
+  // newest version whose copies have most of the bytes.
+  std::set<VersionId> tried;
+  for (const CopyCache::Pointer& copy : copies) {
+    if (!bases_.empty() || tried.size() == DeltaBases::kMostOfARank) break;
+    if (!tried.insert(copy->version_id()).second) continue;
+    std::vector<CopyCache::Pointer> others = CopiesOfVersion(copy->version_id());
+    FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(others));
+    int64_t had_minus_lacked = 0;
+    for (const SourcePlan& source_plan : route->source_plans) {
+      if (source_plan.node == plan_->node) continue;
+      for (const ReadRequest::Parcel& parcel : source_plan.read_request.parcels) {
+        had_minus_lacked += source_plan.node == SourcePlan::kSiblings ? parcel.size : -parcel.size;
+      }
     }
+    if (had_minus_lacked > 0) bases_ = std::move(others);
   }
-  if (had_minus_lacked > 0) bases_ = std::move(others);
   return absl::OkStatus();
 }
 

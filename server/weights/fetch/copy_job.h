@@ -38,6 +38,7 @@ class CopyJob {
   };
 
   // What the reader gets: a cached copy, or else a read plan and the sealed shards that it indexes.
+  // With `make_no_copy` it may be neither.
   struct Result {
     std::shared_ptr<const SlimSpec> resolved;
     CopyCache::Pointer copy;
@@ -45,9 +46,9 @@ class CopyJob {
     std::vector<std::shared_ptr<HeldShard>> shards;
   };
 
-  // `want` must outlive it. Pins on other nodes last no longer than `timeout`.
-  CopyJob(Context& context, ModelName name, v1::Found found, const v1::Want& want,
-          bool may_read_shards, absl::Duration timeout, std::stop_token stop);
+  // `request` must outlive it. Pins on other nodes last no longer than `timeout`.
+  CopyJob(Context& context, ModelName name, v1::Found found, const v1::FetchRequest& request,
+          absl::Duration timeout, std::stop_token stop);
 
   const v1::Found& found() const { return found_; }
   // Over all attempts.
@@ -85,8 +86,7 @@ class CopyJob {
   Context& context_;
   const ModelName name_;
   const v1::Found found_;
-  const v1::Want& want_;
-  const bool may_read_shards_;
+  const v1::FetchRequest& request_;
   const absl::Duration timeout_;
   const std::stop_token stop_;
 

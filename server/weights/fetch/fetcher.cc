@@ -125,9 +125,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
           if (!found.ok()) return self->reply_(found.status());
           self->activity_ = self->fetcher_.activity_;
           self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found),
-                             self->request_.want(),
-                             self->request_.may_read_shards() && !self->request_.prefetch(),
-                             self->timeout_, self->stop_);
+                             self->request_, self->timeout_, self->stop_);
           self->was_covered_ = self->IsCovered();
           self->Prepare();
         },
@@ -159,8 +157,9 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
                        wasted_bytes_ + job_->received_bytes()};
     // The copy is cached by now, so a later drop will find it; check for an earlier one.
     // IsCovered() is needed since a drop does not list a version that was retired mid-fetch.
-    if ((IsCovered() && !was_covered_) ||
-        !fetcher_.context_.services.store.NoteCached(name_, fetched.info)) {
+    const bool has_bytes = fetched.copy != nullptr || !fetched.shards.empty();
+    if (has_bytes && ((IsCovered() && !was_covered_) ||
+                      !fetcher_.context_.services.store.NoteCached(name_, fetched.info))) {
       v1::Drop drop;
       drop.set_version(fetched.info.version());
       drop.add_version_ids(fetched.info.id());
@@ -168,6 +167,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       fetcher_.context_.copies.Drop(drop);
       return Search(absl::UnavailableError("the version has been dropped"));
     }
+    if (!fetched.shards.empty()) fetcher_.context_.copies.NoteDirectRead(name_, fetched.info);
     job_.reset();
     reply_(std::move(fetched));
   }

@@ -69,9 +69,9 @@ void DeltaBases::ForgetMember(MemberId member_id) {
   });
 }
 
-void DeltaBases::ForgetModel(const ModelName& name) {
+void DeltaBases::ForgetModel(const ModelName& name, std::optional<int64_t> label) {
   Update([&](Base& base) {
-    if (base.shard->name == name) base.readers.clear();
+    if (base.shard->name == name && (!label || label == base.shard->label)) base.readers.clear();
   });
 }
 

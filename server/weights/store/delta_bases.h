@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -33,7 +34,7 @@ class DeltaBases {
   std::shared_ptr<HeldShard> Find(ShardId shard_id);
 
   void ForgetMember(MemberId member_id);
-  void ForgetModel(const ModelName& name);
+  void ForgetModel(const ModelName& name, std::optional<int64_t> label = std::nullopt);
 
   // Budget::Evictor.
   int64_t EvictableBytes();

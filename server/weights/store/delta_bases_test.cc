@@ -1,5 +1,7 @@
 #include "server/weights/store/delta_bases.h"
 
+#include <thread>
+
 #include "server/device/cpu/cpu_device.h"
 #include "server/weights/store/shard_slots.h"
 #include "tests/harness/matchers.h"
@@ -43,6 +45,18 @@ TEST_F(DeltaBasesTest, ARetiredShardsArenaTakesTheNextButOne) {
   EXPECT_NE(Publish(2)->storage->arena_id, arena_id);
   EXPECT_EQ(Publish(3)->storage->arena_id, arena_id);
   EXPECT_EQ(SlotCount(), 2);
+}
+
+TEST_F(DeltaBasesTest, ASlotHasTheSizeAskedForWhileOtherThreadsAskForOthersOrFail) {
+  std::vector<std::jthread> threads;
+  for (const int64_t size : {5 * kMiB, 20 * kMiB, 200 * kMiB}) {
+    threads.emplace_back([this, size] {
+      for (int turn = 0; turn < 2000; ++turn) {
+        const auto taken = slots_->Take(tensors_, size, 1, ShardSlots::Writer::kClient);
+        ASSERT_EQ(taken.ok() ? taken->storage->size : size, size);
+      }
+    });
+  }
 }
 
 TEST_F(DeltaBasesTest, ABaseTakesASlotUntilItsLastReaderHasMovedOn) {

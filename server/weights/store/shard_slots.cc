@@ -14,6 +14,7 @@ ShardSlots::~ShardSlots() {
 absl::StatusOr<ShardSlots::Taken> ShardSlots::Take(TensorTable& tensors, int64_t bytes, int keep,
                                                    Writer writer) {
   Taken taken;
+  const MutexLock taking(take_mutex_);
   MutexLock lock(mutex_);
   if (bytes != bytes_ || writer != writer_) {
     spares_.clear();
@@ -63,17 +64,13 @@ absl::StatusOr<std::shared_ptr<Storage>> ShardSlots::Allocate(TensorTable& tenso
     FERRY_ASSIGN_OR_RETURN(const Tensor made, tensors.Allocate(DeviceId(), DType::kUInt8, {bytes}));
     return made.storage;
   }
-  const int64_t checksum_bytes = StretchCount(bytes) * int64_t{sizeof(uint64_t)};
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Pool> pool,
-                         memory_.NewPool(DeviceId(), Protection::kSealable,
-                                         RoundUp(checksum_bytes, memory_.host().granularity())));
-  MutexLock lock(mutex_);
-  if (bytes == bytes_ && writer == writer_) {
-    if (sealable_pool_ == nullptr) sealable_pool_ = pool;
-    pool = sealable_pool_;
+  if (sealable_pool_ == nullptr) {
+    const int64_t checksum_bytes = StretchCount(bytes) * int64_t{sizeof(uint64_t)};
+    FERRY_ASSIGN_OR_RETURN(sealable_pool_,
+                           memory_.NewPool(DeviceId(), Protection::kSealable,
+                                           RoundUp(checksum_bytes, memory_.host().granularity())));
   }
-  lock.unlock();
-  return pool->Allocate(bytes);
+  return sealable_pool_->Allocate(bytes);
 }
 
 int64_t ShardSlots::MissingCount() const {
@@ -85,22 +82,23 @@ void ShardSlots::DropSurplus() {
   while (MissingCount() < 0 && !spares_.empty()) spares_.pop_back();
 }
 
-void ShardSlots::SetRoomAside() {
+bool ShardSlots::SetRoomAside() {
   MutexLock lock(mutex_);
   const int64_t count = MissingCount();
   const int64_t bytes = bytes_;
   lock.unlock();
   Budget& budget = memory_.host_budget();
-  if (count > 0 && bytes > budget.limit() / count) return;
+  if (count > 0 && bytes > budget.limit() / count) return false;
   std::vector<Budget::Charge> rooms;
   while (std::ssize(rooms) < count) {
     absl::StatusOr<Budget::Charge> room = budget.Reserve(bytes, Budget::Evict::kNever);
-    if (!room.ok()) return;
+    if (!room.ok()) return false;
     rooms.push_back(*std::move(room));
   }
   lock.lock();
   std::ranges::move(rooms, std::back_inserter(rooms_));
   DropSurplus();
+  return true;
 }
 
 void ShardSlots::Return(std::shared_ptr<Storage> storage, int64_t generation) {

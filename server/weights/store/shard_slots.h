@@ -29,24 +29,30 @@ class ShardSlots : public std::enable_shared_from_this<ShardSlots> {
   // memory. Dropping it returns it here. Also reserves `keep` more slots, if they all fit.
   absl::StatusOr<Taken> Take(TensorTable& tensors, int64_t bytes, int keep, Writer writer);
 
+  // Reserves the slots that are missing, if they all fit in free memory. False if they do not.
+  bool SetRoomAside();
+
   // One more slot, until the result is dropped. Null if there is no free room.
   std::shared_ptr<void> AddSlot();
 
  private:
   absl::StatusOr<std::shared_ptr<Storage>> Allocate(TensorTable& tensors, int64_t bytes,
-                                                    Writer writer);
-  void SetRoomAside();
+                                                    Writer writer)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(take_mutex_);
   void Return(std::shared_ptr<Storage> storage, int64_t generation);
   int64_t MissingCount() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropSurplus() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   MemoryManager& memory_;
 
+  // One Take() at a time, since each may change the size of all slots.
+  Mutex take_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  Writer writer_ ABSL_GUARDED_BY(take_mutex_) = Writer::kClient;
+  std::shared_ptr<Pool> sealable_pool_ ABSL_GUARDED_BY(take_mutex_);
+
   // Never held while reserving: the budget may reclaim a shard, which comes back here.
   Mutex mutex_;
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // The size of each slot.
-  Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kClient;
-  std::shared_ptr<Pool> sealable_pool_ ABSL_GUARDED_BY(mutex_);
   int64_t wanted_count_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t added_count_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t lent_count_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -146,6 +146,9 @@ absl::StatusOr<ShardSlots::Taken> ShardStore::Reserve(Client& client, const std:
     }
   }
   FERRY_RETURN_IF_ERROR(Annotate(taken.status(), "cannot publish " + name.ToString()));
+  while (!slots->SetRoomAside() && bases_.EvictOne()) {
+    // A trainer's room comes before any model's delta bases.
+  }
   return taken;
 }
 
@@ -241,6 +244,7 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
                                                      .checksums = std::move(publication.checksums),
                                                      .id = id,
                                                      .name = name,
+                                                     .label = offer.version(),
                                                      .rank = offer.rank(),
                                                      .slots = SlotsOf(client, name, offer.rank())});
 
@@ -381,7 +385,8 @@ void ShardStore::Retire(const ModelName& name, std::shared_ptr<HeldShard> shard,
 void ShardStore::Uncache(const v1::Drop& drop, Deferred& after) {
   after.Add([this, drop] {
     copies_.Drop(drop);
-    bases_.ForgetModel(ModelName::Of(drop));
+    bases_.ForgetModel(ModelName::Of(drop),
+                       drop.has_version() ? std::optional(drop.version()) : std::nullopt);
   });
   if (!drop.has_version()) FreeSlots(ModelName::Of(drop), after);
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tensorferry as ferry
-from harness import MIB, PATIENCE, connect, eventually, frozen, started
+from harness import MIB, PATIENCE, connect, eventually, frozen, in_threads, started
 from weight_harness import assert_same, filled, held, publish, shards_of, used_bytes
 
 COUNT = MIB  # Of `filled`, which is then 8 MiB: too large to share an arena.
@@ -93,6 +93,9 @@ def test_an_into_that_shards_cannot_fill_goes_through_a_cached_copy():
         into = {"wide": torch.zeros(2049, 1501).T}
         client.fetch("m", into=into)
         assert torch.equal(into["wide"], state["wide"])
+        publish([client], "m", state, 2)
+        client.fetch("m", into={"wide": torch.zeros(1501, 2049)})
+        assert held(client, "copy_count") == 1, "a dense one after it needs none"
         tied = torch.zeros_like(state["wide"])
         with pytest.raises(ferry.InvalidArgument, match="share their memory here"):
             client.fetch("m", into={"wide": tied, "twin": tied})
@@ -216,6 +219,21 @@ def test_a_send_from_a_shard_that_the_trainer_has_reused_is_repeated_from_the_sp
         assert_same(into, filled(1, count))
 
 
+@pytest.mark.parametrize("nodes", [(0, 0), (0, 1)])
+def test_a_group_reads_shards_only_if_no_rank_waits_for_a_transfer(nodes):
+    """A rank that held them meanwhile would keep their room from the trainer."""
+    with ferry.LocalCluster(2) as cluster:
+        publish([trainer := connect(cluster, 0)], "m", filled(1, COUNT), 1)
+
+        def fetch(rank):
+            client, into = connect(cluster, nodes[rank]), filled(0, COUNT)
+            client.fetch("m", into=into, group=client.group("engine", rank, 2))
+            assert_same(into, filled(1, COUNT))
+
+        in_threads(fetch, range(2))
+        assert held(trainer, "copy_count") == nodes[1]
+
+
 def test_links_outlive_a_fetch():
     def sync(version):
         publish([trainer], "m", state := large_model(version), version)
@@ -257,6 +275,7 @@ def test_a_reader_that_skips_versions_gets_a_delta():
         assert sync_of(trainer, reader, state, 1) > 1
         for first in 2, 10, 20:
             skip_versions(trainer, state, range(first, first + 5))
+            trainer.drop("m", first + 3)
             assert sync_of(trainer, reader, state, first + 5) < 0.01
         assert used_bytes(trainer) <= 4 * 8 * MIB
 
@@ -279,6 +298,25 @@ def test_a_base_is_given_up(end):
         else:
             os.kill(cluster.pids[1], signal.SIGKILL)
             eventually(lambda: used_bytes(trainer) == 24 * MIB)
+
+
+def test_a_base_gives_way_to_the_room_of_another_model():
+    with ferry.LocalCluster(2, ["--memory_limit=48M"]) as cluster:
+        trainer, reader, state = connect(cluster, 0), connect(cluster, 1), filled(0, COUNT)
+        sync_of(trainer, reader, state, 1)
+        skip_versions(trainer, state, range(2, 7))
+        publish([trainer], "other", state, 1)
+        with pytest.raises(ferry.OutOfMemory):
+            trainer.empty(8 * MIB, "uint8")
+
+
+def test_an_older_copy_is_the_base_if_the_newest_lacks_the_tensors():
+    with ferry.LocalCluster(2) as cluster:
+        trainer, reader = connect(cluster, 0), connect(cluster, 1)
+        state = filled(0, COUNT) | {"other": torch.arange(COUNT // 8)}
+        sync_of(trainer, reader, state, 1)
+        sync_of(trainer, reader, state, 2, names=["other"])
+        assert sync_of(trainer, reader, state, 3, names=["w"]) < 0.01
 
 
 def test_a_copy_of_other_tensors_or_another_cut_is_a_base():

@@ -124,19 +124,25 @@ class WeightSync::Fetching {
     }
   }
 
-  // With an id of 0, the daemon chooses.
-  absl::StatusOr<v1::VersionInfo> Bring(const Client& client, uint64_t id) {
+  // What a rank may take its bytes from.
+  enum class From { kAny, kWhatIsHere, kCachedCopy };
+
+  // With an id of 0, the daemon chooses. The result is empty if what is here does not do.
+  absl::StatusOr<v1::VersionInfo> Bring(const Client& client, uint64_t id, From from) {
+    if (from == From::kWhatIsHere && !client.is_local()) return v1::VersionInfo();
     v1::Call call = Call();
     call.mutable_fetch()->mutable_selector()->set_id(id);
     if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
     *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
     call.mutable_fetch()->set_may_read_shards(options_.into != nullptr && client.is_local() &&
-                                              !*fetch_spec_->needs_copy);
+                                              from != From::kCachedCopy);
+    call.mutable_fetch()->set_make_no_copy(from == From::kWhatIsHere);
     writer_.reset();
     shards_.clear();
     fetched_.bytes_.reset();
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
     const v1::FetchResponse& response = result.fetch();
+    if (!response.has_tensor() && response.shards().empty()) return v1::VersionInfo();
     for (const v1::TensorInfo& shard : response.shards()) {
       shards_.push_back(Tensor(sync_.stager_->connection(), shard));
     }
@@ -157,8 +163,8 @@ class WeightSync::Fetching {
     }
     FERRY_ASSIGN_OR_RETURN(const bool is_open, OpenWriter(client, response.read_plan()));
     if (is_open) return fetched_.info_;
-    *fetch_spec_->needs_copy = true;
-    return Bring(client, id);
+    if (from == From::kWhatIsHere) return v1::VersionInfo();
+    return Bring(client, id, From::kCachedCopy);
   }
 
   absl::StatusOr<Fetched> Finish() && {
@@ -200,14 +206,22 @@ class WeightSync::Fetching {
     return may_come ? v1::VersionInfo() : found;
   }
 
+  // A rank that held shards while it waited for another's transfer would keep their room from the
+  // trainer. So ranks read shards only if none of them has to wait for a copy.
+  Agreement BringToAll(const Client& client, uint64_t id) {
+    Agreement at_once = AgreeOn(Bring(client, id, From::kWhatIsHere));
+    if (!at_once.status.ok() || at_once.newest.id != 0) return at_once;
+    return AgreeOn(Bring(client, id, From::kCachedCopy));
+  }
+
   // If some rank cannot have a version, all go on to the one that has replaced it, or else to the
   // one before it.
   Agreement BringItOrAnother(const Client& client, Report version) {
-    const Agreement first = AgreeOn(Bring(client, version.id));
+    const Agreement first = BringToAll(client, version.id);
     std::set<uint64_t> tried;
     uint64_t oldest = version.serial;
     for (Agreement brought = first; !brought.status.ok();
-         brought = AgreeOn(Bring(client, version.id))) {
+         brought = BringToAll(client, version.id)) {
       if (!brought.is_unavailable) return version.serial > oldest ? brought : first;
       tried.insert(version.id);
       oldest = std::min(oldest, version.serial);
@@ -313,7 +327,7 @@ absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::strin
     FERRY_RETURN_IF_ERROR(fetching.BringTogether(client, prepared));
   } else {
     FERRY_RETURN_IF_ERROR(prepared);
-    FERRY_RETURN_IF_ERROR(fetching.Bring(client, 0).status());
+    FERRY_RETURN_IF_ERROR(fetching.Bring(client, 0, Fetching::From::kAny).status());
   }
   return std::move(fetching).Finish();
 }

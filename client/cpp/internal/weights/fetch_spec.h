@@ -1,8 +1,6 @@
 // Internal: what a fetch asks the daemon for, and where the answer goes.
 #pragma once
 
-#include <atomic>
-#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,8 +27,6 @@ struct FetchSpec {
 
   v1::Want want;
   std::vector<Write> writes;
-  // Set once a read plan has not suited `into`, which then is not offered another.
-  std::shared_ptr<std::atomic<bool>> needs_copy = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace ferry::internal

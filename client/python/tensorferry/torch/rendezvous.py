@@ -1,4 +1,4 @@
-"""From PyTorch's store to a seat in a group.
+"""From PyTorch's store to a slot in a group.
 
 The store outlives a restart of the workers, and a destroyed group of the same name, so it may hold
 the keys of attempts that stopped at any point. The ranks therefore meet in numbered rounds:

@@ -3,7 +3,7 @@
 import matplotlib
 from matplotlib.figure import Figure
 
-# The chart has the peer of each goal in these rows, but not memcpy or the floor, which do less.
+# The chart has the peer of each goal in these rows, but not memcpy, which does other work.
 CHARTED = (
     "all_gather, 64 MiB",
     "all_gather, 1 KiB",
@@ -14,7 +14,6 @@ CHARTED = (
     "FP8 encode, bfloat16",
     "block FP8",
     "move",
-    "weight sync, 270 MB",
 )
 
 
@@ -100,7 +99,7 @@ def draw(rows, machine, path):
         for row in rows
         if row.table == "goals" and row.work.startswith(CHARTED)
         for peer in row.peers
-        if peer.name not in ("memcpy", "floor")
+        if peer.name != "memcpy"
     ]
     figure = Figure(figsize=(9, 1 + 0.27 * len(bars)), layout="constrained")
     axes = figure.subplots()

@@ -1,5 +1,6 @@
 """Publishing to a Fleet, and what its daemons then have on their disks."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -47,7 +48,11 @@ def publish_and_save(clients, *versions, model="m", **options):
 def folders(daemon):
     """By version."""
     manifests = daemon.state_dir.glob("version-*/manifest.json")
-    return {int(json.loads(path.read_text())["version"]): path.parent for path in manifests}
+    found = {}
+    for path in manifests:
+        with contextlib.suppress(FileNotFoundError):  # The daemon has erased it meanwhile.
+            found[int(json.loads(path.read_text())["version"])] = path.parent
+    return found
 
 
 def problems(daemon):

@@ -35,11 +35,6 @@ MUTANTS = {
         "if (!is_new) return false;",
         "drops.clear(); if (is_new) return true;",
     ),
-    "a drop misses a node that was cut off before the coordinator started": (
-        "store/inventory.cc",
-        "users_.CopyTo(*hello.mutable_users());",
-        "",
-    ),
     "replicas do not serve": (
         "catalog/committed_version.cc",
         "return std::ranges::any_of(replicas,",

@@ -199,6 +199,7 @@ void CommittedVersions::StartSaving(Updates& updates, Instant now) {
   const auto all = versions_ | std::views::values | std::views::reverse;
   if (std::ranges::any_of(all, &CommittedVersion::IsBeingWritten)) return;
   int wanted = keep();
+  bool has_stored_one = false;
   for (CommittedVersion& version : all) {
     if (wanted == 0) return;
     if (version.IsWhole()) --wanted;
@@ -215,7 +216,8 @@ void CommittedVersions::StartSaving(Updates& updates, Instant now) {
       has_started = true;
     }
     // While the newest version cannot be saved, older ones must not take the remaining disk space.
-    if (has_started || !version.MayBeStored()) return;
+    has_stored_one |= version.MayBeStored();
+    if (has_started || !has_stored_one) return;
   }
 }
 

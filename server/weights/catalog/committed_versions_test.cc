@@ -33,12 +33,13 @@ class CommittedVersionsTest : public testing::Test {
     return manifest;
   }
 
-  void Report(const v1::Manifest& manifest, int part, v1::DiskState disk) {
+  void Report(const v1::Manifest& manifest, int part, v1::DiskState disk, bool has_failed = false) {
     v1::CatalogRequest::Report report;
     report.set_version_id(manifest.info().id());
     *report.mutable_manifest() = manifest;
     report.set_holder(part);
     report.set_disk(disk);
+    if (has_failed) report.mutable_error()->set_message("the disk is full");
     ASSERT_TRUE(committed_.OnReport(report, manifest.holders(part), {}).ok());
   }
   void ReportBoth(const v1::Manifest& manifest, v1::DiskState disk = v1::DISK_STATE_VERIFIED) {
@@ -66,6 +67,20 @@ class CommittedVersionsTest : public testing::Test {
         for (const uint64_t id : update.discarded_version_ids()) erased_.push_back(id);
       }};
 };
+
+TEST_F(CommittedVersionsTest, OnlyTheNewestVersionsFailedSaveHoldsOlderOnesBack) {
+  std::vector<v1::Manifest> manifests;
+  for (const uint64_t id : {1, 2, 3}) {
+    manifests.emplace_back(ManifestOf(id, id, kThisCoordinator)).set_keep(3);
+  }
+  for (const int index : {2, 1}) {
+    for (const int part : {0, 1}) Report(manifests[index], part, v1::DISK_STATE_NONE, true);
+  }
+  ReportBoth(manifests[0], v1::DISK_STATE_NONE);
+  EXPECT_THAT(saved_, IsEmpty());
+  ReportBoth(manifests[2]);
+  EXPECT_THAT(saved_, ElementsAre(1));
+}
 
 TEST_F(CommittedVersionsTest, AReaderOfARetiredVersionIsNotGivenAnEarlierCoordinatorsHigherSerial) {
   for (const uint64_t id : {1, 2}) ReportBoth(Commit(id));

@@ -81,7 +81,7 @@ class Rank:
 
     def all_gather(self, size, peers, ours="all_gather"):
         inputs = self.inputs(size)
-        # NumPy's memory has huge pages, which the daemon's has not.
+        # NumPy's memory has huge pages, as the daemon's has.
         x, out = inputs[self.rank].copy(), np.empty_like(inputs)
         tx, tout, parts = torch.from_numpy(x), torch.from_numpy(out), list(torch.from_numpy(out))
         own_x, own_out = self.client.tensor(x), self.client.empty(inputs.shape, "float32")

@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -109,6 +110,17 @@ def test_one_node_needs_room_for_the_trainer_alone():
             publish([trainer], "m", filled(version, COUNT), version)
             reader.fetch("m", into=into)
             assert_same(into, filled(version, COUNT))
+
+
+def test_a_large_shard_is_on_huge_pages():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    release = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]]
+    if release < [6, 1] or not setting.exists() or "[deny]" in setting.read_text():
+        pytest.skip("this kernel gives shared memory no huge pages")
+    with ferry.LocalCluster() as cluster, connect(cluster, 0) as client:
+        publish([client], "m", filled(1, COUNT), 1)
+        fields = Path(f"/proc/{cluster.pids[0]}/smaps_rollup").read_text().split()
+        assert int(fields[fields.index("ShmemPmdMapped:") + 1]) << 10 >= 2 * MIB
 
 
 def test_no_client_can_write_to_a_published_shard():

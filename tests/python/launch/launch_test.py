@@ -36,6 +36,15 @@ def half(rank, value):
     return {"w": ferry.Shard(np.full(1, value), (2,), (rank,))}
 
 
+def run_on_two_nodes(command, cluster, stack):
+    agents = [
+        stack.enter_context(started(command, FERRY_ADDRESS=address))
+        for address in cluster.addresses[:2]
+    ]
+    for agent in agents:
+        output_of(agent, quiet=False)
+
+
 def newest(client, model):
     with client.fetch(model) as got:
         return got.tensors["w"].numpy().tolist()
@@ -331,12 +340,7 @@ def test_ranks_that_exit_without_waiting_still_agree(cluster, reader, model, fol
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--rdzv-backend=c10d"]
     command += [f"--rdzv-endpoint=127.0.0.1:{store.port}", "--rdzv-conf=is_host=0"]
     command += ["--local-addr=127.0.0.1", folder / "job.py", model, folder / "ended"]
-    agents = [
-        stack.enter_context(started(command, FERRY_ADDRESS=address))
-        for address in cluster.addresses[:2]
-    ]
-    for agent in agents:
-        output_of(agent, quiet=False)
+    run_on_two_nodes(command, cluster, stack)
     assert newest(reader, model) == [7, 7]
 
 
@@ -374,12 +378,7 @@ def test_a_rank_that_outlives_its_worker_does_not_join_the_restart(
     command += ["--rdzv-conf=is_host=0", "--local-addr=127.0.0.1", "--no-python", "sh", "-c"]
     command += ['timeout 90 "$@"; exit', "sh", sys.executable, folder / "job.py"]
     command += [model, folder / "crashed"]
-    agents = [
-        stack.enter_context(started(command, FERRY_ADDRESS=address))
-        for address in cluster.addresses[:2]
-    ]
-    for agent in agents:
-        output_of(agent, quiet=False)
+    run_on_two_nodes(command, cluster, stack)
     assert newest(reader, model) == [2, 2]
 
 

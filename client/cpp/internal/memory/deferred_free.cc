@@ -85,27 +85,22 @@ struct DeferredFree {
   bool sweeping ABSL_GUARDED_BY(mutex) = false;
 };
 
+// With no GPU, there is nothing to wait for.
+void DropAfter(cuda::Gpu* gpu, Held held) {
+  DeferredFree& deferred = DeferredFree::Get();
+  deferred.Add(
+      [&] {
+        deferred.mutex.AssertHeld();
+        deferred.in_use[gpu].push_back(std::move(held));
+      },
+      held);
+}
+
 }  // namespace
 
-void DropWhenIdle(cuda::Gpu& gpu, Held held) {
-  DeferredFree& deferred = DeferredFree::Get();
-  deferred.Add(
-      [&] {
-        deferred.mutex.AssertHeld();
-        deferred.in_use[&gpu].push_back(std::move(held));
-      },
-      held);
-}
+void DropWhenIdle(cuda::Gpu& gpu, Held held) { DropAfter(&gpu, std::move(held)); }
 
-void DropSoon(Held held) {
-  DeferredFree& deferred = DeferredFree::Get();
-  deferred.Add(
-      [&] {
-        deferred.mutex.AssertHeld();
-        deferred.in_use[nullptr].push_back(std::move(held));
-      },
-      held);
-}
+void DropSoon(Held held) { DropAfter(nullptr, std::move(held)); }
 
 void KeepAWhile(Held mapping) {
   DeferredFree& deferred = DeferredFree::Get();

@@ -50,7 +50,6 @@ absl::Status HandOver(const Caller& caller, const std::string& model,
   FERRY_RETURN_IF_ERROR(fetched.status());
   caller.client->NoteFetch(model);
   *response.mutable_version() = fetched->info;
-  response.set_received_bytes(fetched->received_bytes);
   if (is_prefetch || (fetched->copy == nullptr && fetched->shards.empty())) return absl::OkStatus();
   if (std::ssize(fetched->resolved->contents) > kMaxMessageBytes - kMiB) {
     return InvalidArgument("the names of these tensors are past the limit of %s; fetch fewer",
@@ -103,10 +102,16 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
       StoppableOp(caller, [caller, name, timeout, own = std::move(own), &response](
                               const std::stop_token& stop, Done done) mutable {
         const bool is_prefetch = own.prefetch();
+        const bool reports_unavailable = own.report_unavailable();
         caller.node.weights.fetcher().Fetch(
             name, std::move(own), timeout, stop,
-            [caller, name, is_prefetch, &response,
-             done = std::move(done)](absl::StatusOr<Fetcher::Fetched> fetched) mutable {
+            [caller, name, is_prefetch, reports_unavailable, &response, done = std::move(done)](
+                absl::StatusOr<Fetcher::Fetched> fetched, int64_t received_bytes) mutable {
+              response.set_received_bytes(received_bytes);
+              if (reports_unavailable && absl::IsUnavailable(fetched.status())) {
+                *response.mutable_unavailable() = ToProto(fetched.status());
+                return done(absl::OkStatus());
+              }
               done(HandOver(caller, name.model, std::move(fetched), is_prefetch, response));
             });
       });

@@ -98,7 +98,7 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
 class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
  public:
   Fetching(Fetcher& fetcher, const ModelName& name, v1::FetchRequest request,
-           absl::Duration timeout, const std::stop_token& stop, Reply<Fetched> reply)
+           absl::Duration timeout, const std::stop_token& stop, FetchReply reply)
       : fetcher_(fetcher),
         name_(name),
         request_(std::move(request)),
@@ -110,19 +110,19 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   void Search(const absl::Status& failure = {}) {
     v1::Found tried = job_ ? job_->found() : v1::Found();
     const int64_t received = job_ ? job_->received_bytes() : 0;
-    wasted_bytes_ += received;
+    received_bytes_ += received;
     job_.reset();
     activity_ = nullptr;
     if (received > 0 && ReasonOf(failure) == Reason::kShardGone &&
         ++lost_count_ == kMostLostVersions) {
-      return reply_(absl::ResourceExhaustedError(absl::StrFormat(
+      return Finish(absl::ResourceExhaustedError(absl::StrFormat(
           "%d versions of %s gave way to newer ones while they were being fetched; raise the "
           "--memory_limit of the trainer's nodes, or give them a --state_dir or $TMPDIR with room",
           lost_count_, name_.ToString())));
     }
     lookup_->Next(
         [self = shared_from_this()](absl::StatusOr<v1::Found> found) {
-          if (!found.ok()) return self->reply_(found.status());
+          if (!found.ok()) return self->Finish(found.status());
           self->activity_ = self->fetcher_.activity_;
           self->job_.emplace(self->fetcher_.context_, self->name_, *std::move(found),
                              self->request_, self->timeout_, self->stop_);
@@ -133,6 +133,8 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   }
 
  private:
+  void Finish(absl::StatusOr<Fetched> fetched) { reply_(std::move(fetched), received_bytes_); }
+
   bool IsCovered() const {
     return fetcher_.context_.services.store.IsCovered(name_, job_->found().manifest().info());
   }
@@ -153,8 +155,7 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       const absl::Status error = job_->Recover(result.status());
       return error.ok() ? Prepare() : Search(error);
     }
-    Fetched fetched = {*std::move(result), job_->found().manifest().info(),
-                       wasted_bytes_ + job_->received_bytes()};
+    Fetched fetched = {*std::move(result), job_->found().manifest().info()};
     // The copy is cached by now, so a later drop will find it; check for an earlier one.
     // IsCovered() is needed since a drop does not list a version that was retired mid-fetch.
     const bool has_bytes = fetched.copy != nullptr || !fetched.shards.empty();
@@ -168,8 +169,9 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       return Search(absl::UnavailableError("the version has been dropped"));
     }
     if (!fetched.shards.empty()) fetcher_.context_.copies.NoteDirectRead(name_, fetched.info);
+    received_bytes_ += job_->received_bytes();
     job_.reset();
-    reply_(std::move(fetched));
+    Finish(std::move(fetched));
   }
 
   Fetcher& fetcher_;
@@ -177,13 +179,13 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
   const v1::FetchRequest request_;
   const absl::Duration timeout_;
   const std::stop_token stop_;
-  Reply<Fetched> reply_;
+  FetchReply reply_;
   const std::shared_ptr<Lookup> lookup_;
   std::shared_ptr<void> activity_;
   std::optional<CopyJob> job_;
   bool was_covered_ = false;  // By a drop that came before the coordinator's answer.
   int lost_count_ = 0;
-  int64_t wasted_bytes_ = 0;  // Received for versions whose fetch then failed.
+  int64_t received_bytes_ = 0;  // By the jobs that have ended.
 };
 
 Fetcher::Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
@@ -205,7 +207,7 @@ void Fetcher::Find(const ModelName& name, const v1::VersionSelector& selector,
 }
 
 void Fetcher::Fetch(const ModelName& name, v1::FetchRequest request, absl::Duration timeout,
-                    const std::stop_token& stop, Reply<Fetched> reply) {
+                    const std::stop_token& stop, FetchReply reply) {
   std::make_shared<Fetching>(*this, name, std::move(request), timeout, stop, std::move(reply))
       ->Search();
 }

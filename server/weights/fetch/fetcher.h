@@ -25,11 +25,11 @@ class Fetcher {
 
   struct Fetched : CopyJob::Result {
     v1::VersionInfo info;
-    int64_t received_bytes = 0;
   };
+  using FetchReply = absl::AnyInvocable<void(absl::StatusOr<Fetched>, int64_t received_bytes)>;
   // Pins on other nodes last no longer than `timeout`.
   void Fetch(const ModelName& name, v1::FetchRequest request, absl::Duration timeout,
-             const std::stop_token& stop, Reply<Fetched> reply);
+             const std::stop_token& stop, FetchReply reply);
 
   // Whether a fetch is planning or filling. Waiting for a version does not count.
   bool is_busy() const { return activity_.use_count() > 1; }

@@ -47,6 +47,13 @@ TEST_F(DeltaBasesTest, ARetiredShardsArenaTakesTheNextButOne) {
   EXPECT_EQ(SlotCount(), 2);
 }
 
+TEST_F(DeltaBasesTest, TheRoomOfASlotStaysReservedWhenTheModelGrows) {
+  Publish(1);
+  const auto larger = Must(slots_->Take(tensors_, 2 * kSize, 1, ShardSlots::Writer::kClient));
+  newest_ = nullptr;
+  EXPECT_EQ(SlotCount(), 4);
+}
+
 TEST_F(DeltaBasesTest, ASlotHasTheSizeAskedForWhileOtherThreadsAskForOthersOrFail) {
   std::vector<std::jthread> threads;
   for (const int64_t size : {5 * kMiB, 20 * kMiB, 200 * kMiB}) {

@@ -102,10 +102,15 @@ bool ShardSlots::SetRoomAside() {
 }
 
 void ShardSlots::Return(std::shared_ptr<Storage> storage, int64_t generation) {
-  const MutexLock lock(mutex_);
+  MutexLock lock(mutex_);
   --lent_count_;
-  if (generation == generation_ && !storage->abandoned) spares_.push_back(std::move(storage));
-  DropSurplus();
+  if (generation == generation_ && !storage->abandoned) {
+    spares_.push_back(std::move(storage));
+    return DropSurplus();
+  }
+  lock.unlock();
+  storage = nullptr;
+  SetRoomAside();  // Or a cached copy could take the slot's room before the next publish.
 }
 
 std::shared_ptr<void> ShardSlots::AddSlot() {

@@ -76,6 +76,22 @@ def test_a_fetch_goes_on_from_a_replica_when_its_holder_dies_midway():
         assert assert_has(reader, "m", 1, count).bytes_received == 0
 
 
+def test_a_group_counts_the_bytes_of_a_version_that_it_lost_midway():
+    count = 8 * MIB
+    with Fleet(3, "--parcel_size=1K") as fleet, Job(fleet, [0, 0]) as job:
+        publish([job.clients[0]], "m", filled(1, count), 1)
+        publish([trainer := fleet[2].connect()], "m", filled(2, count), 2, run="later")
+
+        def fetch(rank):
+            if rank == job.size:
+                eventually(lambda: held(trainer, "sent_bytes") > MIB)
+                return fleet[2].kill()
+            options = {"group": job.groups[rank], "timeout": PATIENCE}
+            return assert_has(job.clients[rank], "m", 1, count, **options).bytes_received
+
+        assert sum(in_threads(fetch, range(3))[:2]) > MIB // 2
+
+
 def test_other_nodes_cached_copies_serve_when_the_trainers_node_has_died():
     with Fleet(4) as fleet:
         publish([fleet[3].connect()], "m", filled(1), 1)

@@ -137,11 +137,14 @@ class WeightSync::Fetching {
     call.mutable_fetch()->set_may_read_shards(options_.into != nullptr && client.is_local() &&
                                               from != From::kCachedCopy);
     call.mutable_fetch()->set_make_no_copy(from == From::kWhatIsHere);
+    call.mutable_fetch()->set_report_unavailable(true);
     writer_.reset();
     shards_.clear();
     fetched_.bytes_.reset();
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
     const v1::FetchResponse& response = result.fetch();
+    fetched_.bytes_received_ += response.received_bytes();
+    FERRY_RETURN_IF_ERROR(FromProto(response.unavailable()));
     if (!response.has_tensor() && response.shards().empty()) return v1::VersionInfo();
     for (const v1::TensorInfo& shard : response.shards()) {
       shards_.push_back(Tensor(sync_.stager_->connection(), shard));
@@ -151,7 +154,6 @@ class WeightSync::Fetching {
       fetched_.bytes_->handle_->ShareMappings();
     }
     fetched_.info_ = response.version();
-    fetched_.bytes_received_ += response.received_bytes();
     FERRY_ASSIGN_OR_RETURN(
         fetched_.contents_, sync_.contents_.Get(model_, response.packed_layout(), [&] {
           return Contents::Parse(response.packed_layout(),

@@ -186,6 +186,7 @@ prepare_build() {
 
 # Installs what `bazel test //...` needs besides.
 prepare_tests() {
+  install_packages iproute2 openssl
   fetch_promtool
   environment test >/dev/null
 }

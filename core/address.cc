@@ -1,5 +1,6 @@
 #include "core/address.h"
 
+#include <arpa/inet.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -34,6 +35,13 @@ absl::StatusOr<HostPort> HostPort::Parse(absl::string_view text) {
 std::string HostPort::ToString() const {
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
                                       : absl::StrCat(host, ":", port);
+}
+
+bool HostPort::IsLoopback() const {
+  if (in_addr ipv4 = {}; inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
+    return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  }
+  return host == "localhost" || host == "::1";
 }
 
 std::string DefaultSocketPath() {

@@ -15,6 +15,9 @@ struct HostPort {
   // Whether the host stands for all of this node's addresses.
   bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
 
+  // Whether the host is spelt as a loopback address, so that no name server can lead elsewhere.
+  bool IsLoopback() const;
+
   std::string host;
   int port = 0;
 };

@@ -11,7 +11,7 @@ x-daemon: &daemon
   environment:
     FERRY_LISTEN: 0.0.0.0:7070
     FERRY_JOIN: node0:7070
-    FERRY_TOKEN_FILE: /run/secrets/token
+    FERRY_TOKEN_FILE: /run/secrets/token  # It also keys the encryption between the nodes.
     FERRY_METRICS: 0.0.0.0:7071
     FERRY_STATE_DIR: /var/lib/ferry
 

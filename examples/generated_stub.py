@@ -1,6 +1,7 @@
 """The five primitives over TCP, with only grpcio and the stubs that protoc makes from proto/.
 
-Usage: generated_stub.py HOST:PORT TOKEN_FILE. docs/protocol.md says how to make the stubs.
+Usage: generated_stub.py HOST:PORT TOKEN_FILE [CA_FILE]. From another host, CA_FILE has what
+`ferry ca` prints. docs/protocol.md says how to make the stubs.
 """
 
 import struct
@@ -28,8 +29,14 @@ Tensor = dict[str, int]
 
 
 class Client:
-    def __init__(self, address: str, token: str) -> None:
-        self.channel = grpc.insecure_channel(address)
+    def __init__(self, address: str, token: str, authority: bytes | None) -> None:
+        if authority is None:
+            self.channel = grpc.insecure_channel(address)
+        else:
+            name = [("grpc.ssl_target_name_override", "tensorferry")]
+            self.channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(authority), name
+            )
         self.metadata = [("authorization", f"Bearer {token}")]
         self.clients = clients_pb2_grpc.ClientsStub(self.channel)
         self.tensors = tensors_pb2_grpc.TensorsStub(self.channel)
@@ -88,8 +95,9 @@ def run_ops(client: Client) -> None:
     print("plan_reshape", [list(target.source_files) for target in plan.targets])
 
 
-def main(address: str, token_file: str) -> None:
-    clients = [Client(address, Path(token_file).read_text().strip()) for _ in range(2)]
+def main(address: str, token_file: str, ca_file: str | None = None) -> None:
+    authority = Path(ca_file).read_bytes() if ca_file else None
+    clients = [Client(address, Path(token_file).read_text().strip(), authority) for _ in range(2)]
     with ThreadPoolExecutor(2) as ranks:
         print("all_gather", list(ranks.map(all_gather, clients, range(2))))
     run_ops(clients[0])
@@ -98,6 +106,6 @@ def main(address: str, token_file: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     main(*sys.argv[1:])

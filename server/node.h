@@ -14,6 +14,7 @@
 #include "server/memory/memory_manager.h"
 #include "server/runtime/thread_pool.h"
 #include "server/telemetry/op_log.h"
+#include "server/transport/transport_choice.h"
 
 namespace ferry::server {
 
@@ -31,6 +32,8 @@ struct NodeSetup {
   bool only_this_host = false;
   bool has_token = false;
   bool has_tls = false;
+  bool trusts_network = false;
+  TransportChoice::Report transport;
 };
 
 // The parts of the daemon that calls work on. The Server owns them.

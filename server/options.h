@@ -9,6 +9,7 @@
 #include "core/address.h"
 #include "core/limits.h"
 #include "core/os/tls.h"
+#include "server/transport/transport_choice.h"
 
 namespace ferry::server {
 
@@ -24,6 +25,9 @@ struct ServerOptions {
   absl::Duration peer_timeout = absl::Seconds(10);
   std::optional<std::string> token;
   bool insecure = false;
+  bool trusted_network = false;
+  TransportFlag transport = TransportFlag::kAuto;
+  std::string ucx_library = "libucp.so.0";
   TlsFiles tls;
   bool tls_anonymous_clients = false;
   std::string state_dir;

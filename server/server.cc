@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include "core/os/token_keys.h"
 #include "core/status.h"
 #include "core/text.h"
 #include "server/diagnostics/metrics.h"
@@ -18,7 +19,6 @@
 #include "server/rpc/ring_server.h"
 #include "server/rpc/services.h"
 #include "server/runtime/log.h"
-#include "server/transport/gloo_transport.h"
 
 namespace ferry::server {
 namespace {
@@ -67,6 +67,39 @@ absl::StatusOr<Advertised> ChooseAdvertised(const ServerOptions& options) {
   return advertised;
 }
 
+// With no --tls_cert, keys come from the token. A daemon on loopback needs none, and starts sooner.
+absl::StatusOr<EndpointOptions> SecureTcp(const ServerOptions& options,
+                                          const Advertised& advertised) {
+  using enum EndpointOptions::Callers;
+  EndpointOptions endpoint = {options.token, std::nullopt, options.tls_anonymous_clients};
+  if (!options.listen) return endpoint;
+  if (!options.tls.empty()) {
+    FERRY_ASSIGN_OR_RETURN(endpoint.tls, LoadDaemonKeys(options.tls));
+    endpoint.without_tls = kNone;
+  } else if (options.token &&
+             !(options.listen->IsLoopback() && HostPort{advertised.host}.IsLoopback())) {
+    std::vector<std::string> hosts = {advertised.host, advertised.ip, HostName(), "localhost"};
+    std::erase_if(hosts, [](const std::string& host) {
+      return !HostPort::Parse(HostPort{host}.ToString()).ok();
+    });
+    FERRY_ASSIGN_OR_RETURN(endpoint.tls, DaemonKeysOfToken(*options.token, hosts));
+    endpoint.without_tls = options.trusted_network ? kAll : kOfThisHost;
+  }
+  return endpoint;
+}
+
+absl::StatusOr<TransportChoice> ChooseTransport(const ServerOptions& options,
+                                                const Advertised& advertised) {
+  const bool wants_secrecy = !options.tls.empty() || (options.token && !advertised.is_loopback);
+  return TransportChoice::Make(
+      {.flag = options.listen ? options.transport : TransportFlag::kGloo,
+       .ucx_library = options.ucx_library,
+       .host = advertised.ip.empty() ? advertised.host : advertised.ip,
+       .interface = advertised.interface.empty() ? "all" : advertised.interface,
+       .encrypts = wants_secrecy && !options.trusted_network,
+       .trusts_network = options.trusted_network});
+}
+
 void FillInDefaults(ServerOptions& options) {
   if (options.node_name.empty()) options.node_name = HostName();
   const int64_t usable = UsableMemory();
@@ -83,19 +116,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   FERRY_RETURN_IF_ERROR(CheckOptions(options));
   FillInDefaults(options);
   FERRY_ASSIGN_OR_RETURN(const Advertised advertised, ChooseAdvertised(options));
-  const std::string& gloo_host = advertised.ip.empty() ? advertised.host : advertised.ip;
-  std::optional<TlsKeys> tls;
-  if (options.listen && !options.tls.empty()) {
-    FERRY_ASSIGN_OR_RETURN(tls, LoadDaemonKeys(options.tls));
-  }
+  FERRY_ASSIGN_OR_RETURN(const EndpointOptions tcp, SecureTcp(options, advertised));
+  FERRY_ASSIGN_OR_RETURN(const TransportChoice transport, ChooseTransport(options, advertised));
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
   std::unique_ptr<Server> server(new Server());
-  server->peers_ = std::make_unique<GrpcPeerControl>(options.token, tls);
-  // Weights have a Gloo thread of their own, so that no collective waits behind a model.
+  server->peers_ = std::make_unique<GrpcPeerControl>(
+      options.token, options.tls.empty() ? std::nullopt : tcp.tls, options.trusted_network);
   server->parts_ = std::make_unique<NodeParts>(
       options, std::move(loop),
-      NodeParts::Network{*server->peers_, GlooTransportFactory(gloo_host),
-                         GlooTransportFactory(gloo_host, Traffic::kBulk)});
+      NodeParts::Network{*server->peers_, transport.for_groups, transport.for_weights});
   Node& node = server->parts_->node();
   node.setup = {.socket = options.socket,
                 .socket_group = options.socket_group,
@@ -103,12 +132,14 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
                 .advertised_ip = advertised.ip,
                 .only_this_host = advertised.is_loopback,
                 .has_token = options.token.has_value(),
-                .has_tls = tls.has_value()};
+                .has_tls = tcp.tls.has_value(),
+                .trusts_network = options.trusted_network,
+                .transport = transport.report};
   if (options.gpus && !options.gpus->empty()) {
     FERRY_RETURN_IF_ERROR(Annotate(node.gpus.Served().status(), "--gpus"));
   }
   FERRY_RETURN_IF_ERROR(server->BindUnix(options));
-  if (options.listen) FERRY_RETURN_IF_ERROR(server->BindTcp(options, advertised, tls));
+  if (options.listen) FERRY_RETURN_IF_ERROR(server->BindTcp(options, advertised, tcp));
   if (!options.state_dir.empty()) {
     FERRY_RETURN_IF_ERROR(
         Annotate(node.weights.shards().OpenStateDir(options.state_dir), "--state_dir"));
@@ -175,7 +206,7 @@ absl::Status Server::BindUnix(const ServerOptions& options) {
 }
 
 absl::Status Server::BindTcp(const ServerOptions& options, const Advertised& advertised,
-                             const std::optional<TlsKeys>& tls) {
+                             const EndpointOptions& endpoint) {
   Node& node = parts_->node();
   absl::StatusOr<Listener> listener = Listener::OnTcp(*options.listen);
   FERRY_RETURN_IF_ERROR(Annotate(listener.status(), "--listen " + options.listen->ToString()));
@@ -186,8 +217,7 @@ absl::Status Server::BindTcp(const ServerOptions& options, const Advertised& adv
   origin.set_advertises_loopback(advertised.is_loopback);
   node.cluster.SetAddress(HostPort{advertised.host, listener->port()}.ToString(), origin);
   endpoints_.push_back(std::make_unique<Endpoint>(
-      *std::move(listener), EndpointOptions{options.token, tls, options.tls_anonymous_clients},
-      node.memory.overhead_budget(), [&](Router& router) {
+      *std::move(listener), endpoint, node.memory.overhead_budget(), [&](Router& router) {
         AddNodeServices(router, node);
         AddClientServices(router, node);
         AddPeerService(router, node);

@@ -13,6 +13,7 @@ namespace ferry::server {
 struct Advertised;
 class DescriptorServer;
 class Endpoint;
+struct EndpointOptions;
 class GrpcPeerControl;
 class Listener;
 class NodeParts;
@@ -43,7 +44,7 @@ class Server {
 
   absl::Status BindUnix(const ServerOptions& options);
   absl::Status BindTcp(const ServerOptions& options, const Advertised& advertised,
-                       const std::optional<TlsKeys>& tls);
+                       const EndpointOptions& endpoint);
   absl::Status BindMetrics(const HostPort& address);
   void ReportGpuHealth();
 

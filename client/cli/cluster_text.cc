@@ -93,6 +93,16 @@ void PrintGroup(const v1::ClusterStatus::Group& group) {
   }
 }
 
+void PrintFeed(const v1::Member& member, const v1::NodeStatus::Weights::Feed& feed) {
+  const auto quote = [](std::string* out, const std::string& name) { *out += Quote(name); };
+  const bool is_running = feed.missing_bytes() > 0;
+  absl::PrintF("         %s %s version %d from %s %s%s\n", Quote(member.name()),
+               is_running ? "takes" : "took", feed.version(),
+               feed.is_from_relay() ? "relay" : "the shards on",
+               absl::StrJoin(feed.nodes(), ", ", quote),
+               is_running ? ", with " + FormatSize(feed.missing_bytes()) + " to go" : "");
+}
+
 void PrintModel(const v1::ModelStatus& model, const v1::ClusterStatus& cluster) {
   absl::PrintF("model    %s: version %d, %s, %s, %d kept\n", Name(model.namespace_(), model.name()),
                model.version(), FormatSize(model.size_bytes()),
@@ -109,6 +119,11 @@ void PrintModel(const v1::ModelStatus& model, const v1::ClusterStatus& cluster) 
       }
       absl::PrintF("         %s last fetched version %d\n", Quote(node.member().name()),
                    fetched.version());
+    }
+    for (const auto& feed : node.status().weights().feeds()) {
+      if (feed.model() == model.name() && feed.namespace_() == model.namespace_()) {
+        PrintFeed(node.member(), feed);
+      }
     }
   }
 }

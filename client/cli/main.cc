@@ -9,6 +9,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/demo/demo_trainer.h"
 #include "core/os/secret.h"
+#include "core/os/token_keys.h"
 #include "core/text.h"
 #include "core/version.h"
 
@@ -62,6 +63,16 @@ absl::Status ExplainParseError(const CLI::App& app, const CLI::Error& error) {
       "%s; write one of %s, or see ferry --help",
       unknown.empty() ? "a subcommand is missing" : Quote(unknown[0]) + " is no subcommand",
       absl::StrJoin(names, ", "));
+}
+
+absl::Status PrintAuthority(const std::string& token_file) {
+  if (token_file.empty()) {
+    return InvalidArgument("ca needs the cluster's token; give --token_file or FERRY_TOKEN_FILE");
+  }
+  FERRY_ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(token_file));
+  FERRY_ASSIGN_OR_RETURN(const std::string certificate, AuthorityOfToken(token));
+  absl::PrintF("%s", certificate);
+  return absl::OkStatus();
 }
 
 void AddOperatorCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
@@ -187,7 +198,7 @@ absl::Status Run(int argc, const char* const* argv) {
   app.add_option("--address", connect.address, "unix:PATH or HOST:PORT")->envname("FERRY_ADDRESS");
   app.add_option("--token_file", token_file, "The token for HOST:PORT")
       ->envname("FERRY_TOKEN_FILE");
-  app.add_option("--tls_ca", connect.tls.ca, "Use TLS for HOST:PORT, and trust this authority");
+  app.add_option("--tls_ca", connect.tls.ca, "Trust this authority, and not the token's");
   app.add_option("--tls_cert", connect.tls.cert, "A certificate, if the daemon wants one");
   app.add_option("--tls_key", connect.tls.key, "Its private key");
   app.add_option("--namespace", connect.name_space, "Of the models");
@@ -195,6 +206,9 @@ absl::Status Run(int argc, const char* const* argv) {
   Actions actions;
 
   AddOperatorCommands(app, connect, json, actions);
+  CLI::App* ca =
+      app.add_subcommand("ca", "Print the certificate that a generated stub needs, for a token");
+  actions[ca] = [&] { return PrintAuthority(token_file); };
 
   std::string from;
   std::string to;

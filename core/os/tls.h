@@ -6,7 +6,7 @@
 
 namespace ferry {
 
-// Paths of PEM files. With none, TLS is off.
+// Paths of PEM files. With none, the keys come from the token; see token_keys.h.
 struct TlsFiles {
   bool empty() const { return ca.empty() && cert.empty() && key.empty(); }
 

@@ -98,6 +98,17 @@ std::optional<int64_t> EncodeDelta(const std::byte* before, const std::byte* aft
   return HWY_DYNAMIC_DISPATCH(EncodeDeltaImpl)(before, after, size, delta);
 }
 
+double SampleSameness(const std::byte* before, const std::byte* after, int64_t size) {
+  constexpr int kSamples = 61;  // A prime, so as not to keep step with rows.
+  if (size < 2) return 1;
+  int same_count = 0;
+  for (int i = 0; i < kSamples; ++i) {
+    const int64_t at = size / 2 * i / kSamples * 2;
+    same_count += before[at] == after[at] && before[at + 1] == after[at + 1];
+  }
+  return static_cast<double>(same_count) / kSamples;
+}
+
 bool ApplyDelta(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes) {
   return HWY_DYNAMIC_DISPATCH(ApplyDeltaImpl)(delta, bytes);
 }

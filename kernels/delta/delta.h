@@ -16,6 +16,9 @@ namespace ferry {
 std::optional<int64_t> EncodeDelta(const std::byte* before, const std::byte* after, int64_t size,
                                    absl::Span<std::byte> delta);
 
+// The share of 16-bit words that are equal, from 0 to 1, estimated from a few of them.
+double SampleSameness(const std::byte* before, const std::byte* after, int64_t size);
+
 // False if the delta is malformed. It never writes outside `bytes`.
 bool ApplyDelta(absl::Span<const std::byte> delta, absl::Span<std::byte> bytes);
 

@@ -82,7 +82,9 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
     // Sized for the largest payloads, since the sender's sizes are not known yet.
     std::string received(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
     FERRY_RETURN_IF_ERROR(transport->Transfer(
-        tag, {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent)}},
+        tag,
+        {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent),
+          /*may_be_shorter=*/true}},
         {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
           /*may_be_shorter=*/true}},
         kNoTimeout));

@@ -80,7 +80,7 @@ class Snapshot {
     AddMemory();
     AddGroups();
     AddWeights();
-    auto& sent = Counters(registry_, "sent_bytes_total", "To other daemons, over Gloo.");
+    auto& sent = Counters(registry_, "sent_bytes_total", "To other daemons, over Gloo or UCX.");
     for (const auto& [key, bytes] : node.cluster.traffic().Read()) {
       if (bytes == 0 && key.first == status_.name()) continue;
       const char* purpose = key.second == TrafficMeter::Purpose::kGroups ? "groups" : "weights";
@@ -143,6 +143,15 @@ class Snapshot {
     Set("weights_bytes", help, weights.shard_bytes(), {{"kind", "shards"}});
     Set("weights_bytes", help, weights.copy_bytes(), {{"kind", "copies"}});
     Set("storage_problems", "Failing saves and damaged files.", weights.storage_problems_size());
+    for (const v1::NodeStatus::Weights::Feed& feed : weights.feeds()) {
+      for (const std::string& node : feed.nodes()) {
+        Set("weights_feed", "1 for each node that feeds this one its newest copy of a model.", 1,
+            {{"job_namespace", Text(feed.namespace_())},
+             {"model", Text(feed.model())},
+             {"peer", Text(node)},
+             {"source", feed.is_from_relay() ? "relay" : "shards"}});
+      }
+    }
     for (const v1::NodeStatus::Weights::Fetched& fetched : weights.fetched()) {
       // Only the coordinator knows the newest.
       if (status_.members().empty() || !fetched.has_reader()) continue;

@@ -24,6 +24,18 @@ void ExamineTcp(const NodeSetup& setup, const std::string& advertised, Findings&
   findings.Warn("tcp", detail + "; give it --token_file, or anyone can use it");
 }
 
+void ExamineLinks(const TransportChoice::Report& report, Findings& findings) {
+  const int64_t count = *report.fallback_count;
+  if (count > 0) {
+    return findings.Warn(
+        "links", absl::StrFormat("%s, but %d have fallen back to Gloo over TCP, since another "
+                                 "daemon has no RDMA; run ferry doctor on the others",
+                                 report.description, count));
+  }
+  report.falls_back ? findings.Warn("links", report.description)
+                    : findings.Ok("links", report.description);
+}
+
 void ExaminePeers(Node& node, absl::Span<const v1::Member> peers, Findings& findings) {
   const auto answers = Inspect(node, peers, v1::PeerRequest::Inspect::PART_TEST_PORT);
   std::vector<std::string> ports;
@@ -55,6 +67,7 @@ void ExamineNetwork(Node& node, const v1::NodeStatus& status, Findings& findings
   }
   const v1::Member& self = node.cluster.self();
   ExamineTcp(node.setup, self.address(), findings);
+  ExamineLinks(node.setup.transport, findings);
   if (status.members().empty()) {
     findings.Problem("cluster", status.coordinator_error() + "; check that daemon, and --join");
   } else {

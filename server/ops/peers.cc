@@ -46,6 +46,12 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
         Quote(node.cluster.self().name()), kVersion, kPeerProtocolVersion,
         request.protocol_version()));
   }
+  if (request.trusts_network() != node.setup.trusts_network) {
+    return reply(InvalidArgument(
+        "node %s runs %s --trusted_network, and its caller %s; give it to all daemons, or to none",
+        Quote(node.cluster.self().name()), request.trusts_network() ? "without" : "with",
+        request.trusts_network() ? "with it" : "without"));
+  }
   const MemberId first{request.first_coordinator_id()};
   if (first != MemberId{} && first != IdOf(node.cluster.self())) node.cluster.NoteRestart();
   v1::PeerResponse response;

@@ -82,6 +82,13 @@ absl::StatusOr<Severity> ParseLogLevel(const std::string& text) {
   return InvalidArgument("%s is not a level; write debug, info, warning or error", Quote(text));
 }
 
+absl::StatusOr<TransportFlag> ParseTransport(const std::string& text) {
+  if (text == "auto") return TransportFlag::kAuto;
+  if (text == "gloo") return TransportFlag::kGloo;
+  if (text == "ucx") return TransportFlag::kUcx;
+  return InvalidArgument("%s is not a transport; write auto, gloo or ucx", Quote(text));
+}
+
 absl::StatusOr<LogFormat> ParseLogFormat(const std::string& text) {
   if (text == "text") return LogFormat::kText;
   if (text == "json") return LogFormat::kJson;
@@ -147,9 +154,17 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "The cluster's coordinator; without it, this daemon is one");
   set.Add("peer_timeout", "TIME", server.peer_timeout, ParseTime,
           "A daemon that is silent for this long is lost; default 10s");
-  set.Add("token_file", "FILE", server.token, ReadTokenFile, "The token that TCP calls must carry");
-  set.AddSwitch("insecure", server.insecure, "Serve TCP with no token");
-  set.Add("tls_cert", "FILE", server.tls.cert, AsText, "Use TLS on TCP, with this certificate");
+  set.Add("token_file", "FILE", server.token, ReadTokenFile,
+          "The token that TCP calls must carry; it also keys their encryption");
+  set.AddSwitch("insecure", server.insecure, "Serve TCP with no token and no encryption");
+  set.AddSwitch("trusted_network", server.trusted_network,
+                "Send tensors to other hosts unencrypted, and allow RDMA; all daemons or none");
+  set.Add(
+      "transport", "NAME", server.transport, ParseTransport,
+      "gloo, ucx or auto; default auto, which is UCX between RDMA devices of a trusted network");
+  set.Add("ucx_library", "FILE", server.ucx_library, AsText, "Default " + server.ucx_library);
+  set.Add("tls_cert", "FILE", server.tls.cert, AsText,
+          "Use this certificate, and not one derived from the token");
   set.Add("tls_key", "FILE", server.tls.key, AsText, "The certificate's private key");
   set.Add("tls_ca", "FILE", server.tls.ca, AsText,
           "Daemons and clients must have certificates that this authority has signed");

@@ -12,7 +12,9 @@
 #include "grpcpp/server_builder.h"
 #include "proto/grpc_health.pb.h"
 #include "server/rpc/router.h"
+#include "server/rpc/tls_sniffer.h"
 #include "server/runtime/log.h"
+#include "server/runtime/log_limiter.h"
 
 namespace ferry::server {
 namespace {
@@ -23,22 +25,51 @@ constexpr int kThreadCount = 2;
 void ConfigureGrpcOnce() {
   static std::once_flag once;
   std::call_once(once, [] {
-    gpr_set_log_function([](gpr_log_func_args* entry) { LogWarning("gRPC: %s", entry->message); });
+    gpr_set_log_function([](gpr_log_func_args* entry) {
+      static LogLimiter& limiter = *new LogLimiter(/*burst=*/10);  // It logs each failed handshake.
+      if (limiter.Allows() || IsLogged(Severity::kDebug)) LogWarning("gRPC: %s", entry->message);
+    });
     grpc::EnableDefaultHealthCheckService(true);
     grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in, for reflection.
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 }
 
-std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const EndpointOptions& options) {
-  if (!options.tls) return grpc::InsecureServerCredentials();
+using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+
+std::shared_ptr<Acceptor> AddAcceptor(grpc::ServerBuilder& builder,
+                                      std::shared_ptr<grpc::ServerCredentials> credentials) {
+  return builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      std::move(credentials));
+}
+
+void HandOver(UniqueFd connection, Acceptor& acceptor) {
+  Acceptor::NewConnectionParameters accepted;
+  accepted.fd = connection.release();
+  acceptor.HandleNewConnection(&accepted);
+}
+
+// Refuses before gRPC has answered, since a client sends its token only after that.
+bool MayGoWithoutTls(int connection, EndpointOptions::Callers callers) {
+  using enum EndpointOptions::Callers;
+  if (callers == kAll || (callers == kOfThisHost && IsFromThisHost(connection))) return true;
+  if (static LogLimiter& limiter = *new LogLimiter(); limiter.Allows()) {
+    LogWarning("refused a connection without TLS; give that caller %s",
+               callers == kNone ? "this daemon's certificate authority"
+                                : "the token, and a generated stub what `ferry ca` prints");
+  }
+  return false;
+}
+
+std::shared_ptr<grpc::ServerCredentials> TlsCredentials(const TlsKeys& keys,
+                                                        bool admits_anonymous_clients) {
   grpc::SslServerCredentialsOptions tls(
-      options.tls->ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-      : options.admits_anonymous_clients
-          ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
-          : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  tls.pem_root_certs = options.tls->ca;
-  tls.pem_key_cert_pairs = {{options.tls->key, options.tls->cert}};
+      keys.ca.empty()            ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+      : admits_anonymous_clients ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                                 : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  tls.pem_root_certs = keys.ca;
+  tls.pem_key_cert_pairs = {{keys.key, keys.cert}};
   return grpc::SslServerCredentials(tls);
 }
 
@@ -58,13 +89,15 @@ void SetLimits(grpc::ServerBuilder& builder, int64_t buffer_bytes) {
 
 Endpoint::Endpoint(Listener listener, const EndpointOptions& options, Budget& overhead,
                    const std::function<void(Router&)>& add_services)
-    : listener_(std::move(listener)) {
+    : listener_(std::move(listener)), without_tls_(options.without_tls) {
   ConfigureGrpcOnce();
   grpc::ServerBuilder builder;
   SetLimits(builder, overhead.limit());
-  acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      CredentialsOf(options));
+  plain_acceptor_ = AddAcceptor(builder, grpc::InsecureServerCredentials());
+  if (options.tls) {
+    tls_acceptor_ =
+        AddAcceptor(builder, TlsCredentials(*options.tls, options.admits_anonymous_clients));
+  }
   const Gatekeeper gatekeeper = {options.token, options.tls && !options.tls->ca.empty()};
   if (options.token) {
     std::vector<decltype(gatekeeper.NewInterceptor())> interceptors;
@@ -86,11 +119,15 @@ Endpoint::~Endpoint() {
 
 void Endpoint::Serve(EventLoop& loop) {
   router_->StartAccepting();
-  listener_->Start(loop, [acceptor = acceptor_](UniqueFd connection, const absl::Status& refusal) {
+  const auto route = [plain = plain_acceptor_, tls = tls_acceptor_, callers = without_tls_](
+                         UniqueFd connection, bool is_tls) {
+    if (!is_tls && !MayGoWithoutTls(connection.get(), callers)) return;
+    HandOver(std::move(connection), is_tls ? *tls : *plain);
+  };
+  listener_->Start(loop, [&loop, route, has_tls = tls_acceptor_ != nullptr](
+                             UniqueFd connection, const absl::Status& refusal) {
     if (!refusal.ok()) return;
-    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters accepted;
-    accepted.fd = connection.release();
-    acceptor->HandleNewConnection(&accepted);
+    has_tls ? SniffTls(std::move(connection), loop, route) : route(std::move(connection), false);
   });
   for (int i = 0; i < kThreadCount; ++i) threads_.emplace_back([this] { router_->Run(); });
 }

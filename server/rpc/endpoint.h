@@ -23,10 +23,13 @@ namespace ferry::server {
 class Router;
 
 struct EndpointOptions {
+  enum class Callers { kNone, kOfThisHost, kAll };
+
   std::optional<std::string> token;
   // With an authority, callers must show a certificate that it has signed.
   std::optional<TlsKeys> tls;
   bool admits_anonymous_clients = false;  // Only daemons need a certificate.
+  Callers without_tls = Callers::kAll;    // Who may leave `tls` unused.
 };
 
 // One address on which the daemon serves gRPC, health and reflection included. Each has its own
@@ -50,7 +53,9 @@ class Endpoint {
 
  private:
   std::optional<Listener> listener_;
-  std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  const EndpointOptions::Callers without_tls_;
+  std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> plain_acceptor_;
+  std::shared_ptr<grpc::experimental::ExternalConnectionAcceptor> tls_acceptor_;  // May be null.
   std::unique_ptr<Router> router_;
   std::unique_ptr<grpc::Server> server_;
   std::vector<std::jthread> threads_;

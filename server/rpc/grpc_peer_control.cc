@@ -4,11 +4,13 @@
 #include <set>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "core/address.h"
 #include "core/limits.h"
 #include "core/mutex.h"
 #include "core/os/secret.h"
+#include "core/os/token_keys.h"
 #include "core/wire.h"
 #include "grpcpp/create_channel.h"
 #include "proto/peer.grpc.pb.h"
@@ -26,17 +28,34 @@ struct OpenCall {
   grpc::Status status;
 };
 
-std::shared_ptr<v1::Peer::Stub> NewStub(
-    const HostPort& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+absl::StatusOr<std::shared_ptr<v1::Peer::Stub>> NewStub(const HostPort& address,
+                                                        const std::optional<std::string>& token,
+                                                        const std::optional<TlsKeys>& tls) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (tls) {
+    credentials =
+        grpc::SslCredentials({tls->ca.empty() ? tls->cert : tls->ca, tls->key, tls->cert});
+  } else if (token && !address.IsLoopback()) {
+    FERRY_ASSIGN_OR_RETURN(const std::string authority, AuthorityOfToken(*token));
+    credentials = grpc::SslCredentials({.pem_root_certs = authority});
+    arguments.SetSslTargetNameOverride(kDaemonTlsName);
+  }
   return v1::Peer::NewStub(
       grpc::CreateCustomChannel("dns:///" + address.ToString(), credentials, arguments));
 }
 
-absl::StatusOr<v1::PeerResponse> AnswerOf(OpenCall& call) {
+absl::StatusOr<v1::PeerResponse> AnswerOf(OpenCall& call, bool uses_token_keys) {
+  // gRPC tells a certificate that it does not trust from a daemon that is down only in its text.
+  if (uses_token_keys &&
+      absl::StrContains(call.status.error_message(), "certificate verify failed")) {
+    return absl::PermissionDeniedError("the daemon at " + call.address +
+                                       " has no certificate of our token; give all daemons the "
+                                       "same --token_file and --tls_ flags");
+  }
   switch (call.status.error_code()) {
     case grpc::StatusCode::OK:
       FERRY_RETURN_IF_ERROR(FromProto(call.response.error()));
@@ -69,12 +88,13 @@ struct GrpcPeerControl::State {
           stubs.erase(cached);
         }
       }
-      call->reply(AnswerOf(*call));
+      call->reply(AnswerOf(*call, !tls));
     }
   }
 
   std::optional<std::string> token;
-  std::shared_ptr<grpc::ChannelCredentials> credentials;
+  std::optional<TlsKeys> tls;
+  bool trusts_network = false;
   grpc::CompletionQueue queue;
   std::thread thread;
 
@@ -85,12 +105,11 @@ struct GrpcPeerControl::State {
 };
 
 GrpcPeerControl::GrpcPeerControl(std::optional<std::string> token,
-                                 const std::optional<TlsKeys>& tls)
+                                 const std::optional<TlsKeys>& tls, bool trusts_network)
     : state_(std::make_unique<State>()) {
   state_->token = std::move(token);
-  state_->credentials =
-      tls ? grpc::SslCredentials({tls->ca.empty() ? tls->cert : tls->ca, tls->key, tls->cert})
-          : grpc::InsecureChannelCredentials();
+  state_->tls = tls;
+  state_->trusts_network = trusts_network;
   state_->thread = std::thread(&State::Run, state_.get());
 }
 
@@ -101,6 +120,7 @@ void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
   const absl::StatusOr<HostPort> host_port = HostPort::Parse(address);
   if (!host_port.ok()) return reply(host_port.status());
   request.set_protocol_version(kPeerProtocolVersion);
+  request.set_trusts_network(state_->trusts_network);
 
   MutexLock lock(state_->mutex);
   if (state_->stopped) {
@@ -108,7 +128,14 @@ void GrpcPeerControl::Call(const std::string& address, v1::PeerRequest request,
     return reply(absl::UnavailableError("this daemon is shutting down"));
   }
   std::shared_ptr<v1::Peer::Stub>& stub = state_->stubs[address];
-  if (stub == nullptr) stub = NewStub(*host_port, state_->credentials);
+  if (stub == nullptr) {
+    const auto made = NewStub(*host_port, state_->token, state_->tls);
+    if (!made.ok()) {
+      lock.unlock();
+      return reply(made.status());
+    }
+    stub = *made;
+  }
   auto* call = new OpenCall{address, timeout, std::move(reply), stub};  // Run() deletes it.
   state_->open.insert(call);
   call->context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));

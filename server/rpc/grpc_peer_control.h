@@ -11,8 +11,10 @@ namespace ferry::server {
 
 class GrpcPeerControl : public PeerControl {
  public:
-  // With TLS keys but no CA, trusts the certificates of this daemon's own chain.
-  GrpcPeerControl(std::optional<std::string> token, const std::optional<TlsKeys>& tls);
+  // With `tls` but no CA, trusts the certificates of this daemon's own chain. With no `tls`, trusts
+  // the token's authority, and needs no TLS on loopback.
+  GrpcPeerControl(std::optional<std::string> token, const std::optional<TlsKeys>& tls,
+                  bool trusts_network);
   ~GrpcPeerControl() override;
 
   void Call(const std::string& address, v1::PeerRequest request, absl::Duration timeout,

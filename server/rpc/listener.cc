@@ -16,6 +16,7 @@
 #include "core/text.h"
 #include "server/runtime/descriptor_limit.h"
 #include "server/runtime/log.h"
+#include "server/runtime/log_limiter.h"
 
 namespace ferry::server {
 namespace {
@@ -106,11 +107,9 @@ struct Listener::State : std::enable_shared_from_this<State> {
     });
   }
 
-  // Rate-limited, so that an unauthenticated caller cannot fill the log.
   void Complain(const absl::Status& refusal) {
-    if (refusal.ok() || EventLoop::Clock::now() < quiet_until) return;
-    quiet_until = EventLoop::Clock::now() + std::chrono::seconds(10);
-    LogWarning("refused a connection: %s", refusal.message());
+    if (!refusal.ok() && complaints.Allows())
+      LogWarning("refused a connection: %s", refusal.message());
   }
 
   ~State() {
@@ -122,7 +121,7 @@ struct Listener::State : std::enable_shared_from_this<State> {
   std::function<absl::Status(int connection)> screen;
   EventLoop* loop = nullptr;
   Handler handler;
-  EventLoop::Clock::time_point quiet_until;
+  LogLimiter complaints;
 };
 
 absl::StatusOr<Listener> Listener::OnUnix(const std::string& path, int type,

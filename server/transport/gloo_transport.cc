@@ -42,7 +42,7 @@ template <typename Work>
 absl::Status OnLink(int node, Work work) {
   try {
     if (work()) return absl::OkStatus();
-    return absl::CancelledError("the links were aborted");
+    return LinksAbortedError();
   } catch (const std::exception& error) {
     return WithRanksAtFault(absl::UnavailableError(absl::StrCat("its link failed (",
                                                                 Printable(error.what(), 300), ")")),
@@ -62,6 +62,10 @@ class GuardedPair : public gloo_listening::Pair {
       if (!failure_) gloo_listening::Pair::handleEvents(events);
     } catch (const std::exception& error) {
       failure_ = error.what();
+    }
+    // Gloo would spin, waiting for the bound buffer that this opcode names. No daemon sends it.
+    if (rx_.nread >= sizeof(rx_.preamble) && rx_.getOpcode() == tcp::Op::SEND_BUFFER) {
+      failure_ = "the peer does not speak this link's protocol";
     }
     if (!failure_) return;
     // close() holds the lock while it waits for this thread, so waiting for the lock would
@@ -135,13 +139,15 @@ class GlooTransport : public Transport {
     return absl::OkStatus();
   }
 
-  absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
-                        absl::Span<const Receive> receives, absl::Duration timeout) override {
+  absl::Status TransferWhile(uint64_t tag, absl::Span<const Send> sends,
+                             absl::Span<const Receive> receives, absl::Duration timeout,
+                             absl::FunctionRef<void()> meanwhile) override {
     // To Gloo, a wait that is too long overflows, and one of 0 has expired.
     const auto limit = absl::ToChronoMilliseconds(
         std::clamp(timeout, absl::Milliseconds(1), absl::Hours(100'000)));
     Buffers posted;
     absl::Status status = Post(tag, sends, receives, posted);
+    if (status.ok()) meanwhile();
     for (size_t i = 0; status.ok() && i < receives.size(); ++i) {
       status = OnLink(receives[i].node, [&] { return posted[i]->waitRecv(limit); });
     }
@@ -175,7 +181,7 @@ class GlooTransport : public Transport {
   absl::Status Post(uint64_t tag, absl::Span<const Send> sends, absl::Span<const Receive> receives,
                     Buffers& posted) {
     const std::lock_guard lock(mutex_);
-    if (aborted_) return absl::CancelledError("the links were aborted");
+    if (aborted_) return LinksAbortedError();
     running_.insert(&posted);
     for (const Receive& receive : receives) {
       FERRY_RETURN_IF_ERROR(OnLink(receive.node, [&] {

@@ -37,15 +37,18 @@ class MemoryTransport : public Transport {
 
   absl::Status Connect(const std::vector<std::string>& addresses) override {
     for (size_t node = 0; node < addresses_.size(); ++node) {
-      if (!absl::SimpleAtoi(addresses[node], &addresses_[node])) {
+      if (std::cmp_not_equal(node, node_) &&
+          !absl::SimpleAtoi(addresses[node], &addresses_[node])) {
         return absl::UnavailableError("a node's address is malformed");
       }
     }
     return absl::OkStatus();
   }
 
-  absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
-                        absl::Span<const Receive> receives, absl::Duration timeout) override {
+  absl::Status TransferWhile(uint64_t tag, absl::Span<const Send> sends,
+                             absl::Span<const Receive> receives, absl::Duration timeout,
+                             absl::FunctionRef<void()> meanwhile) override {
+    meanwhile();
     const absl::Status status = Exchange(tag, sends, receives, std::min(timeout, absl::Hours(1)));
     if (!status.ok()) Abort();
     return status;
@@ -62,7 +65,7 @@ class MemoryTransport : public Transport {
                         absl::Span<const Receive> receives, absl::Duration timeout) {
     MutexLock lock(network_->mutex);
     auto& open = network_->open;
-    if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
+    if (!open.contains(address_)) return LinksAbortedError();
     for (const Send& send : sends) {
       if (!open.contains(addresses_[send.node])) continue;
       open[addresses_[send.node]][{node_, tag}].emplace_back(send.data, send.data + send.size);
@@ -75,7 +78,7 @@ class MemoryTransport : public Transport {
         return !open.contains(address_) || !open.contains(addresses_[receive.node]) ||
                !open[address_][route].empty();
       });
-      if (!open.contains(address_)) return absl::CancelledError("the links were aborted");
+      if (!open.contains(address_)) return LinksAbortedError();
       auto& queue = open[address_][route];
       if (queue.empty() || std::ssize(queue.front()) > receive.size ||
           (!receive.may_be_shorter && std::ssize(queue.front()) < receive.size)) {

@@ -20,9 +20,10 @@ class MeteredTransport : public Transport {
   }
   void Abort() override { links_->Abort(); }
 
-  absl::Status Transfer(uint64_t tag, absl::Span<const Send> sends,
-                        absl::Span<const Receive> receives, absl::Duration timeout) override {
-    FERRY_RETURN_IF_ERROR(links_->Transfer(tag, sends, receives, timeout));
+  absl::Status TransferWhile(uint64_t tag, absl::Span<const Send> sends,
+                             absl::Span<const Receive> receives, absl::Duration timeout,
+                             absl::FunctionRef<void()> meanwhile) override {
+    FERRY_RETURN_IF_ERROR(links_->TransferWhile(tag, sends, receives, timeout, meanwhile));
     for (const Send& send : sends) *counters_[send.node] += send.size;
     return absl::OkStatus();
   }

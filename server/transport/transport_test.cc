@@ -9,6 +9,8 @@
 
 #include "server/transport/gloo_transport.h"
 #include "server/transport/memory_transport.h"
+#include "server/transport/negotiated_transport.h"
+#include "server/transport/ucx_transport.h"
 #include "tests/harness/bytes.h"
 #include "tests/harness/matchers.h"
 
@@ -17,12 +19,18 @@ namespace {
 
 constexpr absl::Duration kPatience = absl::Seconds(30);
 
+TransportFactory FactoryOf(const std::string& name) {
+  if (name == "Memory") return MemoryTransportFactory();
+  if (name == "Ucx") return Must(OpenUcx("libucp.so.0", "lo")).factory;
+  const TransportFactory gloo = GlooTransportFactory("127.0.0.1");
+  return name == "Gloo" ? gloo : NegotiatedTransportFactory({.gloo = gloo, .encrypts = true});
+}
+
 class TransportTest : public testing::TestWithParam<std::string> {
  protected:
   TransportTest() {
     std::signal(SIGPIPE, SIG_IGN);
-    const TransportFactory factory =
-        GetParam() == "Gloo" ? GlooTransportFactory("127.0.0.1") : MemoryTransportFactory();
+    const TransportFactory factory = FactoryOf(GetParam());
     for (int node = 0; node < 3; ++node) nodes_.push_back(Must(factory(node, 3)));
     std::vector<std::future<absl::Status>> connecting;
     for (int node = 0; node < 3; ++node) {
@@ -42,7 +50,7 @@ class TransportTest : public testing::TestWithParam<std::string> {
 
   std::vector<std::shared_ptr<Transport>> nodes_;
 };
-INSTANTIATE_TEST_SUITE_P(, TransportTest, testing::Values("Gloo", "Memory"),
+INSTANTIATE_TEST_SUITE_P(, TransportTest, testing::Values("Gloo", "Encrypted", "Ucx", "Memory"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(TransportTest, MessagesOfOneTagMatchInOrder) {
@@ -59,6 +67,62 @@ TEST_P(TransportTest, MessagesOfOneTagMatchInOrder) {
   EXPECT_OK(sent.get());
   EXPECT_TRUE(SameBytes(first, large));
   EXPECT_TRUE(SameBytes(second, small));
+}
+
+TEST_P(TransportTest, AllNodesExchangeLargeMessagesAtOnce) {
+  const auto size_of = [](int from, int to) { return 700'001 * (1 + 2 * from + to); };
+  std::vector<std::future<void>> running;
+  for (int node = 0; node < 3; ++node) {
+    running.push_back(std::async(std::launch::async, [=, this] {
+      const int next = (node + 1) % 3, last = (node + 2) % 3;
+      const Bytes to_next = RandomBytes(size_of(node, next), node);
+      const Bytes to_last = RandomBytes(size_of(node, last), node);
+      Bytes of_next(size_of(next, node)), of_last(size_of(last, node));
+      EXPECT_OK(nodes_[node]->Transfer(3,
+                                       {{next, to_next.data(), std::ssize(to_next)},
+                                        {last, to_last.data(), std::ssize(to_last)}},
+                                       {{next, of_next.data(), std::ssize(of_next)},
+                                        {last, of_last.data(), std::ssize(of_last)}},
+                                       kPatience));
+      EXPECT_TRUE(SameBytes(of_next, RandomBytes(of_next.size(), next)));
+      EXPECT_TRUE(SameBytes(of_last, RandomBytes(of_last.size(), last)));
+    }));
+  }
+}
+
+TEST_P(TransportTest, PointToPointTagsMatchInAnyOrderAndMayBeShorter) {
+  const Bytes first = RandomBytes(5, 1), second = RandomBytes(2'000'000, 2);
+  const auto send = [&](uint64_t tag, const Bytes& bytes) {
+    return std::async(std::launch::async, [=, this, &bytes] {
+      return nodes_[1]->Transfer(tag, {{0, bytes.data(), std::ssize(bytes), true}}, {}, kPatience);
+    });
+  };
+  auto sent_first = send(kFirstSendTag, first), sent_second = send(kFirstSendTag + 1, second);
+  for (const int index : {1, 0}) {
+    Bytes room(3'000'000, kGuard), expected = index == 0 ? first : second;
+    EXPECT_OK(nodes_[0]->Transfer(kFirstSendTag + index, {},
+                                  {{1, room.data(), std::ssize(room), true}}, kPatience));
+    expected.resize(room.size(), kGuard);
+    EXPECT_TRUE(SameBytes(room, expected));
+  }
+  EXPECT_OK(sent_first.get());
+  EXPECT_OK(sent_second.get());
+}
+
+TEST_P(TransportTest, EitherEndMayCloseRightAfterItsLastTransfer) {
+  for (const int closing : {1, 2}) {
+    const int sender = closing == 1 ? 1 : 0, receiver = closing == 1 ? 0 : 2;
+    const Bytes sent = RandomBytes(100, closing);
+    Bytes received(100);
+    auto sending = std::async(std::launch::async, [&] {
+      EXPECT_OK(nodes_[sender]->Transfer(7, {{receiver, sent.data(), 100}}, {}, kPatience));
+      if (sender == closing) nodes_[sender] = nullptr;
+    });
+    EXPECT_OK(StartReceiving(receiver, sender, received).get());
+    if (receiver == closing) nodes_[receiver] = nullptr;
+    sending.get();
+    EXPECT_TRUE(SameBytes(received, sent));
+  }
 }
 
 TEST_P(TransportTest, AbortWakesItsOwnWaiterAndItsPeers) {
@@ -111,6 +175,22 @@ TEST(GlooTransportTest, AResetBeforeTheAcceptBreaksOnlyTheLink) {
     EXPECT_THAT(transport->Transfer(7, {}, {{1, &byte, 1}}, kPatience),
                 BlamesRanks(std::vector{1}));
   }
+}
+
+TEST(GlooTransportTest, AStrangersZerosBreakTheLinkAtOnce) {
+  std::signal(SIGPIPE, SIG_IGN);
+  const std::shared_ptr<Transport> transport = Must(GlooTransportFactory("127.0.0.1")(0, 2));
+  sockaddr_in listener = {};
+  std::memcpy(&listener, transport->Addresses()[1].data(), sizeof(listener));
+  const int stranger = socket(AF_INET, SOCK_STREAM, 0);
+  ASSERT_EQ(connect(stranger, reinterpret_cast<sockaddr*>(&listener), sizeof(listener)), 0);
+  const Bytes zeros(4096);
+  ASSERT_EQ(write(stranger, zeros.data(), zeros.size()), 4096);
+  const timeval patience = absl::ToTimeval(kPatience);
+  ASSERT_EQ(setsockopt(stranger, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)), 0);
+  char byte = 0;
+  EXPECT_TRUE(read(stranger, &byte, 1) == 0 || errno == ECONNRESET);
+  close(stranger);
 }
 
 TEST(GlooTransportTest, AnAbortDuringARefusedConnectionLeavesTheThreadWorking) {

@@ -17,12 +17,13 @@ Weights::Weights(const Services& services, int64_t parcel_bytes)
       catalog_(peers_, layouts_, services.loop, blocking_),
       copies_(services.memory, 4 * layouts_.memo_bytes()),
       shards_(peers_, layouts_, copies_, services.memory, services.threads, blocking_),
-      server_(services.cluster, shards_, services.loop, blocking_, services.new_transport,
+      sending_links_(services.new_transport, services.loop, blocking_),
+      receiving_links_(services.new_transport, services.loop, blocking_),
+      server_(services.cluster, shards_, services.loop, blocking_, sending_links_,
               layouts_.memo_bytes()),
-      idle_links_(services.loop, blocking_),
-      fetcher_({peers_, shards_, blocking_, services.new_transport, idle_links_,
-                services.threads.thread_count()},
-               services.loop, layouts_, copies_, parcel_bytes),
+      relay_server_(services.cluster, relayed_copies_, sending_links_, blocking_),
+      fetcher_({peers_, shards_, blocking_, receiving_links_, services.threads.thread_count()},
+               services.loop, layouts_, copies_, relayed_copies_, parcel_bytes),
       lookups_(blocking_) {
   services.memory.host_budget().EvictWith(
       {[this] { return shards_.bases().EvictableBytes() + copies_.EvictableBytes(); },
@@ -32,6 +33,7 @@ Weights::Weights(const Services& services, int64_t parcel_bytes)
 
 void Weights::Serve(const v1::WeightsRequest& request, WeightsReply reply) {
   if (request.has_session()) return server_.Serve(request.session(), std::move(reply));
+  if (request.has_relay()) return relay_server_.Serve(request.relay(), std::move(reply));
   if (request.has_catalog()) {
     if (peers_.cluster().is_coordinator())
       return catalog_.Serve(request.catalog(), std::move(reply));
@@ -55,13 +57,15 @@ v1::NodeStatus::Weights Weights::Describe() {
   v1::NodeStatus::Weights status;
   shards_.Describe(status);
   copies_.Describe(status);
-  status.set_sent_bytes(server_.sent_bytes());
+  relayed_copies_.Describe(status);
+  status.set_sent_bytes(server_.sent_bytes() + relay_server_.sent_bytes());
   return status;
 }
 
 void Weights::Stop() {
   shards_.Stop();
   server_.Stop();
+  relay_server_.Stop();
   catalog_.Stop();
 }
 

@@ -2,11 +2,12 @@
 
 #include "server/weights/catalog/catalog_service.h"
 #include "server/weights/fetch/fetcher.h"
+#include "server/weights/relay/relay_server.h"
 #include "server/weights/transfer/shard_server.h"
 
 namespace ferry::server {
 
-// This daemon's parts in weight sync: holder, reader, and perhaps coordinator.
+// This daemon's parts in weight sync: holder, reader, relay, and perhaps coordinator.
 // docs/architecture.md says how they fit together. Any thread may use it.
 class Weights {
  public:
@@ -32,7 +33,9 @@ class Weights {
   CatalogService& catalog() { return catalog_; }
 
   // Whether it is fetching a version, sending one, or writing one to the disk.
-  bool IsBusy() { return fetcher_.is_busy() || server_.IsBusy() || shards_.IsSaving(); }
+  bool IsBusy() {
+    return fetcher_.is_busy() || server_.IsBusy() || relay_server_.IsBusy() || shards_.IsSaving();
+  }
 
   // Ends whatever waits. Stop the threads next.
   void Stop();
@@ -44,10 +47,13 @@ class Weights {
   const Peers peers_;
   LayoutStore layouts_;
   CatalogService catalog_;
+  RelayedCopies relayed_copies_;
   CopyCache copies_;
   ShardStore shards_;
+  LinkPool sending_links_;
+  LinkPool receiving_links_;
   ShardServer server_;
-  IdleLinks idle_links_;  // The ends that this daemon has as a reader.
+  RelayServer relay_server_;
   Fetcher fetcher_;
   const Strand lookups_;  // Many readers ask at once.
 };

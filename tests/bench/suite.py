@@ -2,14 +2,12 @@
 
 import argparse
 import contextlib
-import ctypes
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +17,7 @@ from rows import Row
 from settings import Settings
 
 import tensorferry as ferry
-from network import CLONE_NEWNET
+from network import Namespace
 
 HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
@@ -61,24 +59,34 @@ class Suite:
         for nodes in [0, 0, 0, 0], [0, 0, 1, 1]:
             for rows in "small", "publisher", "large":
                 self.run([*script, rows], nodes)
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(self.run_over_a_gigabit, [*script, "delta"], [0, 0, 1, 1]).result()
+        gigabit = "tc qdisc add dev lo root tbf rate 1gbit burst 256k latency 50ms"
+        self.run_in_namespace(gigabit, [*script, "delta"], [0, 0, 1, 1])
 
-    def run_over_a_gigabit(self, command, nodes):
-        """Moves the calling thread, and so all that it starts, to a network of its own."""
-        if ctypes.CDLL(None).unshare(CLONE_NEWNET) != 0:
-            print("# left out: the row with a limited link, which needs root")
-            return
-        subprocess.run("ip link set lo up".split(), check=True)
-        limit = "tc qdisc add dev lo root tbf rate 1gbit burst 256k latency 50ms"
-        subprocess.run(limit.split(), check=True)
-        self.run(command, nodes)
+    def network(self):
+        # Daemons encrypt on any address but a loopback one.
+        command = [sys.executable, HERE / "weights_bench.py", "encrypted"]
+        address = "ip address add 10.0.0.1/32 dev lo"
+        if self.run_in_namespace(address, command, [0, 0, 1, 1], "--listen=10.0.0.1:0"):
+            self.run([sys.executable, HERE / "network_bench.py"], [0])
 
-    def run(self, command, nodes):
+    def run_in_namespace(self, set_up, command, nodes, *flags):
+        """Returns whether it could."""
+        if os.geteuid() != 0:
+            print("# left out: the rows in network namespaces, which need root")
+            return False
+        with contextlib.closing(Namespace()) as namespace:
+            for words in "ip link set lo up", set_up:
+                namespace.call(subprocess.run, words.split(), check=True)
+            namespace.call(self.run, command, nodes, *flags)
+        return True
+
+    def run(self, command, nodes, *flags):
         """`nodes` is by rank. Each run has daemons of its own."""
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         with (
-            ferry.LocalCluster(nodes[-1] + 1, [f"--memory_limit={memory * 3 // 4}"]) as cluster,
+            ferry.LocalCluster(
+                nodes[-1] + 1, [f"--memory_limit={memory * 3 // 4}", *flags]
+            ) as cluster,
             tempfile.TemporaryDirectory(dir="/dev/shm") as scratch,
             self.watching(cluster.pids),
         ):
@@ -126,7 +134,7 @@ def describe_machine():
 
 
 def main():
-    parts = ["collectives", "kernels", "weights"]
+    parts = ["collectives", "kernels", "weights", "network"]
     parser = argparse.ArgumentParser("./dev bench", description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default all"

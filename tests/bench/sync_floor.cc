@@ -2,8 +2,10 @@
 // TCP over loopback if there are two nodes, and the readers' copy. Two threads share each step, as
 // two ranks would, and all memory is on huge pages.
 //
-// usage: sync_floor NODES BYTES. For each line of input it syncs once, and prints the seconds.
+// usage: sync_floor NODES BYTES [encrypted]. For each line of input it syncs once, and prints the
+// seconds. With `encrypted`, TCP carries AES-128-GCM.
 #include <netinet/in.h>
+#include <openssl/evp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -11,6 +13,7 @@
 #include <chrono>
 #include <cstring>
 #include <iostream>
+#include <memory>
 #include <string>
 #include <thread>
 #include <vector>
@@ -40,9 +43,38 @@ std::byte* NewBuffer(int value) {
   return static_cast<std::byte*>(std::memset(data, value, kBufferBytes));
 }
 
+// Both ends count nonces, and the tag follows the message.
+class Cipher {
+ public:
+  static constexpr int kTagBytes = 16;
+
+  explicit Cipher(bool encrypts) : encrypts_(encrypts) {
+    constexpr std::array<unsigned char, 16> kKey = {};
+    EVP_CipherInit_ex2(context_.get(), EVP_aes_128_gcm(), kKey.data(), nullptr, encrypts, nullptr);
+  }
+
+  void Run(const std::byte* in, std::byte* out, int64_t size, std::byte* tag) {
+    ++nonce_[0];
+    int done = 0;
+    EVP_CIPHER_CTX* const context = context_.get();
+    EVP_CipherInit_ex2(context, nullptr, nullptr, reinterpret_cast<unsigned char*>(nonce_.data()),
+                       encrypts_, nullptr);
+    EVP_CipherUpdate(context, reinterpret_cast<unsigned char*>(out), &done,
+                     reinterpret_cast<const unsigned char*>(in), static_cast<int>(size));
+    if (!encrypts_) EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_SET_TAG, kTagBytes, tag);
+    Require(EVP_CipherFinal_ex(context, nullptr, &done) == 1, "AES-GCM");
+    if (encrypts_) EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_AEAD_GET_TAG, kTagBytes, tag);
+  }
+
+ private:
+  const bool encrypts_;
+  std::array<uint32_t, 3> nonce_ = {};
+  const std::shared_ptr<EVP_CIPHER_CTX> context_{EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free};
+};
+
 class Rank {
  public:
-  Rank() {
+  explicit Rank(bool encrypts) : encrypts_(encrypts) {
     sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     auto* const any = reinterpret_cast<sockaddr*>(&address);
     socklen_t size = sizeof(address);
@@ -65,17 +97,33 @@ class Rank {
   }
 
  private:
+  void Send(int64_t size) {
+    if (!encrypts_) return Require(send(sender_, shard_, size, 0) == size, "send");
+    for (int64_t at = 0; at < size; at += kMessageBytes) {
+      const int64_t length = std::min(kMessageBytes, size - at), whole = length + Cipher::kTagBytes;
+      sealer_.Run(shard_ + at, outbox_.data(), length, &outbox_[length]);
+      Require(send(sender_, outbox_.data(), whole, 0) == whole, "send");
+    }
+  }
+
   void Transfer(int64_t size) {
-    const std::jthread holder([&] { Require(send(sender_, shard_, size, 0) == size, "send"); });
+    const std::jthread holder([&] { Send(size); });
     for (int64_t at = 0; at < size; at += kMessageBytes) {
       const int64_t length = std::min(kMessageBytes, size - at);
-      Require(recv(receiver_, copy_ + at, length, MSG_WAITALL) == length, "recv");
+      const int64_t expected = length + (encrypts_ ? Cipher::kTagBytes : 0);
+      Require(recv(receiver_, encrypts_ ? inbox_.data() : copy_ + at, expected, MSG_WAITALL) ==
+                  expected,
+              "recv");
+      if (encrypts_) opener_.Run(inbox_.data(), copy_ + at, length, &inbox_[length]);
       for (int64_t end = at + length, own = at; own < end; own += kStretchBytes) {
         Require(Checksum(copy_ + own, kStretchBytes) == checksums_[own / kStretchBytes], "a hash");
       }
     }
   }
 
+  const bool encrypts_;
+  Cipher sealer_{true}, opener_{false};
+  std::vector<std::byte> outbox_{kMessageBytes + Cipher::kTagBytes}, inbox_ = outbox_;
   std::byte* const trainer_ = NewBuffer(1);
   std::byte* const shard_ = NewBuffer(0);
   std::byte* const copy_ = NewBuffer(0);
@@ -89,10 +137,10 @@ class Rank {
 }  // namespace ferry
 
 int main(int argc, char** argv) {
-  ferry::Require(argc == 3, "usage: sync_floor NODES BYTES");
+  ferry::Require(argc == 3 || argc == 4, "usage: sync_floor NODES BYTES [encrypted]");
   const bool crosses_network = std::stoi(argv[1]) > 1;
   const int64_t size = ferry::StretchCount(std::stoll(argv[2]) / 2) * ferry::kStretchBytes;
-  std::array<ferry::Rank, 2> ranks;
+  std::array ranks = {ferry::Rank(argc == 4), ferry::Rank(argc == 4)};
   const auto sync = [&](ferry::Rank& rank) {
     for (int64_t left = size; left > 0; left -= ferry::kBufferBytes) {
       rank.Sync(std::min(left, ferry::kBufferBytes), crosses_network);

@@ -217,6 +217,7 @@ class Rank:
             if "floor" in contenders and self.rank == 0:
                 size = 2 * sum(local.nbytes for local in self.locals.values())
                 command = [FLOOR, str(self.settings.node_count), str(size)]
+                command += ["encrypted"] * name.endswith("encrypted")
                 self.floor = stack.enter_context(
                     subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
                 )
@@ -267,6 +268,11 @@ def beside_peers(rank, settings, rows):
         own.compare("others", "270 MB in 20,000 tensors", [small_shapes()], ours)
     elif rows == "large":
         own.compare("goals", "2.7 GB", [real_shapes(), 10], everyone, goals, repeats=3, keep=1)
+    elif rows == "encrypted":
+        both = ours | {"floor": own.by_floor}
+        own.compare(
+            "goals", "270 MB, encrypted", [real_shapes()], both, {"floor": round(1 / 1.3, 3)}
+        )
     else:
         both = {"ferry": own.sparse_sync, "our full sync": ours["ferry"]}
         name = "270 MB, 1% changed, 1 Gbit/s"

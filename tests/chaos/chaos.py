@@ -1,4 +1,4 @@
-"""Runs collectives, publishes and fetches on three daemons under faults, and checks every result.
+"""Runs collectives, publishes and fetches on five daemons under faults, and checks every result.
 
 Faults come in bursts that overlap. After each burst, all the work must get going again. The seed
 fixes the faults and their times; where they catch the work is up to the machine.
@@ -20,7 +20,8 @@ from harness import PATIENCE, frozen
 from network import Network
 
 PEER_TIMEOUT = 0.5
-NODES = [0, 1, 2, 2, 0, 1]  # Of the trainers, and then of the readers.
+# Of the trainers, and then of the readers. Nodes 3 and 4 have no shards, so they take from relays.
+NODES, NODE_COUNT = [0, 1, 2, 2, 0, 1, 3, 4], 5
 WEIGHTS = {
     "kill_worker": 5,
     "kill_daemon": 5,
@@ -40,7 +41,7 @@ class Chaos:
         self.processes = multiprocessing.get_context("forkserver")
         self.processes.set_forkserver_preload(["roles"])
         self.workers = [self._start_worker(index) for index in range(len(NODES))]
-        self.slowest = 0
+        self.slowest = self.relayed_count = 0
 
     def run(self, fault_count):
         self._await_progress()
@@ -49,12 +50,16 @@ class Chaos:
                 return
             self.blackout() if burst % 20 == 5 else self.burst()
             self._await_progress()
+            for daemon in self.fleet[3:]:
+                self.relayed_count += sum(
+                    f["is_from_relay"] for f in daemon.status()["weights"]["feeds"]
+                )
             if burst % 50 == 0:
                 print(f"{self.counts.total()} faults so far", flush=True)
 
     def burst(self):
         workers = self.choices.sample(range(len(NODES)), 3)
-        nodes = self.choices.sample(range(3), 3)
+        nodes = self.choices.sample(range(NODE_COUNT), 3)
         kinds = self.choices.choices(list(WEIGHTS), WEIGHTS.values(), k=self.choices.randint(1, 3))
         with contextlib.ExitStack() as lasting:
             for kind, worker, node in zip(kinds, workers, nodes, strict=False):
@@ -72,12 +77,12 @@ class Chaos:
         self._check_alive()
         with contextlib.ExitStack() as dead_workers:
             with contextlib.ExitStack() as dead_daemons:
-                for node in self.choices.sample(range(3), 3):
+                for node in self.choices.sample(range(NODE_COUNT), NODE_COUNT):
                     dead_daemons.enter_context(self.kill_daemon(node))
                 for index in range(len(NODES)):
                     dead_workers.enter_context(self.kill_worker(index))
             self.counts["blackout"] += 1
-            with self.fleet[self.choices.randrange(3)].connect() as client:
+            with self.fleet[self.choices.randrange(NODE_COUNT)].connect() as client:
                 assert not saved or roles.fetch_and_check(client) >= max(saved), "a version is LOST"
 
     @contextlib.contextmanager
@@ -104,8 +109,9 @@ class Chaos:
 
     @contextlib.contextmanager
     def partition(self, node):
-        """From one of the others or from both, and in one direction or in both."""
-        others = self.choices.sample([n for n in range(3) if n != node], self.choices.randint(1, 2))
+        """From some of the others or from all, and in one direction or in both."""
+        others = [other for other in range(NODE_COUNT) if other != node]
+        others = self.choices.sample(others, self.choices.choice([1, 2, len(others)]))
         cuts = [(node, other) for other in others]
         if self.choices.random() < 0.8:
             cuts += [(other, node) for other in others]
@@ -115,7 +121,7 @@ class Chaos:
 
     @contextlib.contextmanager
     def delay(self, node):
-        routes = [(node, other) for other in range(3)]
+        routes = [(node, other) for other in range(NODE_COUNT)]
         self.network.delays |= dict.fromkeys(routes, self.choices.uniform(0.005, PEER_TIMEOUT))
         yield
         self.network.delays |= dict.fromkeys(routes, 0)
@@ -162,16 +168,19 @@ def main():
         os.execvp("unshare", ["unshare", "--user", "--map-root-user", sys.executable, *sys.argv])
 
     start = time.monotonic()
-    with Network(3) as network:
+    with Network(NODE_COUNT) as network:
         flags = f"--peer_timeout={PEER_TIMEOUT}s", "--memory_limit=256M", "--parcel_size=64K"
-        with Fleet(3, *flags, saves=True, hosts=network.fleet_hosts) as fleet:
+        with Fleet(NODE_COUNT, *flags, saves=True, hosts=network.fleet_hosts) as fleet:
             with contextlib.closing(Chaos(fleet, network, options.seed)) as chaos:
                 chaos.run(options.faults)
                 assert not any(d.status()["weights"]["storage_problems"] for d in fleet)
+                assert chaos.relayed_count > 0, "no reader took from a relay"
+                left_count = sum(daemon.log.count("leaving relay") for daemon in fleet)
 
     print(f"seed {options.seed}: {chaos.counts.total()} faults in {time.monotonic() - start:.0f} s")
     print(", ".join(f"{count} {kind}" for kind, count in sorted(chaos.counts.items())))
     print("by all workers:", ", ".join(f"{sum(n)} {k}" for k, n in chaos.board._asdict().items()))
+    print(f"{chaos.relayed_count} sampled copies came from relays; {left_count} relays were left")
     print(f"the work got going again within {chaos.slowest:.1f} s of each burst")
     print("no wrong byte, no mixed version, no hang, and no death that was not injected")
 

@@ -19,24 +19,39 @@ SIOCSIFFLAGS, SIOCSIFADDR, SIOCSIFNETMASK, SIOCSIFMTU = 0x8914, 0x8916, 0x891C, 
 MTU = 60_000
 
 
-class Host:
-    """A thread that lives in a new namespace, so that what it starts does too."""
+class Namespace:
+    """A thread that lives in a new network namespace, so that what it starts does too."""
 
-    def __init__(self, index):
-        self.address, self.ipv6_address = f"10.0.0.{index + 1}", f"fd00::{index + 1:x}"
+    def __init__(self):
         self._thread = ThreadPoolExecutor(1)
-        self.cable = self._thread.submit(self._move_in).result()
+        self.thread_id = self.call(self._move_in)
+
+    def call(self, function, *arguments, **options):
+        return self._thread.submit(function, *arguments, **options).result()
 
     def launch(self, command, **options):
-        return self._thread.submit(subprocess.Popen, command, **options).result()
+        return self.call(subprocess.Popen, command, **options)
 
     def close(self):
-        os.close(self.cable)
         self._thread.shutdown()
 
     def _move_in(self):
         if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
             raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+        return threading.get_native_id()
+
+
+class Host(Namespace):
+    def __init__(self, index):
+        super().__init__()
+        self.address, self.ipv6_address = f"10.0.0.{index + 1}", f"fd00::{index + 1:x}"
+        self.cable = self.call(self._plug_in)
+
+    def close(self):
+        os.close(self.cable)
+        super().close()
+
+    def _plug_in(self):
         cable = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
         fcntl.ioctl(cable, TUNSETIFF, struct.pack("16sH22x", b"wire", IFF_TUN_NO_PI))
         with socket.socket() as control:
@@ -61,6 +76,7 @@ class Network:
         self.cuts = []  # Of (from, to).
         self.delays = {}  # In seconds, by (from, to).
         self.only_port = None  # As a firewall would.
+        self.tap = lambda route, packet: packet  # Sees each packet, and may change it.
         self._closed = False
         self._relay = threading.Thread(target=self._run, daemon=True)
         self._relay.start()
@@ -91,6 +107,7 @@ class Network:
                 is_open = route not in self.cuts and self.only_port in (None, *ports)
                 if is_open and route[1] in range(len(cables)):
                     arrival = time.monotonic() + self.delays.get(route, 0)
+                    packet = self.tap(route, packet)
                     heapq.heappush(in_flight, (arrival, next(order), cables[route[1]], packet))
             while in_flight and in_flight[0][0] <= time.monotonic():
                 os.write(*heapq.heappop(in_flight)[2:])

@@ -11,7 +11,7 @@ import numpy as np
 
 import tensorferry as ferry
 
-TRAINER_COUNT, READER_COUNT = 4, 2
+TRAINER_COUNT, READER_COUNT = 4, 4
 TIMEOUT = 5  # Longer than any fault, so it is not how one should be noticed.
 LARGEST = 200_000  # Elements of a rank's part.
 ROWS, COLUMNS = 48, 2048
@@ -169,7 +169,7 @@ def fetch_columns_and_check(client, newer_than):
 
 def read(address, index, board):
     os.nice(5)
-    fetch, serial = (fetch_and_check, fetch_columns_and_check)[index % 2], 0
+    fetch, serial = fetch_columns_and_check if index == TRAINER_COUNT + 1 else fetch_and_check, 0
     while True:
         with contextlib.suppress(*FAULTS), ferry.connect(address) as client:
             while True:

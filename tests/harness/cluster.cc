@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "tests/harness/matchers.h"
 
@@ -12,11 +13,19 @@ bool FullSize() { return std::getenv("FERRY_TEST_FULL") != nullptr; }
 
 absl::Time Deadline() { return absl::Now() + absl::Seconds(FullSize() ? 600 : 60); }
 
+std::vector<std::string> WithLinkVariables(std::vector<std::string> environment) {
+  if (const char* const more = std::getenv("TEST_LINK_VARIABLES")) {
+    for (const absl::string_view entry : absl::StrSplit(more, ' ')) environment.emplace_back(entry);
+  }
+  return environment;
+}
+
 std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags) {
+  const auto environment = [](int node) { return WithLinkVariables(NodeEnvironment(node)); };
   return Must(LocalCluster::Start({.nodes = nodes,
                                    .flags = std::move(flags),
                                    .program = kDaemonProgram,
-                                   .environment = NodeEnvironment}));
+                                   .environment = environment}));
 }
 
 LocalCluster& SharedCluster() {

@@ -21,6 +21,9 @@ bool FullSize();
 // When to give up on something that should be prompt.
 absl::Time Deadline();
 
+// Adds what over_links.sh asks of every process, since none inherits FERRY_ variables.
+std::vector<std::string> WithLinkVariables(std::vector<std::string> environment = {});
+
 std::unique_ptr<LocalCluster> StartCluster(int nodes, std::vector<std::string> flags = {});
 
 // The nodes that all tests of a binary share; see places.h. Tests that harm daemons start their

@@ -28,7 +28,8 @@ Outcome RunFerry(std::vector<std::string> arguments) {
 
 RunningDaemon StartDaemon(std::vector<std::string> flags, std::vector<std::string> environment) {
   flags.insert(flags.begin(), {kDaemonProgram, "--exit_with_stdin"});
-  auto process = Must(Subprocess::Start(std::move(flags), {.environment = std::move(environment)}));
+  auto process = Must(Subprocess::Start(
+      std::move(flags), {.environment = WithLinkVariables(std::move(environment))}));
   const std::string ready = Must(process->ReadLine(Deadline()));
   return {std::move(process), ready, ready.substr(ready.rfind('=') + 1)};
 }

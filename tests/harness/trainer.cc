@@ -8,8 +8,9 @@
 namespace ferry {
 
 Trainer::Trainer(const ConnectOptions& options, const std::string& device)
-    : process_(Must(Subprocess::Start(
-          {"tests/harness/trainer_main", options.address, options.token, device}))) {}
+    : process_(Must(
+          Subprocess::Start({"tests/harness/trainer_main", options.address, options.token, device},
+                            {.environment = WithLinkVariables()}))) {}
 
 void Trainer::Join(const std::string& name, int rank, int size, const std::string& backend) {
   Send(absl::StrCat("join ", name, " ", rank, " ", size, " ", backend));

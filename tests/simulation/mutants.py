@@ -35,6 +35,11 @@ MUTANTS = {
         "if (!is_new) return false;",
         "drops.clear(); if (is_new) return true;",
     ),
+    "an orphaned relay takes from its own descendant": (
+        "catalog/relay_table.cc",
+        "fill.ticket < own.ticket &&",
+        "",
+    ),
     "replicas do not serve": (
         "catalog/committed_version.cc",
         "return std::ranges::any_of(replicas,",

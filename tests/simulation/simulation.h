@@ -19,5 +19,7 @@ struct Report {
 
 // `is_verbose` prints each event.
 Report Simulate(uint64_t seed, bool is_verbose = false);
+// The same for the relays among twelve reader nodes.
+Report SimulateRelays(uint64_t seed, bool is_verbose = false);
 
 }  // namespace ferry::simulation

@@ -11,3 +11,5 @@ configMapGenerator:
     literals:
       - FERRY_TOKEN_FILE=/run/secrets/ferry/token
       - FERRY_LOG_FORMAT=json
+      # The token encrypts all traffic but NCCL's. True gives that up, and allows RDMA.
+      - FERRY_TRUSTED_NETWORK=false

@@ -7,7 +7,7 @@ spec:
     matchLabels: &daemons {app.kubernetes.io/name: tensorferry}
   policyTypes: [Ingress]
   ingress:
-    # Gloo and NCCL listen on ports that the kernel picks, and admit anyone who gets there.
+    # Gloo and NCCL listen on ports that the kernel picks. NCCL admits anyone who gets there.
     - from:
         - podSelector: {matchLabels: *daemons}
       ports:

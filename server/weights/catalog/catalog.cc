@@ -38,7 +38,8 @@ Catalog::Catalog(Options options, Hooks hooks)
       hooks_(std::move(hooks)),
       last_serial_(kLowestSerial),
       last_id_(Raw(options.member_id) / 2),
-      users_(options.member_id, std::bind_front(&Catalog::TellKeeper, this)) {
+      users_(options.member_id, std::bind_front(&Catalog::TellKeeper, this)),
+      relays_(options.last_serial + 1) {
   NoteSerial(options.last_serial);
 }
 
@@ -59,6 +60,11 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     return;
   }
 
+  if (request.has_find_parent()) {
+    v1::WeightsResponse response;
+    *response.mutable_parent() = relays_.Assign(request.find_parent());
+    return step.after.Reply(std::move(reply), std::move(response));
+  }
   const ModelName name = ModelName::Of(request);
   if (request.has_hello()) {
     step.after.Reply(std::move(reply), Greet(request, step));
@@ -383,6 +389,7 @@ void Catalog::OnDelivered(MemberId member_id, uint64_t sequence,
 
 void Catalog::OnMemberLost(MemberId member_id, const std::string& cause, bool may_be_alive,
                            Step step) {
+  relays_.OnMemberLost(member_id);
   const auto lost = sessions_.extract(member_id);
   if (!lost) return;
   const Session& session = lost.mapped();

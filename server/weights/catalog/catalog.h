@@ -16,6 +16,7 @@
 #include "proto/node.pb.h"
 #include "server/runtime/deferred.h"
 #include "server/weights/catalog/model_versions.h"
+#include "server/weights/catalog/relay_table.h"
 #include "server/weights/catalog/users.h"
 
 namespace ferry::server {
@@ -155,6 +156,7 @@ class Catalog {
   std::set<std::pair<Instant, ModelName>> alarms_;
   DropLog drops_;
   Users users_;
+  RelayTable relays_;
   // Nodes that missed a drop which the coordinator could not record on disk, until they reconnect.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
 };

@@ -41,6 +41,12 @@ absl::Status PinnedShards::AwaitReady(const std::stop_token& stop) const {
   return absl::OkStatus();
 }
 
+bool PinnedShards::AreReady() const {
+  std::stop_source at_once;
+  at_once.request_stop();
+  return AwaitReady(at_once.get_token()).ok();
+}
+
 Sources PinnedShards::Current() const {
   Sources sources;
   for (const auto& [rank, shard, base, reader_count] : Entries()) {

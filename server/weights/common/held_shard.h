@@ -56,6 +56,7 @@ class PinnedShards {
   void Add(int rank, std::shared_ptr<HeldShard> shard, std::shared_ptr<HeldShard> base);
 
   absl::Status AwaitReady(const std::stop_token& stop) const;
+  bool AreReady() const;  // Does not block.
 
   // Requires AwaitReady(). Hold the result only briefly: a publish may be waiting for its memory.
   Sources Current() const;

@@ -14,7 +14,7 @@ namespace ferry::server {
 
 struct Source {
   absl::Span<const std::byte> bytes;
-  // One per stretch, taken at the publish. Empty for a cached copy, which no client can write to.
+  // One per stretch, taken at the publish, or as a cached copy arrived. A copy may have none.
   absl::Span<const uint64_t> checksums;
   // The same rank's shard of the version that deltas are taken from, if it has the same layout.
   const std::byte* base = nullptr;

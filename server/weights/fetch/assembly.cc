@@ -6,7 +6,9 @@
 
 #include "core/mutex.h"
 #include "core/os/secret.h"
+#include "core/rounding.h"
 #include "kernels/fp8/scaled_fp8_step.h"
+#include "server/weights/relay/block_tracker.h"
 
 namespace ferry::server {
 namespace {
@@ -37,11 +39,6 @@ std::vector<float> ScalesIn(const std::byte* copy, const SourcePlan& source_plan
   return scales;
 }
 
-absl::Span<float> ScalesOf(const ResolvedSpec::Buffer& buffer, std::byte* copy) {
-  return {reinterpret_cast<float*>(copy + buffer.scales_offset),
-          static_cast<size_t>(buffer.scale_count)};
-}
-
 absl::Status ForEachPlan(
     const std::vector<SourcePlan>& source_plans, const NodeSources& node_sources,
     BlockingPool& threads, const std::stop_token& stop,
@@ -67,8 +64,10 @@ absl::Status ForEachPlan(
 absl::Status WriteScales(const ResolvedSpec& resolved, const std::vector<SourcePlan>& source_plans,
                          const NodeSources& node_sources, std::byte* copy, BlockingPool& threads,
                          const std::stop_token& stop) {
-  for (const ResolvedSpec::Buffer& buffer : resolved.buffers)
-    std::ranges::fill(ScalesOf(buffer, copy), 0);
+  std::map<int64_t, std::vector<float>> largest;  // By the offset of a buffer's scales.
+  for (const ResolvedSpec::Buffer& buffer : resolved.buffers) {
+    if (buffer.scale_count > 0) largest[buffer.scales_offset].resize(buffer.scale_count);
+  }
   Mutex mutex;
   const auto measure = [&](const SourcePlan& source_plan,
                            const std::stop_token& ended) -> absl::Status {
@@ -77,33 +76,53 @@ absl::Status WriteScales(const ResolvedSpec& resolved, const std::vector<SourceP
                            node_sources.at(source_plan.node)->Measure(source_plan, ended));
     const MutexLock lock(mutex);
     ForEachScale(source_plan, [&, next = magnitudes.begin()](int64_t at) mutable {
-      auto& largest = *reinterpret_cast<float*>(copy + at);
-      largest = std::max(largest, *next++);
+      auto& [offset, of_buffer] = *std::prev(largest.upper_bound(at));
+      float& of_block = of_buffer[(at - offset) / sizeof(float)];
+      of_block = std::max(of_block, *next++);
     });
     return absl::OkStatus();
   };
   FERRY_RETURN_IF_ERROR(ForEachPlan(source_plans, node_sources, threads, stop, measure));
   for (const ResolvedSpec::Buffer& buffer : resolved.buffers) {
-    const absl::Span<float> scales = ScalesOf(buffer, copy);
+    if (buffer.scale_count == 0) continue;
+    std::vector<float>& scales = largest.at(buffer.scales_offset);
     const size_t alike = buffer.cuts.empty() ? buffer.scales_per_matrix : 1;
     for (size_t i = 0; i < scales.size(); ++i) {
       scales[i] = i % alike == 0 ? ScaleFor(scales[i]) : scales[i - 1];
     }
+    std::memcpy(copy + buffer.scales_offset, scales.data(), scales.size() * sizeof(float));
   }
   return absl::OkStatus();
+}
+
+// Zeroes the buffers with padding, and the gaps between buffers, so that all nodes' copies are the
+// same to the byte.
+void ZeroWhatNoTileCovers(const ResolvedSpec& resolved, std::byte* copy,
+                          const RelayedCopy* relayed) {
+  const auto zero = [&](int64_t start, int64_t end) {
+    for (int64_t next = end; start < end; start = next) {
+      if (relayed != nullptr) next = std::min(end, relayed->BytesOf(relayed->BlockAt(start)).end);
+      if (relayed == nullptr || !relayed->Has(relayed->BlockAt(start))) {
+        std::memset(copy + start, 0, next - start);
+      }
+    }
+  };
+  for (size_t i = 0; const ResolvedSpec::Buffer& buffer : resolved.buffers) {
+    const Shape& shape = resolved.layout.ranks[0].buffers[i++].shape;
+    const int64_t end = buffer.offset + ElementCount(shape) * SizeOf(buffer.dtype);
+    zero(buffer.has_padding ? buffer.offset : end, RoundUp(end, ResolvedSpec::kAlignment));
+    const int64_t scales_end = buffer.scales_offset + buffer.scale_count * int64_t{sizeof(float)};
+    zero(scales_end, RoundUp(scales_end, ResolvedSpec::kAlignment));
+  }
 }
 
 }  // namespace
 
 absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan>& source_plans,
                       const NodeSources& node_sources, std::byte* copy, const std::byte* base,
-                      std::atomic<int64_t>& received_bytes, BlockingPool& threads,
-                      const std::stop_token& stop) {
-  for (size_t i = 0; const ResolvedSpec::Buffer& buffer : resolved.buffers) {
-    const Shape& shape = resolved.layout.ranks[0].buffers[i++].shape;
-    if (!buffer.has_padding) continue;
-    std::memset(copy + buffer.offset, 0, ElementCount(shape) * SizeOf(buffer.dtype));
-  }
+                      RelayedCopy* relayed, std::atomic<int64_t>& received_bytes,
+                      BlockingPool& threads, const std::stop_token& stop) {
+  ZeroWhatNoTileCovers(resolved, copy, relayed);
   // Before the new scales are written, since the base may be the copy itself.
   std::map<const SourcePlan*, std::vector<float>> base_scales;
   for (const SourcePlan& source_plan : source_plans) {
@@ -111,6 +130,8 @@ absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan
   }
   FERRY_RETURN_IF_ERROR(WriteScales(resolved, source_plans, node_sources, copy, threads, stop));
 
+  std::optional<BlockTracker> tracker;
+  if (relayed != nullptr) tracker.emplace(*relayed, source_plans);
   const auto deliver = [&](const SourcePlan& source_plan,
                            const std::stop_token& ended) -> absl::Status {
     const std::vector<float> scales = ScalesIn(copy, source_plan);
@@ -118,7 +139,12 @@ absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan
                                base,
                                StoreHintFor(resolved.size_bytes),
                                {scales, base_scales.at(&source_plan)},
-                               received_bytes};
+                               received_bytes,
+                               tracker ? tracker->NeededParcels(source_plan) : std::nullopt,
+                               [&](const ReadRequest::Parcel& parcel) {
+                                 if (tracker) tracker->OnDelivered(source_plan, parcel);
+                               }};
+    if (delivery.only_parcels && delivery.only_parcels->empty()) return absl::OkStatus();
     return node_sources.at(source_plan.node)->Deliver(source_plan, delivery, ended);
   };
   return ForEachPlan(source_plans, node_sources, threads, stop, deliver);

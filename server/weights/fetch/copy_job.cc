@@ -13,6 +13,11 @@ absl::Status NoSourceError() {
   return absl::UnavailableError("some of the version's bytes are on no node that answers");
 }
 
+bool Converts(const ResolvedSpec& resolved) {
+  return !std::ranges::equal(resolved.buffers, resolved.layout.ranks[0].buffers, {},
+                             &ResolvedSpec::Buffer::dtype, &TensorSpec::dtype);
+}
+
 std::unique_ptr<NodeSource> SourceOfCopies(const SourceServices& services,
                                            const std::vector<CopyCache::Pointer>& copies) {
   Sources sources;
@@ -25,10 +30,11 @@ std::unique_ptr<NodeSource> SourceOfCopies(const SourceServices& services,
 }  // namespace
 
 CopyJob::Context::Context(SourceServices services, LayoutStore& layouts, CopyCache& copies,
-                          int64_t parcel_bytes)
+                          RelayedCopies& relayed_copies, int64_t parcel_bytes)
     : services(std::move(services)),
       layouts(layouts),
       copies(copies),
+      relayed_copies(relayed_copies),
       parcel_bytes(parcel_bytes),
       specs(16, layouts.memo_bytes()),
       plans(16, layouts.memo_bytes()),
@@ -63,6 +69,7 @@ class CopyJob::TrackedSource : public NodeSource {
                        const std::stop_token& stop) override {
     return Track(inner_->Deliver(source_plan, delivery, stop), stop);
   }
+  bool ExpectsDeltas(const std::stop_token& stop) override { return inner_->ExpectsDeltas(stop); }
   void OnCached(uint64_t spec_id) override { inner_->OnCached(spec_id); }
 
  private:
@@ -104,17 +111,20 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::Prepare() {
     return SlimSpec{std::move(resolved)};
   };
   FERRY_ASSIGN_OR_RETURN(resolved_, context_.specs.Get(spec_key_, resolve));
-  if (auto copy = context_.copies.Find(name_, IdOf(info), resolved_->id))
-    return Result{resolved_, copy};
+  if (std::optional<Result> cached = FindCached()) return cached;
 
-  FERRY_RETURN_IF_ERROR(Plan());
-  if (request_.may_read_shards() && !request_.prefetch()) {
+  if (const absl::Status planned = Plan(); !planned.ok()) {
+    plan_ = nullptr;
+    // A relay passes on even a copy that was cast or quantized, which no plan can read from.
+    if (!absl::IsUnavailable(planned) || found_.caches().empty() || !relayed_id()) return planned;
+  }
+  if (plan_ != nullptr && request_.may_read_shards() && !request_.prefetch()) {
     FERRY_ASSIGN_OR_RETURN(std::optional<Result> direct, ReadDirectly());
     if (direct) return direct;
   }
   if (request_.make_no_copy()) return Result{resolved_};
   FERRY_RETURN_IF_ERROR(ChooseBase());
-  PinSources();
+  if (plan_ != nullptr) PinSources();
   return std::nullopt;
 }
 
@@ -137,7 +147,7 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::ReadDirectly() {
 }
 
 absl::Status CopyJob::ChooseBase() {
-  if (plan_->source_nodes == std::vector{plan_->node}) return absl::OkStatus();
+  if (plan_ != nullptr && plan_->source_nodes == std::vector{plan_->node}) return absl::OkStatus();
   std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
   std::erase_if(copies, [&](const CopyCache::Pointer& copy) {
     return copy->version_id() == IdOf(found_.manifest()) ||
@@ -151,6 +161,7 @@ absl::Status CopyJob::ChooseBase() {
     bases_ = {copies[0]};
     return absl::OkStatus();
   }
+  if (plan_ == nullptr) return absl::OkStatus();
   // A delta against bytes that the base copies lack fails its checksum and is resent. So use the
   // newest version whose copies have most of the bytes.
   std::set<VersionId> tried;
@@ -173,12 +184,14 @@ absl::Status CopyJob::ChooseBase() {
 
 // Copies of other specs are first laid out in `copy`, where the deltas are then applied.
 absl::StatusOr<const std::byte*> CopyJob::PrepareBase(std::byte* copy) {
-  if (bases_.empty()) return nullptr;
-  if (bases_[0]->resolved->id == resolved_->id) return bases_[0]->storage->data;
+  if (const CachedCopy* base = BaseOfSameSpec()) return base->storage->data;
+  const bool is_resumed =
+      relay_fill_ && relay_fill_->copy()->missing_bytes() < resolved_->size_bytes;
+  if (bases_.empty() || is_resumed) return nullptr;
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(bases_));
   NodeSources sources;
   sources[SourcePlan::kSiblings] = SourceOfCopies(context_.services, bases_);
-  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, sources, copy, nullptr,
+  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, sources, copy, nullptr, nullptr,
                                  received_bytes_, context_.services.blocking, interruption()));
   return copy;
 }
@@ -275,6 +288,7 @@ void CopyJob::PinSources() {
   for (auto& [node, pin] : pins) {
     *pin.mutable_reader() = services.peers.cluster().self();
     *pin.mutable_timeout() = ToProto(timeout_);
+    pin.set_converts(Converts(*resolved_));
     node_sources_[node] = std::make_unique<TrackedSource>(
         *this, node,
         node == plan_->node
@@ -304,32 +318,132 @@ absl::StatusOr<std::shared_ptr<const CopyJob::Context::SourcePlans>> CopyJob::Ro
   });
 }
 
+const CachedCopy* CopyJob::BaseOfSameSpec() const {
+  return !bases_.empty() && bases_[0]->resolved->id == resolved_->id ? bases_[0].get() : nullptr;
+}
+
+std::vector<v1::Member> CopyJob::RemoteSources() const {
+  std::vector<v1::Member> members;
+  for (const auto& [node, node_source] : node_sources_) {
+    if (node != SourcePlan::kSiblings && node != plan_->node) members.push_back(nodes_[node]);
+  }
+  return members;
+}
+
+std::optional<CopyJob::Result> CopyJob::FindCached() const {
+  CopyCache::Pointer copy = context_.copies.Find(name_, IdOf(found_.manifest()), resolved_->id);
+  return copy == nullptr ? std::nullopt : std::optional(Result{resolved_, std::move(copy)});
+}
+
+// A copy of one parcel comes from the shards as soon as from the coordinator's answer.
+std::optional<ShardId> CopyJob::relayed_id() const {
+  const bool is_all_here = plan_ != nullptr && plan_->source_nodes == std::vector{plan_->node};
+  if (is_all_here || resolved_->size_bytes <= context_.parcel_bytes) return std::nullopt;
+  return CachedCopy::IdFor(IdOf(found_.manifest()), *resolved_);
+}
+
+// A relay sends every block, so it is of no use where the shards would send much less.
+absl::StatusOr<v1::CatalogRequest::FindParent> CopyJob::WishesForParent() {
+  v1::CatalogRequest::FindParent wishes;
+  if (const CachedCopy* base = BaseOfSameSpec()) wishes.set_base_id(Raw(base->id()));
+  if (plan_ == nullptr) return wishes;
+  int64_t sibling_bytes = 0;
+  FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(Siblings()));
+  for (const SourcePlan& source_plan : route->source_plans) {
+    for (const ReadRequest::Parcel& parcel : source_plan.read_request.parcels) {
+      if (source_plan.node == SourcePlan::kSiblings) sibling_bytes += parcel.size;
+    }
+  }
+  const bool holds_shards = std::ranges::binary_search(plan_->source_nodes, plan_->node);
+  wishes.set_needs_base(!bases_.empty() && !node_sources_.empty() &&
+                        node_sources_.begin()->second->ExpectsDeltas(interruption()));
+  wishes.set_wants_no_parent(holds_shards || 2 * sibling_bytes >= resolved_->size_bytes ||
+                             (wishes.needs_base() && wishes.base_id() == 0));
+  return wishes;
+}
+
+absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::TakeFromRelays() {
+  if (interrupted_.stop_requested()) return StoppedWaitingError();
+  if (std::optional<Result> cached = FindCached()) return cached;
+  if (!relay_fill_) {
+    FERRY_ASSIGN_OR_RETURN(v1::CatalogRequest::FindParent wishes, WishesForParent());
+    const v1::VersionInfo& info = found_.manifest().info();
+    std::shared_ptr<RelayedCopy> copy =
+        context_.relayed_copies.Start({name_, info.version(), info.serial(), resolved_->id,
+                                       relayed_id().value_or(ShardId{}), resolved_->size_bytes});
+    if (copy == nullptr) return std::nullopt;  // That other job is ahead in the model's queue.
+    if (storage_ != nullptr) copy->Attach(storage_);
+    relay_fill_.emplace(context_.services, context_.relayed_copies, std::move(copy),
+                        std::move(wishes));
+  }
+  if (plan_ == nullptr) relay_fill_->search().AddLastResorts(found_.caches());
+  const std::vector<v1::Member> holders = RemoteSources();
+  while (const std::optional<v1::Parent> parent = relay_fill_->NextParent(interruption())) {
+    // The fills that are ahead in the model's queue may leave room.
+    if (const absl::Status allocated = EnsureStorage(); !allocated.ok()) {
+      if (plan_ == nullptr) return allocated;
+      break;
+    }
+    if (relay_fill_->TakeFrom(*parent, holders.empty() ? std::nullopt : std::optional(holders[0]),
+                              BaseOfSameSpec(), received_bytes_, interruption())) {
+      return Cache(/*has_stand_ins=*/false);
+    }
+    if (interrupted_.stop_requested()) return StoppedWaitingError();
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
   if (interrupted_.stop_requested()) return StoppedWaitingError();
-  const v1::Manifest& manifest = found_.manifest();
-  if (auto copy = context_.copies.Find(name_, IdOf(manifest), resolved_->id))
-    return Result{resolved_, copy};
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<Storage> storage, Allocate());
-
+  if (std::optional<Result> cached = FindCached()) return *std::move(cached);
+  if (plan_ == nullptr) return NoSourceError();
+  FERRY_RETURN_IF_ERROR(EnsureStorage());
   std::vector<CopyCache::Pointer> siblings = Siblings();
   node_sources_[SourcePlan::kSiblings] = SourceOfCopies(context_.services, siblings);
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
+  std::vector<std::string> feeders;
   for (const SourcePlan& source_plan : route->source_plans) {
+    constexpr size_t kMostShown = 8;
     if (!node_sources_.contains(source_plan.node)) return NoSourceError();
+    if (source_plan.node == SourcePlan::kSiblings || source_plan.node == plan_->node) continue;
+    const std::string& name = nodes_[source_plan.node].name();
+    if (feeders.size() < kMostShown && std::ranges::count(feeders, name) == 0)
+      feeders.push_back(name);
   }
-  FERRY_ASSIGN_OR_RETURN(const std::byte* const base, PrepareBase(storage->data));
-  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, node_sources_, storage->data,
-                                 base, received_bytes_, context_.services.blocking,
+  // Such a copy's blocks must not be mixed with other nodes', in either direction.
+  const bool has_stand_ins = (!version_->per_rank_tensors.empty() && !absent_nodes_.empty()) ||
+                             std::ranges::any_of(siblings, &CachedCopy::has_stand_ins);
+  if (has_stand_ins) relay_fill_.reset();
+  RelayedCopy* const relayed = relay_fill_ ? relay_fill_->copy().get() : nullptr;
+  if (relayed != nullptr) relayed->NoteFeed(std::move(feeders), /*is_from_relay=*/false);
+  FERRY_ASSIGN_OR_RETURN(const std::byte* const base, PrepareBase(storage_->data));
+  FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, node_sources_, storage_->data,
+                                 base, relayed, received_bytes_, context_.services.blocking,
                                  interruption()));
-  for (const auto& [node, node_source] : node_sources_) node_source->OnCached(resolved_->id);
   siblings.clear();  // Or the cache would take them all to be in use.
-  return Result{resolved_, context_.copies.Add({name_, std::make_shared<v1::Manifest>(manifest),
-                                                version_, resolved_, std::move(storage)})};
+  return Cache(has_stand_ins);
+}
+
+CopyJob::Result CopyJob::Cache(bool has_stand_ins) {
+  // Also after a relay: this node may be first in the next version's chain.
+  for (const auto& [node, node_source] : node_sources_) node_source->OnCached(resolved_->id);
+  if (std::optional<Result> cached = FindCached()) return *std::move(cached);
+  return {resolved_,
+          context_.copies.Add({name_, std::make_shared<v1::Manifest>(found_.manifest()), version_,
+                               resolved_, std::move(storage_),
+                               relay_fill_ ? relay_fill_->copy() : nullptr, has_stand_ins})};
+}
+
+absl::Status CopyJob::EnsureStorage() {
+  if (storage_ != nullptr) return absl::OkStatus();
+  FERRY_ASSIGN_OR_RETURN(storage_, Allocate());
+  if (relay_fill_) relay_fill_->copy()->Attach(storage_);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<Storage>> CopyJob::Allocate() {
   absl::StatusOr<std::shared_ptr<Storage>> storage = context_.copies.Allocate(name_, *resolved_);
-  if (!storage.ok() && !bases_.empty()) {
+  if (!storage.ok() && !bases_.empty() && plan_ != nullptr) {
     // Evict the base to make room, but only if the sources are there: it may be our only copy.
     for (const auto& [node, node_source] : node_sources_) {
       FERRY_RETURN_IF_ERROR(node_source->AwaitPinned(interruption()));

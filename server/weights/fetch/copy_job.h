@@ -7,19 +7,21 @@
 #include "core/mutex.h"
 #include "server/weights/common/layout_store.h"
 #include "server/weights/fetch/assembly.h"
+#include "server/weights/fetch/relay_fill.h"
 #include "server/weights/spec/reachable.h"
 #include "server/weights/store/copy_cache.h"
 
 namespace ferry::server {
 
-// Copies one version of a fetch spec into this node's cache: Prepare(), then Fill() when the
-// model's turn comes. After an error it can retry without the source that failed. Both steps block.
-// For one thread at a time.
+// Copies one version of a fetch spec into this node's cache: Prepare(), then TakeFromRelays(), and
+// for what is still missing, Fill() when the model's turn comes. After an error it can resume
+// without the source that failed. All steps block. For one thread at a time.
 class CopyJob {
  public:
   // What the jobs of a daemon share. Any thread may use it.
   struct Context {
-    Context(SourceServices services, LayoutStore& layouts, CopyCache& copies, int64_t parcel_bytes);
+    Context(SourceServices services, LayoutStore& layouts, CopyCache& copies,
+            RelayedCopies& relayed_copies, int64_t parcel_bytes);
 
     struct SourcePlans {
       int64_t footprint() const;
@@ -30,6 +32,7 @@ class CopyJob {
     const SourceServices services;
     LayoutStore& layouts;
     CopyCache& copies;
+    RelayedCopies& relayed_copies;
     const int64_t parcel_bytes;
     LruCache<SlimSpec> specs;
     LruCache<CopyPlan> plans;
@@ -59,9 +62,13 @@ class CopyJob {
   absl::StatusOr<std::optional<Result>> Prepare();
   // Requested if the fetch is stopped, or a shard that it has pinned on this node is lost.
   std::stop_token interruption() const { return interrupted_.get_token(); }
+  // Whether the copy is worth passing on, and if so, its id.
+  std::optional<ShardId> relayed_id() const;
+  // Joins the chain of nodes that want the copy. Returns a result if relays have supplied it.
+  absl::StatusOr<std::optional<Result>> TakeFromRelays();
   absl::StatusOr<Result> Fill();
 
-  // Takes the error of either step, and unpins the sources. OK if another attempt may succeed.
+  // Takes the error of any step, and unpins the sources. OK if another attempt may succeed.
   absl::Status Recover(const absl::Status& error);
 
  private:
@@ -81,7 +88,13 @@ class CopyJob {
   }
   absl::StatusOr<std::shared_ptr<const Context::SourcePlans>> RouteWith(
       const std::vector<CopyCache::Pointer>& siblings) const;
+  absl::StatusOr<v1::CatalogRequest::FindParent> WishesForParent();
+  const CachedCopy* BaseOfSameSpec() const;
+  std::vector<v1::Member> RemoteSources() const;
+  std::optional<Result> FindCached() const;
+  absl::Status EnsureStorage();
   absl::StatusOr<std::shared_ptr<Storage>> Allocate();
+  Result Cache(bool has_stand_ins);
 
   Context& context_;
   const ModelName name_;
@@ -105,13 +118,17 @@ class CopyJob {
   absl::Status first_error_;
 
   uint64_t plan_key_ = 0;
-  std::shared_ptr<const CopyPlan> plan_;
+  std::shared_ptr<const CopyPlan> plan_;  // Null if only a relay could supply the copy.
   // For deltas: another version's copy of the same spec, or else its copies of other specs.
   std::vector<CopyCache::Pointer> bases_;
   std::stop_source interrupted_;
   std::optional<std::stop_callback<std::function<void()>>> pass_on_stop_;
   NodeSources node_sources_;
   std::atomic<int64_t> received_bytes_ = 0;
+
+  // These outlast an attempt, so that the next one resumes.
+  std::shared_ptr<Storage> storage_;
+  std::optional<RelayFill> relay_fill_;
 };
 
 }  // namespace ferry::server

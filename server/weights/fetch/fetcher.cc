@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kMostPlansAtOnce = 8;
 constexpr int kMostFillsAtOnce = 8;
+constexpr int kMostRelayFillsAtOnce = 16;
 
 // Versions that one fetch may lose midway, because their holders had no room to spill them.
 constexpr int kMostLostVersions = 3;
@@ -144,10 +145,26 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       absl::StatusOr<std::optional<CopyJob::Result>> result = job_->Prepare();
       if (!result.ok()) return Conclude(result.status());
       if (result->has_value()) return Conclude(**std::move(result));
-      // Fills of one model take turns, so that each can use what those before it have received.
-      const uint64_t model = ChecksumOfText(name_.model, ChecksumOfText(name_.name_space)) | 1;
-      fetcher_.filling_.Run(model, job_->interruption(), [this, self] { Conclude(job_->Fill()); });
+      const std::optional<ShardId> copy_id = job_->relayed_id();
+      copy_id ? TakeFromRelays(*copy_id) : Fill();
     });
+  }
+
+  // Outside the model's turn. If two nodes each held theirs while waiting for the other, for two
+  // different specs, neither could go on.
+  void TakeFromRelays(ShardId copy_id) {
+    fetcher_.relaying_.Run(Raw(copy_id), job_->interruption(), [this, self = shared_from_this()] {
+      absl::StatusOr<std::optional<CopyJob::Result>> result = job_->TakeFromRelays();
+      if (!result.ok()) return Conclude(result.status());
+      result->has_value() ? Conclude(**std::move(result)) : Fill();
+    });
+  }
+
+  // Fills of one model take turns, so that each can use what those before it have received.
+  void Fill() {
+    const uint64_t model = ChecksumOfText(name_.model, ChecksumOfText(name_.name_space)) | 1;
+    fetcher_.filling_.Run(model, job_->interruption(),
+                          [this, self = shared_from_this()] { Conclude(job_->Fill()); });
   }
 
   void Conclude(absl::StatusOr<CopyJob::Result> result) {
@@ -189,11 +206,12 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
 };
 
 Fetcher::Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
-                 int64_t parcel_bytes)
-    : context_(std::move(services), layouts, copies, parcel_bytes),
+                 RelayedCopies& relayed_copies, int64_t parcel_bytes)
+    : context_(std::move(services), layouts, copies, relayed_copies, parcel_bytes),
       loop_(loop),
       lookups_(context_.services.blocking),
       planning_(context_.services.blocking, kMostPlansAtOnce),
+      relaying_(context_.services.blocking, kMostRelayFillsAtOnce),
       filling_(context_.services.blocking, kMostFillsAtOnce) {}
 
 void Fetcher::Find(const ModelName& name, const v1::VersionSelector& selector,

@@ -1,6 +1,7 @@
 // The reader's side of weight sync. One fetch, from end to end: a VersionSearch asks the
 // coordinator, which holds the call until there is a version. A CopyJob plans the copy, pins its
-// sources, waits for the model's turn, and fills the copy. If this node's sealed shards have every
+// sources, and takes the copy from another reader's node if there is one. Otherwise it waits for
+// the model's turn, and fills the copy from the shards. If this node's sealed shards have every
 // byte, the client copies from those instead. If the version is unavailable, the search moves on to
 // the next. A fetch has a thread only while it plans or fills.
 #pragma once
@@ -17,7 +18,7 @@ namespace ferry::server {
 class Fetcher {
  public:
   Fetcher(SourceServices services, EventLoop& loop, LayoutStore& layouts, CopyCache& copies,
-          int64_t parcel_bytes);
+          RelayedCopies& relayed_copies, int64_t parcel_bytes);
 
   // The version that a fetch would try first. `reply` may block.
   void Find(const ModelName& name, const v1::VersionSelector& selector, const std::stop_token& stop,
@@ -42,6 +43,7 @@ class Fetcher {
   EventLoop& loop_;
   const Strand lookups_;
   WorkQueue planning_;
+  WorkQueue relaying_;
   WorkQueue filling_;
   const std::shared_ptr<void> activity_ = std::make_shared<char>();
 };

@@ -16,7 +16,6 @@
 namespace ferry::server {
 namespace {
 
-constexpr int64_t kAlignment = 64;
 constexpr DType kFp8 = DType::kFloat8E4M3FN;
 
 struct Casts {
@@ -215,7 +214,7 @@ class Resolver {
 
   absl::StatusOr<int64_t> TakeRoom(int64_t bytes) {
     const int64_t offset = resolved_.size_bytes;
-    resolved_.size_bytes += RoundUp(bytes, kAlignment);
+    resolved_.size_bytes += RoundUp(bytes, ResolvedSpec::kAlignment);
     if (resolved_.size_bytes <= kMaxElements) return offset;
     return absl::ResourceExhaustedError("the tensors wanted are larger than any memory");
   }

@@ -10,6 +10,8 @@
 namespace ferry::server {
 
 struct ResolvedSpec {
+  static constexpr int64_t kAlignment = 64;  // Of each buffer, and of its scales.
+
   // NotFound if the version lacks a tensor, and InvalidArgument for any other misfit.
   static absl::StatusOr<ResolvedSpec> Resolve(const v1::Want& want, const VersionLayout& version,
                                               absl::string_view metadata);

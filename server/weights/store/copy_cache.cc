@@ -114,6 +114,7 @@ std::shared_ptr<HeldShard> CopyCache::AsShard(ShardId copy_id) {
   const auto found = std::ranges::find(copies_, copy_id, &CachedCopy::id);
   if (found == copies_.end()) return nullptr;
   const auto shard = std::make_shared<HeldShard>(HeldShard{.storage = (*found)->storage});
+  if ((*found)->relayed != nullptr) shard->checksums = (*found)->relayed->checksums();
   shard->ready.Set(absl::OkStatus());
   return shard;
 }

@@ -11,6 +11,7 @@
 #include "server/weights/common/held_shard.h"
 #include "server/weights/common/versions.h"
 #include "server/weights/spec/resolved_spec.h"
+#include "server/weights/store/relayed_copy.h"
 
 namespace ferry::server {
 
@@ -26,13 +27,19 @@ struct SlimSpec : ResolvedSpec {
 struct CachedCopy {
   VersionId version_id() const { return IdOf(*manifest); }
   // The id under which another daemon pins this copy as a shard.
-  ShardId id() const { return ShardId{Raw(version_id()) ^ resolved->id}; }
+  ShardId id() const { return IdFor(version_id(), *resolved); }
+  static ShardId IdFor(VersionId version_id, const ResolvedSpec& resolved) {
+    return ShardId{Raw(version_id) ^ resolved.id};
+  }
 
   ModelName name;
   ManifestPointer manifest;
   std::shared_ptr<const VersionLayout> layout;
   std::shared_ptr<const SlimSpec> resolved;
-  std::shared_ptr<Storage> storage;  // Any other reference is a client's lease.
+  std::shared_ptr<Storage> storage;      // Any other reference is a client's lease.
+  std::shared_ptr<RelayedCopy> relayed;  // Null if this node does not pass the copy on.
+  // A per-rank tensor may come from another rank than in other nodes' copies, since one was absent.
+  bool has_stand_ins = false;
 };
 
 // The copies fetched to this node. They outlive their readers: the cache keeps two per resolved

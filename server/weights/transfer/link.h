@@ -7,8 +7,10 @@
 #include <stop_token>
 
 #include "core/mutex.h"
+#include "proto/peer_weights.pb.h"
 #include "server/runtime/blocking_pool.h"
 #include "server/runtime/event_loop.h"
+#include "server/runtime/ids.h"
 #include "server/transport/transport.h"
 
 namespace ferry::server {
@@ -22,6 +24,14 @@ inline constexpr int kReaderEnd = 1;
 // for as long as another lane is writing.
 inline constexpr int kMaxLanes = 4;
 inline constexpr uint64_t kParcelTag = 0;
+
+// A reader does not know how long a message will be, since it may be a delta.
+inline Transport::Send SendToReader(absl::Span<const std::byte> message) {
+  return {kReaderEnd, message.data(), std::ssize(message), /*may_be_shorter=*/true};
+}
+inline Transport::Receive ReceiveFromHolder(absl::Span<std::byte> room) {
+  return {kHolderEnd, room.data(), std::ssize(room), /*may_be_shorter=*/true};
+}
 
 // Both ends know a link by this. The reader chooses it.
 enum class LinkId : uint64_t {};
@@ -37,11 +47,21 @@ struct Link {
   std::shared_ptr<Transport> transport;
 };
 
-// Keeps links for a while between sessions, so that the next fetch starts with no handshake and an
-// open congestion window. Any thread may use it.
-class IdleLinks {
+// Makes a daemon's ends of links. Keeps them for a while between sessions, so that the next fetch
+// starts with no handshake and an open congestion window. Any thread may use it.
+class LinkPool {
  public:
-  IdleLinks(EventLoop& loop, BlockingPool& blocking) : loop_(loop), blocking_(blocking) {}
+  LinkPool(TransportFactory new_transport, EventLoop& loop, BlockingPool& blocking)
+      : new_transport_(std::move(new_transport)), loop_(loop), blocking_(blocking) {}
+
+  // For a reader: a link that has passed its handshake. `ask` takes the request to the holder, and
+  // returns what Accept() answered there. Blocks.
+  using Ask = absl::FunctionRef<absl::StatusOr<v1::WeightsResponse>(v1::SessionRequest::Link)>;
+  absl::StatusOr<Link> Dial(MemberId holder_id, uint64_t session_id, absl::Duration timeout,
+                            const std::stop_token& stop, Ask ask);
+  // For a holder, which sends `response` and then calls Link::Greet().
+  absl::StatusOr<Link> Accept(const v1::SessionRequest::Link& request,
+                              v1::WeightsResponse& response);
 
   // A reader's key is the holder's member id, and a holder's is the link's id.
   void Put(uint64_t key, Link link);
@@ -60,6 +80,7 @@ class IdleLinks {
 
   void Expire(const Key& key);
 
+  const TransportFactory new_transport_;
   EventLoop& loop_;
   BlockingPool& blocking_;
 

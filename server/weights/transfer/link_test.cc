@@ -6,19 +6,19 @@
 namespace ferry::server {
 namespace {
 
-class IdleLinksTest : public testing::Test {
+class LinkPoolTest : public testing::Test {
  protected:
-  ~IdleLinksTest() override { loop_->Stop(); }
+  ~LinkPoolTest() override { loop_->Stop(); }
 
   Link NewLink(uint64_t id) { return {LinkId{id}, Must(new_transport_(kReaderEnd, 2))}; }
 
   const TransportFactory new_transport_ = MemoryTransportFactory();
   const std::unique_ptr<EventLoop> loop_ = Must(EventLoop::Start());
   BlockingPool blocking_;
-  IdleLinks links_{*loop_, blocking_};
+  LinkPool links_{new_transport_, *loop_, blocking_};
 };
 
-TEST_F(IdleLinksTest, EachLinkIsTakenOnceAndOnlyUnderItsKey) {
+TEST_F(LinkPoolTest, EachLinkIsTakenOnceAndOnlyUnderItsKey) {
   links_.Put(7, NewLink(1));
   links_.Put(7, NewLink(2));
   links_.Put(9, NewLink(3));
@@ -29,7 +29,7 @@ TEST_F(IdleLinksTest, EachLinkIsTakenOnceAndOnlyUnderItsKey) {
   EXPECT_EQ(links_.Take(9).id, LinkId{3});
 }
 
-TEST_F(IdleLinksTest, LinksPastTheLimitAreClosed) {
+TEST_F(LinkPoolTest, LinksPastTheLimitAreClosed) {
   std::vector<std::weak_ptr<Transport>> transports;
   for (uint64_t id = 1; id <= 1000; ++id) {
     const Link link = NewLink(id);

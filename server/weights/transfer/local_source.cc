@@ -23,14 +23,17 @@ class MemorySource : public NodeSource {
   absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
                        const std::stop_token& stop) override {
     FERRY_RETURN_IF_ERROR(CheckWithin(source_plan.read_request, sources_()));
+    const std::vector<ReadRequest::Parcel>& parcels = source_plan.read_request.parcels;
+    const auto& only = delivery.only_parcels;
     std::atomic<size_t> next = 0;
     const auto copy = [&](int, const std::stop_token& ended) -> absl::Status {
       Packer packer(source_plan.read_request, sources_, delivery.scales);
-      for (size_t i = next++; i < source_plan.read_request.parcels.size(); i = next++) {
+      for (size_t i = next++; i < (only ? only->size() : parcels.size()); i = next++) {
         if (ended.stop_requested()) return StoppedWaitingError();
-        FERRY_RETURN_IF_ERROR(packer.CopyTo(source_plan.read_request.parcels[i],
-                                            source_plan.destinations, delivery.copy,
-                                            delivery.hint));
+        const ReadRequest::Parcel& parcel = parcels[only ? (*only)[i] : i];
+        FERRY_RETURN_IF_ERROR(
+            packer.CopyTo(parcel, source_plan.destinations, delivery.copy, delivery.hint));
+        delivery.on_delivered(parcel);
       }
       return absl::OkStatus();
     };

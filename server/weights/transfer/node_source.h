@@ -21,6 +21,9 @@ struct Delivery {
   StoreHint hint = StoreHint::kCached;
   Scales scales;
   std::atomic<int64_t>& received_bytes;  // Raised by what comes over the network, also if it fails.
+  // If set, only these parcels are wanted, and other nodes may be reading the bytes around them.
+  std::optional<std::vector<uint32_t>> only_parcels;
+  std::function<void(const ReadRequest::Parcel&)> on_delivered;  // Runs on any thread.
 };
 
 // For one thread at a time. Its methods block, and have stopped writing when they return.
@@ -30,6 +33,9 @@ class NodeSource {
 
   // OK once the source's shards are pinned.
   virtual absl::Status AwaitPinned(const std::stop_token& stop) = 0;
+
+  // Whether the source has the bases, and expects deltas from them to be small. Blocks.
+  virtual bool ExpectsDeltas(const std::stop_token& /*stop*/) { return false; }
 
   // See MeasureBlocks().
   virtual absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
@@ -46,8 +52,7 @@ struct SourceServices {
   const Peers& peers;
   ShardStore& store;
   BlockingPool& blocking;
-  TransportFactory new_transport;
-  IdleLinks& idle_links;
+  LinkPool& link_pool;
   int thread_count = 1;
 };
 

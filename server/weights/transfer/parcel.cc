@@ -62,10 +62,9 @@ void RunFp8Step(ScaledFp8Step::Kind kind, const Tile& tile, std::byte* wide, std
 }  // namespace
 
 Encoding Encoding::Of(const v1::SessionRequest::Pull& pull) {
-  const bool is_first = pull.resent_parcels().empty();
   return {.seed = ChecksumOfValues<float>(pull.scales(), ChecksumOfText(pull.read_request())),
-          .may_be_delta = is_first && pull.has_base(),
-          .may_go_in_place = is_first};
+          .may_be_delta = pull.has_base(),
+          .may_go_in_place = pull.only_parcels().empty()};
 }
 
 Packer::Packer(const ReadRequest& read_request, CurrentSources sources, Scales scales)

@@ -10,16 +10,10 @@
 namespace ferry::server {
 namespace {
 
-constexpr int kLinkAttempts = 4;  // The first may be with an idle link.
-
 // A holder that closes the link says why in its answer, which may come a little later.
 constexpr absl::Duration kPatienceForReason = absl::Milliseconds(500);
 
 using Answer = Future<absl::StatusOr<v1::WeightsResponse>>;
-
-Transport::Receive ReceiveInto(absl::Span<std::byte> room) {
-  return {kHolderEnd, room.data(), std::ssize(room), /*may_be_shorter=*/true};
-}
 
 class RemoteSource : public NodeSource {
  public:
@@ -52,9 +46,9 @@ class RemoteSource : public NodeSource {
     close_(absl::OkStatus());
     for (Link& link : links_) {
       if (link.transport != nullptr && are_links_drained_) {
-        services_.idle_links.Put(holder_.id(), std::move(link));
+        services_.link_pool.Put(holder_.id(), std::move(link));
       } else {
-        services_.idle_links.Close(std::move(link));
+        services_.link_pool.Close(std::move(link));
       }
     }
   }
@@ -63,6 +57,11 @@ class RemoteSource : public NodeSource {
 
   absl::Status AwaitPinned(const std::stop_token& stop) override {
     return WhileAlive(stop, [](const std::stop_token&) { return absl::OkStatus(); });
+  }
+
+  bool ExpectsDeltas(const std::stop_token& stop) override {
+    const absl::StatusOr<v1::WeightsResponse> answer = pinned_.Await(stop);
+    return answer.ok() && answer->expects_deltas();
   }
 
   absl::StatusOr<std::vector<float>> Measure(const SourcePlan& source_plan,
@@ -85,11 +84,14 @@ class RemoteSource : public NodeSource {
   absl::Status Deliver(const SourcePlan& source_plan, const Delivery& delivery,
                        const std::stop_token& stop) override {
     const absl::Status pulled = WhileAlive(stop, [&](const std::stop_token& ended) -> absl::Status {
-      FERRY_ASSIGN_OR_RETURN(const auto failed, Pull(source_plan, delivery, {}, ended));
+      FERRY_ASSIGN_OR_RETURN(
+          const auto failed,
+          Pull(source_plan, delivery, delivery.only_parcels.value_or(std::vector<uint32_t>()),
+               delivery.base != nullptr, ended));
       if (failed.empty()) return absl::OkStatus();
       // The base may have been damaged or incomplete, or the trainer has reused a spilled shard.
       LogInfo("asking node %s for %d parcels again", Quote(holder_.name()), failed.size());
-      return Pull(source_plan, delivery, failed, ended).status();
+      return Pull(source_plan, delivery, failed, /*takes_deltas=*/false, ended).status();
     });
     are_links_drained_ &= pulled.ok();
     return pulled;
@@ -129,48 +131,35 @@ class RemoteSource : public NodeSource {
   }
 
   absl::Status EnsureLink(int lane, const std::stop_token& stop) {
-    absl::Status linked;
-    for (int attempt = 0; !links_[lane].transport && attempt < kLinkAttempts; ++attempt) {
-      Link link = attempt == 0 ? services_.idle_links.Take(holder_.id()) : Link();
+    if (links_[lane].transport != nullptr) return absl::OkStatus();
+    const auto ask = [&](v1::SessionRequest::Link link) {
+      link.set_lane(lane);
       v1::SessionRequest request;
-      if (link.transport == nullptr) {
-        link.id = LinkId{RandomId()};
-        FERRY_ASSIGN_OR_RETURN(link.transport, services_.new_transport(kReaderEnd, 2));
-        request.mutable_link()->set_address(link.transport->Addresses()[kHolderEnd]);
-      }
-      request.mutable_link()->set_lane(lane);
-      request.mutable_link()->set_link_id(Raw(link.id));
-      // The holder answers once this reader's turn has come.
-      const absl::StatusOr<v1::WeightsResponse> answer = Start(request, timeout_).Await(stop);
-      linked = answer.status();
-      if (absl::IsNotFound(linked)) continue;  // The holder has closed the idle link.
-      FERRY_RETURN_IF_ERROR(linked);
-      linked = link.Greet(kReaderEnd, answer->address(), id_, cluster().peer_timeout(), stop);
-      if (linked.ok()) links_[lane] = std::move(link);
-    }
-    if (linked.ok()) return linked;
-    return absl::UnavailableError(absl::StrFormat(
-        "cannot link up with it (%s); the daemons must reach each other's --advertise address on "
-        "any TCP port",
-        linked.message()));
+      *request.mutable_link() = std::move(link);
+      return Start(request, timeout_).Await(stop);  // Answered once this reader's turn has come.
+    };
+    FERRY_ASSIGN_OR_RETURN(
+        links_[lane],
+        services_.link_pool.Dial(IdOf(holder_), id_, cluster().peer_timeout(), stop, ask));
+    return absl::OkStatus();
   }
 
-  // Pulls the parcels in `resent`, or else all. Returns those that must be sent again.
+  // Pulls the parcels in `only`, or else all. Returns those that must be sent again.
   absl::StatusOr<std::vector<uint32_t>> Pull(const SourcePlan& source_plan,
                                              const Delivery& delivery,
-                                             const std::vector<uint32_t>& resent,
+                                             const std::vector<uint32_t>& only, bool takes_deltas,
                                              const std::stop_token& stop) {
     const std::vector<ReadRequest::Parcel>& parcels = source_plan.read_request.parcels;
-    const size_t count = resent.empty() ? parcels.size() : resent.size();
+    const size_t count = only.empty() ? parcels.size() : only.size();
     const int lane_count = static_cast<int>(std::min<size_t>(kMaxLanes, count));
     v1::SessionRequest request;
     v1::SessionRequest::Pull& pull = *request.mutable_pull();
     pull.set_read_request(source_plan.serialized_request);
     pull.set_lane_count(lane_count);
-    pull.set_has_base(delivery.base != nullptr);
+    pull.set_has_base(takes_deltas);
     pull.mutable_scales()->Add(delivery.scales.own.begin(), delivery.scales.own.end());
     pull.mutable_base_scales()->Add(delivery.scales.base.begin(), delivery.scales.base.end());
-    pull.mutable_resent_parcels()->Add(resent.begin(), resent.end());
+    pull.mutable_only_parcels()->Add(only.begin(), only.end());
     const Encoding encoding = Encoding::Of(pull);
     const Answer sent = Start(std::move(request), timeout_);
 
@@ -183,19 +172,22 @@ class RemoteSource : public NodeSource {
       const std::stop_callback abort(ended, [&] { link.Abort(); });
       Unpacker unpacker(source_plan, delivery.copy, delivery.base, delivery.hint);
       for (size_t i = lane; i < count; i += lane_count) {
-        const size_t index = resent.empty() ? i : resent[i];
-        std::vector receives = {ReceiveInto(unpacker.inbox())};
+        const size_t index = only.empty() ? i : only[i];
+        std::vector receives = {ReceiveFromHolder(unpacker.inbox())};
         if (const auto body = unpacker.BodyOf(parcels[index], encoding)) {
-          receives.push_back(ReceiveInto(*body));
+          receives.push_back(ReceiveFromHolder(*body));
         }
         const absl::Status arrived = link.Transfer(kParcelTag, {}, receives, kNoTimeout);
-        if (!arrived.ok()) Pause(kPatienceForReason, ended).IgnoreError();
+        if (absl::IsUnavailable(arrived)) Pause(kPatienceForReason, ended).IgnoreError();
         FERRY_RETURN_IF_ERROR(arrived);
         FERRY_ASSIGN_OR_RETURN(const auto decoded, unpacker.Decode(parcels[index], encoding));
         delivery.received_bytes += decoded.received_bytes;
-        if (!decoded.must_resend) continue;
-        const MutexLock lock(mutex);
-        failed.push_back(index);
+        if (decoded.must_resend) {
+          const MutexLock lock(mutex);
+          failed.push_back(index);
+        } else {
+          delivery.on_delivered(parcels[index]);
+        }
       }
       return absl::OkStatus();
     };

@@ -2,9 +2,25 @@
 
 #include "core/wire.h"
 #include "kernels/checksum/checksum.h"
+#include "kernels/delta/delta.h"
 #include "server/weights/transfer/parcel.h"
 
 namespace ferry::server {
+
+namespace {
+
+bool ExpectsDeltas(const PinnedShards& pins, bool is_converted) {
+  if (!pins.AreReady()) return false;
+  const Sources sources = pins.Current();
+  return std::ranges::all_of(sources, [&](const auto& entry) {
+    const Source& source = entry.second;
+    return source.base != nullptr &&
+           (is_converted ||
+            SampleSameness(source.base, source.bytes.data(), std::ssize(source.bytes)) >= 0.75);
+  });
+}
+
+}  // namespace
 
 void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
   const uint64_t id = request.session_id();
@@ -13,8 +29,7 @@ void ShardServer::Serve(const v1::SessionRequest& request, WeightsReply reply) {
       closing_.Run([this, id, spec_id] { KeepAsBase(id, spec_id); });
     }
     if (request.has_close()) CloseSoon(id);
-    const absl::Status opened = request.has_pin() ? Open(id, request.pin()) : absl::OkStatus();
-    return opened.ok() ? reply(v1::WeightsResponse()) : reply(opened);
+    return request.has_pin() ? reply(Open(id, request.pin())) : reply(v1::WeightsResponse());
   }
 
   Deferred after;
@@ -53,7 +68,8 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::TakeTurn(Session& session,
   return v1::WeightsResponse();
 }
 
-absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& request) {
+absl::StatusOr<v1::WeightsResponse> ShardServer::Open(uint64_t id,
+                                                      const v1::SessionRequest::Pin& request) {
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, FromProto(request.timeout()));
   const auto close = [this, id] { CloseSoon(id); };
   auto& sent = cluster_.traffic().Counter(request.reader().name(), TrafficMeter::Purpose::kWeights);
@@ -67,7 +83,9 @@ absl::Status ShardServer::Open(uint64_t id, const v1::SessionRequest::Pin& reque
     session->deadline = loop_.After(timeout, close);
   }
   cluster_.liveness().Watch(request.reader(), id, [close](const std::string&) { close(); });
-  return absl::OkStatus();
+  v1::WeightsResponse response;
+  response.set_expects_deltas(ExpectsDeltas(session->pins, request.converts()));
+  return response;
 }
 
 // Closing a link takes some milliseconds, and freeing a shard may take more.
@@ -101,15 +119,8 @@ absl::StatusOr<v1::WeightsResponse> ShardServer::OpenLink(uint64_t id, const Ses
                                                           const v1::SessionRequest::Link& request) {
   if (request.lane() < 0 || request.lane() >= kMaxLanes)
     return InvalidArgument("there is no such lane");
-  Link link = {LinkId{request.link_id()}};
   v1::WeightsResponse response;
-  if (request.address().empty()) {
-    link = idle_links_.Take(request.link_id());
-    if (link.transport == nullptr) return absl::NotFoundError("the idle link has been closed");
-  } else {
-    FERRY_ASSIGN_OR_RETURN(link.transport, new_transport_(kHolderEnd, 2));
-    response.set_address(link.transport->Addresses()[kReaderEnd]);
-  }
+  FERRY_ASSIGN_OR_RETURN(const Link link, link_pool_.Accept(request, response));
   // If the handshake fails, the reader tries again or closes the session.
   blocking_.Run([=, linked = session.links[request.lane()], timeout = cluster_.peer_timeout(),
                  stop = session.closed.get_token()] {
@@ -149,27 +160,27 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
   FERRY_ASSIGN_OR_RETURN(const Work work, Prepare(session, request.read_request()));
   const ReadRequest& read_request = *work.read_request;
   const int lane_count = request.lane_count();
-  const auto& resent = request.resent_parcels();
+  const auto& only = request.only_parcels();
   const auto is_unknown = [&](uint32_t index) { return index >= read_request.parcels.size(); };
-  if (std::ranges::any_of(resent, is_unknown) || lane_count < 1 || lane_count > kMaxLanes ||
+  if (std::ranges::any_of(only, is_unknown) || lane_count < 1 || lane_count > kMaxLanes ||
       request.scales_size() != read_request.scale_count ||
       (request.has_base() && request.base_scales_size() != read_request.scale_count)) {
     return InvalidArgument("the pull is malformed");
   }
   const Scales scales = {request.scales(), request.base_scales()};
   const Encoding encoding = Encoding::Of(request);
-  const size_t count = resent.empty() ? read_request.parcels.size() : resent.size();
+  const size_t count = only.empty() ? read_request.parcels.size() : only.size();
   const auto send = [&](int lane, const std::stop_token& stop) -> absl::Status {
     FERRY_ASSIGN_OR_RETURN(const Link link, session.links[lane].Await(stop));
     const std::stop_callback abort(stop, [&] { link.transport->Abort(); });
     Packer packer(read_request, work.sources, scales);
     for (size_t i = lane; i < count; i += lane_count) {
-      const size_t index = resent.empty() ? i : resent[static_cast<int>(i)];
+      const size_t index = only.empty() ? i : only[static_cast<int>(i)];
       FERRY_ASSIGN_OR_RETURN(const auto encoded,
                              packer.Encode(read_request.parcels[index], encoding));
       const auto& [message, body, mapping] = encoded;
-      std::vector<Transport::Send> sends = {{kReaderEnd, message.data(), std::ssize(message)}};
-      if (body) sends.push_back({kReaderEnd, body->data(), std::ssize(*body)});
+      std::vector<Transport::Send> sends = {SendToReader(message)};
+      if (body) sends.push_back(SendToReader(*body));
       FERRY_RETURN_IF_ERROR(link.transport->Transfer(kParcelTag, sends, {}, kNoTimeout));
       for (const Transport::Send& sent : sends) {
         sent_bytes_ += sent.size;
@@ -177,7 +188,7 @@ absl::Status ShardServer::Pull(const Session& session, const v1::SessionRequest:
       }
     }
     // Do this before replying: the reader may then reuse the link at once for its next session.
-    idle_links_.Put(Raw(link.id), link);
+    link_pool_.Put(Raw(link.id), link);
     return absl::OkStatus();
   };
   return RunTogether(blocking_, lane_count, session.closed.get_token(), send);

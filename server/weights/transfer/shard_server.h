@@ -18,13 +18,12 @@ namespace ferry::server {
 class ShardServer {
  public:
   ShardServer(Cluster& cluster, ShardStore& store, EventLoop& loop, BlockingPool& blocking,
-              TransportFactory new_transport, int64_t memo_bytes)
+              LinkPool& link_pool, int64_t memo_bytes)
       : cluster_(cluster),
         store_(store),
         loop_(loop),
         blocking_(blocking),
-        new_transport_(std::move(new_transport)),
-        idle_links_(loop, blocking),
+        link_pool_(link_pool),
         read_requests_(64, memo_bytes),
         turns_(blocking, kMostRequestsAtOnce),
         closing_(blocking) {}
@@ -62,7 +61,7 @@ class ShardServer {
     CurrentSources sources;
   };
 
-  absl::Status Open(uint64_t id, const v1::SessionRequest::Pin& request);
+  absl::StatusOr<v1::WeightsResponse> Open(uint64_t id, const v1::SessionRequest::Pin& request);
   void CloseSoon(uint64_t id);
   void Close(uint64_t id);
   void KeepAsBase(uint64_t id, uint64_t spec_id);
@@ -78,8 +77,7 @@ class ShardServer {
   ShardStore& store_;
   EventLoop& loop_;
   BlockingPool& blocking_;
-  const TransportFactory new_transport_;
-  IdleLinks idle_links_;
+  LinkPool& link_pool_;
   LruCache<ParsedRequest> read_requests_;
   WorkQueue turns_;
   const Strand closing_;

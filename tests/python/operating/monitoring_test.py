@@ -107,11 +107,11 @@ def test_promtool_accepts_the_metrics_and_the_alerts(fleet):
     name = 'a "b\\ é}\nferry_forged 1'
     with Job(fleet, [0, 1], name=name, namespace=name) as job:
         job.assert_usable()
-        job.clients[0].publish(name, {"w": np.ones(1)}, 1, 0, 1).wait(PATIENCE)
+        job.clients[0].publish(name, {"w": np.ones(1 << 18)}, 1, 0, 1).wait(PATIENCE)
         job.clients[1].fetch(name).close()
         text = scrape(fleet[1])
     promtool("check", "metrics", text=text)
-    assert text.count("ferry_forged") == 4 and "\nferry_forged" not in text
+    assert text.count("ferry_forged") == 6 and "\nferry_forged" not in text
 
     promtool("check", "rules", "deploy/prometheus/alerts.yaml")
     promtool("test", "rules", "deploy/prometheus/alerts_test.yaml")

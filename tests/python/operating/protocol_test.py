@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
+import tensorferry as ferry
 from harness import run
+from operator_tools import COMMAND
 from wire_facts import facts
 
 BASELINE = set(Path("proto/baseline.txt").read_text().splitlines())
@@ -32,13 +34,28 @@ def facts_after_edit(scratch, file, old, new):
     return facts_of(scratch, scratch)
 
 
-def test_a_generated_stub_runs_the_five_primitives(cluster, tmp_path):
+@pytest.mark.parametrize("uses_tls", [False, True])
+def test_a_generated_stub_runs_the_five_primitives(cluster, tmp_path, stack, uses_tls):
     plugin = "--plugin=protoc-gen-grpc=/usr/bin/grpc_python_plugin"
     protoc(Path(), plugin, f"--python_out={tmp_path}", f"--grpc_out={tmp_path}")
     (tmp_path / "token").write_text(cluster.token)
-    command = [sys.executable, "examples/generated_stub.py", cluster.tcp_addresses[1]]
+    command = [
+        sys.executable,
+        "examples/generated_stub.py",
+        cluster.tcp_addresses[1],
+        tmp_path / "token",
+    ]
+    if uses_tls:  # 127.1 is loopback, but a daemon takes it for a host's name.
+        flags = ["--listen=127.1:0", f"--token_file={tmp_path}/token"]
+        command[2] = (
+            stack.enter_context(ferry.LocalCluster(1, flags))
+            .tcp_addresses[0]
+            .replace("127.1:", "127.0.0.1:")
+        )
+        (tmp_path / "ca").write_text(run([COMMAND, "ca", flags[1]]))
+        command.append(tmp_path / "ca")
     # With this path, our package cannot be imported.
-    assert run([*command, tmp_path / "token"], PYTHONPATH=str(tmp_path)).splitlines() == [
+    assert run(command, PYTHONPATH=str(tmp_path)).splitlines() == [
         "all_gather [[10, 11], [10, 11]]",
         "move [1.0, 2.0, 3.0, 500.0]",
         "slice_intervals [500.0, 1.0]",

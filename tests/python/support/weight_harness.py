@@ -1,5 +1,8 @@
 """Publishing with a line, and scaled FP8 in plain PyTorch."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -88,3 +91,21 @@ def quantized_in_parts(name, weight, rows):
         name: codes.view(torch.float8_e4m3fn),
         name + "_scale": scales[:, 0] if is_one_per_expert else scales,
     }
+
+
+def damage(pid, pattern):
+    """Flips a bit of the one place in a daemon's arenas that has these bytes."""
+    found = []
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "ferry-arena" in line:
+            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+            with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+                memory.seek(start)
+                found += [
+                    start + at.start()
+                    for at in re.finditer(re.escape(pattern), memory.read(end - start))
+                ]
+    (address,) = found
+    with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
+        memory.seek(address)
+        memory.write(bytes([pattern[0] ^ 1]))

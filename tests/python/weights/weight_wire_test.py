@@ -10,7 +10,7 @@ import torch
 
 import tensorferry as ferry
 from harness import connect, in_threads, random_bits
-from weight_harness import as_torch, assert_same, held, publish, quantized, shards_of
+from weight_harness import as_torch, assert_same, damage, held, publish, quantized, shards_of
 
 
 def weights(seed=0, dtype=torch.bfloat16):
@@ -208,24 +208,6 @@ def test_without_a_common_earlier_version_all_is_sent(trainer, reader, model):
     assert sync(1, [trainer]) > 1
     assert sync(4, [trainer, trainer]) > 1, "the layout has changed"
     assert sync(5, [trainer, trainer]) < 0.04
-
-
-def damage(pid, pattern):
-    """Flips a bit of the one place in a daemon's arenas that has these bytes."""
-    found = []
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        if "ferry-arena" in line:
-            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
-            with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-                memory.seek(start)
-                found += [
-                    start + at.start()
-                    for at in re.finditer(re.escape(pattern), memory.read(end - start))
-                ]
-    (address,) = found
-    with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-        memory.seek(address)
-        memory.write(bytes([pattern[0] ^ 1]))
 
 
 def bytes_at(tensor, index):

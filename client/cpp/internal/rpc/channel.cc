@@ -4,10 +4,12 @@
 
 #include <chrono>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "core/address.h"
 #include "core/limits.h"
 #include "core/os/secret.h"
+#include "core/os/token_keys.h"
 #include "core/text.h"
 #include "grpcpp/create_channel.h"
 #include "proto/clients.grpc.pb.h"
@@ -31,17 +33,61 @@ grpc::ChannelArguments ChannelArguments() {
 }
 
 // Starts to connect, and waits a moment for the outcome.
-bool FailsAtOnce(grpc::Channel& channel) {
+grpc_connectivity_state TryToConnect(grpc::Channel& channel) {
   const auto deadline = std::chrono::system_clock::now() + std::chrono::seconds(1);
   grpc_connectivity_state state = channel.GetState(/*try_to_connect=*/true);
   while ((state == GRPC_CHANNEL_IDLE || state == GRPC_CHANNEL_CONNECTING) &&
          channel.WaitForStateChange(state, deadline)) {
     state = channel.GetState(/*try_to_connect=*/false);
   }
-  return state == GRPC_CHANNEL_TRANSIENT_FAILURE;
+  return state;
 }
 
-absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address) {
+using ChannelPointer = std::shared_ptr<grpc::Channel>;
+
+ChannelPointer Dial(const HostPort& address,
+                    const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+                    const grpc::ChannelArguments& arguments = ChannelArguments()) {
+  const std::string target = "dns:///" + address.ToString();
+  ChannelPointer channel = grpc::CreateCustomChannel(target, credentials, arguments);
+  // Debian's gRPC reads the errno of a TCP connect() after other calls may have changed it
+  // (grpc/grpc#35064), so a process's first connection can fail though the daemon is there.
+  if (TryToConnect(*channel) != GRPC_CHANNEL_TRANSIENT_FAILURE) return channel;
+  return grpc::CreateCustomChannel(target, credentials, arguments);
+}
+
+absl::StatusOr<ChannelPointer> DialWithToken(const HostPort& address, const std::string& token) {
+  FERRY_ASSIGN_OR_RETURN(const std::string authority, AuthorityOfToken(token));
+  grpc::ChannelArguments arguments = ChannelArguments();
+  arguments.SetSslTargetNameOverride(kDaemonTlsName);
+  return Dial(address, grpc::SslCredentials({.pem_root_certs = authority}), arguments);
+}
+
+// A token never leaves this host in the clear.
+absl::StatusOr<ChannelPointer> OpenTcp(const HostPort& address, const std::string& token,
+                                       const TlsFiles& tls) {
+  FERRY_ASSIGN_OR_RETURN(const TlsKeys keys, TlsKeys::Read(tls));
+  if (!tls.empty()) return Dial(address, grpc::SslCredentials({keys.ca, keys.key, keys.cert}));
+  if (!token.empty() && !address.IsLoopback()) return DialWithToken(address, token);
+  ChannelPointer plain = Dial(address, grpc::InsecureChannelCredentials());
+  if (token.empty() || TryToConnect(*plain) != GRPC_CHANNEL_TRANSIENT_FAILURE) return plain;
+  // A port that is forwarded from loopback, as a container's is, leads to a daemon that wants TLS.
+  FERRY_ASSIGN_OR_RETURN(ChannelPointer secure, DialWithToken(address, token));
+  return TryToConnect(*secure) == GRPC_CHANNEL_READY ? secure : plain;
+}
+
+absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& address,
+                            bool uses_token_keys) {
+  // gRPC tells a certificate that it does not trust from a daemon that is down only in its text.
+  const bool is_of_another_token =
+      uses_token_keys && absl::StrContains(status.error_message(), "certificate verify failed");
+  if (status.error_code() == grpc::StatusCode::PERMISSION_DENIED || is_of_another_token) {
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "the daemon at %s needs the token that is in its --token_file; name a copy in "
+        "FERRY_TOKEN_FILE%s",
+        Quote(address),
+        is_of_another_token ? ", and if it has --tls_cert, its authority in FERRY_TLS_CA" : ""));
+  }
   // A server that is shutting down cancels the calls that it has not taken.
   if (status.error_code() == grpc::StatusCode::UNAVAILABLE ||
       status.error_code() == grpc::StatusCode::CANCELLED) {
@@ -50,13 +96,8 @@ absl::Status FromGrpcStatus(const grpc::Status& status, const std::string& addre
         status.error_message(),
         address.starts_with("unix:")
             ? ""
-            : ", and that both have TLS or neither, and trust each other's certificates"));
-  }
-  if (status.error_code() == grpc::StatusCode::PERMISSION_DENIED) {
-    return absl::PermissionDeniedError(
-        absl::StrFormat("the daemon at %s needs the token that is in its --token_file; name a copy "
-                        "in FERRY_TOKEN_FILE",
-                        Quote(address)));
+            : ", that both have the same token or none, and that both have TLS or neither, and "
+              "trust each other's certificates"));
   }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
@@ -107,24 +148,16 @@ absl::StatusOr<Channel> Channel::Open(const std::string& address, const std::str
   channel.address_ = address;
   channel.token_ = token;
   channel.interrupter_ = std::move(interrupter);
-  std::string target;
-  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
   if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
     FERRY_RETURN_IF_ERROR(CheckSocketPath(path));
     channel.socket_path_ = std::string(path);
-    target = GrpcTargetOfSocket(path);
+    channel.channel_ = grpc::CreateCustomChannel(
+        GrpcTargetOfSocket(path), grpc::InsecureChannelCredentials(), ChannelArguments());
   } else if (const absl::StatusOr<HostPort> host_port = HostPort::Parse(address); host_port.ok()) {
-    target = "dns:///" + host_port->ToString();
-    FERRY_ASSIGN_OR_RETURN(const TlsKeys keys, TlsKeys::Read(tls));
-    if (!tls.empty()) credentials = grpc::SslCredentials({keys.ca, keys.key, keys.cert});
+    FERRY_ASSIGN_OR_RETURN(channel.channel_, OpenTcp(*host_port, token, tls));
+    channel.uses_token_keys_ = tls.empty();
   } else {
     return InvalidArgument("%s is not an address; write unix:PATH or HOST:PORT", Quote(address));
-  }
-  channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
-  // Debian's gRPC reads the errno of a TCP connect() after other calls may have changed it
-  // (grpc/grpc#35064), so a process's first connection can fail though the daemon is there.
-  if (target.starts_with("dns:") && FailsAtOnce(*channel.channel_)) {
-    channel.channel_ = grpc::CreateCustomChannel(target, credentials, ChannelArguments());
   }
   return channel;
 }
@@ -151,7 +184,7 @@ absl::StatusOr<Response> Channel::Unary(Start start, const Request& request) con
     if (!interruption.ok()) context.TryCancel();
   }
   FERRY_RETURN_IF_ERROR(interruption);
-  FERRY_RETURN_IF_ERROR(FromGrpcStatus(status, address_));
+  FERRY_RETURN_IF_ERROR(FromGrpcStatus(status, address_, uses_token_keys_));
   return response;
 }
 

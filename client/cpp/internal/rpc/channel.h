@@ -53,6 +53,7 @@ class Channel {
   std::string address_;
   std::string socket_path_;
   std::string token_;
+  bool uses_token_keys_ = false;  // If it uses TLS at all.
   Interrupter interrupter_;
   std::shared_ptr<grpc::Channel> channel_;
 };

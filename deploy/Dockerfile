@@ -37,12 +37,6 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["ferry", "health
 CMD ["ferryd"]
 
 FROM runtime AS nccl
-USER root
-RUN apt-get update -qq \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends libucx0 >/dev/null \
-    && apt-get clean \
-    && rm -rf /var/lib/apt/lists/*
-USER 10001:10001
 COPY --from=build /out/nccl/ /opt/nccl/
 ENV FERRY_NCCL_LIBRARY=/opt/nccl/libnccl.so.2 \
     NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -54,6 +54,8 @@ check_wheel() {
   "$2/bin/python" -m venv --without-pip "$venv"
   "$2/bin/pip" --python "$venv/bin/python" install --quiet numpy
   "$2/bin/pip" --python "$venv/bin/python" install --quiet --no-index --find-links "$dist" tensorferry
+  ! grep -qaP '\x00IBVERBS_' "$venv"/lib/*/site-packages/tensorferry.libs/* ||
+    fail "the wheel's libibverbs would hide the host's from UCX and NCCL; see wheel_hook.py"
   awk '/^## From Python/ { found = 1 } found && /^```/ { if (inside) exit; inside = 1; next } inside' \
     "$root/README.md" >"$venv/readme.py"
   expect "True $3" in_system "$scratch/$1" "$2" python -c \

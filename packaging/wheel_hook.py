@@ -22,14 +22,22 @@ def libraries_of(programs: list[Path]) -> set[Path]:
     return {Path(path) for path in re.findall(r"=> (/\S+)", linked)}
 
 
-def suit_old_libstdcxx(programs: list[Path], libraries: set[Path]) -> None:
+def with_private_verbs(content: bytes) -> bytes:
+    """Renames the symbol versions of libibverbs and libnl, which Debian's Gloo links.
+
+    UCX and NCCL would otherwise bind to the wheel's copies, which cannot load the host's drivers.
+    """
+    return content.replace(b"\0IBVERBS_", b"\0FERRYIB_").replace(b"\0libnl_3", b"\0ferry_3")
+
+
+def suit_other_systems(programs: list[Path], libraries: set[Path]) -> None:
     """A library that changes goes where wheel_backend.py has auditwheel look first."""
     for program in programs:
         program.write_bytes(old_libstdcxx.rebound(program.read_bytes()))
     for library in libraries:
         content = library.read_bytes()
-        if (rebound := old_libstdcxx.rebound(content)) != content:
-            Path(os.environ["AUDITWHEEL_LD_LIBRARY_PATH"], library.name).write_bytes(rebound)
+        if (changed := with_private_verbs(old_libstdcxx.rebound(content))) != content:
+            Path(os.environ["AUDITWHEEL_LD_LIBRARY_PATH"], library.name).write_bytes(changed)
 
 
 def add_notices(compiled: Path, libraries: set[Path]) -> None:
@@ -61,7 +69,7 @@ class WheelHook(BuildHookInterface):
             raise SystemExit("cannot build the compiled files; the cause is above")
         programs = [compiled / "_native.so", *(compiled / "bin").iterdir()]
         libraries = libraries_of(programs)
-        suit_old_libstdcxx(programs, libraries)
+        suit_other_systems(programs, libraries)
         add_notices(compiled, libraries)
         build_data["tag"] = f"{python_tag()}-linux_{platform.machine()}"
         build_data["pure_python"] = False

@@ -13,6 +13,7 @@
 #include <set>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "core/os/resolver.h"
@@ -58,6 +59,8 @@ class GuardedPair : public gloo_listening::Pair {
   ~GuardedPair() override { close(); }  // So that no event comes to half of an object.
 
   void handleEvents(int events) override {
+    // Gloo returns at once while another thread has the lock, and the event comes straight back.
+    if (!failure_ && !std::unique_lock(m_, std::try_to_lock)) return std::this_thread::yield();
     try {
       if (!failure_) gloo_listening::Pair::handleEvents(events);
     } catch (const std::exception& error) {

@@ -37,6 +37,14 @@ absl::StatusOr<std::shared_ptr<const UcxLibrary>> UcxLibrary::Open(
   FERRY_UCX_FUNCTIONS(FERRY_BIND)
 #undef FERRY_BIND
   FERRY_RETURN_IF_ERROR(library.status());
+  unsigned major = 0, minor = 0, patch = 0;
+  ucx->ucp_get_version(&major, &minor, &patch);
+  if (tcp_interface.empty() && std::pair(major, minor) < std::pair(1U, 14U)) {  // openucx/ucx#8175
+    return absl::UnavailableError(
+        absl::StrFormat("UCX %d.%d aborts its process if an RDMA peer is lost as they connect, so "
+                        "1.14 or later is needed",
+                        major, minor));
+  }
 
   ucp_config_t* config = nullptr;
   FERRY_RETURN_IF_ERROR(
@@ -45,7 +53,7 @@ absl::StatusOr<std::shared_ptr<const UcxLibrary>> UcxLibrary::Open(
   const auto set = [&](const char* name, const std::string& value) {
     return ucx->Check(ucx->ucp_config_modify(config, name, value.c_str()), name);
   };
-  FERRY_RETURN_IF_ERROR(set("TLS", tcp_interface.empty() ? "ib" : "tcp"));
+  FERRY_RETURN_IF_ERROR(set("TLS", tcp_interface.empty() ? "rc" : "tcp"));
   if (!tcp_interface.empty()) FERRY_RETURN_IF_ERROR(set("NET_DEVICES", tcp_interface));
 
   const ucp_params_t params = {

@@ -17,6 +17,7 @@ namespace ferry::server {
   X(ucp_ep_close_nbx)           \
   X(ucp_ep_create)              \
   X(ucp_ep_flush_nbx)           \
+  X(ucp_get_version)            \
   X(ucp_get_version_string)     \
   X(ucp_init_version)           \
   X(ucp_request_cancel)         \

@@ -12,9 +12,9 @@ namespace {
 constexpr size_t kMostRelayedCopies = 1024;
 constexpr size_t kMostFills = 1 << 16;
 
-// A hop adds the time of 4 blocks, and a second child halves a parent's speed. So a chain that is
-// deeper than this is slower than a fork.
-int DeepestChain(int block_count) { return std::max(32, block_count / 4); }
+// A hop adds the time of about 16 blocks, and a second child halves a parent's speed. So a chain
+// that is deeper than this is slower than a fork.
+int DeepestChain(int block_count) { return std::max(32, block_count / 16); }
 
 }  // namespace
 

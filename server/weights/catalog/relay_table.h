@@ -12,7 +12,7 @@ namespace ferry::server {
 //
 //   shards -> node 1 -> node 2 -> node 3
 //
-// Each uplink then carries the copy once, and all finish within a few blocks of each other.
+// Each uplink then carries the copy once, and each node ends shortly after its parent.
 //
 // A fill gets a *ticket* with its first request, and keeps it. A parent always has a lower ticket
 // than its child, so no fills wait for each other in a circle, even across a coordinator's restart.

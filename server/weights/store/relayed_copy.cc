@@ -11,7 +11,7 @@
 namespace ferry::server {
 namespace {
 
-// Each hop of a chain adds the time of a few blocks, so a copy has about a thousand or more.
+// Each hop of a chain adds the time of several blocks, so a copy has about a thousand or more.
 int64_t BlockBytesFor(int64_t size) {
   const auto even_share = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size / 1024)));
   return std::clamp(even_share, 64 * kKiB, kMiB);

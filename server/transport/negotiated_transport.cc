@@ -1,7 +1,6 @@
 #include "server/transport/negotiated_transport.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/mutex.h"
 #include "proto/peer.pb.h"
@@ -17,7 +16,8 @@ class NegotiatedTransport : public Transport {
       : on_fallback_(abilities.on_fallback),
         node_(node),
         node_count_(node_count),
-        keys_(abilities.encrypts ? node_count : 0),
+        wants_encryption_(abilities.encrypts),
+        keys_(node_count),
         gloo_(std::move(gloo)),
         ucx_(std::move(ucx)) {
     for (LinkKeys& keys : keys_) keys.to_send = RecordCipher::NewKey();
@@ -32,7 +32,8 @@ class NegotiatedTransport : public Transport {
       v1::LinkOffer offer;
       offer.set_gloo_address(gloo[node]);
       offer.set_ucx_address(ucx[node]);
-      if (!keys_.empty()) offer.set_key(keys_[node].to_send.data(), sizeof(RecordCipher::Key));
+      offer.set_wants_encryption(wants_encryption_);
+      offer.set_key(keys_[node].to_send.data(), sizeof(RecordCipher::Key));
       offers.push_back(offer.SerializeAsString());
     }
     return offers;
@@ -40,17 +41,17 @@ class NegotiatedTransport : public Transport {
 
   absl::Status Connect(const std::vector<std::string>& offers) override {
     std::vector<std::string> gloo(node_count_), ucx(node_count_);
-    bool all_have_gloo = true, all_have_ucx = true, all_encrypt = !keys_.empty();
+    bool all_have_gloo = true, all_have_ucx = true, encrypts = wants_encryption_;
     for (int node = 0; node < node_count_; ++node) {
       if (node == node_) continue;
       v1::LinkOffer offer;
-      if (!offer.ParseFromString(offers[node])) {
+      if (!offer.ParseFromString(offers[node]) || offer.key().size() != sizeof(RecordCipher::Key)) {
         return absl::UnavailableError("a node's address is malformed");
       }
       all_have_gloo &= !(gloo[node] = offer.gloo_address()).empty();
       all_have_ucx &= !(ucx[node] = offer.ucx_address()).empty();
-      all_encrypt &= offer.key().size() == sizeof(RecordCipher::Key);
-      if (all_encrypt) std::ranges::copy(offer.key(), keys_[node].to_receive.begin());
+      encrypts |= offer.wants_encryption();
+      std::ranges::copy(offer.key(), keys_[node].to_receive.begin());
     }
     MutexLock lock(mutex_);
     const bool takes_ucx = all_have_ucx && ucx_ != nullptr;
@@ -62,7 +63,7 @@ class NegotiatedTransport : public Transport {
     chosen_ = takes_ucx ? ucx_ : gloo_;
     lock.unlock();
     if (!takes_ucx && unused != nullptr) on_fallback_();
-    if (all_encrypt) chosen_ = Encrypted(chosen_, keys_);
+    if (encrypts) chosen_ = Encrypted(chosen_, keys_);
     return chosen_->Connect(takes_ucx ? ucx : gloo);
   }
 
@@ -86,7 +87,8 @@ class NegotiatedTransport : public Transport {
   const std::function<void()> on_fallback_;
   const int node_;
   const int node_count_;
-  std::vector<LinkKeys> keys_;  // By node. Empty unless this daemon encrypts.
+  const bool wants_encryption_;
+  std::vector<LinkKeys> keys_;  // By node.
   std::shared_ptr<Transport> chosen_;
 
   Mutex mutex_;

@@ -10,14 +10,13 @@ namespace ferry::server {
 struct LinkAbilities {
   TransportFactory gloo;
   TransportFactory ucx;
-  bool encrypts = false;
+  bool encrypts = false;  // Otherwise it does only if another node asks.
   // Runs on any thread, when links use Gloo although this daemon has UCX.
   std::function<void()> on_fallback = [] {};
 };
 
 // Transports whose addresses list their abilities, as a LinkOffer. They connect by UCX if all nodes
-// have it, and otherwise by Gloo. They encrypt if all nodes do. A cluster admits a daemon that does
-// not only if its links cannot leave the host, or if all daemons trust the network.
+// have it, and otherwise by Gloo. They encrypt if any node wants that.
 TransportFactory NegotiatedTransportFactory(LinkAbilities abilities);
 
 }  // namespace ferry::server

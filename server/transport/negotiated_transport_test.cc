@@ -54,11 +54,12 @@ TEST_F(NegotiatedTransportTest, UcxThatWasAskedForNeverFallsBack) {
               Fails(absl::StatusCode::kUnavailable, "--transport"));
 }
 
-TEST_F(NegotiatedTransportTest, ItEncryptsWhereBothDo) {
-  EXPECT_OK(SendAByte({gloo_, nullptr, true}, {gloo_, nullptr, false}));
+TEST_F(NegotiatedTransportTest, ItEncryptsWhereEitherEndWantsThat) {
+  EXPECT_OK(SendAByte({gloo_}, {gloo_}));
   EXPECT_EQ(by_gloo_.exchange(0), 1);
-  EXPECT_OK(SendAByte({gloo_, nullptr, true}, {gloo_, nullptr, true}));
-  EXPECT_EQ(by_gloo_, 33);
+  EXPECT_OK(SendAByte({gloo_, nullptr, true}, {gloo_}));
+  EXPECT_OK(SendAByte({gloo_}, {gloo_, nullptr, true}));
+  EXPECT_EQ(by_gloo_, 2 * 33);
 }
 
 }  // namespace

@@ -60,9 +60,11 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     return;
   }
 
-  if (request.has_find_parent()) {
+  if (request.has_find_parent() || request.has_look_up_parent()) {
     v1::WeightsResponse response;
-    *response.mutable_parent() = relays_.Assign(request.find_parent());
+    *response.mutable_parent() = request.has_find_parent()
+                                     ? relays_.Assign(request.find_parent())
+                                     : relays_.LookUp(request.look_up_parent());
     return step.after.Reply(std::move(reply), std::move(response));
   }
   const ModelName name = ModelName::Of(request);

@@ -46,11 +46,20 @@ v1::Parent RelayTable::Assign(const v1::CatalogRequest::FindParent& request) {
     *answer.mutable_relay() = parent->relay;
     own.parent_fill_id = parent->relay.fill_id();
     own.depth = parent->depth + 1;
-    const auto upstream = std::ranges::find(fills, parent->parent_fill_id,
-                                            [](const Fill& fill) { return fill.relay.fill_id(); });
-    if (upstream != fills.end()) *answer.mutable_upstream() = upstream->relay.member();
   }
   if (fills.size() < kMostFills) fills.push_back(std::move(own));
+  return answer;
+}
+
+v1::Parent RelayTable::LookUp(const v1::CatalogRequest::LookUpParent& request) const {
+  v1::Parent answer;
+  const auto copy = std::ranges::find(copies_, request.copy_id(), &Copy::id);
+  if (copy == copies_.end()) return answer;
+  const auto id_of = [](const Fill& fill) { return fill.relay.fill_id(); };
+  const auto own = std::ranges::find(copy->fills, request.fill_id(), id_of);
+  if (own == copy->fills.end()) return answer;
+  const auto parent = std::ranges::find(copy->fills, own->parent_fill_id, id_of);
+  if (parent != copy->fills.end()) *answer.mutable_relay() = parent->relay;
   return answer;
 }
 

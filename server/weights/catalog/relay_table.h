@@ -23,6 +23,7 @@ class RelayTable {
   explicit RelayTable(uint64_t first_ticket) : next_ticket_(first_ticket) {}
 
   v1::Parent Assign(const v1::CatalogRequest::FindParent& request);
+  v1::Parent LookUp(const v1::CatalogRequest::LookUpParent& request) const;
   void OnMemberLost(MemberId member_id);
 
  private:

@@ -14,21 +14,25 @@ class RelayTableTest : public testing::Test {
     request.mutable_asker()->mutable_member()->set_id(node);
     request.mutable_asker()->set_fill_id(node);
     request.set_ticket(tickets_[node]);
-    last_ = table_.Assign(request);
-    tickets_[node] = last_.ticket();
-    return last_.relay().fill_id();
+    const v1::Parent parent = table_.Assign(request);
+    tickets_[node] = parent.ticket();
+    return parent.relay().fill_id();
+  }
+
+  uint64_t LookUp(uint64_t node) const {
+    v1::CatalogRequest::LookUpParent request;
+    request.set_fill_id(node);
+    return table_.LookUp(request).relay().fill_id();
   }
 
   RelayTable table_{1};
   std::map<uint64_t, uint64_t> tickets_;
-  v1::Parent last_;
 };
 
 TEST_F(RelayTableTest, AThousandReadersOfALargeCopyFormOneChain) {
   v1::CatalogRequest::FindParent request;
   request.set_block_count(16'000);
   for (uint64_t node = 1; node <= 1000; ++node) ASSERT_EQ(Ask(node, request), node - 1);
-  EXPECT_EQ(last_.upstream().id(), 998);
 }
 
 TEST_F(RelayTableTest, TheChainOfASmallCopyForks) {
@@ -45,8 +49,10 @@ TEST_F(RelayTableTest, AnOrphanTakesItsParentsPlaceAndNeverADescendant) {
   v1::CatalogRequest::FindParent request;
   request.add_failed_fill_ids(2);
   EXPECT_EQ(Ask(3, request), 1);
+  EXPECT_EQ(LookUp(3), 1);
   table_.OnMemberLost(MemberId{1});
   EXPECT_EQ(Ask(3, request), 0);
+  EXPECT_EQ(LookUp(3), 0);
   EXPECT_EQ(Ask(6), 5);
 }
 

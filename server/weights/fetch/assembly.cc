@@ -140,6 +140,7 @@ absl::Status Assemble(const ResolvedSpec& resolved, const std::vector<SourcePlan
                                StoreHintFor(resolved.size_bytes),
                                {scales, base_scales.at(&source_plan)},
                                received_bytes,
+                               relayed != nullptr,
                                tracker ? tracker->NeededParcels(source_plan) : std::nullopt,
                                [&](const ReadRequest::Parcel& parcel) {
                                  if (tracker) tracker->OnDelivered(source_plan, parcel);

@@ -18,11 +18,15 @@ bool Converts(const ResolvedSpec& resolved) {
                              &ResolvedSpec::Buffer::dtype, &TensorSpec::dtype);
 }
 
+// A base needs no check, since a delta against a damaged one fails its own.
 std::unique_ptr<NodeSource> SourceOfCopies(const SourceServices& services,
-                                           const std::vector<CopyCache::Pointer>& copies) {
+                                           const std::vector<CopyCache::Pointer>& copies,
+                                           bool is_base) {
   Sources sources;
   for (int index = 0; const CopyCache::Pointer& copy : copies) {
-    sources[index++].bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
+    Source& source = sources[index++];
+    source.bytes = {copy->storage->data, static_cast<size_t>(copy->storage->size)};
+    if (!is_base && copy->relayed != nullptr) source.checksums = copy->relayed->checksums();
   }
   return NewSiblingSource(services, std::move(sources));
 }
@@ -190,7 +194,7 @@ absl::StatusOr<const std::byte*> CopyJob::PrepareBase(std::byte* copy) {
   if (bases_.empty() || is_resumed) return nullptr;
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(bases_));
   NodeSources sources;
-  sources[SourcePlan::kSiblings] = SourceOfCopies(context_.services, bases_);
+  sources[SourcePlan::kSiblings] = SourceOfCopies(context_.services, bases_, /*is_base=*/true);
   FERRY_RETURN_IF_ERROR(Assemble(*resolved_, route->source_plans, sources, copy, nullptr, nullptr,
                                  received_bytes_, context_.services.blocking, interruption()));
   return copy;
@@ -297,6 +301,11 @@ void CopyJob::PinSources() {
   }
 }
 
+std::vector<CopyCache::Pointer> CopyJob::Siblings() const {
+  if (known_failed_nodes_.contains(SourcePlan::kSiblings)) return {};  // One of them is damaged.
+  return CopiesOfVersion(IdOf(found_.manifest()));
+}
+
 std::vector<CopyCache::Pointer> CopyJob::CopiesOfVersion(VersionId version_id) const {
   std::vector<CopyCache::Pointer> copies = context_.copies.CopiesOf(name_);
   std::erase_if(copies, [&](const auto& copy) { return copy->version_id() != version_id; });
@@ -355,10 +364,9 @@ absl::StatusOr<v1::CatalogRequest::FindParent> CopyJob::WishesForParent() {
     }
   }
   const bool holds_shards = std::ranges::binary_search(plan_->source_nodes, plan_->node);
-  wishes.set_needs_base(!bases_.empty() && !node_sources_.empty() &&
+  wishes.set_needs_base(wishes.base_id() != 0 && !node_sources_.empty() &&
                         node_sources_.begin()->second->ExpectsDeltas(interruption()));
-  wishes.set_wants_no_parent(holds_shards || 2 * sibling_bytes >= resolved_->size_bytes ||
-                             (wishes.needs_base() && wishes.base_id() == 0));
+  wishes.set_wants_no_parent(holds_shards || 2 * sibling_bytes >= resolved_->size_bytes);
   return wishes;
 }
 
@@ -386,7 +394,7 @@ absl::StatusOr<std::optional<CopyJob::Result>> CopyJob::TakeFromRelays() {
     }
     if (relay_fill_->TakeFrom(*parent, holders.empty() ? std::nullopt : std::optional(holders[0]),
                               BaseOfSameSpec(), received_bytes_, interruption())) {
-      return Cache(/*has_stand_ins=*/false);
+      return Cache();
     }
     if (interrupted_.stop_requested()) return StoppedWaitingError();
   }
@@ -399,7 +407,16 @@ absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
   if (plan_ == nullptr) return NoSourceError();
   FERRY_RETURN_IF_ERROR(EnsureStorage());
   std::vector<CopyCache::Pointer> siblings = Siblings();
-  node_sources_[SourcePlan::kSiblings] = SourceOfCopies(context_.services, siblings);
+  // Only verified bytes may be passed on, and only those that any other node would have: with a
+  // rank absent, a per-rank tensor may come from another.
+  const auto is_unhashed = [](const CopyCache::Pointer& copy) { return copy->relayed == nullptr; };
+  if (!absent_nodes_.empty() &&
+      (!version_->per_rank_tensors.empty() || std::ranges::any_of(siblings, is_unhashed))) {
+    relay_fill_.reset();
+  }
+  if (relay_fill_) std::erase_if(siblings, is_unhashed);
+  node_sources_[SourcePlan::kSiblings] = std::make_unique<TrackedSource>(
+      *this, SourcePlan::kSiblings, SourceOfCopies(context_.services, siblings, /*is_base=*/false));
   FERRY_ASSIGN_OR_RETURN(const auto route, RouteWith(siblings));
   std::vector<std::string> feeders;
   for (const SourcePlan& source_plan : route->source_plans) {
@@ -410,10 +427,6 @@ absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
     if (feeders.size() < kMostShown && std::ranges::count(feeders, name) == 0)
       feeders.push_back(name);
   }
-  // Such a copy's blocks must not be mixed with other nodes', in either direction.
-  const bool has_stand_ins = (!version_->per_rank_tensors.empty() && !absent_nodes_.empty()) ||
-                             std::ranges::any_of(siblings, &CachedCopy::has_stand_ins);
-  if (has_stand_ins) relay_fill_.reset();
   RelayedCopy* const relayed = relay_fill_ ? relay_fill_->copy().get() : nullptr;
   if (relayed != nullptr) relayed->NoteFeed(std::move(feeders), /*is_from_relay=*/false);
   FERRY_ASSIGN_OR_RETURN(const std::byte* const base, PrepareBase(storage_->data));
@@ -421,17 +434,16 @@ absl::StatusOr<CopyJob::Result> CopyJob::Fill() {
                                  base, relayed, received_bytes_, context_.services.blocking,
                                  interruption()));
   siblings.clear();  // Or the cache would take them all to be in use.
-  return Cache(has_stand_ins);
+  return Cache();
 }
 
-CopyJob::Result CopyJob::Cache(bool has_stand_ins) {
+CopyJob::Result CopyJob::Cache() {
   // Also after a relay: this node may be first in the next version's chain.
   for (const auto& [node, node_source] : node_sources_) node_source->OnCached(resolved_->id);
   if (std::optional<Result> cached = FindCached()) return *std::move(cached);
-  return {resolved_,
-          context_.copies.Add({name_, std::make_shared<v1::Manifest>(found_.manifest()), version_,
-                               resolved_, std::move(storage_),
-                               relay_fill_ ? relay_fill_->copy() : nullptr, has_stand_ins})};
+  return {resolved_, context_.copies.Add({name_, std::make_shared<v1::Manifest>(found_.manifest()),
+                                          version_, resolved_, std::move(storage_),
+                                          relay_fill_ ? relay_fill_->copy() : nullptr})};
 }
 
 absl::Status CopyJob::EnsureStorage() {
@@ -465,10 +477,13 @@ absl::Status CopyJob::Recover(const absl::Status& given) {
   first_error_.Update(error);
   const bool is_of_a_source = absl::IsUnavailable(error) || absl::IsDataLoss(error);
   if (!is_of_a_source) return error;
+  // A damaged source on this node may have overwritten blocks that had arrived.
+  if (absl::IsDataLoss(error)) relay_fill_.reset();
   const MutexLock lock(mutex_);
   if (failed_nodes_ == known_failed_nodes_) return first_error_;
   known_failed_nodes_ = failed_nodes_;
   absent_nodes_.insert(failed_nodes_.begin(), failed_nodes_.end());
+  absent_nodes_.erase(SourcePlan::kSiblings);
   return absl::OkStatus();
 }
 

@@ -83,9 +83,7 @@ class CopyJob {
   absl::StatusOr<const std::byte*> PrepareBase(std::byte* copy);
   void PinSources();
   std::vector<CopyCache::Pointer> CopiesOfVersion(VersionId version_id) const;
-  std::vector<CopyCache::Pointer> Siblings() const {
-    return CopiesOfVersion(IdOf(found_.manifest()));
-  }
+  std::vector<CopyCache::Pointer> Siblings() const;
   absl::StatusOr<std::shared_ptr<const Context::SourcePlans>> RouteWith(
       const std::vector<CopyCache::Pointer>& siblings) const;
   absl::StatusOr<v1::CatalogRequest::FindParent> WishesForParent();
@@ -94,7 +92,7 @@ class CopyJob {
   std::optional<Result> FindCached() const;
   absl::Status EnsureStorage();
   absl::StatusOr<std::shared_ptr<Storage>> Allocate();
-  Result Cache(bool has_stand_ins);
+  Result Cache();
 
   Context& context_;
   const ModelName name_;

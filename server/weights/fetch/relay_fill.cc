@@ -38,11 +38,11 @@ bool RelayFill::TakeFrom(const v1::Parent& parent, const std::optional<v1::Membe
                          const CachedCopy* base, std::atomic<int64_t>& received_bytes,
                          const std::stop_token& stop) {
   const absl::Status taken = TakeFromRelay(
-      {services_, copies_, parent.relay(), parent.has_upstream() ? parent.upstream() : holder,
-       *copy_, base == nullptr ? ShardId{} : base->id(),
+      {services_, copies_, parent.relay(), holder, *copy_, base == nullptr ? ShardId{} : base->id(),
        base == nullptr ? nullptr : base->storage->data, received_bytes},
       stop);
   if (taken.ok() || stop.stop_requested()) return taken.ok();
+  if (absl::IsAborted(taken)) search_.WantNoParent();
   const RelayedCopy::Identity& identity = copy_->identity();
   const std::string& relay = parent.relay().member().name();
   Log(Severity::kInfo,

@@ -15,7 +15,8 @@ namespace ferry::server {
 //   A -> B -> C -> D
 //
 // a backlog at B means that B sends slowly or C receives slowly. C gains by a probe of A in the
-// first case, and D by a probe of B in the second. The nodes after D just wait.
+// first case, and D by a probe of B in the second. The nodes after D just wait. Since the
+// probed node may be slow too, one that has gained nothing by the next window probes a holder.
 class LagWatch {
  public:
   // Rates are in bytes of copies for each window, which lasts a quarter of the peer timeout.
@@ -26,27 +27,38 @@ class LagWatch {
     int hops_from_backlog = 0;
   };
 
+  enum class Probe { kNone, kUpstream, kHolder };
+
   // Call at the end of each window.
-  bool WantsProbe(const Window& window) {
+  Probe WantedProbe(const Window& window) {
     const auto rate = static_cast<double>(window.node_rate);
-    if (probed_rate_)
-      lag_ = std::max(0.0, lag_ + (rate == 0 ? 1 : 1 - rate / std::max(*probed_rate_, 1.0)));
+    if (probed_rate_) lag_ = std::max(0.0, lag_ + 1 - rate / std::max(*probed_rate_, 1.0));
     const bool is_due = probed_rate_ ? lag_ >= kLongestLag : has_warmed_up_;
+    const bool is_still_slow =
+        last_probe_ == Probe::kUpstream && rate <= kGain * probed_rate_.value_or(0);
     has_warmed_up_ = true;
-    if (!is_due || window.hops_from_backlog > 1 || window.missing_bytes <= window.own_rate)
-      return false;
+    last_probe_ = Probe::kNone;
+    if (!(is_due || is_still_slow) || window.hops_from_backlog > 1 ||
+        window.missing_bytes <= window.own_rate) {
+      return last_probe_;
+    }
     probed_rate_ = rate;
     lag_ = 0;
-    return true;
+    return last_probe_ = is_still_slow ? Probe::kHolder : Probe::kUpstream;
   }
 
-  // `rate` is of the filler and the fills together, during the probe.
-  bool IsWorthLeaving(double rate) const { return rate > 1.5 * probed_rate_.value_or(rate); }
+  // `during` is the rate of the filler and the fills together. `after` is that of the fills just
+  // after the probe, in case the whole network has become faster.
+  bool IsWorthLeaving(double during, int64_t after) const {
+    return during > kGain * std::max(probed_rate_.value_or(during), static_cast<double>(after));
+  }
 
  private:
+  static constexpr double kGain = 1.5;
   static constexpr double kLongestLag = 0.75;
 
   bool has_warmed_up_ = false;
+  Probe last_probe_ = Probe::kNone;
   std::optional<double> probed_rate_;  // In the window before the last probe.
   double lag_ = 0;                     // In windows, behind that rate.
 };

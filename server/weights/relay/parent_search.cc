@@ -26,7 +26,7 @@ std::optional<v1::Parent> ParentSearch::Next(const absl::StatusOr<v1::WeightsRes
   may_ask_ = request_.ticket() != 0;
   if (answer.ok() && answer->parent().has_relay()) {
     request_.add_failed_fill_ids(answer->parent().relay().fill_id());
-    if (request_.failed_fill_ids_size() >= kMostParents) request_.set_wants_no_parent(true);
+    if (request_.failed_fill_ids_size() >= kMostParents) WantNoParent();
     return answer->parent();
   }
   if (last_resorts_.empty()) return std::nullopt;

@@ -22,6 +22,8 @@ class ParentSearch {
   // copy.
   void AddLastResorts(const google::protobuf::RepeatedPtrField<v1::Member>& caches);
 
+  void WantNoParent() { request_.set_wants_no_parent(true); }
+
   // What to ask the coordinator next. Nothing if its first answer was lost: the table may then have
   // this fill under a ticket that it does not know, and a second ticket could close a circle.
   std::optional<v1::CatalogRequest> request() const;

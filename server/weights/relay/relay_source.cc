@@ -98,26 +98,50 @@ class RelaySession {
   absl::Status WatchForLag(const std::stop_token& finished) const {
     const absl::Duration window = cluster_.peer_timeout() / 4;
     LagWatch watch;
-    while (pull_.upstream) {
+    while (true) {
       const int64_t filled = pull_.copies.filled_bytes(), was_missing = copy_.missing_bytes();
-      if (!Pause(window, finished).ok()) break;
+      if (!Pause(window, finished).ok()) return absl::OkStatus();
       const int64_t missing = copy_.missing_bytes();
-      if (watch.WantsProbe({pull_.copies.filled_bytes() - filled, was_missing - missing, missing,
-                            copy_.hops_from_backlog}) &&
-          watch.IsWorthLeaving(Probe(window / 4, finished) * absl::ToDoubleSeconds(window))) {
-        return absl::UnavailableError("it is slower than node " + Quote(pull_.upstream->name()));
+      const LagWatch::Probe probe =
+          watch.WantedProbe({pull_.copies.filled_bytes() - filled, was_missing - missing, missing,
+                             copy_.hops_from_backlog});
+      if (probe == LagWatch::Probe::kNone) continue;
+      const std::optional<v1::Member> parent = FindRelaysParent(window / 4, finished);
+      const bool is_of_parent = parent && probe == LagWatch::Probe::kUpstream;
+      const std::optional<v1::Member>& upstream = is_of_parent ? parent : pull_.holder;
+      // With no parent, the first probe was of the holder already.
+      if (!upstream || (!parent && probe == LagWatch::Probe::kHolder)) continue;
+      const double probed = Probe(*upstream, window / 4, finished) * absl::ToDoubleSeconds(window);
+      const int64_t filled_by_then = pull_.copies.filled_bytes();
+      if (!Pause(window / 2, finished).ok()) return absl::OkStatus();
+      if (watch.IsWorthLeaving(probed, 2 * (pull_.copies.filled_bytes() - filled_by_then))) {
+        return {is_of_parent ? absl::StatusCode::kUnavailable : absl::StatusCode::kAborted,
+                "it is slower than node " + Quote(upstream->name())};
       }
     }
-    return absl::OkStatus();
+  }
+
+  // Nullopt for the shards. Asked for each probe, since the relay may have changed its parent.
+  std::optional<v1::Member> FindRelaysParent(absl::Duration timeout,
+                                             const std::stop_token& stop) const {
+    v1::CatalogRequest request;
+    request.mutable_look_up_parent()->set_copy_id(Raw(copy_.identity().copy_id));
+    request.mutable_look_up_parent()->set_fill_id(pull_.relay.fill_id());
+    const Future<absl::StatusOr<v1::WeightsResponse>> asked;
+    pull_.services.peers.CallCoordinator(ForCatalog(std::move(request)), timeout, asked.Setter());
+    const absl::StatusOr<v1::WeightsResponse> answer = asked.Await(stop);
+    if (answer.ok() && answer->parent().has_relay()) return answer->parent().relay().member();
+    return std::nullopt;
   }
 
   // The bytes a second that this node receives while it also takes filler from upstream.
-  double Probe(absl::Duration length, const std::stop_token& stop) const {
+  double Probe(const v1::Member& upstream, absl::Duration length,
+               const std::stop_token& stop) const {
     v1::RelayRequest request;
     request.set_filler_bytes(static_cast<int>(copy_.block_bytes()));
     std::atomic<int64_t> filler_bytes = 0, filled_bytes = 0;
     const auto take = [&](int lane, const std::stop_token& ended) -> absl::Status {
-      FERRY_ASSIGN_OR_RETURN(const Link link, Dial(*pull_.upstream, request, ended));
+      FERRY_ASSIGN_OR_RETURN(const Link link, Dial(upstream, request, ended));
       const std::stop_callback abort(ended, [&] { link.transport->Abort(); });
       std::vector<std::byte> room(request.filler_bytes());
       const int64_t filled_before = pull_.copies.filled_bytes();

@@ -14,7 +14,7 @@ struct RelayPull {
   const SourceServices& services;
   const RelayedCopies& copies;
   v1::Relay relay;
-  std::optional<v1::Member> upstream;  // The relay's own source, for LagWatch to probe.
+  std::optional<v1::Member> holder;  // For LagWatch to probe.
   RelayedCopy& copy;
   // The copy to apply deltas to, or 0 and null.
   ShardId base_id = {};
@@ -23,7 +23,8 @@ struct RelayPull {
 };
 
 // Blocks until the copy is whole, or the relay has failed, fallen silent for half the peer timeout,
-// or proved slow. The blocks that have arrived stay in the copy.
+// or proved slow. The blocks that have arrived stay in the copy. Aborted if the holder proved
+// faster.
 absl::Status TakeFromRelay(const RelayPull& pull, const std::stop_token& stop);
 
 }  // namespace ferry::server

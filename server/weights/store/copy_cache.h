@@ -38,8 +38,6 @@ struct CachedCopy {
   std::shared_ptr<const SlimSpec> resolved;
   std::shared_ptr<Storage> storage;      // Any other reference is a client's lease.
   std::shared_ptr<RelayedCopy> relayed;  // Null if this node does not pass the copy on.
-  // A per-rank tensor may come from another rank than in other nodes' copies, since one was absent.
-  bool has_stand_ins = false;
 };
 
 // The copies fetched to this node. They outlive their readers: the cache keeps two per resolved

@@ -31,8 +31,8 @@ class MemorySource : public NodeSource {
       for (size_t i = next++; i < (only ? only->size() : parcels.size()); i = next++) {
         if (ended.stop_requested()) return StoppedWaitingError();
         const ReadRequest::Parcel& parcel = parcels[only ? (*only)[i] : i];
-        FERRY_RETURN_IF_ERROR(
-            packer.CopyTo(parcel, source_plan.destinations, delivery.copy, delivery.hint));
+        FERRY_RETURN_IF_ERROR(packer.CopyTo(parcel, source_plan.destinations, delivery.copy,
+                                            delivery.hint, delivery.is_relayed));
         delivery.on_delivered(parcel);
       }
       return absl::OkStatus();

@@ -21,6 +21,7 @@ struct Delivery {
   StoreHint hint = StoreHint::kCached;
   Scales scales;
   std::atomic<int64_t>& received_bytes;  // Raised by what comes over the network, also if it fails.
+  bool is_relayed = false;
   // If set, only these parcels are wanted, and other nodes may be reading the bytes around them.
   std::optional<std::vector<uint32_t>> only_parcels;
   std::function<void(const ReadRequest::Parcel&)> on_delivered;  // Runs on any thread.

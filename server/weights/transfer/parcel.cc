@@ -116,7 +116,7 @@ const std::byte* Packer::Gather(const ReadRequest::Parcel& parcel, const Sources
 
 absl::Status Packer::CopyTo(const ReadRequest::Parcel& parcel,
                             absl::Span<const TileDestination> destinations, std::byte* copy,
-                            StoreHint hint) {
+                            StoreHint hint, bool may_leave_node) {
   const Sources sources = sources_();
   bool is_sealed = true;
   for (size_t i = parcel.first_tile; i < parcel.end_tile; ++i) {
@@ -131,7 +131,8 @@ absl::Status Packer::CopyTo(const ReadRequest::Parcel& parcel,
     CopyTile(from, {copy, destinations[i].to, destinations[i].dtype}, tile.shape, hint);
   }
   // After the copy, so that no change can slip in between.
-  return is_sealed ? absl::OkStatus() : Verify(read_request_.TilesOf(parcel), sources);
+  return is_sealed && !may_leave_node ? absl::OkStatus()
+                                      : Verify(read_request_.TilesOf(parcel), sources);
 }
 
 // A few elements say whether it is worth reading all of the base. Where they are converted, they

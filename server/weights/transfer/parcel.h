@@ -40,10 +40,11 @@ class Packer {
   // Raises each of the parcel's blocks in `magnitudes` to the largest magnitude found in it.
   void Measure(const ReadRequest::Parcel& parcel, float* magnitudes);
 
-  // Within one node: copies each tile straight to its destination in `copy`.
+  // Within one node: copies each tile straight to its destination in `copy`. Sealed shards are
+  // verified only if the bytes may leave the node.
   absl::Status CopyTo(const ReadRequest::Parcel& parcel,
                       absl::Span<const TileDestination> destinations, std::byte* copy,
-                      StoreHint hint);
+                      StoreHint hint, bool may_leave_node);
 
   struct Encoded {
     absl::Span<const std::byte> message;

@@ -123,14 +123,44 @@ def test_a_reader_with_another_base_still_gets_a_delta():
         assert max(received) < SIZE / 10
 
 
+def test_readers_that_change_their_form_still_relay():
+    with Fleet(5) as fleet:
+        for version, form in (1, "as published"), (2, "cast"):
+            release(fleet, state := weights(version), version)
+            for daemon in fleet[2:]:
+                fetch(daemon, state, form)
+        assert sent(fleet[1]) < 2.1 * SIZE
+
+
+def damage_at(daemon, state):
+    part = state["layers.2.up_proj.weight"][500, :16]
+    damage(daemon.pid, part.view(torch.uint8).numpy().tobytes())
+
+
+def test_a_damaged_copy_is_never_the_source_of_another_form():
+    with Fleet(4) as fleet:
+        release(fleet, state := weights(), 1)
+        fetch(fleet[2], state)
+        damage_at(fleet[2], state)
+        for daemon in fleet[2:]:
+            fetch(daemon, state, "cast")
+
+
+def test_a_holder_that_also_reads_never_passes_its_own_damaged_shard_on():
+    with Fleet(3) as fleet, fleet[1].connect() as first, fleet[2].connect() as second:
+        state = {name: tensor.float() for name, tensor in weights().items()}  # Sealed shards.
+        publish([first, second], "m", state, 1)
+        damage_at(fleet[1], state)
+        for daemon in fleet[1], fleet[0]:
+            with pytest.raises(ferry.DataLoss, match="has changed"):
+                fetch(daemon, state)
+
+
 def test_a_relays_damaged_copy_is_never_passed_on():
     with Fleet(5) as fleet:
         release(fleet, state := weights(), 1)
         fetch(fleet[2], state)
-        damage(
-            fleet[2].pid,
-            state["layers.2.up_proj.weight"][500, :16].view(torch.uint8).numpy().tobytes(),
-        )
+        damage_at(fleet[2], state)
         fetch(fleet[3], state)
         assert "did not arrive as it was published" in fleet[3].log
         for node in 1, 3:
@@ -193,3 +223,24 @@ def test_a_slow_relays_child_goes_around_it(relay, direction):
         assert direction == "up" or not fetches[relay].done()
         switch.limit(1000)
         fetches[relay].result(PATIENCE)
+
+
+@needs_root
+def test_a_child_probes_the_source_that_its_relay_has_now():
+    with slow_chain() as (switch, fleet, fetches):
+        fleet[2].kill()
+        eventually(lambda: feed(fleet[3])["nodes"] == ["node1"])
+        switch.limit(20)
+        switch.limit(2.5, [3], ["up"])
+        fetches[5].result(PATIENCE)
+        assert "it is slower than node 'node1'" in fleet[4].log
+
+
+@needs_root
+def test_a_child_behind_two_slow_relays_goes_to_the_shards():
+    with slow_chain() as (switch, fleet, fetches):
+        switch.limit(20)
+        switch.limit(2.5, [2, 3])
+        fetches[5].result(PATIENCE)
+        assert not fetches[3].done() and feed(fleet[4])["nodes"] == ["node1"]
+        switch.limit(1000)

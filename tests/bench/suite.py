@@ -62,6 +62,9 @@ class Suite:
         gigabit = "tc qdisc add dev lo root tbf rate 1gbit burst 256k latency 50ms"
         self.run_in_namespace(gigabit, [*script, "delta"], [0, 0, 1, 1])
 
+    def checkpoints(self):
+        self.run([sys.executable, HERE / "checkpoint_bench.py"], [0, 0])
+
     def network(self):
         # Daemons encrypt on any address but a loopback one.
         command = [sys.executable, HERE / "weights_bench.py", "encrypted"]
@@ -134,7 +137,7 @@ def describe_machine():
 
 
 def main():
-    parts = ["collectives", "kernels", "weights", "network"]
+    parts = ["collectives", "kernels", "weights", "checkpoints", "network"]
     parser = argparse.ArgumentParser("./dev bench", description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default all"

@@ -22,6 +22,10 @@ class BoundState(dict[str, Any]):
         self.converted.release_borrowed()
 
 
+class Shards(list[Shard]):
+    """As a state dict's value: all of a rank's parts of one global tensor."""
+
+
 def convert(what: str, state: Mapping[str, Any], places: Places, written: bool) -> _native.State:
     if isinstance(state, BoundState):
         return state.converted
@@ -73,6 +77,8 @@ def _empty_shard(global_shape: Sequence[int], dtype: Any) -> Shard:
 
 def _local_parts(value: Any) -> list[Any]:
     """The value's local shards. A ShardedTensor, as in FSDP1, may have any number."""
+    if isinstance(value, Shards):
+        return value
     module = sys.modules.get("torch.distributed._shard.sharded_tensor.api")
     if module is None or not isinstance(value, module.ShardedTensorBase):
         return [value]

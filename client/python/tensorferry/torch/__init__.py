@@ -4,8 +4,12 @@ import tensorferry.torch
 
 torch.distributed.init_process_group("ferry")
 
-It also has `Publisher`, for trainers, and `trace`, which learns an engine's layout.
+It also has `Publisher`, for trainers; `CheckpointWriter` and `CheckpointReader`, for
+torch.distributed.checkpoint; and `trace`, which learns an engine's layout.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -13,7 +17,29 @@ from tensorferry.torch.process_group import DEVICES, NAME, ProcessGroupFerry
 from tensorferry.torch.publisher import Publisher
 from tensorferry.torch.tracing import Trace, trace
 
-__all__ = ["ProcessGroupFerry", "Publisher", "Trace", "register", "trace"]
+if TYPE_CHECKING:
+    from tensorferry.torch.checkpoint import CheckpointReader, CheckpointWriter
+
+__all__ = [
+    "CheckpointReader",
+    "CheckpointWriter",
+    "ProcessGroupFerry",
+    "Publisher",
+    "Trace",
+    "register",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """torch.distributed.checkpoint takes long to import, so only its users wait for it."""
+    if name not in ("CheckpointReader", "CheckpointWriter"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("tensorferry.torch.checkpoint"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def register() -> None:

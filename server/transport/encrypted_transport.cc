@@ -79,7 +79,7 @@ class EncryptedTransport : public Transport {
     std::vector<Receive> arrived;
     absl::Status opened;
     for (size_t i = 0; i < rounds.size() && opened.ok(); ++i) {
-      const std::vector<Send> leaving = std::move(sealed);
+      const std::vector<Send> leaving = std::exchange(sealed, {});
       std::vector<Receive> arriving = inboxes[i % 2].Lay<Receive>(rounds[i].receives);
       FERRY_RETURN_IF_ERROR(links_->TransferWhile(tag, leaving, arriving, timeout, [&] {
         i == 0 ? meanwhile() : opened.Update(Open(rounds[i - 1], arrived));

@@ -80,6 +80,7 @@ class CopyJob::TrackedSource : public NodeSource {
   absl::Status Track(const absl::Status& outcome, const std::stop_token& stop) const {
     const MutexLock lock(job_.mutex_);
     if (!outcome.ok() && !stop.stop_requested()) job_.failed_nodes_.insert(node_);
+    job_.has_met_damage_ |= absl::IsDataLoss(outcome);
     return outcome;
   }
 
@@ -477,9 +478,9 @@ absl::Status CopyJob::Recover(const absl::Status& given) {
   first_error_.Update(error);
   const bool is_of_a_source = absl::IsUnavailable(error) || absl::IsDataLoss(error);
   if (!is_of_a_source) return error;
-  // A damaged source on this node may have overwritten blocks that had arrived.
-  if (absl::IsDataLoss(error)) relay_fill_.reset();
   const MutexLock lock(mutex_);
+  // A damaged source on this node may have overwritten blocks that had arrived.
+  if (std::exchange(has_met_damage_, false)) relay_fill_.reset();
   if (failed_nodes_ == known_failed_nodes_) return first_error_;
   known_failed_nodes_ = failed_nodes_;
   absent_nodes_.insert(failed_nodes_.begin(), failed_nodes_.end());

@@ -113,6 +113,7 @@ class CopyJob {
   // Nodes that failed during this job, so their cached copies are not tried either.
   std::set<int> failed_nodes_ ABSL_GUARDED_BY(mutex_);
   std::set<int> known_failed_nodes_;  // `failed_nodes_` at the start of this attempt.
+  bool has_met_damage_ ABSL_GUARDED_BY(mutex_) = false;  // In this attempt.
   absl::Status first_error_;
 
   uint64_t plan_key_ = 0;

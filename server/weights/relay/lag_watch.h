@@ -16,7 +16,8 @@ namespace ferry::server {
 //
 // a backlog at B means that B sends slowly or C receives slowly. C gains by a probe of A in the
 // first case, and D by a probe of B in the second. The nodes after D just wait. Since the
-// probed node may be slow too, one that has gained nothing by the next window probes a holder.
+// probed node may be slow too, one that has gained nothing by the next window probes a holder. A
+// probe can be unlucky, so it is repeated, ever more seldom, and at once if the rate falls.
 class LagWatch {
  public:
   // Rates are in bytes of copies for each window, which lasts a quarter of the peer timeout.
@@ -33,10 +34,9 @@ class LagWatch {
   Probe WantedProbe(const Window& window) {
     const auto rate = static_cast<double>(window.node_rate);
     if (probed_rate_) lag_ = std::max(0.0, lag_ + 1 - rate / std::max(*probed_rate_, 1.0));
-    const bool is_due = probed_rate_ ? lag_ >= kLongestLag : has_warmed_up_;
+    const bool is_due = --windows_to_probe_ <= 0 || lag_ >= kLongestLag;
     const bool is_still_slow =
         last_probe_ == Probe::kUpstream && rate <= kGain * probed_rate_.value_or(0);
-    has_warmed_up_ = true;
     last_probe_ = Probe::kNone;
     if (!(is_due || is_still_slow) || window.hops_from_backlog > 1 ||
         window.missing_bytes <= window.own_rate) {
@@ -44,6 +44,7 @@ class LagWatch {
     }
     probed_rate_ = rate;
     lag_ = 0;
+    windows_to_probe_ = pause_ = std::min(2 * pause_, kLongestPause);
     return last_probe_ = is_still_slow ? Probe::kHolder : Probe::kUpstream;
   }
 
@@ -56,8 +57,10 @@ class LagWatch {
  private:
   static constexpr double kGain = 1.5;
   static constexpr double kLongestLag = 0.75;
+  static constexpr int kLongestPause = 64;
 
-  bool has_warmed_up_ = false;
+  int pause_ = 2;  // In windows.
+  int windows_to_probe_ = pause_;
   Probe last_probe_ = Probe::kNone;
   std::optional<double> probed_rate_;  // In the window before the last probe.
   double lag_ = 0;                     // In windows, behind that rate.

@@ -18,8 +18,9 @@ std::string Probes(const std::vector<int64_t>& rates, int hops = 0,
   return probes;
 }
 
-TEST(LagWatchTest, ASteadyFeedIsProbedOnlyAtFirst) {
+TEST(LagWatchTest, ASteadyFeedIsProbedEverMoreSeldom) {
   EXPECT_EQ(Probes({90, 100, 95, 105, 100, 98}), ".UH...");
+  EXPECT_EQ(Probes(std::vector<int64_t>(20, 100)), ".UH.......UH........");
 }
 
 TEST(LagWatchTest, AFeedThatFallsBehindIsProbedAgain) {

@@ -109,8 +109,7 @@ class RelaySession {
       const std::optional<v1::Member> parent = FindRelaysParent(window / 4, finished);
       const bool is_of_parent = parent && probe == LagWatch::Probe::kUpstream;
       const std::optional<v1::Member>& upstream = is_of_parent ? parent : pull_.holder;
-      // With no parent, the first probe was of the holder already.
-      if (!upstream || (!parent && probe == LagWatch::Probe::kHolder)) continue;
+      if (!upstream) continue;
       const double probed = Probe(*upstream, window / 4, finished) * absl::ToDoubleSeconds(window);
       const int64_t filled_by_then = pull_.copies.filled_bytes();
       if (!Pause(window / 2, finished).ok()) return absl::OkStatus();

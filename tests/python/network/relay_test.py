@@ -114,6 +114,26 @@ def test_a_late_node_takes_from_a_reader_when_the_trainers_node_has_gone(form):
         assert feed(fleet[4])["nodes"] == ["node3"]
 
 
+def test_padding_stays_zero_through_relays_deltas_and_a_resumed_fill():
+    name = "layers.0.up_proj.weight"
+    piece = ferry.Piece(name, (0, 0), (1021, 1027), buffer="padded", position=(3, 5))
+    layout = ferry.Layout.build(
+        {name: ((1021, 1027), "bfloat16")}, [({"padded": (1100, 1100)}, [piece])]
+    )
+    with Fleet(5, "--parcel_size=64K") as fleet:
+        state = {name: weights()[name]}
+        for version in range(1, 5):
+            release(fleet, state := nudged(state, version), version)
+            expected = torch.nn.functional.pad(state[name], (5, 68, 3, 76))
+            for daemon in fleet[2:]:
+                with daemon.connect() as client, client.fetch("m", layout=layout, rank=0) as got:
+                    assert_same(as_torch(got), {"padded": expected})
+                    assert version == 1 or got.bytes_received < MIB or daemon is fleet[4]
+                if version == 4 and daemon is fleet[3]:
+                    damage(daemon.pid, expected[903, 9:25].view(torch.uint8).numpy().tobytes())
+        assert "leaving relay 'node3'" in fleet[4].log
+
+
 def test_a_reader_with_another_base_still_gets_a_delta():
     with Fleet(4) as fleet:
         state = weights()
@@ -216,10 +236,11 @@ def test_a_lost_relays_child_resumes_from_the_next_node_up(fault, relay, form):
 @pytest.mark.parametrize("relay, direction", [(2, "down"), (3, "down"), (3, "up")])
 def test_a_slow_relays_child_goes_around_it(relay, direction):
     with slow_chain() as (switch, fleet, fetches):
-        switch.limit(20)
+        switch.limit(100)
         switch.limit(2.5, [relay], [direction])
-        fetches[5].result(PATIENCE)
-        assert f"it is slower than node 'node{relay - 1}'" in fleet[relay + 1].log
+        for node in range(relay + 1, 6):
+            fetches[node].result(PATIENCE)
+        assert "it is slower than node" in fleet[relay + 1].log
         assert direction == "up" or not fetches[relay].done()
         switch.limit(1000)
         fetches[relay].result(PATIENCE)
@@ -230,17 +251,19 @@ def test_a_child_probes_the_source_that_its_relay_has_now():
     with slow_chain() as (switch, fleet, fetches):
         fleet[2].kill()
         eventually(lambda: feed(fleet[3])["nodes"] == ["node1"])
-        switch.limit(20)
+        switch.limit(100)
         switch.limit(2.5, [3], ["up"])
-        fetches[5].result(PATIENCE)
+        for node in 4, 5:
+            fetches[node].result(PATIENCE)
         assert "it is slower than node 'node1'" in fleet[4].log
 
 
 @needs_root
-def test_a_child_behind_two_slow_relays_goes_to_the_shards():
+def test_a_child_behind_two_slow_relays_goes_around_both():
     with slow_chain() as (switch, fleet, fetches):
-        switch.limit(20)
+        switch.limit(100)
         switch.limit(2.5, [2, 3])
-        fetches[5].result(PATIENCE)
-        assert not fetches[3].done() and feed(fleet[4])["nodes"] == ["node1"]
+        for node in 4, 5:
+            fetches[node].result(PATIENCE)
+        assert not fetches[3].done()
         switch.limit(1000)

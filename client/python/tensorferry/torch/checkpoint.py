@@ -195,7 +195,7 @@ class CheckpointReader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def read_metadata(self) -> dcp_metadata.Metadata:  # type: ignore[override]
+    def read_metadata(self) -> dcp_metadata.Metadata:
         if (version := self.find()) is None:
             label = "" if self._label is None else f" with the version {self._label}"
             raise NotFound(f"{self._name!r} has no checkpoint{label}; ask find() before loading")
@@ -264,7 +264,8 @@ class CheckpointReader(StorageReader):
 
     def _unbundle(self, item: ReadItem, data: bytes, planner: LoadPlanner) -> None:
         if item.type == LoadItemType.BYTE_IO:
-            return planner.load_bytes(item, io.BytesIO(data))
+            planner.load_bytes(item, io.BytesIO(data))
+            return
         shape, dtype = self._spec(item.storage_index.fqn)
         target = planner.resolve_tensor(item).detach()
         if data:
@@ -333,7 +334,7 @@ def _spec_of(item: WriteItem) -> _Spec:
 def _is_bundled(item: WriteItem) -> bool:
     if (spec := _spec_of(item)) is None:
         return True
-    size = math.prod(spec[0]) * spec[1].itemsize
+    size: int = math.prod(spec[0]) * spec[1].itemsize
     return size == 0 or (item.type == WriteItemType.TENSOR and size <= _LARGEST_BUNDLED_BYTES)
 
 

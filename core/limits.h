@@ -18,6 +18,7 @@ inline constexpr int kMaxClients = 16384;
 inline constexpr int kMaxRankSlots = 4096;               // Of a client.
 inline constexpr int kMaxOpenCalls = 2 * kMaxOpenTasks;  // Of a client.
 inline constexpr int kMaxWeightsCalls = 256;             // Of a client.
+inline constexpr int kMaxFetches = 4096;                 // Of a client.
 inline constexpr int kMaxStreams = 8;                    // Of a client.
 inline constexpr int kMaxWaitingPlans = 1024;
 inline constexpr int kMaxEvents = 4096;
@@ -32,6 +33,10 @@ inline constexpr int64_t kMaxCopies = int64_t{1} << 24;  // Of a transfer plan.
 
 inline constexpr int kMaxKeptVersions = 1024;
 inline constexpr int64_t kMaxMetadataBytes = 256 * kKiB;  // Of a version.
+inline constexpr int kMaxFiles = 1024;                    // Of a version.
+inline constexpr int64_t kMaxFileBytes = 256 * kMiB;      // Of a version's files together.
+inline constexpr int kMaxTags = 4096;                     // Of a cluster.
+inline constexpr int kMaxReaders = 16384;                 // Of a daemon.
 inline constexpr int64_t kMinParcelBytes = 64;
 inline constexpr int64_t kMaxParcelBytes = 4 * kMiB;
 

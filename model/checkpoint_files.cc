@@ -166,11 +166,22 @@ absl::StatusOr<Files> InspectFolder(const fs::path& folder) {
 }
 
 bool IsCompanion(const std::string& name) {
-  constexpr std::array kPatterns = {"added_tokens*", "chat_template*",  "generation_config*",
-                                    "merges*",       "special_tokens*", "tekken*",
-                                    "tokeniz*",      "vocab*",          "*processor_config.json",
-                                    "*.jinja",       "*.model",         "*.py",
-                                    "*.tiktoken",    "LICENSE*",        "NOTICE*",
+  constexpr std::array kPatterns = {"adapter_config.json",
+                                    "added_tokens*",
+                                    "chat_template*",
+                                    "generation_config*",
+                                    "merges*",
+                                    "special_tokens*",
+                                    "tekken*",
+                                    "tokeniz*",
+                                    "vocab*",
+                                    "*processor_config.json",
+                                    "*.jinja",
+                                    "*.model",
+                                    "*.py",
+                                    "*.tiktoken",
+                                    "LICENSE*",
+                                    "NOTICE*",
                                     "README*"};
   return std::ranges::any_of(kPatterns,
                              [&](const char* pattern) { return MatchesPattern(pattern, name); });
@@ -205,6 +216,11 @@ absl::StatusOr<SideFiles> SideFiles::In(const std::string& folder, const Files& 
   SideFiles side;
   for (const std::string& name : names) {
     if (known.contains(name)) continue;
+    if (name == "additional_chat_templates" && IsFolder(fs::path(folder) / name)) {
+      FERRY_ASSIGN_OR_RETURN(const auto templates, NamesIn(fs::path(folder) / name, ".jinja"));
+      for (const std::string& one : templates) side.companions.push_back(name + "/" + one);
+      continue;
+    }
     const bool belongs = IsCompanion(name) && !IsFolder(fs::path(folder) / name);
     (belongs ? side.companions : side.others).push_back(name);
   }

@@ -103,6 +103,7 @@ absl::StatusOr<ReshardResult> Reshard(const ReshardOptions& options) {
   if (!config.empty()) FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), config));
   if (!options.to.file.empty()) FERRY_RETURN_IF_ERROR(WriteLayoutFile(folder, target));
   for (const std::string& name : side.companions) {
+    FERRY_RETURN_IF_ERROR(folder.MakeParentsOf(name));
     FERRY_RETURN_IF_ERROR(CopyCompanion(input_folder + "/" + name, folder.PathOf(name)));
   }
   ReshardResult result = {.from = source.spec,

@@ -103,6 +103,27 @@ void PrintFeed(const v1::Member& member, const v1::NodeStatus::Weights::Feed& fe
                is_running ? ", with " + FormatSize(feed.missing_bytes()) + " to go" : "");
 }
 
+void PrintReaders(const v1::ModelStatus& model, const v1::ClusterStatus& cluster) {
+  constexpr int kMostNamed = 16;
+  int count = 0;
+  int behind_count = 0;
+  std::string behind;
+  for (const Node& node : cluster.nodes()) {
+    for (const v1::Reader& reader : node.status().weights().readers()) {
+      if (reader.model() != model.name() || reader.namespace_() != model.namespace_()) continue;
+      ++count;
+      if (reader.lag() == 0 || ++behind_count > kMostNamed) continue;
+      absl::StrAppendFormat(&behind, "         reader %s on %s has version %d, with a lag of %d\n",
+                            Quote(reader.name()), Quote(node.member().name()), reader.version(),
+                            reader.lag());
+    }
+  }
+  if (count == 0) return;
+  absl::PrintF("         %d of %d readers have applied it\n%s", count - behind_count, count,
+               behind);
+  if (behind_count > kMostNamed) absl::PrintF("         ferry readers lists the rest\n");
+}
+
 void PrintModel(const v1::ModelStatus& model, const v1::ClusterStatus& cluster) {
   absl::PrintF("model    %s: version %d, %s, %s, %d kept\n", Name(model.namespace_(), model.name()),
                model.version(), FormatSize(model.size_bytes()),
@@ -111,15 +132,8 @@ void PrintModel(const v1::ModelStatus& model, const v1::ClusterStatus& cluster) 
                : model.on_disk() ? "on disk"
                                  : "in memory",
                model.version_count());
+  PrintReaders(model, cluster);
   for (const Node& node : cluster.nodes()) {
-    for (const auto& fetched : node.status().weights().fetched()) {
-      if (fetched.lag() == 0 || fetched.model() != model.name() ||
-          fetched.namespace_() != model.namespace_()) {
-        continue;
-      }
-      absl::PrintF("         %s last fetched version %d\n", Quote(node.member().name()),
-                   fetched.version());
-    }
     for (const auto& feed : node.status().weights().feeds()) {
       if (feed.model() == model.name() && feed.namespace_() == model.namespace_()) {
         PrintFeed(node.member(), feed);

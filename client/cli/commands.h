@@ -59,7 +59,7 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command);
 struct ExportCommand {
   std::string model;
   std::string folder;
-  std::optional<int64_t> version;
+  VersionRef version;
   std::string to;  // `to` and `config` may be empty.
   std::string config;
   bool raw = false;                 // Write whole tensors, whatever the config says.
@@ -70,6 +70,21 @@ absl::Status RunExport(ConnectOptions connect, const ExportCommand& command);
 absl::Status RunVersions(const ConnectOptions& connect, const std::string& model, bool json);
 absl::Status RunDrop(const ConnectOptions& connect, const std::string& model,
                      std::optional<int64_t> version, bool json);
+
+absl::Status RunTag(const ConnectOptions& connect, const std::string& model, const std::string& tag,
+                    const VersionRef& version, bool json);
+absl::Status RunUntag(const ConnectOptions& connect, const std::string& model,
+                      const std::string& tag);
+absl::Status RunRollback(const ConnectOptions& connect, const std::string& model,
+                         const VersionRef& version, bool json);
+
+struct ReadersCommand {
+  std::string model;
+  bool waits = false;  // For the readers to apply the newest version.
+  int count = 0;
+  std::string timeout = "600s";
+};
+absl::Status RunReaders(const ConnectOptions& connect, const ReadersCommand& command, bool json);
 
 // With no checkpoint, it generates weights.
 absl::Status RunDemo(const std::string& checkpoint);

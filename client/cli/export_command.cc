@@ -2,6 +2,7 @@
 #include <ranges>
 
 #include "client/cli/commands.h"
+#include "client/cli/export_files.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/stop_signals.h"
 #include "core/name_patterns.h"
@@ -20,21 +21,27 @@ namespace {
 // The versions to try, with the best (the newest whole one) last. Others may still be cached.
 absl::StatusOr<std::vector<v1::VersionInfo>> Candidates(const Client& client,
                                                         const ExportCommand& command) {
+  if (!command.version.tag.empty()) {
+    FERRY_ASSIGN_OR_RETURN(const VersionContents tagged,
+                           client.Describe(command.model, command.version));
+    return std::vector{tagged.info};
+  }
+  const std::optional<int64_t> label = command.version.label;
   FERRY_ASSIGN_OR_RETURN(auto versions, client.Versions(command.model));
   std::erase_if(versions, [&](const v1::VersionInfo& info) {
-    return info.model() != command.model ||
-           command.version.value_or(info.version()) != info.version();
+    return info.model() != command.model || label.value_or(info.version()) != info.version();
   });
   std::ranges::stable_partition(
       versions, [](const auto& info) { return !info.unavailable_reason().empty(); });
   if (!versions.empty()) return versions;
-  return absl::NotFoundError(
-      absl::StrFormat("model %s has no version%s; see ferry versions", Quote(command.model),
-                      command.version ? absl::StrFormat(" %d", *command.version) : ""));
+  return absl::NotFoundError(absl::StrFormat("model %s has no version%s; see ferry versions",
+                                             Quote(command.model),
+                                             label ? absl::StrFormat(" %d", *label) : ""));
 }
 
 // Empty if there is none.
-absl::StatusOr<std::string> FindConfig(const ExportCommand& command, const v1::VersionInfo& info) {
+absl::StatusOr<std::string> FindConfig(const ExportCommand& command, const v1::VersionInfo& info,
+                                       const SmallFiles& files) {
   if (!command.config.empty()) {
     FERRY_ASSIGN_OR_RETURN(const std::string file, FindConfigFile(command.config));
     return ReadSmallText(file);
@@ -42,7 +49,8 @@ absl::StatusOr<std::string> FindConfig(const ExportCommand& command, const v1::V
   const absl::StatusOr<nlohmann::json> metadata = ParseJsonObject(info.metadata());
   const bool has_one = metadata.ok() && metadata->contains("config") &&
                        metadata->at("config").contains("model_type");
-  return has_one ? metadata->at("config").dump(2) + "\n" : "";
+  if (has_one) return metadata->at("config").dump(2) + "\n";
+  return files.contains(kConfigFile) ? files.at(kConfigFile) : "";
 }
 
 // What an export writes.
@@ -55,19 +63,12 @@ struct Output {
   std::vector<std::string> notes;
 };
 
-absl::Status CheckIsSame(const v1::VersionInfo& found, const v1::VersionInfo& chosen) {
-  if (found.id() == chosen.id()) return absl::OkStatus();
-  return absl::AbortedError(
-      absl::StrFormat("version %d has been replaced; export it again", chosen.version()));
-}
-
 absl::StatusOr<Fetched> FetchFrom(const Client& client, const v1::VersionInfo& info,
                                   FetchOptions options) {
-  options.version = info.version();
+  options.id = info.id();
   options.timeout = absl::ZeroDuration();
-  FERRY_ASSIGN_OR_RETURN(Fetched fetched, client.Fetch(info.model(), options));
-  FERRY_RETURN_IF_ERROR(CheckIsSame(fetched.info(), info));
-  return fetched;
+  options.applied = false;
+  return client.Fetch(info.model(), options);
 }
 
 // Calls `use` with the offset and the bytes of each chunk.
@@ -143,7 +144,8 @@ absl::StatusOr<Layout> ReadLayoutFor(const VersionContents& version, const std::
 }
 
 absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& command,
-                               const VersionContents& version, const LayoutSpec& spec) {
+                               const VersionContents& version, const SmallFiles& files,
+                               const LayoutSpec& spec) {
   Listing kept;
   std::vector<TensorSpec> ignored;
   std::vector<std::string> ignored_names;
@@ -159,7 +161,7 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
 
   Output output;
   if (!ignored.empty()) output.notes.push_back("ignored: " + ListNames(ignored_names));
-  FERRY_ASSIGN_OR_RETURN(output.config, FindConfig(command, version.info));
+  FERRY_ASSIGN_OR_RETURN(output.config, FindConfig(command, version.info, files));
   if (!spec.file.empty()) {
     FERRY_ASSIGN_OR_RETURN(output.layout, ReadLayoutFor(version, spec.file, command.ignore));
     return output;
@@ -188,25 +190,6 @@ absl::StatusOr<Output> Prepare(const Client& client, const ExportCommand& comman
   return output;
 }
 
-// A trainer's config may say how readers quantize, which loaders would take to describe the files.
-void RemoveFalseQuantization(Output& output) {
-  // Quantized weights are packed into at most 32 bits. Masks and position ids are bool and int64.
-  const auto may_be_quantized = [](const TensorSpec& tensor) {
-    return tensor.shape.size() > 1 && !IsModelFloat(tensor.dtype) && tensor.dtype != DType::kBool &&
-           tensor.dtype != DType::kInt64;
-  };
-  const auto has_any = [&](const RankLayout& rank) {
-    return std::ranges::any_of(rank.buffers, may_be_quantized);
-  };
-  absl::StatusOr<nlohmann::json> config = ParseJsonObject(output.config);
-  if (!config.ok() || std::ranges::any_of(output.layout.ranks, has_any) ||
-      config->erase("quantization_config") == 0) {
-    return;
-  }
-  output.config = config->dump(2) + "\n";
-  output.notes.emplace_back("config.json has no quantization_config, since no weight is quantized");
-}
-
 absl::Status WriteRank(const Fetched& fetched, const std::vector<TensorSpec>& buffers,
                        const RankFile& rank_file,
                        absl::FunctionRef<absl::Status(int64_t)> on_written) {
@@ -227,14 +210,17 @@ absl::Status ExportVersion(const Client& client, const ExportCommand& command,
   FERRY_ASSIGN_OR_RETURN(const LayoutSpec spec,
                          LayoutSpec::Parse(command.to.empty() ? "hf" : command.to));
   FERRY_ASSIGN_OR_RETURN(const VersionContents version,
-                         client.Describe(command.model, info.version()));
-  FERRY_RETURN_IF_ERROR(CheckIsSame(version.info, info));
-  FERRY_ASSIGN_OR_RETURN(Output output, Prepare(client, command, version, spec));
-  RemoveFalseQuantization(output);
-  FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(command.folder));
+                         client.Describe(command.model, info, absl::ZeroDuration()));
+  FERRY_ASSIGN_OR_RETURN(SmallFiles files,
+                         client.FetchFiles(command.model, info, absl::ZeroDuration()));
+  FERRY_ASSIGN_OR_RETURN(Output output, Prepare(client, command, version, files, spec));
   if (!output.config.empty()) {
-    FERRY_RETURN_IF_ERROR(WriteNewFile(folder.PathOf("config.json"), output.config));
+    files[kConfigFile] = FitConfigToWeights(output.config, output.layout, output.notes);
   }
+  AddFilesOfMetadata(info.metadata(), files);
+  if (!spec.file.empty()) files.erase(kLayoutFileName);
+  FERRY_ASSIGN_OR_RETURN(StagedFolder folder, StagedFolder::Begin(command.folder));
+  FERRY_RETURN_IF_ERROR(WriteFiles(files, folder));
   if (!spec.file.empty()) FERRY_RETURN_IF_ERROR(WriteLayoutFile(folder, output.layout));
 
   const int rank_count = static_cast<int>(output.layout.ranks.size());
@@ -245,6 +231,7 @@ absl::Status ExportVersion(const Client& client, const ExportCommand& command,
   int64_t written = 0;
   for (ProgressBar bar; const int rank : std::views::iota(0, rank_count)) {
     const std::vector<TensorSpec>& buffers = output.layout.ranks[rank].buffers;
+    bar.Show(written, expected);
     FERRY_ASSIGN_OR_RETURN(const RankFile file,
                            RankFile::Begin(folder, spec, rank, rank_count, buffers, output.extras));
     FERRY_ASSIGN_OR_RETURN(
@@ -255,6 +242,9 @@ absl::Status ExportVersion(const Client& client, const ExportCommand& command,
       bar.Show(written += size, expected);
       return CheckStopSignals();
     }));
+  }
+  if (spec.preset == "hf" && files.contains(kAdapterConfigFile) && !files.contains(kConfigFile)) {
+    FERRY_RETURN_IF_ERROR(NameAsAdapter(folder));
   }
   FERRY_RETURN_IF_ERROR(folder.Commit());
   absl::PrintF("exported version %d of %s: %s in %d %s\n", info.version(), Quote(command.model),

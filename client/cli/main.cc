@@ -24,6 +24,7 @@ constexpr char kExamples[] = R"(Examples:
   ferry plan transfer config.json --from fsdp2:dp=8 --to vllm:tp=4
   ferry reshard checkpoint/ shards/ --from hf --to vllm:tp=2
   ferry publish policy checkpoint/ && ferry export policy shards/ --to vllm:tp=2
+  ferry tag policy best --version 7 && ferry rollback policy --tag best && ferry readers policy
   ferry demo model.safetensors
   ferry --address node0:7070 --token_file token bench all_reduce --ranks_per_node 8 --size 1G
 
@@ -104,6 +105,54 @@ void AddOperatorCommands(CLI::App& app, const ConnectOptions& connect, bool& jso
   };
 }
 
+void AddVersionOptions(CLI::App& command, VersionRef& version, const std::string& help) {
+  CLI::Option* label = command.add_option("--version", version.label, help);
+  command.add_option("--tag", version.tag, "The version that has this tag")
+      ->check([](const std::string& tag) { return tag.empty() ? "it is empty" : ""; })
+      ->excludes(label);
+}
+
+void AddVersionCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
+                        Actions& actions) {
+  const auto model = std::make_shared<std::string>();
+  const auto name = std::make_shared<std::string>();
+  const auto version = std::make_shared<VersionRef>();
+  CLI::App* tag = app.add_subcommand("tag", "Name a version, and keep it while newer ones come");
+  tag->add_option("model", *model)->required();
+  tag->add_option("name", *name, "It moves here from any other version")->required();
+  AddVersionOptions(*tag, *version, "Default: the newest");
+  tag->add_flag("--json", json, "Print JSON");
+  actions[tag] = [&, model, name, version] {
+    return RunTag(connect, *model, *name, *version, json);
+  };
+
+  CLI::App* untag =
+      app.add_subcommand("untag", "Remove a tag, so that keep applies to its version");
+  untag->add_option("model", *model)->required();
+  untag->add_option("name", *name)->required();
+  actions[untag] = [&, model, name] { return RunUntag(connect, *model, *name); };
+
+  CLI::App* rollback = app.add_subcommand("rollback", "Make an earlier version the newest");
+  rollback->add_option("model", *model)->required();
+  AddVersionOptions(*rollback, *version, "The version to go back to");
+  rollback->add_flag("--json", json, "Print JSON");
+  actions[rollback] = [&, model, version] { return RunRollback(connect, *model, *version, json); };
+
+  const auto asked = std::make_shared<ReadersCommand>();
+  CLI::App* readers =
+      app.add_subcommand("readers", "List the version that each reader has applied");
+  CLI::Option* of_model = readers->add_option("model", asked->model, "Default: all");
+  CLI::Option* waits =
+      readers->add_flag("--wait", asked->waits, "First wait until they have applied the newest")
+          ->needs(of_model);
+  readers->add_option("--count", asked->count, "How many to wait for; default all")
+      ->check(CLI::Range(1, INT_MAX))
+      ->needs(waits);
+  readers->add_option("--timeout", asked->timeout)->capture_default_str()->needs(waits);
+  readers->add_flag("--json", json, "Print JSON");
+  actions[readers] = [&, asked] { return RunReaders(connect, *asked, json); };
+}
+
 void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json, Actions& actions) {
   const auto upload = std::make_shared<PublishCommand>();
   CLI::App* publish = app.add_subcommand("publish", "Publish a checkpoint as a version of a model");
@@ -128,7 +177,7 @@ void AddWeightCommands(CLI::App& app, const ConnectOptions& connect, bool& json,
       app.add_subcommand("export", "Write a version as a checkpoint")->footer(kLayouts);
   save->add_option("model", download->model)->required();
   save->add_option("folder", download->folder, "A new folder, for one file a rank")->required();
-  save->add_option("--version", download->version, "Default: the newest");
+  AddVersionOptions(*save, download->version, "Default: the newest");
   CLI::Option* whole =
       save->add_flag("--raw", download->raw, "Write its tensors whole, under their own names");
   save->add_option("--to", download->to, "The layout; default hf, or with no config whole tensors")
@@ -251,6 +300,7 @@ absl::Status Run(int argc, const char* const* argv) {
   actions[reshard] = [&] { return RunReshard(rewrite); };
 
   AddWeightCommands(app, connect, json, actions);
+  AddVersionCommands(app, connect, json, actions);
 
   std::string checkpoint;
   int trainer_rank = -1;

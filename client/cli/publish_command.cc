@@ -18,6 +18,7 @@ struct Loaded {
   std::vector<StateDict> ranks;
   std::optional<Layout> layout;
   std::string metadata;
+  SmallFiles files;
   std::vector<std::string> derived;
   std::vector<std::string> other_files;
 };
@@ -53,8 +54,14 @@ absl::StatusOr<Loaded> Load(const PublishCommand& command) {
   if (std::error_code absent; !std::filesystem::is_regular_file(command.checkpoint, absent)) {
     FERRY_ASSIGN_OR_RETURN(SideFiles side, SideFiles::In(folder, files));
     loaded.other_files = std::move(side.others);
+    for (const std::string& name : side.companions) {
+      FERRY_ASSIGN_OR_RETURN(loaded.files[name], ReadSmallFile(folder + "/" + name));
+    }
   }
   std::error_code absent;
+  if (std::filesystem::exists(config_file, absent)) {
+    FERRY_ASSIGN_OR_RETURN(loaded.files["config.json"], ReadSmallFile(config_file));
+  }
   if (command.raw || (command.config.empty() && command.from.empty() &&
                       !std::filesystem::exists(config_file, absent))) {
     StateDict& all = loaded.ranks.emplace_back();
@@ -114,17 +121,13 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
   options.keep = command.keep.value_or(options.guest ? 0 : as_many);
   Task commit;
   for (; options.rank < options.size; ++options.rank) {
+    options.files = options.rank == 0 ? loaded.files : SmallFiles();
     FERRY_ASSIGN_OR_RETURN(commit,
                            client.Publish(command.model, loaded.ranks[options.rank], options));
   }
-  FERRY_RETURN_IF_ERROR(commit.Wait());
-  FERRY_ASSIGN_OR_RETURN(const auto now, client.Versions(command.model));
-  const auto own =
-      std::ranges::find(now.rbegin(), now.rend(), options.version, &v1::VersionInfo::version);
-  absl::PrintF("published version %d of %s%s\n", options.version, Quote(command.model),
-               own == now.rend() ? ""
-                                 : absl::StrFormat(": %d tensors, %s", own->tensor_count(),
-                                                   FormatSize(own->size_bytes())));
+  FERRY_ASSIGN_OR_RETURN(const v1::VersionInfo own, commit.WaitForVersion());
+  absl::PrintF("published version %d of %s: %d tensors, %s\n", own.version(), Quote(command.model),
+               own.tensor_count(), FormatSize(own.size_bytes()));
   if (!loaded.derived.empty()) {
     absl::PrintF("left out, since they are no weights: %s\n", ListNames(loaded.derived));
   }

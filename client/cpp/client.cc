@@ -314,8 +314,12 @@ absl::Status Client::ConvertFp8(const Operand& source, const Operand& destinatio
   v1::Call call;
   v1::ConvertFp8Request& request = *call.mutable_convert_fp8();
   if (options.format) request.set_format(ToProto(*options.format));
-  request.set_scale(options.scale);
-  return Conclude(CallBetween(source, destination, call, request));
+  if (!options.scales || options.scale != 1) request.set_scale(options.scale);
+  if (options.axis) *request.mutable_scaling() = ToProto(Scaling{.axis = options.axis});
+  return Conclude(CallBetween(source, destination, call, request, [&](internal::Staging& staging) {
+    if (options.scales)
+      staging.Add(*options.scales, internal::Use::kRead, *request.mutable_scales());
+  }));
 }
 
 absl::Status Client::QuantizeFp8(const Operand& source, const Operand& codes, const Operand& scales,

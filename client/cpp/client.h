@@ -18,6 +18,7 @@
 #include "client/cpp/operand.h"
 #include "client/cpp/tensor.h"
 #include "client/cpp/weights.h"
+#include "core/block_intervals.h"
 #include "core/interval.h"
 #include "core/os/tls.h"
 #include "core/scale_grid.h"
@@ -90,6 +91,10 @@ struct Fp8Options {
   std::optional<DType> format;
   // Encoding divides by it, and decoding multiplies.
   float scale = 1;
+  // Instead of `scale`: one float32 for each index of `axis`, as an engine has for each head of a
+  // KV cache. On the source's device.
+  std::optional<Operand> scales;
+  std::optional<int> axis;
 };
 
 struct GroupOptions {
@@ -191,12 +196,51 @@ class Client {
   // Blocks until this node has a whole and verified copy of a version, in the layout wanted.
   absl::StatusOr<Fetched> Fetch(const std::string& model, const FetchOptions& options = {}) const;
 
+  // Fetch() for an event loop. The options' `into` and `layout` must outlive the result.
+  PendingFetch StartFetch(const std::string& model, const FetchOptions& options = {}) const;
+
   // Starts Fetch()'s copy in the background. Writes nothing to `into`, and needs no other rank.
   absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options = {}) const;
 
-  // Lists the tensors of the newest version, or of the newest with this label, and fetches none.
-  absl::StatusOr<VersionContents> Describe(const std::string& model,
-                                           std::optional<int64_t> version = std::nullopt) const;
+  // A `timeout` below is for a version that is about to commit, or to be reported to a restarted
+  // coordinator, and for the disks.
+  static constexpr absl::Duration kTimeout = absl::Seconds(600);
+
+  // Lists a version's tensors and small files, and fetches none.
+  absl::StatusOr<VersionContents> Describe(const std::string& model, const VersionRef& version = {},
+                                           absl::Duration timeout = kTimeout) const;
+
+  absl::StatusOr<SmallFiles> FetchFiles(const std::string& model, const VersionRef& version = {},
+                                        absl::Duration timeout = kTimeout) const;
+
+  // Names a version, which `keep` then spares. With --state_dir, blocks until both are on disk.
+  absl::StatusOr<v1::VersionInfo> Tag(const std::string& model, const std::string& tag,
+                                      const VersionRef& version = {},
+                                      absl::Duration timeout = kTimeout) const;
+  absl::Status Untag(const std::string& model, const std::string& tag) const;
+
+  // Commits a version again under a new serial, so that every follower switches to it.
+  absl::StatusOr<v1::VersionInfo> RollBack(const std::string& model, const VersionRef& version,
+                                           absl::Duration timeout = kTimeout) const;
+
+  // Blocks until every byte of a version is in a --state_dir.
+  absl::StatusOr<v1::VersionInfo> WaitForDisk(const std::string& model,
+                                              const VersionRef& version = {},
+                                              absl::Duration timeout = kTimeout) const;
+
+  // The live readers of all nodes. With no name, those of all models in the namespace.
+  absl::StatusOr<std::vector<v1::Reader>> Readers(const std::string& model = "") const;
+
+  // Blocks until `count` readers have applied this serial or a later one, and returns those that
+  // have. A count of 0 means all that there are, and at least one.
+  absl::StatusOr<std::vector<v1::Reader>> WaitForReaders(const std::string& model, uint64_t serial,
+                                                         int count = 0,
+                                                         absl::Duration timeout = kTimeout) const;
+
+  // Says what a reader serves, after a fetch with `applied` false. With an empty `version`, it
+  // serves nothing any more.
+  absl::Status ReportApplied(const std::string& model, const v1::VersionInfo& version,
+                             const std::string& reader = "") const;
 
   // Oldest first. With no name, those of all models in the namespace.
   absl::StatusOr<std::vector<v1::VersionInfo>> Versions(const std::string& model = "") const;

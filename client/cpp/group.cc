@@ -172,21 +172,19 @@ class Group::Call {
   // A task that ends with `call`.
   Task Track(v1::Call call, uint64_t task_id) {
     internal::Connection& connection = slot_->connection();
-    std::promise<Task::Outcome> promise;
     Task::Running running = {.connection = {slot_, &connection},
-                             .end = promise.get_future(),
+                             .end = std::make_shared<Task::End>(),
                              .group_id = slot_->id,
                              .launch = launch_};
 
     // Finish on the worker: copying back may be slow, or drop the connection's last reference.
     const bool needs_worker = !staging_->empty();
     if (!needs_worker) staging_ = nullptr;
-    auto finish = [promise = std::move(promise), staging = std::move(staging_)](
+    auto finish = [end = running.end, staging = std::move(staging_)](
                       const absl::StatusOr<v1::Result>& result) mutable {
       const absl::Status status = result.ok() && staging ? staging->Finish() : result.status();
       staging = nullptr;
-      promise.set_value(
-          {status, result.ok() && result->has_recv() ? result->recv().source_rank() : -1});
+      end->Set({status, result.ok() && result->has_recv() ? result->recv().source_rank() : -1});
     };
     const uint64_t call_id = connection.Start(
         std::move(call), [&connection, needs_worker, launch = launch_,

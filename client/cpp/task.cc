@@ -34,17 +34,17 @@ absl::Status Task::Synchronize(absl::Duration timeout) const {
   FERRY_RETURN_IF_ERROR(connection.CheckProcess());
   const uint64_t publish_id = running_->publish_id;
   if (publish_id != 0) connection.publishes().BeginWait(publish_id);
-  const absl::StatusOr<bool> ended = connection.AwaitFuture(running_->end, timeout);
+  const absl::StatusOr<bool> ended = connection.AwaitFuture(running_->end->future(), timeout);
   if (publish_id != 0) connection.publishes().EndWait(publish_id, ended.value_or(false));
   FERRY_RETURN_IF_ERROR(ended.status());
   if (!*ended) return StillRunningError(timeout);
-  return connection.late_errors().Explain(running_->group_id, running_->end.get().status);
+  return connection.late_errors().Explain(running_->group_id, running_->end->future().get().status);
 }
 
 bool Task::done() const {
   // In a forked child the task would never end, so report it done and let Wait() give the error.
   return running_ == nullptr || !running_->connection->CheckProcess().ok() ||
-         running_->end.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+         running_->end->future().wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 void Task::Cancel() const {
@@ -53,7 +53,34 @@ void Task::Cancel() const {
 
 int Task::source_rank() const {
   if (running_ == nullptr || source_rank_ >= 0) return source_rank_;
-  return Wait(absl::ZeroDuration()).ok() ? running_->end.get().source_rank : -1;
+  return Wait(absl::ZeroDuration()).ok() ? running_->end->future().get().source_rank : -1;
+}
+
+absl::StatusOr<v1::VersionInfo> Task::WaitForVersion(absl::Duration timeout) const {
+  FERRY_RETURN_IF_ERROR(Synchronize(timeout));
+  const auto version = running_ ? running_->end->future().get().version : nullptr;
+  if (version == nullptr) return InvalidArgument("this task is no publish or prefetch; use Wait()");
+  return *version;
+}
+
+void Task::OnDone(absl::AnyInvocable<void()> callback) const {
+  done() ? callback() : running_->end->Then(std::move(callback));
+}
+
+void Task::End::Set(Outcome outcome) {
+  promise_.set_value(std::move(outcome));
+  std::unique_lock lock(mutex_);
+  is_set_ = true;
+  auto callbacks = std::move(callbacks_);
+  lock.unlock();
+  for (auto& callback : callbacks) callback();
+}
+
+void Task::End::Then(absl::AnyInvocable<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!is_set_) return callbacks_.push_back(std::move(callback));
+  lock.unlock();
+  callback();
 }
 
 }  // namespace ferry

@@ -4,8 +4,13 @@
 #include <future>
 #include <memory>
 
+#include <mutex>
+#include <vector>
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "core/status.h"
+#include "proto/weights.pb.h"
 
 namespace ferry {
 
@@ -39,6 +44,14 @@ class Task {
   // Who sent, once a Recv has succeeded.
   int source_rank() const;
 
+  // Wait(), for the version that a publish has committed or a prefetch has brought.
+  absl::StatusOr<v1::VersionInfo> WaitForVersion(
+      absl::Duration timeout = absl::InfiniteDuration()) const;
+
+  // Calls `callback` once done() is true, for an event loop. It runs at once, or else on one of the
+  // client's threads, and must neither block nor use the client.
+  void OnDone(absl::AnyInvocable<void()> callback) const;
+
  private:
   friend class Group;
   friend class internal::WeightSync;
@@ -46,11 +59,27 @@ class Task {
   struct Outcome {
     absl::Status status;
     int source_rank = -1;
+    std::shared_ptr<const v1::VersionInfo> version;
+  };
+
+  // A future with callbacks.
+  class End {
+   public:
+    const std::shared_future<Outcome>& future() const { return future_; }
+    void Set(Outcome outcome);
+    void Then(absl::AnyInvocable<void()> callback);
+
+   private:
+    std::promise<Outcome> promise_;
+    const std::shared_future<Outcome> future_ = promise_.get_future();
+    std::mutex mutex_;
+    bool is_set_ = false;
+    std::vector<absl::AnyInvocable<void()>> callbacks_;
   };
   struct Running {
     std::shared_ptr<internal::Connection> connection;  // Also keeps the rank slot alive.
     std::function<void(internal::Connection&)> cancel;
-    std::shared_future<Outcome> end;
+    std::shared_ptr<End> end;
     uint64_t group_id = 0;
     std::shared_ptr<internal::Launch> launch;  // Null unless a GPU stream can wait for the task.
     uint64_t publish_id = 0;                   // PublishWatch's, if it is a publish.

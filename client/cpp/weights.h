@@ -34,6 +34,30 @@ struct Weight {
 };
 using StateDict = std::vector<Weight>;
 
+// Which of a model's versions a call means. Default: the newest.
+struct VersionRef {
+  VersionRef() = default;
+  // NOLINTBEGIN(google-explicit-constructor): a call takes any of these.
+  VersionRef(std::nullopt_t) {}
+  VersionRef(int64_t number) : label(number) {}
+  VersionRef(std::optional<int64_t> number) : label(number) {}
+  VersionRef(const v1::VersionInfo& info) : id(info.id()) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  static VersionRef Tagged(std::string name) {
+    VersionRef tagged;
+    tagged.tag = std::move(name);
+    return tagged;
+  }
+
+  std::optional<int64_t> label;  // The newest that was published under this number.
+  std::string tag;
+  uint64_t id = 0;  // That very version.
+};
+
+// Small files by name, such as "tokenizer.json".
+using SmallFiles = std::map<std::string, std::string>;
+
 // The job that a process belongs to.
 struct LaunchId {
   std::string name;        // The same on all its ranks. Empty if it is not known.
@@ -67,6 +91,8 @@ struct PublishOptions {
   // Patterns of the entries that may differ between ranks, such as BatchNorm's statistics. Readers
   // get the lowest rank's.
   std::vector<std::string> per_rank;
+  // The version carries these, for FetchFiles() and ferry export. One rank's giving them is enough.
+  SmallFiles files;
 };
 
 // The numbers are those of ferry.v1.Quantization.
@@ -105,6 +131,13 @@ struct FetchOptions {
   // Patterns of the tensors to leave out. With `layout` or `into`, they apply only to tensors that
   // have no place there.
   std::vector<std::string> ignore;
+  // Instead of `version`; see VersionRef.
+  std::string tag;
+  uint64_t id = 0;
+  // The name under which Readers() shows that this has been applied. Default: "HOST:PID".
+  std::string reader;
+  // False if the caller will not serve the result, or only later; see ReportApplied().
+  bool applied = true;
 };
 
 // What a version holds.
@@ -113,6 +146,7 @@ struct VersionContents {
   std::vector<TensorSpec> tensors;
   // For each tensor: its own index, or that of an earlier one which it is tied to.
   std::vector<int> tied_to;
+  std::map<std::string, int64_t> file_sizes;
 };
 
 // What Client::Fetch() has got. Its tensors never change, and it leases them from the daemon for as
@@ -137,6 +171,32 @@ class Fetched {
   int64_t bytes_received_ = 0;
   std::shared_ptr<const internal::Contents> contents_;
   std::optional<Tensor> bytes_;
+};
+
+// A fetch that waits for its version, and for the transfer, on no thread. Only Finish() writes
+// `into`, so destroying this before that cancels the fetch. For one thread at a time.
+class PendingFetch {
+ public:
+  class Steps {
+   public:
+    virtual ~Steps() = default;
+    virtual const Task& task() const = 0;
+    virtual absl::Status Open() = 0;
+    virtual absl::StatusOr<Fetched> Finish() = 0;
+  };
+  explicit PendingFetch(std::shared_ptr<Steps> steps) : steps_(std::move(steps)) {}
+
+  // Ends when only local work is left. With a group, the ranks' agreement and the transfer are too.
+  const Task& task() const { return steps_->task(); }
+
+  // Waits for the task, and does all else that can fail or be interrupted. May be repeated.
+  absl::Status Open() const { return steps_->Open(); }
+
+  // Open(), and then the write. Call it once.
+  absl::StatusOr<Fetched> Finish() const { return steps_->Finish(); }
+
+ private:
+  std::shared_ptr<Steps> steps_;
 };
 
 }  // namespace ferry

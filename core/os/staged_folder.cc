@@ -48,6 +48,16 @@ absl::Status ForEachIn(const std::string& folder, Visit visit) {
   return error ? ErrnoError("cannot list " + Quote(folder)) : absl::OkStatus();
 }
 
+absl::Status SyncTree(const std::string& path) {
+  if (const UniqueFd folder = OpenFolder(path); folder.valid()) {
+    FERRY_RETURN_IF_ERROR(ForEachIn(path, SyncTree));
+    fsync(folder.get());  // Not every file system can sync a folder.
+    return absl::OkStatus();
+  }
+  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kWrite));
+  return file.Sync();
+}
+
 }  // namespace
 
 absl::StatusOr<StagedFolder> StagedFolder::Begin(const std::string& given) {
@@ -76,8 +86,10 @@ absl::StatusOr<StagedFolder> StagedFolder::Begin(const std::string& given) {
                            Quote(given));
   }
   FERRY_RETURN_IF_ERROR(ForEachIn(staging, [](const std::string& stale) {
-    return unlink(stale.c_str()) == 0 ? absl::OkStatus()
-                                      : ErrnoError("cannot remove " + Quote(stale));
+    std::error_code failure;
+    fs::remove_all(stale, failure);
+    errno = failure.value();
+    return failure ? ErrnoError("cannot remove " + Quote(stale)) : absl::OkStatus();
   }));
   return StagedFolder(path, staging, std::move(lock));
 }
@@ -87,12 +99,15 @@ StagedFolder::~StagedFolder() {
   if (lock_.valid()) fs::remove_all(staging_, ignored);
 }
 
+absl::Status StagedFolder::MakeParentsOf(const std::string& name) const {
+  std::error_code error;
+  fs::create_directories(fs::path(PathOf(name)).parent_path(), error);
+  errno = error.value();
+  return error ? ErrnoError("cannot make the folder of " + Quote(name)) : absl::OkStatus();
+}
+
 absl::Status StagedFolder::Commit() {
-  FERRY_RETURN_IF_ERROR(ForEachIn(staging_, [](const std::string& path) -> absl::Status {
-    FERRY_ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kWrite));
-    return file.Sync();
-  }));
-  fsync(lock_.get());  // Not every file system can sync a folder.
+  FERRY_RETURN_IF_ERROR(SyncTree(staging_));
   if (rename(staging_.c_str(), path_.c_str()) != 0)
     return ErrnoError("cannot make " + Quote(path_));
   lock_ = UniqueFd();

@@ -20,6 +20,9 @@ class StagedFolder {
   // Where a file is until the commit.
   std::string PathOf(const std::string& name) const { return staging_ + "/" + name; }
 
+  // For a name with slashes.
+  absl::Status MakeParentsOf(const std::string& name) const;
+
   // Syncs the files to disk, and renames the folder into place.
   absl::Status Commit();
 

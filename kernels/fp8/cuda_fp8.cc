@@ -32,13 +32,14 @@ absl::Status RunScaledFp8(Stream& stream, const ScaledFp8Step& step) {
   if (step.kind == kDivide) {
     return stream.Launch({kFerryScaledFp8Image, "divide"}, BlocksFor(step.count, 1), &step);
   }
-  const char* verb = step.kind == kMeasure  ? "measure_"
-                     : step.kind == kEncode ? "encode_"
-                                            : "decode_";
+  const absl::string_view wide = NameOf(step.wide_dtype), fp8 = NameOf(step.format);
+  const std::string name = step.kind == kMeasure  ? absl::StrCat("measure_", wide)
+                           : step.kind == kEncode ? absl::StrCat("scaled_", wide, "_to_", fp8)
+                                                  : absl::StrCat("scaled_", fp8, "_to_", wide);
   // Elements that start within a word may span one more.
   const ConvertArguments extent = {.count = step.count == 0 ? 0 : step.count + kWordBytes};
-  return stream.Launch({kFerryScaledFp8Image, absl::StrCat(verb, NameOf(step.wide_dtype))},
-                       extent.BlockCount(SizeOf(step.wide_dtype), 1), &step);
+  return stream.Launch({kFerryScaledFp8Image, name}, extent.BlockCount(SizeOf(step.wide_dtype), 1),
+                       &step);
 }
 
 }  // namespace ferry::cuda

@@ -114,15 +114,29 @@ void Rescale(From from, const std::byte* in_bytes, To to, std::byte* out_bytes, 
   });
 }
 
-void RunImpl(const ScaledFp8Step& step, int64_t begin, int64_t end) {
-  const MinifloatCodec<uint8_t, kE4M3FNFormat> fp8 = {.ceiling_code = kE4M3FNFormat.largest_code};
+template <Minifloat kFormat, typename Wide>
+void Convert(Wide wide, const ScaledFp8Step& step, int64_t begin, int64_t end) {
+  const MinifloatCodec<uint8_t, kFormat> fp8 = {.ceiling_code = kFormat.largest_code};
   const auto divide = [](Floats value, Floats scale) HWY_ATTR { return hn::Div(value, scale); };
   const auto multiply = [](Floats value, Floats scale) HWY_ATTR { return hn::Mul(value, scale); };
+  step.kind == Kind::kEncode
+      ? Rescale(wide, step.wide, fp8, step.codes, divide, step, begin, end)
+      : Rescale(fp8, step.codes, wide, step.wide, multiply, step, begin, end);
+}
+
+void RunImpl(const ScaledFp8Step& step, int64_t begin, int64_t end) {
   WithCodec(step.wide_dtype, [&](auto wide) HWY_ATTR {
     if (step.kind == Kind::kMeasure) return Measure(wide, step, begin, end);
-    step.kind == Kind::kEncode
-        ? Rescale(wide, step.wide, fp8, step.codes, divide, step, begin, end)
-        : Rescale(fp8, step.codes, wide, step.wide, multiply, step, begin, end);
+    switch (step.format) {
+      case DType::kFloat8E5M2:
+        return Convert<kE5M2Format>(wide, step, begin, end);
+      case DType::kFloat8E4M3FNUZ:
+        return Convert<kE4M3FNUZFormat>(wide, step, begin, end);
+      case DType::kFloat8E5M2FNUZ:
+        return Convert<kE5M2FNUZFormat>(wide, step, begin, end);
+      default:
+        return Convert<kE4M3FNFormat>(wide, step, begin, end);
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-// Kernels named STEP_DTYPE, and divide; see scaled_fp8_step.h.
+// Kernels named measure_DTYPE, divide, and scaled_FROM_to_TO; see scaled_fp8_step.h.
 #include "kernels/cuda/convert.cuh"
 #include "kernels/fp8/scaled_fp8_step.h"
 
@@ -46,6 +46,7 @@ struct ScaleCursor {
   int64_t scale = 0;
 };
 
+template <Minifloat kFormat>
 struct ScaledCodec {
   using Bits = uint8_t;
 
@@ -53,7 +54,7 @@ struct ScaledCodec {
   FERRY_DEVICE float Widen(Bits code) { return Next().Widen(code); }
   FERRY_DEVICE Bits Pack(float value) { return Next().Pack(value); }
 
-  FERRY_DEVICE Fp8Codec<kE4M3FNFormat> Next() {
+  FERRY_DEVICE Fp8Codec<kFormat> Next() {
     if (const int64_t next = cursor.Next(); next != index) {
       index = next;
       scale = Load<float>(scales + index * sizeof(float));
@@ -118,16 +119,22 @@ FERRY_KERNEL(divide, ScaledFp8Step) {
   }
 }
 
+#define FERRY_SCALED_PAIR(dtype, Codec, fp8, kFormat)                           \
+  FERRY_KERNEL(scaled_##dtype##_to_##fp8, ScaledFp8Step) {                      \
+    Convert({arguments.wide, arguments.codes, arguments.count}, Codec(),        \
+            ScaledCodec<kFormat>{arguments.scales, {arguments.grid}});          \
+  }                                                                             \
+  FERRY_KERNEL(scaled_##fp8##_to_##dtype, ScaledFp8Step) {                      \
+    Convert({arguments.codes, arguments.wide, arguments.count},                 \
+            ScaledCodec<kFormat>{arguments.scales, {arguments.grid}}, Codec()); \
+  }
+
 #define FERRY_SCALED_KERNELS(dtype, Codec)                                      \
   FERRY_KERNEL(measure_##dtype, ScaledFp8Step) { Measure(arguments, Codec()); } \
-  FERRY_KERNEL(encode_##dtype, ScaledFp8Step) {                                 \
-    Convert({arguments.wide, arguments.codes, arguments.count}, Codec(),        \
-            ScaledCodec{arguments.scales, {arguments.grid}});                   \
-  }                                                                             \
-  FERRY_KERNEL(decode_##dtype, ScaledFp8Step) {                                 \
-    Convert({arguments.codes, arguments.wide, arguments.count},                 \
-            ScaledCodec{arguments.scales, {arguments.grid}}, Codec());          \
-  }
+  FERRY_SCALED_PAIR(dtype, Codec, float8_e4m3fn, kE4M3FNFormat)                 \
+  FERRY_SCALED_PAIR(dtype, Codec, float8_e5m2, kE5M2Format)                     \
+  FERRY_SCALED_PAIR(dtype, Codec, float8_e4m3fnuz, kE4M3FNUZFormat)             \
+  FERRY_SCALED_PAIR(dtype, Codec, float8_e5m2fnuz, kE5M2FNUZFormat)
 
 FERRY_SCALED_KERNELS(float32, Float32Codec)
 FERRY_SCALED_KERNELS(float16, Float16Codec)

@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// The largest value of E4M3FN, which is the format of scaled FP8.
+// The largest value of E4M3FN, which is the format that quantizing gives.
 inline constexpr float kLargestE4M3 = 448;
 
 // One pass of scaled FP8. To quantize, zero the scales, and run the first three in turn.
@@ -28,6 +28,7 @@ struct ScaledFp8Step {
   std::byte* codes = nullptr;
   std::byte* scales = nullptr;  // float32.
   int64_t count = 0;
+  DType format = DType::kFloat8E4M3FN;  // For kEncode and kDecode. Requires IsFloat8().
 };
 
 // Never 0: if the quotient is 0, the scale is 1, under which every code is 0.

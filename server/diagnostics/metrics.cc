@@ -154,9 +154,9 @@ class Snapshot {
     }
     for (const v1::NodeStatus::Weights::Fetched& fetched : weights.fetched()) {
       // Only the coordinator knows the newest.
-      if (status_.members().empty() || !fetched.has_reader()) continue;
-      Set("weights_version_lag", "The newest version's number, less that of the newest copy here.",
-          fetched.lag(),
+      if (status_.members().empty()) continue;
+      Set("weights_version_lag",
+          "The newest version's number, less that of the slowest reader here.", fetched.lag(),
           {{"job_namespace", Text(fetched.namespace_())}, {"model", Text(fetched.model())}});
     }
   }

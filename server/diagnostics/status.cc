@@ -6,6 +6,7 @@
 #include <ctime>
 #include <fstream>
 
+#include <map>
 #include "core/text.h"
 #include "core/version.h"
 #include "core/wire.h"
@@ -58,11 +59,8 @@ v1::NodeStatus DescribeNode(Node& node) {
   status.set_version(kVersion);
   status.set_thread_count(node.threads.thread_count());
   *status.mutable_weights() = node.weights.Describe();
+  MeasureLag({}, *status.mutable_weights());
   for (const std::shared_ptr<Client>& client : node.clients.All()) {
-    for (auto& fetched : *status.mutable_weights()->mutable_fetched()) {
-      const bool is_its_own = fetched.namespace_() == client->options().name_space;
-      if (is_its_own && client->HasFetched(fetched.model())) fetched.set_has_reader(true);
-    }
     status.set_client_count(status.client_count() + 1);
     status.set_tensor_count(status.tensor_count() + client->tensors().size());
     status.set_open_task_count(status.open_task_count() + client->tasks().open_task_count());
@@ -104,14 +102,22 @@ v1::NodeStatus AwaitStatus(Node& node) {
 
 void MeasureLag(const google::protobuf::RepeatedPtrField<v1::ModelStatus>& newest,
                 v1::NodeStatus::Weights& weights) {
-  for (v1::NodeStatus::Weights::Fetched& fetched : *weights.mutable_fetched()) {
+  std::map<ModelName, const v1::Reader*> last;
+  for (v1::Reader& reader : *weights.mutable_readers()) {
     const auto model = std::ranges::find_if(newest, [&](const v1::ModelStatus& one) {
-      return one.name() == fetched.model() && one.namespace_() == fetched.namespace_();
+      return one.name() == reader.model() && one.namespace_() == reader.namespace_();
     });
-    if (model == newest.end() || model->serial() <= fetched.serial()) continue;
-    int64_t lag = 0;  // Trainers choose version numbers, so this may overflow.
-    if (__builtin_sub_overflow(model->version(), fetched.version(), &lag)) lag = 0;
-    fetched.set_lag(std::max<int64_t>(lag, 1));
+    if (model != newest.end()) reader.set_lag(LagOf(reader, model->version(), model->serial()));
+    const v1::Reader*& slowest = last[ModelName::Of(reader)];
+    if (slowest == nullptr || reader.lag() > slowest->lag()) slowest = &reader;
+  }
+  weights.clear_fetched();
+  for (const auto& [name, reader] : last) {
+    v1::NodeStatus::Weights::Fetched& fetched = name.WriteTo(*weights.add_fetched());
+    fetched.set_version(reader->version());
+    fetched.set_serial(reader->serial());
+    fetched.set_lag(reader->lag());
+    fetched.set_has_reader(true);
   }
 }
 

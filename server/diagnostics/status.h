@@ -16,6 +16,7 @@ void GetStatus(Node& node, Reply<v1::NodeStatus> reply);
 // A blocking GetStatus().
 v1::NodeStatus AwaitStatus(Node& node);
 
+// Fills in each reader's lag, and from that `fetched`.
 void MeasureLag(const google::protobuf::RepeatedPtrField<v1::ModelStatus>& newest,
                 v1::NodeStatus::Weights& weights);
 

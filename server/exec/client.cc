@@ -19,15 +19,16 @@ absl::Duration Client::IdleTime() const {
   return absl::FromChrono(EventLoop::Clock::now() - last_active_.load());
 }
 
-void Client::NoteFetch(const std::string& model) {
-  constexpr size_t kMostModels = 64;
+void Client::NoteCommit(TaskId task_id, std::shared_ptr<const v1::VersionInfo> version) {
   const MutexLock lock(mutex_);
-  if (fetched_models_.size() < kMostModels) fetched_models_.insert(model);
+  commits_[task_id] = std::move(version);
+  if (commits_.size() > kMaxWeightsCalls) commits_.erase(commits_.begin());
 }
 
-bool Client::HasFetched(const std::string& model) {
+std::shared_ptr<const v1::VersionInfo> Client::TakeCommit(TaskId task_id) {
   const MutexLock lock(mutex_);
-  return fetched_models_.contains(model);
+  const auto commit = commits_.extract(task_id);
+  return commit ? commit.mapped() : nullptr;
 }
 
 uint64_t Client::AddEndHook(EndHook hook) {

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 
 #include "core/limits.h"
@@ -15,6 +14,10 @@
 #include "server/memory/tensor_table.h"
 #include "server/runtime/ids.h"
 #include "server/runtime/quota.h"
+
+namespace ferry::v1 {
+class VersionInfo;
+}  // namespace ferry::v1
 
 namespace ferry::server {
 
@@ -47,14 +50,16 @@ class Client {
   const Quota& streams() const { return streams_; }
   const Quota& open_calls() const { return open_calls_; }
   const Quota& weights_calls() const { return weights_calls_; }
+  const Quota& fetches() const { return fetches_; }
 
   // Held from checking an op until it is enqueued, so that ops take their places on streams in the
   // order in which they saw the tensors and took their sequence numbers.
   Mutex& submit_mutex() ABSL_LOCK_RETURNED(submit_mutex_) { return submit_mutex_; }
 
-  // Tracks the first few models fetched, so that only copies with a live reader report lag.
-  void NoteFetch(const std::string& model);
-  bool HasFetched(const std::string& model);
+  // Keeps the version that a commit task has ended with, for the wait that reports that end.
+  void NoteCommit(TaskId task_id, std::shared_ptr<const v1::VersionInfo> version);
+  // Null for any other task.
+  std::shared_ptr<const v1::VersionInfo> TakeCommit(TaskId task_id);
 
   // Restarts the idle time.
   void Touch() { last_active_ = EventLoop::Clock::now(); }
@@ -82,7 +87,8 @@ class Client {
   const Quota streams_{kMaxStreams, "this client", "Submit streams; use one"};
   const Quota open_calls_{kMaxOpenCalls, "this client", "unanswered calls; wait for some"};
   const Quota weights_calls_{kMaxWeightsCalls, "this client",
-                             "publishes and fetches at once; wait for some"};
+                             "publishes, tags and waits at once; wait for some"};
+  const Quota fetches_{kMaxFetches, "this client", "fetches at once; wait for some"};
   Mutex submit_mutex_;
   std::atomic<EventLoop::Clock::time_point> last_active_ = EventLoop::Clock::now();
   const std::shared_ptr<void> activity_ = std::make_shared<char>();
@@ -90,7 +96,7 @@ class Client {
   Mutex mutex_;
   std::map<uint64_t, EndHook> end_hooks_ ABSL_GUARDED_BY(mutex_);
   uint64_t hook_count_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::set<std::string> fetched_models_ ABSL_GUARDED_BY(mutex_);
+  std::map<TaskId, std::shared_ptr<const v1::VersionInfo>> commits_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> end_cause_ ABSL_GUARDED_BY(mutex_);
 };
 

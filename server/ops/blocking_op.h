@@ -12,8 +12,8 @@ namespace ferry::server {
 
 // An op whose `start` must not block. An interruption requests its stop.
 inline absl::StatusOr<Op> StoppableOp(
-    const Caller& caller, absl::AnyInvocable<void(const std::stop_token&, Done)> start) {
-  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> quota, caller.client->weights_calls().Take());
+    const Quota& calls, absl::AnyInvocable<void(const std::stop_token&, Done)> start) {
+  FERRY_ASSIGN_OR_RETURN(std::shared_ptr<void> quota, calls.Take());
   const std::stop_source stop;
   return Op{.stream = StreamId::kNone,
             .held = {std::move(quota)},
@@ -27,12 +27,13 @@ inline absl::StatusOr<Op> StoppableOp(
 // A StoppableOp() whose `work` runs on a thread of its own, and may block.
 inline absl::StatusOr<Op> BlockingOp(
     const Caller& caller, absl::AnyInvocable<absl::Status(const std::stop_token&)> work) {
-  return StoppableOp(caller, [&node = caller.node, work = std::move(work)](
-                                 const std::stop_token& stop, Done done) mutable {
-    node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
-      done(std::exchange(work, nullptr)(stop));
-    });
-  });
+  return StoppableOp(
+      caller.client->weights_calls(), [&node = caller.node, work = std::move(work)](
+                                          const std::stop_token& stop, Done done) mutable {
+        node.blocking.Run([stop, work = std::move(work), done = std::move(done)]() mutable {
+          done(std::exchange(work, nullptr)(stop));
+        });
+      });
 }
 
 inline absl::StatusOr<ModelName> NameModel(const Caller& caller, const std::string& model) {

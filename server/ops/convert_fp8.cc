@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include <algorithm>
+#include "absl/strings/str_cat.h"
 #include "core/wire.h"
 #include "server/ops/operands.h"
 #include "server/ops/ops.h"
@@ -18,6 +20,49 @@ absl::StatusOr<DType> ChooseFormat(v1::DType requested, DType stored) {
                            NameOf(format), NameOf(stored));
   }
   return format;
+}
+
+absl::Status CheckScale(absl::string_view what, float scale) {
+  if (std::isfinite(scale) && scale > 0) return absl::OkStatus();
+  return InvalidArgument("%s is %g; it must be finite and positive", what, scale);
+}
+
+// The scales are checked only when the op runs, since an earlier op may be the one that fills them.
+absl::StatusOr<Op> ConvertUnderScales(const Caller& caller, const v1::ConvertFp8Request& request,
+                                      const Tensor& source, const Tensor& destination,
+                                      DType format) {
+  if (request.has_scale()) return InvalidArgument("give a scale or scales, and not both");
+  const bool encode = IsModelFloat(source.dtype);
+  const Tensor& wide = encode ? source : destination;
+  FERRY_ASSIGN_OR_RETURN(const Tensor scales,
+                         Resolve(*caller.client, request.scales(), "the scales"));
+  FERRY_ASSIGN_OR_RETURN(const ScaleGrid grid, CheckScales(wide, encode ? destination : source,
+                                                           scales, request.scaling()));
+  Device& device = wide.device();
+  Op op = {.reads = {source, scales}, .writes = {destination}};
+  Tensor on_host = scales;
+  if (device.id().is_gpu()) {
+    FERRY_ASSIGN_OR_RETURN(on_host,
+                           caller.client->tensors().Allocate({}, scales.dtype, scales.shape));
+    op.writes.push_back(on_host);
+  }
+  const absl::Span values(reinterpret_cast<const float*>(on_host.data()), on_host.numel());
+  op.start = [&threads = caller.node.threads, values](const Launcher&, Done done) {
+    threads.Run([values, done = std::move(done)]() mutable {
+      const auto bad =
+          std::ranges::find_if(values, [](float one) { return !CheckScale("", one).ok(); });
+      done(bad == values.end() ? absl::OkStatus()
+                               : CheckScale(absl::StrCat("scale ", bad - values.begin()), *bad));
+    });
+  };
+  if (device.id().is_gpu()) RunFirst(device, CastKernel{scales.view(), on_host.view()}, op);
+  using enum ScaledFp8Step::Kind;
+  RunLast(
+      device,
+      ScaledFp8Step{encode ? kEncode : kDecode, wide.dtype, grid, wide.data(),
+                    (encode ? destination : source).data(), scales.data(), wide.numel(), format},
+      op);
+  return op;
 }
 
 }  // namespace
@@ -43,10 +88,10 @@ absl::StatusOr<Op> ConvertFp8(const Caller& caller, v1::ConvertFp8Request& reque
   }
   FERRY_RETURN_IF_ERROR(CheckSeparate(source, destination));
   FERRY_ASSIGN_OR_RETURN(const DType format, ChooseFormat(request.format(), narrow));
+  if (request.has_scales()) return ConvertUnderScales(caller, request, source, destination, format);
+  if (request.has_scaling()) return InvalidArgument("there is an axis but no scales; give both");
   const float scale = request.has_scale() ? request.scale() : 1;
-  if (!std::isfinite(scale) || scale <= 0) {
-    return InvalidArgument("the scale is %g; it must be finite and positive", scale);
-  }
+  FERRY_RETURN_IF_ERROR(CheckScale("the scale", scale));
 
   const Fp8Kernel kernel = {
       {wide, format, scale}, encode, source.data(), destination.data(), source.numel()};

@@ -1,3 +1,5 @@
+#include <map>
+#include "core/version_files.h"
 #include "core/wire.h"
 #include "plan/transfer_wire.h"
 #include "server/ops/blocking_op.h"
@@ -33,8 +35,18 @@ void AskCatalog(const Caller& caller, const ModelName& name, v1::CatalogRequest 
 absl::Status Describe(const Caller& caller, const v1::Found& found, const std::stop_token& stop,
                       v1::FindVersionResponse& response) {
   FERRY_ASSIGN_OR_RETURN(const auto version, caller.node.weights.layouts().Of(found, stop));
-  *response.mutable_layout() = ToProto(Layout{version->layout.tensors});
-  response.mutable_tied_to()->Add(version->tied_to.begin(), version->tied_to.end());
+  Layout weights;
+  std::map<int, int> firsts;  // For each set of tied tensors, the first in `weights`.
+  for (int i = 0; const TensorSpec& tensor : version->layout.tensors) {
+    const int tie = version->tied_to[i++];
+    if (const std::optional<absl::string_view> file = FileInTensor(tensor.name)) {
+      (*response.mutable_file_sizes_bytes())[std::string(*file)] = tensor.bytes();
+      continue;
+    }
+    response.add_tied_to(firsts.try_emplace(tie, weights.tensors.size()).first->second);
+    weights.tensors.push_back(tensor);
+  }
+  *response.mutable_layout() = ToProto(weights);
   return absl::OkStatus();
 }
 
@@ -44,11 +56,9 @@ absl::StatusOr<v1::TensorInfo> Lease(const Caller& caller, std::shared_ptr<Stora
                   {.shape = {size}, .storage = std::move(storage), .read_only = true});
 }
 
-absl::Status HandOver(const Caller& caller, const std::string& model,
-                      absl::StatusOr<Fetcher::Fetched> fetched, bool is_prefetch,
-                      v1::FetchResponse& response) {
+absl::Status HandOver(const Caller& caller, absl::StatusOr<Fetcher::Fetched> fetched,
+                      bool is_prefetch, v1::FetchResponse& response) {
   FERRY_RETURN_IF_ERROR(fetched.status());
-  caller.client->NoteFetch(model);
   *response.mutable_version() = fetched->info;
   if (is_prefetch || (fetched->copy == nullptr && fetched->shards.empty())) return absl::OkStatus();
   if (std::ssize(fetched->resolved->contents) > kMaxMessageBytes - kMiB) {
@@ -76,7 +86,8 @@ absl::StatusOr<Op> FindVersion(const Caller& caller, v1::FindVersionRequest& req
   FERRY_RETURN_IF_ERROR(VersionSearch::Check(request.selector()));
   FERRY_ASSIGN_OR_RETURN(const absl::Duration timeout, TimeoutOf(request));
   absl::StatusOr<Op> op = StoppableOp(
-      caller, [caller, name, request, &response](const std::stop_token& stop, Done done) {
+      caller.client->fetches(),
+      [caller, name, request, &response](const std::stop_token& stop, Done done) {
         caller.node.weights.fetcher().Find(
             name, request.selector(), stop,
             [caller, stop, describe = request.describe(), &response,
@@ -98,21 +109,21 @@ absl::StatusOr<Op> Fetch(const Caller& caller, v1::FetchRequest& request,
   v1::FetchRequest own;
   own.mutable_want()->Swap(request.mutable_want());
   own.MergeFrom(request);
-  absl::StatusOr<Op> op =
-      StoppableOp(caller, [caller, name, timeout, own = std::move(own), &response](
-                              const std::stop_token& stop, Done done) mutable {
+  absl::StatusOr<Op> op = StoppableOp(
+      caller.client->fetches(), [caller, name, timeout, own = std::move(own), &response](
+                                    const std::stop_token& stop, Done done) mutable {
         const bool is_prefetch = own.prefetch();
         const bool reports_unavailable = own.report_unavailable();
         caller.node.weights.fetcher().Fetch(
             name, std::move(own), timeout, stop,
-            [caller, name, is_prefetch, reports_unavailable, &response, done = std::move(done)](
+            [caller, is_prefetch, reports_unavailable, &response, done = std::move(done)](
                 absl::StatusOr<Fetcher::Fetched> fetched, int64_t received_bytes) mutable {
               response.set_received_bytes(received_bytes);
               if (reports_unavailable && absl::IsUnavailable(fetched.status())) {
                 *response.mutable_unavailable() = ToProto(fetched.status());
                 return done(absl::OkStatus());
               }
-              done(HandOver(caller, name.model, std::move(fetched), is_prefetch, response));
+              done(HandOver(caller, std::move(fetched), is_prefetch, response));
             });
       });
   if (op.ok()) op->timeout = timeout;

@@ -95,4 +95,17 @@ absl::StatusOr<Op> Fetch(const Caller&, v1::FetchRequest&, v1::FetchResponse&);
 void ListVersions(const Caller&, const v1::ListVersionsRequest&, Reply<v1::ListVersionsResponse>);
 void DropVersions(const Caller&, const v1::DropVersionsRequest&, Reply<v1::DropVersionsResponse>);
 
+// marks.cc
+absl::StatusOr<Op> TagVersion(const Caller&, v1::TagVersionRequest&, v1::TagVersionResponse&);
+absl::StatusOr<Op> UntagVersion(const Caller&, v1::UntagVersionRequest&, v1::UntagVersionResponse&);
+absl::StatusOr<Op> RollBack(const Caller&, v1::RollBackRequest&, v1::RollBackResponse&);
+absl::StatusOr<Op> WaitForDisk(const Caller&, v1::WaitForDiskRequest&, v1::WaitForDiskResponse&);
+
+// readers.cc
+absl::StatusOr<Op> ReportApplied(const Caller&, v1::ReportAppliedRequest&,
+                                 v1::ReportAppliedResponse&);
+absl::StatusOr<Op> WaitForReaders(const Caller&, v1::WaitForReadersRequest&,
+                                  v1::WaitForReadersResponse&);
+void ListReaders(const Caller&, const v1::ListReadersRequest&, Reply<v1::ListReadersResponse>);
+
 }  // namespace ferry::server::ops

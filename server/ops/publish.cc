@@ -187,7 +187,13 @@ absl::StatusOr<Op> Publish(const Caller& caller, v1::PublishRequest& request,
       return taken;
     }
     weights.shards().Publish(*caller.client, std::move(publication),
-                             [commit](const absl::Status& result) { commit->Settle(result); });
+                             [commit, task, client = std::weak_ptr(caller.client)](
+                                 const absl::StatusOr<ManifestPointer>& result) {
+                               if (const auto own = result.ok() ? client.lock() : nullptr) {
+                                 own->NoteCommit(task, {*result, &(*result)->info()});
+                               }
+                               commit->Settle(result.status());
+                             });
     return absl::OkStatus();
   };
   absl::StatusOr<Op> op =

@@ -34,19 +34,8 @@ absl::StatusOr<Operands> Check(Tensor wide, Tensor codes, Tensor scales, const v
     return InvalidArgument("the codes are %s; give %s, or uint8", codes.ToString(),
                            FormatTensor(DType::kFloat8E4M3FN, wide.shape));
   }
-  FERRY_ASSIGN_OR_RETURN(const Scaling scaling, FromProto(proto));
-  FERRY_ASSIGN_OR_RETURN(const Shape shape, ShapeOfScales(wide.shape, scaling));
-  // Checkpoints store a tensor's one scale as [] or as [1].
-  const bool fits = scales.shape == shape || (shape.empty() && scales.numel() == 1);
-  if (scales.dtype != DType::kFloat32 || !fits) {
-    return InvalidArgument("the scales are %s; for %s with this axis or block, give %s",
-                           scales.ToString(), wide.ToString(),
-                           FormatTensor(DType::kFloat32, shape));
-  }
   FERRY_RETURN_IF_ERROR(CheckSeparate(wide, codes));
-  FERRY_RETURN_IF_ERROR(Annotate(CheckSeparate(wide, scales), "the scales"));
-  FERRY_RETURN_IF_ERROR(Annotate(CheckSeparate(codes, scales), "the scales"));
-  const ScaleGrid grid = GridOf(wide.shape, scaling);
+  FERRY_ASSIGN_OR_RETURN(const ScaleGrid grid, CheckScales(wide, codes, scales, proto));
   return Operands{std::move(wide), std::move(codes), std::move(scales), grid};
 }
 

@@ -19,13 +19,19 @@ void WaitTask(const Caller& caller, const v1::WaitTaskRequest& request,
   const absl::StatusOr<absl::Duration> timeout =
       request.has_timeout() ? FromProto(request.timeout()) : absl::InfiniteDuration();
   if (!timeout.ok()) return reply(timeout.status());
-  caller.client->tasks().Wait(TaskId{request.task_id()}, *timeout, caller.hung_up,
-                              [reply = std::move(reply)](absl::StatusOr<bool> done) mutable {
-                                if (!done.ok()) return reply(done.status());
-                                v1::WaitTaskResponse response;
-                                response.set_done(*done);
-                                reply(std::move(response));
-                              });
+  caller.client->tasks().Wait(
+      TaskId{request.task_id()}, *timeout, caller.hung_up,
+      [client = std::weak_ptr(caller.client), id = TaskId{request.task_id()},
+       reply = std::move(reply)](absl::StatusOr<bool> done) mutable {
+        if (!done.ok()) return reply(done.status());
+        v1::WaitTaskResponse response;
+        response.set_done(*done);
+        const std::shared_ptr<Client> own = *done ? client.lock() : nullptr;
+        if (const auto version = own ? own->TakeCommit(id) : nullptr) {
+          *response.mutable_version() = *version;
+        }
+        reply(std::move(response));
+      });
 }
 
 absl::StatusOr<v1::CancelTaskResponse> CancelTask(const Caller& caller,

@@ -94,6 +94,13 @@ void Dispatch(const Caller& caller, v1::Call& call, OnResult on_result) {
     FERRY_CALL(Fetch, fetch);
     FERRY_CALL(ListVersions, list_versions);
     FERRY_CALL(DropVersions, drop_versions);
+    FERRY_CALL(TagVersion, tag_version);
+    FERRY_CALL(RollBack, roll_back);
+    FERRY_CALL(WaitForDisk, wait_for_disk);
+    FERRY_CALL(UntagVersion, untag_version);
+    FERRY_CALL(ReportApplied, report_applied);
+    FERRY_CALL(ListReaders, list_readers);
+    FERRY_CALL(WaitForReaders, wait_for_readers);
 #undef FERRY_CALL
     case v1::Call::REQUEST_NOT_SET:
       return ReplyInto(&v1::Result::mutable_error, call.id(),

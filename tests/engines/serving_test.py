@@ -3,14 +3,17 @@
 import json
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 import tensorferry as ferry
-from architectures import new_model, randomize
-from servers import BACKEND, Server, from_ferry
+from architectures import new_model, new_tokenizer, randomize
+from operator_tools import command
+from servers import BACKEND, Server, from_ferry, until
 from tensorferry.torch import Publisher
 from tensorferry.vllm import Engines
 from weight_harness import quantized
@@ -190,3 +193,49 @@ def test_the_oldest_release_starts_and_is_updated(fleet, trainer, model, tmp_pat
         with pytest.raises(ferry.InvalidArgument, match="has nothing for all or part of"):
             Engines([server.url], model).update()
         server.assert_serves(whole)
+
+
+def test_workers_are_readers_and_follow_a_rollback_or_a_tag(fleet, trainer, model, tmp_path):
+    whole = new_model("llama")
+    publisher = Publisher(whole, model, client=trainer)
+    first = publisher.publish(0).wait()
+    trainer.tag(model, "reference")
+    flags = [*from_ferry(model, tag="reference"), "-tp=2"]
+    for version in 1, 2, 3:
+        randomize(whole, version)
+        publisher.publish(version).wait()
+    with Server(config_only(whole, tmp_path), fleet[2].address, *flags) as server:
+        engines = Engines([server.url], model)
+        server.wait().assert_serves(new_model("llama"))
+        assert [one.lag for one in trainer.wait_for_readers(model, first.serial, 2)] == [3, 3]
+        trainer.wait_for_readers(model, engines.update().served[server.url].serial, 2)
+        server.assert_serves(whole)
+        assert engines.update(tag="reference").served[server.url].version == 0
+        server.assert_serves(new_model("llama"))
+        until(lambda: [one.version for one in trainer.readers(model)] == [0, 0])
+        stop = threading.Event()
+        with ThreadPoolExecutor() as threads:
+            threads.submit(engines.follow, stop, trainer)
+            try:
+                trainer.wait_for_readers(model, trainer.versions(model)[-1].serial, timeout=120)
+                trainer.wait_for_readers(model, trainer.rollback(model, 2).serial, timeout=120)
+            finally:
+                stop.set()
+        server.assert_serves(new_model("llama", seed=2))
+    until(lambda: not trainer.readers(model))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gemma3"])
+def test_vllm_serves_an_export_with_its_dtype_and_its_chat_template(
+    fleet, trainer, model, architecture, tmp_path
+):
+    whole = new_model(architecture)
+    Publisher(whole, model, "bfloat16", client=trainer, tokenizer=new_tokenizer()).publish(1).wait()
+    command(fleet[2], "export", model, tmp_path / "out")
+    with Server(tmp_path / "out", fleet[2].address, dtype="auto") as server:
+        server.wait().assert_serves(whole, tolerance=0.15)
+        assert "dtype=torch.bfloat16" in server.log
+        chat = server.post(
+            "/tokenize", model="served", messages=[{"role": "user", "content": "w7"}]
+        )
+        assert chat["tokens"] == [1, 7, 3]

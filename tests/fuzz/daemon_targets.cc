@@ -132,6 +132,11 @@ std::vector<std::string> RequestSeeds() {
       publish +
           "fetch {model: 'm' want {quantization: QUANTIZATION_FP8_BLOCK}}; list_versions {}; "
           "drop_versions {model: 'm'}",
+      publish +
+          "tag_version {model: 'm' tag: 't'}; roll_back {model: 'm' selector {tag: 't'}}; "
+          "wait_for_disk {model: 'm'}; untag_version {model: 'm' tag: 't'}",
+      "report_applied {model: 'm' reader: 'r' serial: 2000000000000000}; list_readers {}; "
+      "wait_for_readers {model: 'm' serial: 2000000000000000 count: 1}",
       publish + "fetch {model: 'm' want {dtype: DTYPE_BFLOAT16 layout: '" + wanted +
           "'}}; reserve_shard {model: 'm' size_bytes: 96}"};
   std::vector<std::string> seeds;
@@ -195,6 +200,11 @@ std::vector<std::string> PeerSeeds() {
        "retire_epoch {epoch_id: 3 member_id: 1 silent_ranks: 1}",
        "claim_seat {claim_id: 9 seat_id: 6 member {id: 1} group: 'g' size: 2 kind: KIND_SHRINK}",
        "end_epoch {epoch_id: 3}", "offer {epoch_id: 3}", "watch {member_id: 1 hold {seconds: 5}}"},
+      {"weights {catalog {hello {member {id: 1} marks {model: 'm' serial: 3 version_id: 8} readers "
+       "{client_id: 2 reader {model: 'm' serial: 3}}}}}",
+       "weights {catalog {model: 'm' add_mark {version_id: 8 tag: 't'}}}",
+       "weights {catalog {model: 'm' await_disk {version_id: 8}}}",
+       "weights {catalog {model: 'm' untag {tag: 't'}}}"},
       {"weights {catalog {hello {member {id: 1} drops {model: 'm' serial: 2 version_ids: 8}}}}",
        news + "sequence: 10 report {version_id: 9 " + manifest + "}}}",
        news + "sequence: 11 report {version_id: 9 holder: 1 disk: DISK_STATE_VERIFIED " + manifest +

@@ -111,6 +111,7 @@ bool Manifests(const std::string& input) {
     text = server::PrintManifest(given).value_or("");
   }
   server::ParseDrops(text).IgnoreError();
+  server::ParseMarks(text).IgnoreError();
   const absl::StatusOr<v1::StoredVersion> stored = server::ParseManifest(text);
   if (!stored.ok()) return false;
   server::CommittedVersions committed(server::ModelName::Of(*stored),

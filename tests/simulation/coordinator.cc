@@ -49,9 +49,10 @@ void Daemon::TellOracle() {
   if (newest == nullptr || CoordinatorOf(newest->manifest()) != id()) return;
   const auto& known = cluster_.oracle.versions();
   const auto same = known.find(IdOf(newest->info()));
-  if (same != known.end() && same->second.manifest.info().serial() == newest->info().serial())
-    return;
-  cluster_.oracle.OnCommitted(newest->manifest());
+  if (same != known.end() && newest->info().serial() <= last_commit_serial_) return;
+  last_commit_serial_ = newest->info().serial();
+  cluster_.oracle.OnCommitted(newest->manifest(),
+                              newest->info().serial() != newest->first_manifest().info().serial());
 }
 
 void Daemon::Send(const v1::Member& member, const v1::CatalogUpdate& update) {

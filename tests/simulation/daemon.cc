@@ -42,6 +42,7 @@ void Daemon::Start() {
   world_.Trace("node %d starts, with %d folders", node_, disk_.folders.size());
   cluster_.oracle.OnDaemonStarted(id());
   inventory_.Load(disk_.drops);
+  inventory_.Load(disk_.marks);
   for (const auto& [version_id, folder] : disk_.folders) {
     const auto manifest = std::make_shared<v1::Manifest>(*folder.manifest);
     *manifest->mutable_holders(folder.holder) = self_;
@@ -158,6 +159,7 @@ void Daemon::Hear(const v1::CatalogUpdate& update, MemberId coordinator_id,
   if (!actions.ok()) return reply(actions.status());
   v1::WeightsResponse response;
   response.set_has_recorded_drops(has_recorded_drops_);
+  response.set_has_recorded_marks(has_recorded_marks_);
   reply(response);
 }
 
@@ -165,7 +167,7 @@ void Daemon::Apply(const Actions& actions, MemberId coordinator_id) {
   for (const auto& [part, files, is_dropped] : actions.releases) {
     const VersionId version_id = IdOf(*part.manifest);
     for (const ShardId shard_id : part.ShardIds()) {
-      if (shards_.erase(shard_id) > 0) cluster_.oracle.OnFreed(version_id);
+      if (shards_.erase(shard_id) > 0) cluster_.oracle.OnFreed(version_id, disk_);
     }
     if (files != Actions::Files::kStay) folders_.erase(version_id);
     if (files != Actions::Files::kErase || !disk_.folders.contains(version_id)) continue;
@@ -179,6 +181,10 @@ void Daemon::Apply(const Actions& actions, MemberId coordinator_id) {
       return server::Covers(drop, kModel, info.version(), info.serial()) ||
              std::ranges::count(drop.version_ids(), info.id()) > 0;
     });
+  }
+  if (actions.must_record_marks) {
+    has_recorded_marks_ = !disk_.is_full;
+    if (has_recorded_marks_) disk_.marks = inventory_.MarksToRecord();
   }
   if (actions.must_record_drops) {
     has_recorded_drops_ = !disk_.is_full;
@@ -204,7 +210,7 @@ void Daemon::Apply(const Actions& actions, MemberId coordinator_id) {
   }
   for (const auto& [shard_id, outcome] : actions.outcomes) {
     if (!outcome.ok()) shards_.erase(shard_id);
-    pending_.extract(shard_id).mapped()(outcome);
+    pending_.extract(shard_id).mapped()(outcome.status());
   }
   SendNews();
 }
@@ -263,11 +269,32 @@ void Daemon::Drop(std::optional<int64_t> label) {
   v1::CatalogRequest request;
   kModel.WriteTo(request).mutable_drop();
   if (label) request.mutable_drop()->set_version(*label);
+  if (!label) cluster_.oracle.OnDroppingModel();
   AskCoordinator(request, [this](const Answer& answer) {
     world_.Trace("the drop ends: %s", answer.status().ToString());
     if (!answer.ok()) return;
     for (const v1::VersionInfo& info : answer->versions()) cluster_.oracle.OnDropped(IdOf(info));
   });
+}
+
+void Daemon::Mark(VersionId version_id, const std::string& tag) {
+  v1::CatalogRequest request;
+  kModel.WriteTo(request).mutable_add_mark()->set_version_id(Raw(version_id));
+  request.mutable_add_mark()->set_tag(tag);
+  AskCoordinator(request, [this, version_id, tag](const Answer& answer) {
+    world_.Trace("the mark '%s' of %x ends: %s", tag, version_id, answer.status().ToString());
+    if (!answer.ok()) return;
+    ++cluster_.mark_count;
+    tag.empty() ? cluster_.oracle.OnRolledBack(answer->versions(0))
+                : cluster_.oracle.OnTagged(tag, version_id);
+  });
+}
+
+void Daemon::Untag(const std::string& tag) {
+  v1::CatalogRequest request;
+  kModel.WriteTo(request).mutable_untag()->set_tag(tag);
+  cluster_.oracle.OnUntagging(tag);
+  AskCoordinator(request, [](const Answer&) {});
 }
 
 server::VersionSearch::Local Daemon::Local() const {

@@ -21,7 +21,8 @@ struct Cluster {
   std::array<Disk, kNodeCount> disks;
   Oracle oracle;
   std::array<std::shared_ptr<Daemon>, kNodeCount> daemons;  // Null while a node is down.
-  Period clock_error = {};                                  // The coordinator's.
+  int64_t mark_count = 0;   // The tags and rollbacks that have succeeded.
+  Period clock_error = {};  // The coordinator's.
 };
 
 inline const server::ModelName kModel = {"", "policy"};
@@ -46,6 +47,9 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   using FetchReply = absl::AnyInvocable<void(const absl::StatusOr<v1::VersionInfo>&)>;
   void Fetch(v1::VersionSelector selector, VersionId last_id, FetchReply reply);
   void Drop(std::optional<int64_t> label);
+  // With an empty tag, a rollback.
+  void Mark(VersionId version_id, const std::string& tag);
+  void Untag(const std::string& tag);
 
  private:
   struct Fetching;
@@ -81,6 +85,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   bool is_alive_ = true;
   bool is_draining_ = false;
   bool has_recorded_drops_ = false;
+  bool has_recorded_marks_ = false;
   bool is_sending_ = false;
   MemberId admitted_by_ = {};
 
@@ -97,6 +102,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
       watched_;  // Each member's node, and when it was heard.
   Instant next_tick_ = server::kNever;
   uint64_t last_drop_serial_ = 0;
+  uint64_t last_commit_serial_ = 0;
   int check_count_ = 0;
   Instant checks_end_at_;
 };

@@ -35,6 +35,16 @@ MUTANTS = {
         "if (!is_new) return false;",
         "drops.clear(); if (is_new) return true;",
     ),
+    "a new coordinator does not hear of the tags": (
+        "store/inventory.cc",
+        "marks_.CopyTo(*hello.mutable_marks());",
+        "",
+    ),
+    "a tagged version leaves memory before it is on disk": (
+        "catalog/committed_versions.cc",
+        "(!is_pinned || holding.disk >= v1::DISK_STATE_UNVERIFIED)",
+        "true",
+    ),
     "an orphaned relay takes from its own descendant": (
         "catalog/relay_table.cc",
         "fill.ticket < own.ticket &&",

@@ -25,7 +25,7 @@ bool Oracle::IsStored(VersionId version_id) const {
 bool Oracle::MayBeDropped(const Version& version) const {
   const v1::VersionInfo& info = version.manifest.info();
   return version.was_dropped || std::ranges::any_of(drops_, [&](const v1::Drop& drop) {
-           return info.serial() < drop.serial() &&
+           return version.first_serial < drop.serial() &&
                   (!drop.has_version() || drop.version() == info.version());
          });
 }
@@ -38,7 +38,7 @@ void Oracle::OnGreeted(MemberId coordinator_id, uint64_t serial) {
   floors_[coordinator_id] = std::max(floors_[coordinator_id], serial);
 }
 
-void Oracle::OnCommitted(const v1::Manifest& manifest) {
+void Oracle::OnCommitted(const v1::Manifest& manifest, bool is_rollback) {
   const v1::VersionInfo& info = manifest.info();
   const int launch = shards_.at(IdOf(manifest.shards(0))).first;
   world_.Trace("commit %x: step %d of launch %d, serial %d", IdOf(info), info.version(), launch,
@@ -59,8 +59,13 @@ void Oracle::OnCommitted(const v1::Manifest& manifest) {
     world_.Violate(4, "version %x commits again after its drop", IdOf(info));
   }
   Version& version = versions_[IdOf(info)];
+  version.is_rolled_back = is_rollback;
   version.manifest = manifest;
   version.order = ++commit_count_;
+  if (!is_rollback) {
+    version.sure_order = version.first_order = version.order;
+    version.first_serial = info.serial();
+  }
   version.launch = launch;
   version.committed = world_.now();
 }
@@ -69,9 +74,48 @@ void Oracle::OnVerified(VersionId version_id, int holder, MemberId daemon_id) {
   versions_.at(version_id).verified_by[holder].insert(daemon_id);
 }
 
-void Oracle::OnFreed(VersionId version_id) {
+std::map<std::string, VersionId> Oracle::Tags() const {
+  std::map<std::string, VersionId> tags = tags_;
+  std::erase_if(tags, [&](const auto& tag) {
+    const Version& version = versions_.at(tag.second);
+    return version.was_restored || MayBeDropped(version);
+  });
+  return tags;
+}
+
+bool Oracle::IsTagged(VersionId version_id) const {
+  return std::ranges::any_of(Tags(), [&](const auto& tag) { return tag.second == version_id; });
+}
+
+void Oracle::OnRestored(VersionId version_id) {
+  Version& version = versions_.at(version_id);
+  version.was_restored = true;
+  version.sure_order = version.first_order;
+}
+
+void Oracle::OnTagged(const std::string& tag, VersionId version_id) {
+  if (world_.now() >= tags_void_until_) tags_[tag] = version_id;
+}
+
+void Oracle::OnRolledBack(const v1::VersionInfo& info) {
+  Version& version = versions_.at(IdOf(info));
+  const bool is_last = version.manifest.info().serial() == info.serial();
+  if (is_last && world_.now() >= tags_void_until_ && !version.was_restored)
+    version.sure_order = version.order;
+}
+
+void Oracle::OnDroppingModel() {
+  tags_.clear();
+  tags_void_until_ = world_.now() + 10 * kPeerTimeout;
+  for (auto& [id, version] : versions_) version.sure_order = version.first_order;
+}
+
+void Oracle::OnFreed(VersionId version_id, const Disk& disk) {
   const Version& version = versions_.at(version_id);
-  if (commit_count_ - version.order >= keep_ || MayBeDropped(version)) return;
+  if (IsTagged(version_id) && !disk.folders.contains(version_id)) {
+    world_.Violate(3, "version %x has a tag, and leaves memory for no disk", version_id);
+  }
+  if (commit_count_ - version.sure_order >= keep_ || MayBeDropped(version)) return;
   world_.Violate(2, "version %x has left memory, with only %d later commits", version_id,
                  commit_count_ - version.order);
 }
@@ -79,13 +123,15 @@ void Oracle::OnFreed(VersionId version_id) {
 void Oracle::OnErasing(VersionId version_id, MemberId coordinator_id) {
   const Version& version = versions_.at(version_id);
   if (version.was_dropped || !IsStored(version_id)) return;
+  if (IsTagged(version_id)) world_.Violate(3, "version %x has a tag, and is erased", version_id);
   // Damage after a daemon's check cannot be known, until that daemon starts again.
   const auto could_report = [&](MemberId daemon_id) {
     return lives_.at(daemon_id).second >= lives_.at(coordinator_id).first;
   };
   const auto later_count = std::ranges::count_if(versions_, [&](const auto& entry) {
     const Version& other = entry.second;
-    return other.order > version.order && Covers(other.manifest, [&](int holder) {
+    return &other != &version && other.order > version.sure_order &&
+           Covers(other.manifest, [&](int holder) {
              return other.verified_by.contains(holder) &&
                     std::ranges::any_of(other.verified_by.at(holder), could_report);
            });
@@ -112,7 +158,9 @@ void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<VersionId>& vers
   if (!version_id.ok()) {
     for (const VersionId id : selector.has_newer_than() ? std::set<VersionId>() : fetch.cached) {
       const Version& cached = versions_.at(id);
-      if (MayBeDropped(cached) || (selector.id() != 0 && selector.id() != Raw(id))) continue;
+      if (MayBeDropped(cached) || !selector.tag().empty() ||
+          (selector.id() != 0 && selector.id() != Raw(id)))
+        continue;
       world_.Violate(5, "a fetch fails (%s), and its node has version %x",
                      version_id.status().message(), id);
     }
@@ -126,7 +174,8 @@ void Oracle::OnFetched(const Fetch& fetch, const absl::StatusOr<VersionId>& vers
     world_.Violate(1, "a reader that waits for a step is given %x with no coordinator",
                    *version_id);
   }
-  if (fetch.coordinator_id != MemberId{} && last_drop_ < got.committed) CheckOrder(fetch, got);
+  if (fetch.coordinator_id != MemberId{} && selector.tag().empty() && last_drop_ < got.committed)
+    CheckOrder(fetch, got);
 }
 
 // Against what the coordinator that chose it has committed itself.
@@ -140,7 +189,7 @@ void Oracle::CheckOrder(const Fetch& fetch, const Version& got) {
     if (id == fetch.last_id) {
       world_.Violate(2, "a reader that has version %x is given the older %x", id, got_id);
     }
-    if (fetch.selector.has_version() && later.launch != got.launch &&
+    if (fetch.selector.has_version() && !later.is_rolled_back && later.launch != got.launch &&
         later.manifest.info().version() <= fetch.selector.version() &&
         std::ranges::count(later.manifest.follows(), Raw(got_id)) > 0) {
       world_.Violate(1, "a reader that waits for step %d is given %x, which launch %d left behind",

@@ -2,8 +2,8 @@
 //
 //   1. A version is made by one launch.
 //   2. Order does not come from a clock.
-//   3. A stored version is erased last.
-//   4. A drop is durable.
+//   3. A stored version is erased last, and a tagged one never.
+//   4. A drop, a tag and a rollback are durable.
 //   5. A version is available while its bytes are.
 //
 // It is told of every event as it happens, and uses none of the product's logic.
@@ -34,13 +34,19 @@ struct Disk {
   bool was_ever_full = false;  // As drops were recorded.
   std::map<VersionId, Folder> folders;
   v1::StoredDrops drops;
+  v1::StoredMarks marks;
 };
 
 class Oracle {
  public:
   struct Version {
     v1::Manifest manifest;
-    int order = 0;  // Of its commit, among all.
+    int order = 0;       // Of its commit or its last rollback, among all.
+    int sure_order = 0;  // Without a rollback that has not been acknowledged, and so may be lost.
+    int first_order = 0;
+    uint64_t first_serial = 0;
+    bool is_rolled_back = false;
+    bool was_restored = false;  // From a backup, which has no marks.
     int launch = 0;
     Instant committed;
     std::map<int, std::set<MemberId>> verified_by;  // Daemons, by holder.
@@ -66,21 +72,32 @@ class Oracle {
   // Whether some drop, for all that the daemons can tell, may have been meant for it.
   bool MayBeDropped(const Version& version) const;
 
+  // The tags that must hold.
+  std::map<std::string, VersionId> Tags() const;
+
   void OnDaemonStarted(MemberId id) { lives_[id] = {world_.now(), server::kNever}; }
   void OnDaemonEnded(MemberId id) { lives_.at(id).second = world_.now(); }
   void OnPublished(ShardId shard_id, int launch, int64_t label);
   // The coordinator has answered the Hello of a daemon that had seen this serial.
   void OnGreeted(MemberId coordinator_id, uint64_t serial);
-  void OnCommitted(const v1::Manifest& manifest);
+  void OnCommitted(const v1::Manifest& manifest, bool is_rollback);
   void OnVerified(VersionId version_id, int holder, MemberId daemon_id);
-  void OnFreed(VersionId version_id);
+  void OnFreed(VersionId version_id, const Disk& disk);
   // Just before the folder goes, on that coordinator's word.
   void OnErasing(VersionId version_id, MemberId coordinator_id);
   void OnDropping(const v1::Drop& drop);
   void OnDropped(VersionId version_id);
+  void OnRestored(VersionId version_id);
+  // The calls have succeeded. A tag is given only once.
+  void OnTagged(const std::string& tag, VersionId version_id);
+  void OnRolledBack(const v1::VersionInfo& info);
+  // The requests have been made.
+  void OnUntagging(const std::string& tag) { tags_.erase(tag); }
+  void OnDroppingModel();
   void OnFetched(const Fetch& fetch, const absl::StatusOr<VersionId>& version_id);
 
  private:
+  bool IsTagged(VersionId version_id) const;
   void CheckOrder(const Fetch& fetch, const Version& got);
 
   World& world_;
@@ -94,6 +111,8 @@ class Oracle {
   int commit_count_ = 0;
   std::vector<v1::Drop> drops_;
   Instant last_drop_;
+  std::map<std::string, VersionId> tags_;
+  Instant tags_void_until_;  // A drop of the whole model may be on its way.
 };
 
 }  // namespace ferry::simulation

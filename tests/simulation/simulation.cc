@@ -30,6 +30,7 @@ class Simulation {
       if (!jobs_.back()->is_whole() && world_.Chance(70)) Relaunch();
       if (i % 10 == 0) CheckAtRest();
     }
+    counts_["marks"] = cluster_.mark_count;
     counts_["commits"] = std::ssize(oracle_.versions());
     Report report = {world_.violation(), world_.fingerprint(), counts_};
     for (int node = 0; node < kNodeCount; ++node) Kill(node);
@@ -41,7 +42,7 @@ class Simulation {
     const char* name;
     void (Simulation::*inject)();
   };
-  static const std::array<Fault, 13> kFaults;
+  static const std::array<Fault, 15> kFaults;
 
   int AnyNode() { return world_.Below(kNodeCount); }
 
@@ -141,6 +142,7 @@ class Simulation {
       return;
     }
     Restart(node);
+    cluster_.oracle.OnRestored(key.first);
     world_.Trace("%x is restored on node %d", key.first, node);
     cluster_.disks[node].folders.try_emplace(key.first, folder);
   }
@@ -150,6 +152,31 @@ class Simulation {
     daemon->Drop(world_.Chance(20) ? std::nullopt
                                    : std::optional(jobs_.back()->step() - world_.Below(3)));
   }
+  // Of a tagged version, or of one of the last few commits.
+  void Mark(const std::string& tag) {
+    std::map<int, VersionId, std::greater<>> by_order;
+    for (const auto& [id, version] : oracle_.versions()) by_order[version.order] = id;
+    std::vector<VersionId> ids;
+    for (const auto& [order, id] : by_order) {
+      if (std::ssize(ids) <= cluster_.keep) ids.push_back(id);
+    }
+    for (const auto& [name, id] : oracle_.Tags()) ids.push_back(id);
+    const std::shared_ptr<Daemon> daemon = cluster_.daemons[AnyNode()];
+    if (daemon == nullptr || ids.empty()) return;
+    daemon->Mark(ids[world_.Below(static_cast<int>(ids.size()))], tag);
+    if (world_.Chance(30)) Later(20, [this] { KillOne(); });
+  }
+
+  void Tag() {
+    const std::shared_ptr<Daemon> daemon = cluster_.daemons[AnyNode()];
+    if (const auto tags = oracle_.Tags(); daemon != nullptr && tags.size() > 1) {
+      daemon->Untag(tags.begin()->first);
+    }
+    Mark(absl::StrCat(world_.NewId()));
+  }
+
+  void RollBack() { Mark(""); }
+
   // The old launch goes on beside the new one, whole or in part.
   void LaunchRival() {
     if (world_.Chance(50)) jobs_.back()->EndAnyRank();
@@ -242,10 +269,34 @@ class Simulation {
       }
     }
     for (const VersionId id : Newest(1)) ExpectToFetch({}, id);
+    CheckMarks();
     world_.RunFor(kPeerTimeout);
     is_at_rest_ = false;
     for (int node = 0; node < kNodeCount; ++node) Start(node);
     Relaunch();
+  }
+
+  void CheckMarks() {
+    Daemon& coordinator = *cluster_.daemons[0];
+    for (const auto& [tag, id] : oracle_.Tags()) {
+      if (!IsHeld(id)) continue;
+      v1::VersionSelector selector;
+      selector.set_tag(tag);
+      coordinator.Fetch(selector, {}, [this, id = id](const absl::StatusOr<v1::VersionInfo>& got) {
+        if (got.ok() && IdOf(*got) == id) return;
+        world_.Violate(4, "version %x has lost its tag: %s", id, got.status().ToString());
+      });
+    }
+    coordinator.Fetch({}, {}, [this](const absl::StatusOr<v1::VersionInfo>& got) {
+      for (const auto& [id, version] : oracle_.versions()) {
+        if (got.ok() && version.is_rolled_back && IsHeld(id) && !oracle_.MayBeDropped(version) &&
+            version.sure_order == version.order &&
+            version.order > oracle_.versions().at(IdOf(*got)).order &&
+            std::ranges::count(version.manifest.follows(), got->id()) > 0) {
+          world_.Violate(4, "the rollback to %x is forgotten, and %x is served", id, got->id());
+        }
+      }
+    });
   }
 
   bool WasDamaged(VersionId id) const {
@@ -277,7 +328,7 @@ class Simulation {
   std::map<std::string, int64_t> counts_;
 };
 
-const std::array<Simulation::Fault, 13> Simulation::kFaults = {{
+const std::array<Simulation::Fault, 15> Simulation::kFaults = {{
     {"daemon killed", &Simulation::KillOne},
     {"coordinator killed", &Simulation::KillCoordinator},
     {"all killed", &Simulation::KillAll},
@@ -289,6 +340,8 @@ const std::array<Simulation::Fault, 13> Simulation::kFaults = {{
     {"folder damaged", &Simulation::DamageFolder},
     {"folder restored", &Simulation::RestoreFolder},
     {"drop", &Simulation::Drop},
+    {"tag", &Simulation::Tag},
+    {"rollback", &Simulation::RollBack},
     {"rival run", &Simulation::LaunchRival},
     {"rank killed", &Simulation::KillRank},
 }};

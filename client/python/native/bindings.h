@@ -17,6 +17,7 @@ namespace nb = nanobind;
 
 void BindArrays(nb::module_& module);
 void BindGroup(nb::module_& module);
+void BindEventLoop(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindLayouts(nb::module_& module);
 void BindWeights(nb::module_& module);

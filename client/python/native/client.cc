@@ -32,7 +32,7 @@ Client Connect(const std::string& address, const std::string& token, const std::
                                   .name_space = name_space,
                                   .daemon_program = daemon_program.c_str(),
                                   .daemon_environment = AsStrings(daemon_environment),
-                                  .interrupted = SignalHandlerRaised,
+                                  .interrupted = IsInterrupted,
                                   .current_stream = CurrentStream,
                                   .tls = {tls_ca.c_str(), tls_cert.c_str(), tls_key.c_str()},
                                   .free_gpu_cache = FreeGpuCache};
@@ -117,7 +117,9 @@ void BindClient(nb::module_& module) {
            nb::arg("shard") = nb::none());
 
   nb::class_<Fp8Options>(module, "Fp8Options")
-      .def(nb::init<std::optional<DType>, float>(), nb::arg("format").none(), nb::arg("scale"));
+      .def(nb::init<std::optional<DType>, float, std::optional<Operand>, std::optional<int>>(),
+           nb::arg("format").none(), nb::arg("scale"), nb::arg("scales").none(),
+           nb::arg("axis").none());
 
   nb::class_<Scaling>(module, "Scaling")
       .def(nb::init<std::optional<int>, std::optional<std::array<int64_t, 2>>>(),
@@ -148,6 +150,11 @@ void BindClient(nb::module_& module) {
             [&] { return self.JoinGroup(name, rank, size, {backend, absl::Seconds(timeout)}); });
       });
   BindIntervalOps(client);
+  module.def(
+      "block_intervals", [](const Shape& shape, const std::vector<int64_t>& block_ids, int axis) {
+        const std::vector<Interval> intervals = Unwrap(BlockIntervals(shape, block_ids, axis));
+        return nb::bytes(intervals.data(), intervals.size() * sizeof(Interval));
+      });
 
   module.def(
       "set_launch",

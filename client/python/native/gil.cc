@@ -87,7 +87,8 @@ void WithoutGil(absl::FunctionRef<void()> work) {
   DestroyDropped();
 }
 
-bool SignalHandlerRaised() {
+bool IsInterrupted() {
+  if (interruption != nullptr && *interruption) return true;
   // Only the main thread runs handlers.
   if (suspended == nullptr || gettid() != getpid()) return false;
   Resume();

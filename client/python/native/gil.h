@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include <atomic>
 #include "absl/functional/function_ref.h"
 #include "core/status.h"
 
@@ -23,8 +24,12 @@ T Unwrap(absl::StatusOr<T> result) {
 // Lets other threads run during `work`. Raises what a signal handler has raised meanwhile.
 void WithoutGil(absl::FunctionRef<void()> work);
 
-// For ConnectOptions::interrupted: runs Python's signal handlers, and says whether one has raised.
-bool SignalHandlerRaised();
+// For ConnectOptions::interrupted: runs Python's signal handlers, and says whether one has raised,
+// or whether this thread's `interruption` is set.
+bool IsInterrupted();
+
+// Lets another thread end this thread's waits.
+inline thread_local const std::atomic<bool>* interruption = nullptr;
 
 // For ConnectOptions::current_stream: asks Python, and leaves what that raises for WithoutGil().
 void* CurrentStream(int gpu);

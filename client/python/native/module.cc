@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = ferry::kVersion;
   ferry::python::BindArrays(module);
   ferry::python::BindGroup(module);
+  ferry::python::BindEventLoop(module);
   ferry::python::BindClient(module);
   ferry::python::BindLayouts(module);
   ferry::python::BindWeights(module);

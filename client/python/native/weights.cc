@@ -1,5 +1,6 @@
 #include <nanobind/stl/map.h>
 
+#include <atomic>
 #include "client/cpp/client.h"
 #include "client/python/native/bindings.h"
 #include "client/python/native/dlpack.h"
@@ -91,7 +92,16 @@ void BindOptions(nb::module_& module) {
       .def_rw("keep", &PublishOptions::keep)
       .def_rw("per_rank", &PublishOptions::per_rank)
       .def_rw("run", &PublishOptions::run)
-      .def_rw("metadata", &PublishOptions::metadata);
+      .def_rw("metadata", &PublishOptions::metadata)
+      .def("add_file", [](PublishOptions& self, const std::string& name, const nb::bytes& bytes) {
+        self.files[name].assign(bytes.c_str(), bytes.size());
+      });
+
+  nb::class_<VersionRef>(module, "VersionRef")
+      .def(nb::init<>())
+      .def_rw("label", &VersionRef::label)
+      .def_rw("tag", &VersionRef::tag)
+      .def_rw("id", &VersionRef::id);
 
   nb::enum_<Quantization>(module, "Quantization")
       .value("none", Quantization::kNone)
@@ -100,6 +110,10 @@ void BindOptions(nb::module_& module) {
   nb::class_<FetchOptions> fetch(module, "FetchOptions");
   BindCommonOptions(fetch);
   fetch.def_rw("newer_than", &FetchOptions::newer_than)
+      .def_rw("tag", &FetchOptions::tag)
+      .def_rw("id", &FetchOptions::id)
+      .def_rw("reader", &FetchOptions::reader)
+      .def_rw("applied", &FetchOptions::applied)
       .def_rw("names", &FetchOptions::names)
       .def_rw("ignore", &FetchOptions::ignore)
       .def_rw("quantize", &FetchOptions::quantize)
@@ -116,6 +130,10 @@ void BindResults(nb::module_& module) {
       .def_prop_ro("model", &Info::model)
       .def_prop_ro("version", &Info::version)
       .def_prop_ro("serial", &Info::serial)
+      .def_prop_ro("id", &Info::id)
+      .def_prop_ro(
+          "tags",
+          [](const Info& self) { return std::vector(self.tags().begin(), self.tags().end()); })
       .def_prop_ro("metadata", &Info::metadata)
       .def_prop_ro("run", &Info::run)
       .def_prop_ro("rank_count", &Info::rank_count)
@@ -126,7 +144,16 @@ void BindResults(nb::module_& module) {
   nb::class_<VersionContents>(module, "VersionContents")
       .def_ro("info", &VersionContents::info)
       .def_ro("tensors", &VersionContents::tensors)
-      .def_ro("tied_to", &VersionContents::tied_to);
+      .def_ro("tied_to", &VersionContents::tied_to)
+      .def_ro("file_sizes", &VersionContents::file_sizes);
+
+  nb::class_<v1::Reader>(module, "Reader")
+      .def_prop_ro("model", &v1::Reader::model)
+      .def_prop_ro("name", &v1::Reader::name)
+      .def_prop_ro("node", &v1::Reader::node)
+      .def_prop_ro("version", &v1::Reader::version)
+      .def_prop_ro("serial", &v1::Reader::serial)
+      .def_prop_ro("lag", &v1::Reader::lag);
   nb::class_<Fetched>(module, "Fetched")
       .def_prop_ro("info", &Fetched::info, nb::rv_policy::copy)
       .def_prop_ro("bytes_received", &Fetched::bytes_received)
@@ -139,20 +166,85 @@ void BindResults(nb::module_& module) {
       });
 }
 
+struct AsyncFetch {
+  PendingFetch pending;
+  std::atomic<bool> is_interrupted = false;
+};
+
+void BindAsyncFetch(nb::module_& module) {
+  nb::class_<AsyncFetch>(module, "AsyncFetch")
+      .def(
+          "__init__",
+          [](AsyncFetch* self, const Client& client, const std::string& model,
+             const FetchOptions& options) {
+            std::optional<PendingFetch> started;
+            WithoutGil([&] { started = client.StartFetch(model, options); });
+            new (self) AsyncFetch{std::move(started).value()};
+          },
+          nb::keep_alive<1, 4>())
+      .def_prop_ro("task", [](const AsyncFetch& self) { return self.pending.task(); })
+      .def("interrupt", [](AsyncFetch& self) { self.is_interrupted = true; })
+      .def("finish", [](const AsyncFetch& self) {
+        return Await([&] {
+          interruption = &self.is_interrupted;
+          self.pending.Open().IgnoreError();  // Finish() returns it.
+          interruption = nullptr;             // The write is never cut short.
+          return self.pending.Finish();
+        });
+      });
+}
+
+// Binds a method whose last argument is a timeout, which Python gives in seconds.
+template <typename... Arguments, typename Method>
+auto Timed(Method method) {
+  return [method](const Client& client, Arguments... arguments, double timeout) {
+    return Await([&] { return (client.*method)(arguments..., absl::Seconds(timeout)); });
+  };
+}
+
+void BindVersionCalls(nb::module_& module) {
+  using Name = const std::string&;
+  using Which = const VersionRef&;
+  module.def("describe", Timed<Name, Which>(&Client::Describe));
+  module.def("tag", Timed<Name, Name, Which>(&Client::Tag));
+  module.def("untag", Blocking(&Client::Untag));
+  module.def("rollback", Timed<Name, Which>(&Client::RollBack));
+  module.def("wait_for_disk", Timed<Name, Which>(&Client::WaitForDisk));
+  module.def("readers", Blocking(&Client::Readers));
+  module.def("wait_for_readers", Timed<Name, uint64_t, int>(&Client::WaitForReaders));
+  module.def("report_applied",
+             [](const Client& client, Name model, int64_t label, uint64_t serial, Name reader) {
+               v1::VersionInfo version;
+               version.set_version(label);
+               version.set_serial(serial);
+               Await([&] { return client.ReportApplied(model, version, reader); });
+             });
+  module.def("fetch_files", [](const Client& client, Name model, Which version, double timeout) {
+    std::map<std::string, nb::bytes> files;
+    for (const auto& [name, bytes] :
+         Timed<Name, Which> (&Client::FetchFiles)(client, model, version, timeout)) {
+      files.emplace(name, nb::bytes(bytes.data(), bytes.size()));
+    }
+    return files;
+  });
+  module.def("version_of",
+             [](const Task& task) { return Await([&] { return task.WaitForVersion(); }); });
+}
+
 }  // namespace
 
 void BindWeights(nb::module_& module) {
   BindState(module);
   BindOptions(module);
   BindResults(module);
+  BindAsyncFetch(module);
+  BindVersionCalls(module);
   module.def("publish", [](const Client& client, const std::string& model, const State& state,
                            const PublishOptions& options) {
     return Await([&] { return client.Publish(model, state.weights, options); });
   });
   module.def("fetch", Blocking(&Client::Fetch));
   module.def("prefetch", Blocking(&Client::Prefetch));
-  module.def("describe", Blocking(&Client::Describe), nb::arg("client"), nb::arg("model"),
-             nb::arg("version").none());
   module.def("versions", Blocking(&Client::Versions));
   module.def("drop", Blocking(&Client::Drop), nb::arg("client"), nb::arg("model"),
              nb::arg("version").none());

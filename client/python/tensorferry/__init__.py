@@ -9,6 +9,7 @@ For PyTorch's own API, import `tensorferry.torch`.
 """
 
 from tensorferry import _native
+from tensorferry.blocks import block_intervals
 from tensorferry.client import Client, Topology, connect
 from tensorferry.cluster import LocalCluster
 from tensorferry.errors import (
@@ -31,7 +32,8 @@ from tensorferry.streams import use_stream
 from tensorferry.task import Task
 from tensorferry.tensor import Shard, Tensor, TensorLike
 from tensorferry.transfers import Place, Transfer, plan_transfer
-from tensorferry.weights import Description, Fetched, Version
+from tensorferry.versions import Description, Reader, Version
+from tensorferry.weights import Fetched
 
 __version__: str = _native.version
 
@@ -54,6 +56,7 @@ __all__ = [
     "PermissionDenied",
     "Piece",
     "Place",
+    "Reader",
     "Shard",
     "Task",
     "Tensor",
@@ -63,6 +66,7 @@ __all__ = [
     "Transfer",
     "Unavailable",
     "Version",
+    "block_intervals",
     "connect",
     "layout",
     "plan_transfer",

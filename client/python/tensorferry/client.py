@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -57,7 +58,13 @@ def connect(
 
 @dataclass(frozen=True)
 class Topology:
-    """A job's degrees of pipeline, tensor and data parallelism."""
+    """A job's degrees of pipeline, tensor and data parallelism.
+
+    Attributes:
+        pp: The number of pipeline stages.
+        tp: The ranks that share each stage's tensors.
+        dp: The replicas.
+    """
 
     pp: int = 1
     tp: int = 1
@@ -160,21 +167,41 @@ class Client(WeightSync):
         )
 
     def convert_fp8(
-        self, src: TensorLike, dst: TensorLike, format: str | None = None, scale: float = 1.0
+        self,
+        src: TensorLike,
+        dst: TensorLike,
+        format: str | None = None,
+        scale: float | TensorLike = 1.0,
+        axis: int | None = None,
     ) -> None:
         """Converts float32, float16 or bfloat16 to FP8, or back. The dtypes give the direction.
 
         Args:
             format: "e4m3", "e5m2", "e4m3fnuz" or "e5m2fnuz". Default: that of the FP8 tensor's
                 dtype, or "e4m3" if it is uint8.
-            scale: Encoding divides by it, and decoding multiplies.
+            scale: Encoding divides by it, and decoding multiplies. With `axis`, it is a float32
+                tensor on the device of `src`, with a scale for each index of that axis.
+            axis: Such as that of a KV cache's heads.
         """
-        with np.errstate(over="ignore"):  # The daemon refuses the infinity.
-            single = float(np.float32(_arguments.number("scale", scale)))
+        given: Any = scale
+        single, scales = 1.0, None
+        if axis is not None:
+            axis, scales = _arguments.integer("axis", axis), _operands.operand("scale", given)
+        elif math.prod(getattr(given, "shape", ())) != 1:
+            raise _arguments.refusal(
+                "scale", scale, "give a number, or the axis that it runs along"
+            )
+        elif isinstance(given, Tensor):
+            scales = _operands.operand("scale", given)
+        else:
+            with np.errstate(over="ignore"):  # The daemon refuses the infinity.
+                number = given.item() if hasattr(given, "item") else given
+                single = float(np.float32(_arguments.number("scale", number)))
+        fp8 = None if format is None else _arguments.fp8_format(format)
         self._client.convert_fp8(
             _operands.operand("src", src),
             _operands.operand("dst", dst, written=True),
-            _native.Fp8Options(None if format is None else _arguments.fp8_format(format), single),
+            _native.Fp8Options(fp8, single, scales, axis),
         )
 
     def quantize_fp8(

@@ -11,14 +11,13 @@ class LocalCluster:
     """Real daemons on loopback that act as the nodes of one cluster, node 0 coordinating.
 
     They stop on `close`, at the end of a `with` block, or when this process dies.
-    """
 
-    addresses: list[str]
-    """By node: "unix:PATH", for clients that share the daemon's memory."""
-    tcp_addresses: list[str]
-    """By node: "HOST:PORT", for remote clients, which need the token."""
-    token: str
-    pids: list[int]
+    Attributes:
+        addresses: By node: "unix:PATH", for clients that share the daemon's memory.
+        tcp_addresses: By node: "HOST:PORT", for remote clients.
+        token: What remote clients need.
+        pids: By node: the daemon's process id.
+    """
 
     def __init__(
         self,

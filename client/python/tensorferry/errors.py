@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 
 class Error(RuntimeError):
-    """The base of all Tensorferry's errors."""
+    """The base of all Tensorferry's errors.
 
-    ranks: list[int]
-    """The ranks that a `Mismatch`, `PeerLost` or `Timeout` blames."""
+    Attributes:
+        ranks: The ranks that a `Mismatch`, `PeerLost` or `Timeout` blames.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -39,7 +40,7 @@ class OutOfMemory(Error):
 
 
 class NotFound(Error):
-    """The tensor has been freed, or the group closed."""
+    """There is no such version or tag, or the tensor has been freed, or the group closed."""
 
 
 class AlreadyExists(Error):

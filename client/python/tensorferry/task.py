@@ -1,10 +1,10 @@
 """Calls that have been accepted, and may still be running."""
 
 import math
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
 
-from tensorferry import _arguments, _native
+from tensorferry import _arguments, _event_loop, _native
 
 Result = TypeVar("Result", covariant=True)
 
@@ -12,7 +12,8 @@ Result = TypeVar("Result", covariant=True)
 class Task(Generic[Result]):
     """A collective, a send, a receive, a publish or a prefetch. Dropping this does not stop it.
 
-    Leave the tensors of the first three alone until it is done.
+    Leave the tensors of the first three alone until it is done. `await task` is `synchronize` for
+    asyncio, and takes no thread. Cancelling that wait does not stop the task either.
     """
 
     __slots__ = ("_task", "_result")
@@ -38,6 +39,10 @@ class Task(Generic[Result]):
         """Like `wait`, except that it always blocks until the end."""
         self._task.synchronize(_limit(timeout))
         return self._result()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        yield from _event_loop.until_done(self._task).__await__()
+        return self.synchronize()
 
     def done(self) -> bool:
         """Whether it has ended, so that `synchronize` would return, or raise, at once."""

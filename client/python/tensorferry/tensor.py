@@ -132,7 +132,13 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A tensor that is the box at `offset` of a larger one. Ops work on `local`."""
+    """A tensor that is the box at `offset` of a larger one. Ops work on `local`.
+
+    Attributes:
+        local: The part that this rank has.
+        global_shape: That of the larger tensor.
+        offset: Where `local` starts in that.
+    """
 
     local: TensorLike
     global_shape: Sequence[int]

@@ -16,7 +16,15 @@ from tensorferry.layouts import Layout
 
 @dataclass(frozen=True)
 class Place:
-    """Where the elements of a box lie in a rank's buffer. Offset and strides count elements."""
+    """Where the elements of a box lie in a rank's buffer. Offset and strides count elements.
+
+    Attributes:
+        rank: In its layout.
+        buffer: The buffer's name.
+        offset: Of the box's first element.
+        shape: The box's.
+        strides: For each of the box's axes.
+    """
 
     rank: int
     buffer: str
@@ -54,7 +62,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Reads a box of a global tensor once, and writes it to the places on a node that want it."""
+    """Reads a box of a global tensor once, and writes it to the places on a node that want it.
+
+    Attributes:
+        tensor: The global tensor's name.
+        offset: Where the box starts in that tensor.
+        shape: The box's.
+        source: Where it is read.
+        destinations: Where it is written.
+    """
 
     tensor: str
     offset: tuple[int, ...]

@@ -1,6 +1,5 @@
 """The checkpoint engine "ferry" for verl. Importing this registers it; see docs/trainers.md."""
 
-import asyncio
 import uuid
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -69,14 +68,14 @@ class FerryCheckpointEngine(CheckpointEngine):
             run=self._run,
             timeout=self._timeout,
         )
-        await asyncio.to_thread(task.wait)
+        await task
 
     async def receive_weights(
         self, global_steps: int | None = None
     ) -> AsyncIterator[tuple[str, torch.Tensor]]:
         assert self._client is not None
-        got = await asyncio.to_thread(
-            self._client.fetch, self._model, newer_than=self._serial, timeout=self._timeout
+        got = await self._client.fetch_async(
+            self._model, newer_than=self._serial, timeout=self._timeout, applied=False
         )
         with got:
             if got.run != self._run:
@@ -86,6 +85,7 @@ class FerryCheckpointEngine(CheckpointEngine):
                 )
             for name, tensor in got.tensors.items():
                 yield name, tensor.torch().clone()  # The fetched one is shared, and read-only.
+        self._client.report_applied(self._model, got)
 
 
 CheckpointEngineRegistry.register("ferry")(FerryCheckpointEngine)

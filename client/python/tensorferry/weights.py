@@ -1,13 +1,12 @@
-"""Versions of a model's weights. docs/weights.md has the rules."""
+"""Publishing and fetching weights. docs/weight-rules.md has the rules."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from tensorferry import _arguments, _launch, _native, _state_dict
+from tensorferry import _arguments, _event_loop, _launch, _native, _state_dict
 from tensorferry._arguments import DTypeLike, Seconds, integer, refusal, text
 from tensorferry._dtensor import Places
 from tensorferry._fetched_tensor import FetchedTensor
@@ -16,6 +15,7 @@ from tensorferry.group import Group
 from tensorferry.layouts import Layout
 from tensorferry.task import Task
 from tensorferry.tensor import Tensor
+from tensorferry.versions import Version, VersionCalls, reader_name, reference, version_of
 
 _QUANTIZATIONS = {
     None: _native.Quantization.none,
@@ -24,54 +24,29 @@ _QUANTIZATIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Version:
-    """A version that has committed."""
-
-    model: str
-    version: int
-    """The publisher's label."""
-    serial: int
-    """Rises with each of the model's commits, also across restarts of the daemons."""
-    metadata: Any
-    run: str
-    size: int
-    """The ranks that published it."""
-    tensor_count: int
-    nbytes: int
-    unavailable_reason: str | None
-    """Why it cannot be fetched, if it has lost a shard."""
-    on_disk: bool = False
-    """Whether every daemon that holds a part has written that to its --state_dir."""
-
-
-class Description(dict[str, tuple[tuple[int, ...], str]]):
-    """The shape and the dtype of each of a version's tensors, by name."""
-
-    version: Version
-    tied: dict[str, str]
-    """For each tensor that was published in the very memory of another, that one's name."""
-
-
 class Fetched:
     """What `Client.fetch` has got.
 
     Its tensors never change. The daemon keeps them until this is closed and they have all gone.
+
+    Attributes:
+        version: The publisher's label, such as the step.
+        serial: Give it as `newer_than` to wait for the next version.
+        metadata: What the publisher gave.
+        run: The launch of the job that published it.
+        bytes_received: From other daemons, for this call.
     """
 
     def __init__(
         self, fetched: _native.Fetched, into: Mapping[str, Any] | None, is_local: bool
     ) -> None:
         """Use `Client.fetch`."""
-        info = _describe(fetched.info)
+        info = version_of(fetched.info)
         self.version: int = info.version
         self.serial: int = info.serial
-        """Give it as `newer_than` to wait for the next version."""
         self.metadata: Any = info.metadata
         self.run: str = info.run
-        """The run that published it."""
         self.bytes_received: int = fetched.bytes_received
-        """From other daemons, for this call."""
         self._into = into
         self._tensors: dict[str, Tensor] | None = None
         if into is None:
@@ -105,12 +80,12 @@ class Fetched:
         return f"<tensorferry.Fetched version {self.version}, serial {self.serial}>"
 
 
-class WeightSync:
+class WeightSync(VersionCalls):
     """The methods of `Client` that publish and fetch weights."""
 
     def __init__(self, client: _native.Client) -> None:
         """Use `connect`."""
-        self._client = client
+        super().__init__(client)
         self._places = Places()
 
     def publish(
@@ -128,11 +103,12 @@ class WeightSync:
         metadata: Any = None,
         timeout: Seconds = 600.0,
         per_rank: Iterable[str] = (),
-    ) -> Task[None]:
+        files: Mapping[str, bytes | str] | None = None,
+    ) -> Task[Version]:
         """Copies this rank's part of a version into the daemon, and returns.
 
-        The task ends when the version has committed, which takes all `size` ranks. It need not be
-        waited for.
+        The task gives the `Version` once that has committed, which takes all `size` ranks. It need
+        not be waited for.
 
         Args:
             state_dict: Each value is a DTensor, a ShardedTensor, a `Shard`, or a whole tensor.
@@ -148,6 +124,8 @@ class WeightSync:
             timeout: For the other ranks.
             per_rank: Patterns of the tensors that may differ between ranks, such as BatchNorm's
                 statistics. Readers get the lowest rank's. In a pattern, * stands for any text.
+            files: Small files by name, such as "tokenizer.json", for `fetch_files` and `ferry
+                export`. It is enough that one rank gives them.
         """
         options = _native.PublishOptions()
         _set_common(options, layout, dtype, device, timeout)
@@ -157,15 +135,16 @@ class WeightSync:
         options.per_rank = _patterns("per_rank", per_rank)
         options.run = "" if run is None else text("run", run)
         options.metadata = "" if metadata is None else _as_json(metadata)
+        for name, data in _files(files).items():
+            options.add_file(name, data)
         _launch.identify(options)
         state = _state_dict.convert("state_dict", state_dict, self._places, written=False)
-        task = _native.publish(self._client, text("model", model), state, options)
-        return Task(task, lambda: None)
+        return _version_task(_native.publish(self._client, text("model", model), state, options))
 
     def fetch(
         self,
         model: str,
-        version: int | None = None,
+        version: int | Version | None = None,
         newer_than: int | None = None,
         names: Iterable[str] | None = None,
         into: Mapping[str, Any] | None = None,
@@ -177,13 +156,17 @@ class WeightSync:
         group: Group | None = None,
         timeout: Seconds = 600.0,
         ignore: Iterable[str] = (),
+        *,
+        tag: str | None = None,
+        reader: str | None = None,
+        applied: bool = True,
     ) -> Fetched:
         """Gets the newest version, once this node has a whole and verified copy of it.
 
         With neither `into` nor `layout`, it gets whole tensors.
 
         Args:
-            version: The newest with this label.
+            version: The newest with this label, or that very `Version`.
             newer_than: A serial. This waits for a later commit; 0 waits for the first.
             names: Only these tensors.
             into: A state dict as `publish` takes, to fill in place. After an error it is unchanged.
@@ -198,23 +181,35 @@ class WeightSync:
             timeout: For a version to come, and for the group's other ranks.
             ignore: Patterns of the tensors to leave out: those that `layout` or `into` has no
                 place for, or with neither, any. In a pattern, * stands for any text.
+            tag: Instead of `version`: the one that has this tag.
+            reader: The name under which `readers` shows the version. Default: "HOST:PID".
+            applied: False if this process will not serve the result, or only later, when it calls
+                `report_applied`. Otherwise it is a reader of the version until its next fetch.
         """
-        try:
-            name = text("model", model)
-            options = _fetch_options(
-                version, newer_than, names, layout, rank, dtype, device, quantize, timeout, ignore
-            )
-            self._set_into(options, into)
-        except InvalidArgument as error:  # The group's other ranks must hear of it.
-            name, options = "", _native.FetchOptions()
-            options.refusal = str(error).encode(errors="replace").decode()
-        options.group = _slot_of(group)
+        name, options = self._request(
+            model,
+            version,
+            newer_than,
+            names,
+            into,
+            layout,
+            rank,
+            dtype,
+            device,
+            quantize,
+            group,
+            timeout,
+            ignore,
+            tag,
+            reader,
+            applied,
+        )
         return Fetched(_native.fetch(self._client, name, options), into, self._client.is_local)
 
-    def prefetch(
+    async def fetch_async(
         self,
         model: str,
-        version: int | None = None,
+        version: int | Version | None = None,
         newer_than: int | None = None,
         names: Iterable[str] | None = None,
         into: Mapping[str, Any] | None = None,
@@ -226,45 +221,118 @@ class WeightSync:
         group: Group | None = None,
         timeout: Seconds = 600.0,
         ignore: Iterable[str] = (),
-    ) -> Task[None]:
+        *,
+        tag: str | None = None,
+        reader: str | None = None,
+        applied: bool = True,
+    ) -> Fetched:
+        """`fetch` for asyncio. It waits for the version and the transfer on no thread.
+
+        Once a cancellation is raised, `into` is either filled or untouched, and stays so.
+        """
+        name, options = self._request(
+            model,
+            version,
+            newer_than,
+            names,
+            into,
+            layout,
+            rank,
+            dtype,
+            device,
+            quantize,
+            group,
+            timeout,
+            ignore,
+            tag,
+            reader,
+            applied,
+        )
+        started = _native.AsyncFetch(self._client, name, options)
+        fetched = await _event_loop.finish(started, is_of_group=group is not None)
+        return Fetched(fetched, into, self._client.is_local)
+
+    def prefetch(
+        self,
+        model: str,
+        version: int | Version | None = None,
+        newer_than: int | None = None,
+        names: Iterable[str] | None = None,
+        into: Mapping[str, Any] | None = None,
+        layout: Layout | None = None,
+        rank: int | None = None,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+        quantize: str | None = None,
+        group: Group | None = None,
+        timeout: Seconds = 600.0,
+        ignore: Iterable[str] = (),
+        *,
+        tag: str | None = None,
+        reader: str | None = None,
+        applied: bool = True,
+    ) -> Task[Version]:
         """Brings to this node, in the background, what `fetch` with these arguments would get.
 
-        It writes nothing to `into`, and waits for no other rank.
+        It writes nothing to `into`, waits for no other rank, and makes this process no reader.
         """
-        options = _fetch_options(
-            version, newer_than, names, layout, rank, dtype, device, quantize, timeout, ignore
+        name, options = self._request(
+            model,
+            version,
+            newer_than,
+            names,
+            into,
+            layout,
+            rank,
+            dtype,
+            device,
+            quantize,
+            group,
+            timeout,
+            ignore,
+            tag,
+            reader,
+            applied,
         )
-        self._set_into(options, into)
+        return _version_task(_native.prefetch(self._client, name, options))
+
+    def _request(
+        self,
+        model: str,
+        version: int | Version | None,
+        newer_than: int | None,
+        names: Iterable[str] | None,
+        into: Mapping[str, Any] | None,
+        layout: Layout | None,
+        rank: int | None,
+        dtype: DTypeLike,
+        device: str | None,
+        quantize: str | None,
+        group: Group | None,
+        timeout: Seconds,
+        ignore: Iterable[str],
+        tag: str | None,
+        reader: str | None,
+        applied: bool,
+    ) -> tuple[str, _native.FetchOptions]:
+        try:
+            name = text("model", model)
+            options = _fetch_options(newer_than, names, layout, rank, quantize, ignore)
+            _set_common(options, layout, dtype, device, timeout)
+            which = reference(version, tag)
+            options.version, options.tag, options.id = which.label, which.tag, which.id
+            options.reader, options.applied = reader_name(reader), bool(applied)
+            if into is not None:
+                options.set_into(_state_dict.convert("into", into, self._places, written=True))
+        except InvalidArgument as error:  # The group's other ranks must hear of it.
+            name, options = "", _native.FetchOptions()
+            options.refusal = str(error).encode(errors="replace").decode()
         options.group = _slot_of(group)
-        return Task(_native.prefetch(self._client, text("model", model), options), lambda: None)
+        return name, options
 
-    def describe(self, model: str, version: int | None = None) -> Description:
-        """The tensors of the newest version, or of the newest with this label, with no fetch."""
-        label = None if version is None else integer("version", version, bits=64)
-        contents = _native.describe(self._client, text("model", model), label)
-        specs = contents.tensors
-        found = Description((spec.name, (tuple(spec.shape), spec.dtype.name)) for spec in specs)
-        found.version = _describe(contents.info)
-        found.tied = {
-            specs[own].name: specs[first].name
-            for own, first in enumerate(contents.tied_to)
-            if first != own
-        }
-        return found
 
-    def versions(self, model: str | None = None) -> list[Version]:
-        """A model's versions, oldest first, or those of all models in the namespace."""
-        name = "" if model is None else text("model", model)
-        return [_describe(info) for info in _native.versions(self._client, name)]
-
-    def drop(self, model: str, version: int | None = None) -> list[Version]:
-        """Frees one version, or all, on every node, and returns those. Readers keep their bytes."""
-        label = None if version is None else integer("version", version, bits=64)
-        return [_describe(info) for info in _native.drop(self._client, text("model", model), label)]
-
-    def _set_into(self, options: _native.FetchOptions, into: Mapping[str, Any] | None) -> None:
-        if into is not None:
-            options.set_into(_state_dict.convert("into", into, self._places, written=True))
+def _version_task(task: _native.Task) -> Task[Version]:
+    return Task(task, lambda: version_of(_native.version_of(task)))
 
 
 def _set_common(
@@ -290,22 +358,15 @@ def _set_common(
 
 
 def _fetch_options(
-    version: int | None,
     newer_than: int | None,
     names: Iterable[str] | None,
     layout: Layout | None,
     rank: int | None,
-    dtype: DTypeLike,
-    device: str | None,
     quantize: str | None,
-    timeout: Seconds,
     ignore: Iterable[str],
 ) -> _native.FetchOptions:
     options = _native.FetchOptions()
     options.ignore = _patterns("ignore", ignore)
-    _set_common(options, layout, dtype, device, timeout)
-    if version is not None:
-        options.version = integer("version", version, bits=64)
     if newer_than is not None:
         options.newer_than = max(integer("newer_than", newer_than, bits=64), 0)
     if rank is not None:
@@ -329,6 +390,17 @@ def _patterns(name: str, patterns: Iterable[str] | None) -> list[str]:
     return [text(f"a pattern of {name}", pattern) for pattern in patterns or ()]
 
 
+def _files(files: Mapping[str, bytes | str] | None) -> dict[str, bytes]:
+    if not isinstance(files, Mapping | None):
+        raise refusal("files", files, "give a dict from names to bytes or text")
+    return {
+        text("a key of files", name): bytes(data)
+        if isinstance(data, bytes | bytearray | memoryview)
+        else text(f"files[{name!r}]", data).encode()
+        for name, data in (files or {}).items()
+    }
+
+
 def _slot_of(group: Group | None) -> _native.Group | None:
     if group is not None and not isinstance(group, Group):
         raise refusal("group", group, "give what Client.group returns")
@@ -340,22 +412,3 @@ def _as_json(metadata: Any) -> str:
         return json.dumps(metadata)
     except (TypeError, ValueError) as error:
         raise refusal("metadata", metadata, f"give what JSON can hold ({error})") from None
-
-
-def _describe(info: _native.VersionInfo) -> Version:
-    try:
-        metadata = json.loads(info.metadata or "{}")
-    except (ValueError, RecursionError):  # Another language's client has written it.
-        metadata = info.metadata
-    return Version(
-        info.model,
-        info.version,
-        info.serial,
-        metadata,
-        info.run,
-        info.rank_count,
-        info.tensor_count,
-        info.size_bytes,
-        info.unavailable_reason or None,
-        info.on_disk,
-    )

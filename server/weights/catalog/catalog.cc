@@ -55,7 +55,9 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
                             absl::UnavailableError("the coordinator is still starting"));
   }
   if (request.last_serial() > last_serial_) NoteSerial(request.last_serial() + kUnseenCommits);
-  if ((request.has_offer() || request.has_drop()) && step.now < settled_at_) {
+  const bool changes_versions =
+      request.has_offer() || request.has_drop() || request.has_add_mark() || request.has_untag();
+  if (changes_versions && step.now < settled_at_) {
     held_until_settled_.emplace_back(request, std::move(reply));
     return;
   }
@@ -74,13 +76,21 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     step.after.Reply(std::move(reply), List(name, request.list().page_token()));
   } else if (request.has_drop()) {
     Drop(name, request.drop(), std::move(reply), step);
+  } else if (request.has_add_mark()) {
+    AddMark(name, request.add_mark(), std::move(reply), step);
+  } else if (request.has_untag()) {
+    Untag(name, request.untag(), std::move(reply), step);
+  } else if (request.has_list_readers()) {
+    step.after.Reply(std::move(reply), ListReaders(name));
+  } else if (request.has_await_disk() || request.has_await_readers()) {
+    StartWatch(request, std::move(reply), step);
   } else if (request.has_find()) {
     const Request::Find& find = request.find();
     // Later commits must exceed the reader's serial. Ignore a huge one, which would use them up.
     if (const uint64_t seen = find.selector().newer_than(); seen < kHighestSerial / 2) {
       NoteSerial(seen);
     }
-    ModelOf(name).readers.push_back({find, std::move(reply), step.now + PeriodOf(find.hold()),
+    ModelOf(name).lookups.push_back({find, std::move(reply), step.now + PeriodOf(find.hold()),
                                      step.now + PeriodOf(find.selector().wait())});
   } else {
     absl::StatusOr<v1::WeightsResponse> response = Record(request, step);
@@ -113,6 +123,15 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
   for (const auto& [member_id, session] : sessions_) {
     if (!news.drops().empty()) Tell(member_id, {news});
   }
+  Spread({hello.marks().begin(), hello.marks().end()}, nullptr, step);
+  // One daemon may have missed a mark, and another the drop of its version.
+  std::set<ModelName> to_review;
+  for (const v1::Drop& drop : news.drops()) to_review.insert(ModelName::Of(drop));
+  for (const v1::Mark& mark : hello.marks()) to_review.insert(ModelName::Of(mark));
+  for (const ModelName& name : to_review) {
+    Spread(RemovalsOf(name, [&](const v1::Mark& mark) { return drops_.Lists(IdOf(mark)); }),
+           nullptr, step);
+  }
   for (auto& [name, nodes] : missed_nodes_) nodes.erase(hello.member().name());
   std::erase_if(missed_nodes_, [](const auto& entry) { return entry.second.empty(); });
 
@@ -124,11 +143,25 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Greet(const Request& request, Step 
     RestoreUser(user, step);
   }
   users_.OnGreeted(hello.member());
-  session.last_sequence = std::max(session.last_sequence, request.sequence());
+  if (request.sequence() > session.last_sequence) {
+    session.last_sequence = request.sequence();
+    to_review.merge(readers_.RemoveAllOf(IdOf(hello.member())));
+    for (const v1::ClientReader& state : hello.readers()) {
+      readers_.Set(hello.member(), state);
+      to_review.insert(ModelName::Of(state.reader()));
+    }
+  }
+  if (!std::exchange(session.has_greeted, true)) {
+    for (const auto& [name, model] : models_) {
+      if (!model.watches.empty()) to_review.insert(name);
+    }
+  }
+  for (const ModelName& name : to_review) Review(name, step);
   v1::WeightsResponse response;
   response.set_session_id(session.id);
   response.set_last_serial(last_serial_);
   drops_.CopyTo(*response.mutable_drops());
+  marks_.CopyTo(*response.mutable_marks());
   return response;
 }
 
@@ -174,6 +207,8 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
     versions.Announce(ClientId{request.publisher_lives().publisher_id()}, IdOf(session.member));
   } else if (request.has_offer()) {
     FERRY_RETURN_IF_ERROR(Offer(name, request.offer(), session, step));
+  } else if (request.has_reader()) {
+    readers_.Set(session.member, request.reader());
   } else if (request.has_withdraw()) {
     versions.Withdraw(ShardId{request.withdraw().shard_id()});
   } else if (request.has_publisher_ended()) {
@@ -292,6 +327,8 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
                                              " is not there; list the versions to see what is");
     if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);
   }
+  const auto goes_too = [&](const v1::Mark& mark) { return !label || drops_.Lists(IdOf(mark)); };
+  Spread(RemovalsOf(name, goes_too), nullptr, step);
   dropping->unanswered_count = static_cast<int>(sessions_.size());
   for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
 }
@@ -373,6 +410,11 @@ void Catalog::OnDelivered(MemberId member_id, uint64_t sequence,
       users_.Forget(dropping->name, member_id);
     Settle(*dropping, session, !answer.ok() || answer->has_dropped_files(), step);
   }
+  if (const std::shared_ptr<Marking>& marking = session.outbox.front().marking) {
+    const bool is_on_disk = answer.ok() && answer->has_recorded_marks();
+    Settle(*marking, session, is_on_disk, !answer.ok() || (session.has_state_dir && !is_on_disk),
+           step);
+  }
   std::set<ModelName> have_new_users;
   for (const v1::ModelUser& user : session.outbox.front().update.users()) {
     if (users_.OnTold(member_id, user, answer.ok() && answer->has_recorded_drops())) {
@@ -397,12 +439,17 @@ void Catalog::OnMemberLost(MemberId member_id, const std::string& cause, bool ma
   const Session& session = lost.mapped();
   member_ids_.erase(session.id);
   for (const Outgoing& outgoing : session.outbox) {
+    if (outgoing.marking != nullptr) {
+      Settle(*outgoing.marking, session, /*is_on_disk=*/false,
+             session.has_state_dir || may_be_alive, step);
+    }
     if (outgoing.dropping == nullptr) continue;
     if (may_be_alive && outgoing.dropping->user_ids.contains(member_id)) {
       outgoing.dropping->silent_nodes.insert(session.member.name());
     }
     Settle(*outgoing.dropping, session, session.has_state_dir || may_be_alive, step);
   }
+  readers_.RemoveAllOf(member_id);
   const CommittedVersions::Loss loss = {
       member_id, absl::StrFormat("node %s was lost: %s", Quote(session.member.name()), cause),
       session.has_state_dir, may_be_alive};
@@ -425,17 +472,21 @@ Catalog::Model& Catalog::ModelOf(const ModelName& name) {
   const auto tell = [this](MemberId member_id, v1::CatalogUpdate update) {
     Tell(member_id, {std::move(update)});
   };
-  return models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
+  Model& model =
+      models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
+  model.versions.SetMarks(marks_.Of(name), {});
+  return model;
 }
 
-// Starts the checks that are due, answers the readers that can be, and sets the model's alarm.
+// Starts the checks that are due, answers the requests that can be, and sets the model's alarm.
 void Catalog::Review(ModelName name, Step step) {
   Model& model = ModelOf(name);
   for (const v1::Manifest& complete : model.versions.TakeUnchecked()) hooks_.check(name, complete);
   alarms_.erase({model.alarm, name});
   model.alarm = model.versions.Tick(step.now);
-  model.readers.remove_if([&](Reader& reader) { return Answer(name, reader, model, step); });
-  if (model.readers.empty() && model.versions.is_blank()) {
+  model.lookups.remove_if([&](Lookup& lookup) { return Answer(name, lookup, model, step); });
+  model.watches.remove_if([&](Watch& watch) { return Answer(name, watch, model, step); });
+  if (model.lookups.empty() && model.watches.empty() && model.versions.is_blank()) {
     models_.erase(name);
   } else if (model.alarm != kNever) {
     alarms_.emplace(model.alarm, name);
@@ -443,33 +494,33 @@ void Catalog::Review(ModelName name, Step step) {
   Flush(step);
 }
 
-bool Catalog::Answer(const ModelName& name, Reader& reader, Model& model, Step step) {
+bool Catalog::Answer(const ModelName& name, Lookup& lookup, Model& model, Step step) {
   const Instant now = step.now;
-  ModelVersions::Finding finding = model.versions.Find(reader.request, drops_);
+  ModelVersions::Finding finding = model.versions.Find(lookup.request, drops_);
   // Wait for missing holders: a job that resumed from an older version would silently lose steps.
   const bool is_premature = now < settled_at_ || (finding.newer_may_return && now < rebuilt_at_);
   // Until the daemons have reported the current run, the match may be a stale run's same label.
-  if (is_premature && finding.found && WaitsForLabel(reader.request.selector())) {
+  if (is_premature && finding.found && WaitsForLabel(lookup.request.selector())) {
     finding.found.reset();
   }
   const bool may_come = finding.is_worth_waiting || now < rebuilt_at_;
-  const bool may_improve = (finding.found ? is_premature : may_come) && now < reader.waits_until;
-  if ((finding.is_imminent || may_improve) && now < reader.held_until) {
-    for (const Instant time : {reader.held_until, reader.waits_until, settled_at_, rebuilt_at_}) {
+  const bool may_improve = (finding.found ? is_premature : may_come) && now < lookup.waits_until;
+  if ((finding.is_imminent || may_improve) && now < lookup.held_until) {
+    for (const Instant time : {lookup.held_until, lookup.waits_until, settled_at_, rebuilt_at_}) {
       if (time > now) model.alarm = std::min(model.alarm, time);
     }
     return false;
   }
   v1::WeightsResponse answer;
   const bool asks_again =
-      may_improve || (finding.is_imminent && !finding.found && now < reader.waits_until);
+      may_improve || (finding.is_imminent && !finding.found && now < lookup.waits_until);
   if (!asks_again && finding.found) {
-    const v1::Member& asker = reader.request.asker();
+    const v1::Member& asker = lookup.request.asker();
     SessionOf(asker, step);
     users_.Add(name, asker);
     const Users::Memory memory = users_.MemoryOf(name, IdOf(asker), *finding.found);
-    if (memory == Users::Memory::kSoon && now < reader.held_until) {
-      model.alarm = std::min(model.alarm, reader.held_until);
+    if (memory == Users::Memory::kSoon && now < lookup.held_until) {
+      model.alarm = std::min(model.alarm, lookup.held_until);
       return false;
     }
     finding.found->mutable_manifest()->set_needs_coordinator(memory == Users::Memory::kWillNot);
@@ -477,7 +528,7 @@ bool Catalog::Answer(const ModelName& name, Reader& reader, Model& model, Step s
   } else if (!asks_again) {
     *answer.mutable_refusal() = ToProto(finding.otherwise);
   }
-  step.after.Reply(std::move(reader.reply), std::move(answer));
+  step.after.Reply(std::move(lookup.reply), std::move(answer));
   return true;
 }
 
@@ -531,11 +582,13 @@ void Catalog::Stop(Step step) {
   };
   for (auto& [request, reply] : std::exchange(held_until_settled_, {})) fail(reply);
   for (auto& [name, model] : models_) {
-    for (Reader& reader : std::exchange(model.readers, {})) fail(reader.reply);
+    for (Lookup& lookup : std::exchange(model.lookups, {})) fail(lookup.reply);
+    for (Watch& watch : std::exchange(model.watches, {})) fail(watch.reply);
   }
   for (auto& [member_id, session] : std::exchange(sessions_, {})) {
     for (Outgoing& outgoing : session.outbox) {
       if (outgoing.dropping != nullptr) fail(outgoing.dropping->reply);
+      if (outgoing.marking != nullptr) fail(outgoing.marking->reply);
       for (auto& [reply, response] : outgoing.held_replies) fail(reply);
     }
   }

@@ -16,8 +16,10 @@
 #include "proto/node.pb.h"
 #include "server/runtime/deferred.h"
 #include "server/weights/catalog/model_versions.h"
+#include "server/weights/catalog/reader_table.h"
 #include "server/weights/catalog/relay_table.h"
 #include "server/weights/catalog/users.h"
+#include "server/weights/common/mark_log.h"
 
 namespace ferry::server {
 
@@ -29,9 +31,9 @@ class Catalog {
     MemberId member_id = {};  // The id of the coordinator's own daemon.
     // New serials exceed this one, and every serial that a daemon reports.
     uint64_t last_serial = 0;
-    // Both start at the Hello of the coordinator's own daemon. During `settling`, offers and drops
-    // are held so that the other daemons can report what they have. During `rebuilding`, readers
-    // wait for holders that are known to be missing.
+    // Both start at the Hello of the coordinator's own daemon. During `settling`, offers, drops
+    // and marks are held so that the other daemons can report what they have. During `rebuilding`,
+    // readers wait for holders that are known to be missing.
     Period settling = {};
     Period rebuilding = {};
   };
@@ -71,6 +73,7 @@ class Catalog {
   // Null if the model has no version.
   const CommittedVersion* NewestOf(const ModelName& name) const;
   const DropLog& drops() const { return drops_; }
+  const MarkLog& marks() const { return marks_; }
   // The number of models that have any state here.
   int64_t size() const { return std::ssize(models_); }
 
@@ -91,15 +94,28 @@ class Catalog {
     std::set<MemberId> user_ids;
     std::set<std::string> silent_nodes;  // Silent users, which may still serve their copies.
   };
+  // A change of marks that waits for the answers of our own daemon and the version's holders.
+  struct Marking {
+    std::string subject;  // As in "the tag 'best' of model 'policy'".
+    v1::WeightsResponse response;
+    WeightsReply reply;
+    std::set<MemberId> awaited_ids;
+    std::set<MemberId> holder_ids;
+    std::set<std::string> missed_nodes;  // Holders that may come back without the change.
+    bool is_on_own_disk = false;
+  };
+
   struct Outgoing {
     v1::CatalogUpdate update;
     std::shared_ptr<Dropping> dropping;
+    std::shared_ptr<Marking> marking;
     // Replies to send once `update` has been delivered.
     std::vector<std::pair<WeightsReply, absl::StatusOr<v1::WeightsResponse>>> held_replies;
   };
   struct Session {
     v1::Member member;
     bool has_state_dir = false;
+    bool has_greeted = false;
     uint64_t id = 0;
     uint64_t last_sequence = 0;
     // The shard last offered, so that a retried offer takes effect only once.
@@ -107,15 +123,24 @@ class Catalog {
     std::deque<Outgoing> outbox;
     bool is_sending = false;
   };
-  struct Reader {
+  // A Find that is held.
+  struct Lookup {
     v1::CatalogRequest::Find request;
     WeightsReply reply;
     Instant held_until;
     Instant waits_until;
   };
+  // An AwaitDisk or an AwaitReaders that is held.
+  struct Watch {
+    v1::CatalogRequest request;
+    WeightsReply reply;
+    Instant held_until;
+  };
+
   struct Model {
     ModelVersions versions;
-    std::list<Reader> readers;
+    std::list<Lookup> lookups;
+    std::list<Watch> watches;
     Instant alarm = kNever;
   };
 
@@ -131,13 +156,34 @@ class Catalog {
             Step step);
   void Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step);
   absl::Status MissedHoldersError(const ModelName& name) const;
+
+  // catalog_marks.cc
+  void AddMark(const ModelName& name, const v1::CatalogRequest::AddMark& request,
+               WeightsReply reply, Step step);
+  void Untag(const ModelName& name, const v1::CatalogRequest::Untag& request, WeightsReply reply,
+             Step step);
+  std::vector<v1::Mark> RemovalsOf(const ModelName& name,
+                                   absl::FunctionRef<bool(const v1::Mark&)> is_meant);
+  std::shared_ptr<Marking> NewMarking(const ModelName& name, const v1::Mark& mark,
+                                      WeightsReply reply);
+  void Spread(const std::vector<v1::Mark>& marks, const std::shared_ptr<Marking>& marking,
+              Step step);
+  void Settle(Marking& marking, const Session& session, bool is_on_disk, bool may_lack_it,
+              Step step);
+
+  // catalog_watches.cc
+  void StartWatch(const v1::CatalogRequest& request, WeightsReply reply, Step step);
+  bool Answer(const ModelName& name, Watch& watch, Model& model, Step step);
+  bool KnowsAllReaders(const ModelName& name, Instant now) const;
+  v1::WeightsResponse ListReaders(const ModelName& name) const;
+
   void NoteSerial(uint64_t serial);
 
   Model& ModelOf(const ModelName& name);
   void Tell(MemberId member_id, Outgoing outgoing);
   void TellKeeper(MemberId member_id, const v1::ModelUser& user);
   void Review(ModelName name, Step step);
-  bool Answer(const ModelName& name, Reader& reader, Model& model, Step step);
+  bool Answer(const ModelName& name, Lookup& lookup, Model& model, Step step);
   void Flush(Step step);
 
   const Options options_;
@@ -155,6 +201,8 @@ class Catalog {
   std::map<ModelName, Model> models_;
   std::set<std::pair<Instant, ModelName>> alarms_;
   DropLog drops_;
+  MarkLog marks_;
+  ReaderTable readers_;
   Users users_;
   RelayTable relays_;
   // Nodes that missed a drop which the coordinator could not record on disk, until they reconnect.

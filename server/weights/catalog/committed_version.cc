@@ -5,6 +5,7 @@
 
 #include "core/text.h"
 #include "kernels/checksum/checksum.h"
+#include "server/weights/common/mark_log.h"
 
 namespace ferry::server {
 namespace {
@@ -14,7 +15,8 @@ constexpr size_t kMostCaches = 64;
 
 }  // namespace
 
-CommittedVersion::CommittedVersion(ManifestPointer manifest) : manifest_(std::move(manifest)) {
+CommittedVersion::CommittedVersion(ManifestPointer manifest)
+    : manifest_(std::move(manifest)), first_manifest_(manifest_), runs_(manifest_->runs()) {
   std::map<uint64_t, std::set<int>> by_layout;
   for (const v1::Manifest::Shard& shard : manifest_->shards()) {
     by_layout[shard.layout_id()].insert(shard.holder());
@@ -31,6 +33,16 @@ CommittedVersion::CommittedVersion(ManifestPointer manifest) : manifest_(std::mo
 
 bool CommittedVersion::Follows(const CommittedVersion& other) const {
   return std::ranges::count(manifest_->follows(), other.info().id()) > 0;
+}
+
+void CommittedVersion::ApplyMarks(const std::vector<v1::Mark>& marks) {
+  manifest_ = WithRollback(manifest_, marks);
+  tags_.clear();
+  for (const v1::Mark& mark : marks) {
+    if (IdOf(mark) != IdOf(info())) continue;
+    if (!IsRollback(mark)) tags_.insert(mark.tag());
+    if (mark.serial() == info().serial()) runs_ = mark.runs();
+  }
 }
 
 void CommittedVersion::Hold(int part, const v1::Member& member, v1::DiskState disk) {
@@ -96,6 +108,24 @@ bool CommittedVersion::CanBeStored() const {
   });
 }
 
+std::optional<absl::Status> CommittedVersion::OutcomeOfSaving() const {
+  if (!manifest_->wants_saving()) {
+    return InvalidArgument("node %s has no --state_dir; start the daemons with one",
+                           Quote(manifest_->holders(0).name()));
+  }
+  const bool is_due =
+      save_error.ok() && CanBeStored() && std::ranges::any_of(holdings_, [](const auto& entry) {
+        return entry.second.disk == v1::DISK_STATE_NONE && !entry.second.is_shelved;
+      });
+  if (is_due || IsBeingWritten()) return std::nullopt;
+  if (IsCoveredBy([&](const Part& part) { return DiskOf(part) >= v1::DISK_STATE_UNVERIFIED; })) {
+    return absl::OkStatus();
+  }
+  if (!save_error.ok()) return save_error;
+  return absl::UnavailableError(IsWhole() ? "it was retired before it was saved"
+                                          : UnavailableReason());
+}
+
 std::vector<std::string> CommittedVersion::AwaitedNodes() const {
   std::vector<std::string> names;
   for (int index = 0; const Part& part : parts_) {
@@ -116,6 +146,7 @@ std::string CommittedVersion::UnavailableReason() const {
 v1::VersionInfo CommittedVersion::Describe() const {
   v1::VersionInfo described = info();
   described.set_unavailable_reason(UnavailableReason());
+  described.mutable_tags()->Assign(tags_.begin(), tags_.end());
   described.set_on_disk(std::ranges::all_of(
       parts_, [&](const Part& part) { return DiskOf(part) >= v1::DISK_STATE_UNVERIFIED; }));
   return described;

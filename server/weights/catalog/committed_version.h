@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <optional>
+#include <set>
 #include "absl/functional/function_ref.h"
 #include "server/weights/common/instant.h"
 #include "server/weights/common/versions.h"
@@ -28,9 +30,20 @@ class CommittedVersion {
   // All parts start absent. Requires shards whose holders are in range.
   explicit CommittedVersion(ManifestPointer manifest);
 
+  // Under its latest rollback, if it has had one.
   const v1::Manifest& manifest() const { return *manifest_; }
+  // As it first committed, and as its holders keep it.
+  const v1::Manifest& first_manifest() const { return *first_manifest_; }
+  // As in a manifest, at its commit or its latest rollback.
+  using Runs = google::protobuf::RepeatedPtrField<std::string>;
+  const Runs& runs() const { return runs_; }
   const v1::VersionInfo& info() const { return manifest_->info(); }
   bool Follows(const CommittedVersion& other) const;
+
+  // `marks` are all those of its model. A rollback among them changes its serial.
+  void ApplyMarks(const std::vector<v1::Mark>& marks);
+  // Whether it is exempt from `keep`, and is saved before the others.
+  bool IsPinned(Instant now) const { return !tags_.empty() || now < awaited_until; }
 
   std::map<MemberId, Holding>& holdings() { return holdings_; }
   const std::map<MemberId, Holding>& holdings() const { return holdings_; }
@@ -54,6 +67,9 @@ class CommittedVersion {
   bool MayBeStored() const;
   // Whether the disks will have every byte once the connected daemons have saved their parts.
   bool CanBeStored() const;
+  // OK once the disks have every byte, an error if they will not, and nullopt while it is saved.
+  std::optional<absl::Status> OutcomeOfSaving() const;
+
   // The names of the absent daemons that can come back with a part.
   std::vector<std::string> AwaitedNodes() const;
 
@@ -65,7 +81,9 @@ class CommittedVersion {
 
   // A later run has resumed from a label at or before this version's.
   bool is_abandoned = false;
-  Instant next_save = Instant::min();  // The earliest retry of a failed save.
+  Instant next_save = Instant::min();      // The earliest retry of a failed save.
+  absl::Status save_error;                 // Of the last try.
+  Instant awaited_until = Instant::min();  // A client waits for it to reach the disks.
   // Keeps the layouts in the coordinator's memory, for readers whose holders have died.
   std::shared_ptr<const void> layout;
 
@@ -83,6 +101,9 @@ class CommittedVersion {
   bool IsCoveredBy(absl::FunctionRef<bool(const Part&)> counts) const;
 
   ManifestPointer manifest_;
+  ManifestPointer first_manifest_;
+  Runs runs_;
+  std::set<std::string> tags_;
   std::vector<std::vector<int>> replica_sets_;  // For each layout, the parts that have it.
   std::vector<Part> parts_;
   std::map<MemberId, Holding> holdings_;

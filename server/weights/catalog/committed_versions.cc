@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "core/text.h"
 #include "server/runtime/log.h"
+#include "server/weights/common/mark_log.h"
 
 namespace ferry::server {
 namespace {
@@ -32,26 +33,34 @@ const CommittedVersion* CommittedVersions::newest() const {
   return versions_.empty() ? nullptr : &versions_.rbegin()->second;
 }
 
-CommittedVersion& CommittedVersions::Insert(v1::Manifest manifest) {
-  const Position position =
-      PositionOf(CoordinatorOf(manifest), manifest.info().serial(), IdOf(manifest));
+const CommittedVersion* CommittedVersions::Get(VersionId version_id) const {
+  return Has(version_id) ? &versions_.at(positions_.at(version_id)) : nullptr;
+}
+
+CommittedVersion& CommittedVersions::Insert(CommittedVersion version) {
+  version.ApplyMarks(marks_);
+  const Position position = PositionOf(version.manifest());
+  if (position.is_of_this_coordinator) {
+    first_own_serial_ = std::min(first_own_serial_, position.serial);
+  }
   positions_[position.id] = position;
-  highest_label_ = std::max(highest_label_, manifest.info().version());
-  CommittedVersion& added =
-      versions_.try_emplace(position, std::make_shared<v1::Manifest>(std::move(manifest)))
-          .first->second;
+  highest_label_ = std::max(highest_label_, version.info().version());
+  CommittedVersion& added = versions_.try_emplace(position, std::move(version)).first->second;
+  // A rollback is no step of a run, so only first commits abandon each other.
+  const Position first = PositionOf(added.first_manifest());
   for (auto& [place, other] : versions_) {
     if (place == position) continue;
-    CommittedVersion& earlier = place < position ? other : added;
-    const CommittedVersion& later = place < position ? added : other;
+    const bool is_earlier = PositionOf(other.first_manifest()) < first;
+    CommittedVersion& earlier = is_earlier ? other : added;
+    const CommittedVersion& later = is_earlier ? added : other;
     earlier.is_abandoned |=
         Abandons(RunKeyOf(later.manifest()), later.info().version(), earlier.manifest());
   }
   for (const auto& [run_key, lowest] : lowest_labels_) {
     added.is_abandoned |=
-        position < lowest.second && Abandons(run_key, lowest.first, added.manifest());
+        first < lowest.second && Abandons(run_key, lowest.first, added.manifest());
   }
-  const std::pair own(added.info().version(), position);
+  const std::pair own(added.info().version(), first);
   auto& lowest =
       lowest_labels_.try_emplace(std::string(RunKeyOf(added.manifest())), own).first->second;
   lowest = std::min(lowest, own);
@@ -67,6 +76,47 @@ CommittedVersions::Versions::iterator CommittedVersions::Erase(Versions::iterato
   return versions_.erase(version);
 }
 
+void CommittedVersions::SetMarks(std::vector<v1::Mark> marks, Instant now) {
+  marks_ = std::move(marks);
+  std::vector<Position> rolled_back;
+  for (auto& [position, version] : versions_) {
+    version.ApplyMarks(marks_);
+    if (PositionOf(version.manifest()) != position) rolled_back.push_back(position);
+  }
+  for (const Position& position : rolled_back) {
+    Insert(std::move(versions_.extract(position).mapped()));
+  }
+  Review({}, now);
+}
+
+const v1::Mark* CommittedVersions::MarkOfTag(const std::string& tag) const {
+  const v1::Mark* latest = nullptr;
+  const auto position = [&](const v1::Mark& mark) {
+    return PositionOf(MemberId{mark.coordinator_id()}, mark.serial(), IdOf(mark));
+  };
+  for (const v1::Mark& mark : marks_) {
+    if (mark.tag() != tag) continue;
+    if (latest == nullptr || position(*latest) < position(mark)) latest = &mark;
+  }
+  return latest;
+}
+
+// With its own `keep` and runs, an old version would evict too many, or fence the trainer.
+void CommittedVersions::DescribeRollback(v1::Mark& mark) const {
+  mark.set_keep(keep());
+  *mark.mutable_runs() = versions_.rbegin()->second.runs();
+  for (const auto& [id, position] : positions_) {
+    if (id != IdOf(mark)) mark.add_follows(Raw(id));
+  }
+}
+
+void CommittedVersions::AwaitDisk(VersionId version_id, Instant until, Instant now) {
+  if (!Has(version_id)) return;
+  CommittedVersion& version = versions_.at(positions_.at(version_id));
+  if (!version.OutcomeOfSaving()) version.awaited_until = std::max(version.awaited_until, until);
+  Review({}, now);
+}
+
 // One update tells a holder both of the commit and of the versions that it evicts, so the memory is
 // already free when the trainer's wait returns.
 void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void> layout,
@@ -76,8 +126,8 @@ void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void
     // Shelve the version again if need be: a fetch may have read it back into memory.
     for (auto& [id, holding] : earlier.holdings()) holding.is_shelved = false;
   }
-  first_own_serial_ = std::min(first_own_serial_, manifest.info().serial());
-  CommittedVersion& version = Insert(std::move(manifest));
+  CommittedVersion& version =
+      Insert(CommittedVersion(std::make_shared<v1::Manifest>(std::move(manifest))));
   version.layout = std::move(layout);
   Updates updates;
   for (int part = 0; const v1::Member& holder : version.manifest().holders()) {
@@ -96,7 +146,7 @@ bool CommittedVersions::ConfirmIfCommitted(const v1::ShardOffer& offer, const v1
       version.Hold(shards[offer.rank()].holder(), holder, v1::DISK_STATE_NONE);
     }
     Updates updates;
-    *updates[IdOf(holder)].mutable_committed() = version.manifest();
+    *updates[IdOf(holder)].mutable_committed() = version.first_manifest();
     Review(std::move(updates), now);
     return true;
   }
@@ -111,7 +161,7 @@ absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& repor
   }
   if (!Has(IdOf(report))) {
     if (!report.has_manifest() || report.is_gone()) return absl::OkStatus();
-    Insert(told);
+    Insert(CommittedVersion(std::make_shared<v1::Manifest>(told)));
   }
   CommittedVersion& version = versions_.at(positions_.at(IdOf(report)));
   if (report.holder() < 0 || report.holder() >= version.manifest().holders_size() ||
@@ -128,6 +178,9 @@ absl::Status CommittedVersions::OnReport(const v1::CatalogRequest::Report& repor
       LogWarning("%s is not on disk: %s", name_.ToString(version.info().version()), why);
     }
     version.next_save = now + kPauseAfterFailedSave;
+    const bool has_no_disk = absl::IsFailedPrecondition(FromProto(report.error()));
+    version.save_error =
+        has_no_disk ? absl::InvalidArgumentError(why) : absl::UnavailableError(why);
   } else if (is_saving_failing_ && version.Describe().on_disk()) {
     is_saving_failing_ = false;
   }
@@ -161,8 +214,8 @@ void CommittedVersions::OnMemberLost(const Loss& loss, Instant now) {
 }
 
 Instant CommittedVersions::Tick(Instant now) {
-  if (now >= next_save_) Review({}, now);
-  return next_save_;
+  if (now >= next_review_) Review({}, now);
+  return next_review_;
 }
 
 std::vector<CommittedVersion> CommittedVersions::Remove(
@@ -179,9 +232,9 @@ std::vector<CommittedVersion> CommittedVersions::Remove(
 }
 
 void CommittedVersions::Review(Updates updates, Instant now) {
-  next_save_ = kNever;
+  next_review_ = kNever;
   if (!versions_.empty()) {
-    LetGo(updates);
+    LetGo(updates, now);
     StartSaving(updates, now);
   }
   for (auto& [member_id, update] : updates) tell_(member_id, std::move(name_.WriteTo(update)));
@@ -198,30 +251,43 @@ int CommittedVersions::keep() const {
 void CommittedVersions::StartSaving(Updates& updates, Instant now) {
   const auto all = versions_ | std::views::values | std::views::reverse;
   if (std::ranges::any_of(all, &CommittedVersion::IsBeingWritten)) return;
+  const auto can_be_saved = [](const CommittedVersion& version) {
+    return version.manifest().wants_saving() && version.CanBeStored();
+  };
+  // First, or a trainer that is faster than the disks would keep them waiting for ever.
+  for (CommittedVersion& version : all) {
+    if (version.IsPinned(now) && can_be_saved(version) && Save(version, updates, now)) return;
+  }
   int wanted = keep();
   bool has_stored_one = false;
   for (CommittedVersion& version : all) {
     if (wanted == 0) return;
     if (version.IsWhole()) --wanted;
-    if (!version.manifest().wants_saving() || !version.CanBeStored()) continue;
-    bool has_started = false;
-    for (auto& [member_id, holding] : version.holdings()) {
-      if (holding.disk != v1::DISK_STATE_NONE || holding.is_shelved) continue;
-      if (now < version.next_save) {
-        next_save_ = std::min(next_save_, version.next_save);
-        continue;
-      }
-      holding.disk = v1::DISK_STATE_WRITING;
-      updates[member_id].set_save_version_id(version.info().id());
-      has_started = true;
-    }
+    if (!can_be_saved(version)) continue;
     // While the newest version cannot be saved, older ones must not take the remaining disk space.
     has_stored_one |= version.MayBeStored();
-    if (has_started || !has_stored_one) return;
+    if (Save(version, updates, now) || !has_stored_one) return;
   }
 }
 
-void CommittedVersions::LetGo(Updates& updates) {
+// False if no holder has anything to write now.
+bool CommittedVersions::Save(CommittedVersion& version, Updates& updates, Instant now) {
+  bool has_started = false;
+  for (auto& [member_id, holding] : version.holdings()) {
+    if (holding.disk != v1::DISK_STATE_NONE || holding.is_shelved) continue;
+    if (now < version.next_save) {
+      next_review_ = std::min(next_review_, version.next_save);
+      continue;
+    }
+    holding.disk = v1::DISK_STATE_WRITING;
+    updates[member_id].set_save_version_id(version.info().id());
+    version.save_error = absl::OkStatus();
+    has_started = true;
+  }
+  return has_started;
+}
+
+void CommittedVersions::LetGo(Updates& updates, Instant now) {
   std::vector<const CommittedVersion*> whole;  // The whole versions newer than `version`.
   for (auto next = versions_.end(); next != versions_.begin();) {
     const auto old = --next;
@@ -234,9 +300,12 @@ void CommittedVersions::LetGo(Updates& updates) {
       return its_coordinator == coordinator_id_ ||
              its_coordinator == CoordinatorOf(version.manifest()) || later->Follows(version);
     });
-    const bool is_discarded = leaves_memory && !version.MayBeStored();
+    const bool is_pinned = version.IsPinned(now);
+    if (now < version.awaited_until) next_review_ = std::min(next_review_, version.awaited_until);
+    const bool is_discarded = leaves_memory && !is_pinned && !version.MayBeStored();
     const bool is_replaced =
-        leaves_memory && !is_discarded && has_enough([&](const CommittedVersion* later) {
+        leaves_memory && !is_pinned && !is_discarded &&
+        has_enough([&](const CommittedVersion* later) {
           return later->IsVerified() && !later->IsBeingWritten() && later->Follows(version);
         });
     for (auto& [member_id, holding] : version.holdings()) {
@@ -244,7 +313,8 @@ void CommittedVersions::LetGo(Updates& updates) {
         updates[member_id].add_discarded_version_ids(Raw(old->first.id));
       } else if (is_replaced) {
         updates[member_id].add_replaced_version_ids(Raw(old->first.id));
-      } else if (leaves_memory && !std::exchange(holding.is_shelved, true)) {
+      } else if (leaves_memory && (!is_pinned || holding.disk >= v1::DISK_STATE_UNVERIFIED) &&
+                 !std::exchange(holding.is_shelved, true)) {
         updates[member_id].add_shelved_version_ids(Raw(old->first.id));
       }
     }
@@ -294,6 +364,9 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
       match.found = version.ToFound();
       // A daemon that has yet to reconnect may have a later run's version that abandons this one.
       match.newer_may_return |= WaitsForLabel(selector) && !position.is_of_this_coordinator;
+      match.newer_may_return |= std::ranges::any_of(marks_, [&](const v1::Mark& mark) {
+        return IsRollback(mark) && mark.serial() > position.serial && !Has(IdOf(mark));
+      });
       return match;
     }
     if (is_whole) continue;

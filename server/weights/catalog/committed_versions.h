@@ -10,6 +10,10 @@
 // Eviction. A version leaves memory once `keep` whole versions are known to be newer. If the disks
 // may have it, it is only *shelved*: its files stay until `keep` versions that *follow* it (that
 // committed while it was listed) have been written and read back.
+//
+// Marks. A *pinned* version, one with a tag or with a client that waits for its files, is saved
+// first and never evicted, though it is shelved once a disk has it. A rollback moves a version to
+// the place of a new commit. Its holders keep the first manifest, and the mark beside it.
 #pragma once
 
 #include <compare>
@@ -48,6 +52,18 @@ class CommittedVersions {
   const CommittedVersion* newest() const;
   bool Has(VersionId version_id) const { return positions_.contains(version_id); }
 
+  // Null if it is not listed.
+  const CommittedVersion* Get(VersionId version_id) const;
+
+  // `marks` are all of the model's that hold, by ascending serial. They may name unknown versions.
+  void SetMarks(std::vector<v1::Mark> marks, Instant now);
+  // The mark that says what the tag means now, or null.
+  const v1::Mark* MarkOfTag(const std::string& tag) const;
+  // Fills in what a rollback takes from the model's present state. Requires a version.
+  void DescribeRollback(v1::Mark& mark) const;
+  // Pins the version, if it is listed.
+  void AwaitDisk(VersionId version_id, Instant until, Instant now);
+
   // Fills in which versions the new one follows.
   void Commit(v1::Manifest manifest, std::shared_ptr<const void> layout, Instant now);
   // If the shard's version has committed, tells the holder, which missed that, and returns true.
@@ -66,7 +82,7 @@ class CommittedVersions {
   };
   void OnMemberLost(const Loss& loss, Instant now);
 
-  // Retries a failed save if its pause is over. Returns when the next retry is due.
+  // Retries a failed save, and ends the pins of AwaitDisk(). Returns when to call it again.
   Instant Tick(Instant now);
 
   // Removes and returns the versions that match. The caller tells the daemons.
@@ -92,13 +108,17 @@ class CommittedVersions {
   Position PositionOf(MemberId coordinator_id, uint64_t serial, VersionId id) const {
     return {coordinator_id == coordinator_id_, serial, id};
   }
-  CommittedVersion& Insert(v1::Manifest manifest);
+  Position PositionOf(const v1::Manifest& manifest) const {
+    return PositionOf(CoordinatorOf(manifest), manifest.info().serial(), IdOf(manifest));
+  }
+  CommittedVersion& Insert(CommittedVersion version);
   Versions::iterator Erase(Versions::iterator version);
   std::optional<Position> NewestOnlyCached(const Query& query) const;
 
   void Review(Updates updates, Instant now);
   void StartSaving(Updates& updates, Instant now);
-  void LetGo(Updates& updates);
+  bool Save(CommittedVersion& version, Updates& updates, Instant now);
+  void LetGo(Updates& updates, Instant now);
   int keep() const;
 
   const ModelName name_;
@@ -107,13 +127,14 @@ class CommittedVersions {
 
   Versions versions_;
   std::map<VersionId, Position> positions_;
+  std::vector<v1::Mark> marks_;
   // Each run's lowest committed label, kept after that version is evicted: a holder may still
   // return with an older run's version, which this label marks as abandoned.
   std::map<std::string, std::pair<int64_t, Position>> lowest_labels_;
   int64_t highest_label_ = INT64_MIN;
   uint64_t first_own_serial_ = UINT64_MAX;
   bool is_saving_failing_ = false;
-  Instant next_save_ = kNever;
+  Instant next_review_ = kNever;
 };
 
 }  // namespace ferry::server

@@ -163,5 +163,35 @@ TEST_F(CommittedVersionsTest, AReadersOwnCopyIsFoundUnlessItWasDropped) {
   EXPECT_EQ(Found(request), 0);
 }
 
+v1::Mark TagOf(uint64_t id, uint64_t serial, MemberId coordinator) {
+  v1::Mark mark;
+  mark.set_version_id(id);
+  mark.set_serial(serial);
+  mark.set_coordinator_id(Raw(coordinator));
+  mark.set_tag("best");
+  return mark;
+}
+
+TEST_F(CommittedVersionsTest, APinnedVersionThatTheDisksSkippedIsSavedBeforeTheNewest) {
+  const v1::Manifest first = Commit(1);
+  const v1::Manifest tagged = Commit(2);
+  committed_.SetMarks({TagOf(2, 2, kThisCoordinator)}, {});
+  const v1::Manifest awaited = Commit(3);
+  committed_.AwaitDisk(VersionId{3}, Instant() + std::chrono::seconds(1), {});
+  Commit(4);
+  Commit(5);
+  for (const v1::Manifest& written : {first, awaited, tagged}) ReportBoth(written);
+  EXPECT_THAT(saved_, ElementsAre(1, 3, 2, 5));
+  EXPECT_THAT(erased_, ElementsAre(4, 1));
+}
+
+TEST_F(CommittedVersionsTest, IfTwoHistoriesGaveOneTagBothVersionsStayAndOursHasIt) {
+  ReportBoth(ManifestOf(1, 900, kEarlierCoordinator));
+  committed_.SetMarks({TagOf(2, 3, kThisCoordinator), TagOf(1, 901, kEarlierCoordinator)}, {});
+  for (const uint64_t id : {2, 4, 5}) ReportBoth(Commit(id));
+  EXPECT_THAT(erased_, ElementsAre(4));
+  EXPECT_EQ(committed_.MarkOfTag("best")->version_id(), 2);
+}
+
 }  // namespace
 }  // namespace ferry::server

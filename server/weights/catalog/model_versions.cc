@@ -393,7 +393,9 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
   const CommittedVersion* const newest = committed_.newest();
   if (newest != nullptr && IdOf(newest->info()) == IdOf(report)) {
-    fencing_.Restore(newest->manifest());
+    v1::Manifest latest;
+    *latest.mutable_runs() = newest->runs();
+    fencing_.Restore(latest);
   }
   fencing_.RestoreAttempt(report.manifest());
   RegroupAgreed(now);
@@ -429,9 +431,38 @@ void ModelVersions::Apply(const v1::Drop& drop, Instant now) {
       now);
 }
 
+ModelVersions::Finding ModelVersions::FindTagged(v1::CatalogRequest::Find request,
+                                                 const DropLog& drops) const {
+  v1::VersionSelector& selector = *request.mutable_selector();
+  const std::string tag = std::exchange(*selector.mutable_tag(), {});
+  const v1::Mark* const mark = committed_.MarkOfTag(tag);
+  Finding finding;
+  if (mark != nullptr && (selector.id() == 0 || selector.id() == mark->version_id())) {
+    selector.set_id(mark->version_id());
+    finding = {committed_.Find({request, drops})};
+  }
+  finding.is_worth_waiting = selector.has_newer_than();
+  const std::string what = absl::StrFormat("the tag %s of %s", Quote(tag), name_.ToString());
+  if (!finding.unavailable.ok()) {
+    finding.otherwise = finding.unavailable;
+  } else if (mark != nullptr && !committed_.Has(IdOf(*mark))) {
+    finding.otherwise = absl::UnavailableError(
+        what + " names a version that no daemon has; bring its nodes back, or untag it");
+  } else if (finding.is_worth_waiting) {
+    finding.otherwise = TimeoutError(what + " has not come to a later version; wait again", {});
+  } else if (mark != nullptr) {
+    finding.otherwise = absl::UnavailableError(what + " names a version that cannot be had now");
+  } else {
+    finding.otherwise =
+        absl::NotFoundError(what + " is not there; list the versions to see theirs");
+  }
+  return finding;
+}
+
 ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& request,
                                            const DropLog& drops) const {
   const v1::VersionSelector& selector = request.selector();
+  if (!selector.tag().empty()) return FindTagged(request, drops);
   std::string message = name_.ToString() + " has no version";
   if (selector.has_version()) absl::StrAppend(&message, " ", selector.version());
   if (selector.newer_than() > 0) absl::StrAppend(&message, " after serial ", selector.newer_than());

@@ -65,6 +65,13 @@ class ModelVersions {
     committed_.OnCached(version_id, member);
   }
 
+  void SetMarks(std::vector<v1::Mark> marks, Instant now) {
+    committed_.SetMarks(std::move(marks), now);
+  }
+  void AwaitDisk(VersionId version_id, Instant until, Instant now) {
+    committed_.AwaitDisk(version_id, until, now);
+  }
+
   // Returns the committed versions that it removed. The caller tells the daemons.
   std::vector<CommittedVersion> Drop(std::optional<int64_t> label, Instant now);
   // For a drop that an earlier coordinator made.
@@ -95,6 +102,7 @@ class ModelVersions {
     std::optional<v1::Manifest> manifest;  // Set once every rank has offered.
   };
 
+  Finding FindTagged(v1::CatalogRequest::Find request, const DropLog& drops) const;
   absl::StatusOr<std::string> AdmitRun(const Arrival& arrival);
   absl::Status CheckMayAgree(const Arrival& arrival);
   absl::Status FailEarlier(const Arrival& arrival, const std::string& run_key);

@@ -34,7 +34,7 @@ absl::StatusOr<ModelVersions::Contents> VersionChecker::Check(const v1::Manifest
     }
     FERRY_RETURN_IF_ERROR(Ask(manifest, requests, stop).status());
   }
-  return ModelVersions::Contents{std::ssize(version->layout.tensors), version->size_bytes, version};
+  return ModelVersions::Contents{version->weight_count, version->size_bytes, version};
 }
 
 absl::StatusOr<ReplicaCheck::Digests> VersionChecker::Ask(const v1::Manifest& manifest,

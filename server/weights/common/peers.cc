@@ -34,16 +34,18 @@ void Peers::CallCoordinator(v1::WeightsRequest request, absl::Duration timeout,
 }
 
 absl::StatusOr<v1::WeightsResponse> Peers::Ask(const v1::Member& member, v1::WeightsRequest request,
-                                               const std::stop_token& stop) const {
+                                               const std::stop_token& stop,
+                                               std::optional<absl::Duration> timeout) const {
   const Answer answer;
-  Call(member, std::move(request), cluster_.peer_timeout(), answer.Setter());
+  Call(member, std::move(request), timeout.value_or(cluster_.peer_timeout()), answer.Setter());
   return answer.Await(stop);
 }
 
-absl::StatusOr<v1::WeightsResponse> Peers::AskCoordinator(v1::WeightsRequest request,
-                                                          const std::stop_token& stop) const {
+absl::StatusOr<v1::WeightsResponse> Peers::AskCoordinator(
+    v1::WeightsRequest request, const std::stop_token& stop,
+    std::optional<absl::Duration> timeout) const {
   const Answer answer;
-  CallCoordinator(std::move(request), cluster_.peer_timeout(), answer.Setter());
+  CallCoordinator(std::move(request), timeout.value_or(cluster_.peer_timeout()), answer.Setter());
   return answer.Await(stop);
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <stop_token>
 
+#include <optional>
 #include "server/cluster/cluster.h"
 #include "server/runtime/waiting.h"
 #include "server/weights/common/versions.h"
@@ -26,11 +27,13 @@ class Peers {
   void CallCoordinator(v1::WeightsRequest request, absl::Duration timeout,
                        WeightsReply reply) const;
 
-  // These block, for up to the peer timeout.
+  // These block, by default for up to the peer timeout.
   absl::StatusOr<v1::WeightsResponse> Ask(const v1::Member& member, v1::WeightsRequest request,
-                                          const std::stop_token& stop) const;
-  absl::StatusOr<v1::WeightsResponse> AskCoordinator(v1::WeightsRequest request,
-                                                     const std::stop_token& stop) const;
+                                          const std::stop_token& stop,
+                                          std::optional<absl::Duration> timeout = {}) const;
+  absl::StatusOr<v1::WeightsResponse> AskCoordinator(
+      v1::WeightsRequest request, const std::stop_token& stop,
+      std::optional<absl::Duration> timeout = {}) const;
 
  private:
   Cluster& cluster_;

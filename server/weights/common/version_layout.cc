@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "core/version_files.h"
 #include "kernels/checksum/checksum.h"
 #include "plan/overlay.h"
 #include "plan/transfer_wire.h"
@@ -141,7 +142,9 @@ absl::StatusOr<VersionLayout> VersionLayout::Merge(
   version.tied_to = FindTies(version);
   for (int i = 0; const TensorSpec& tensor : version.layout.tensors) {
     // Buffers that overlap can make a model of any size.
-    if (version.tied_to[i] == i) version.size_bytes += tensor.bytes();
+    const bool is_weight = !FileInTensor(tensor.name);
+    if (is_weight) ++version.weight_count;
+    if (is_weight && version.tied_to[i] == i) version.size_bytes += tensor.bytes();
     if (version.size_bytes > kMaxElements)
       return InvalidArgument("the model is larger than any memory");
     ++i;

@@ -42,6 +42,8 @@ struct VersionLayout {
   absl::flat_hash_map<std::string, int> tensor_of_name;
   // For each tensor: itself, or an earlier one that has the same bytes on every rank.
   std::vector<int> tied_to;
+  // These two leave out the version's small files.
+  int64_t weight_count = 0;
   int64_t size_bytes = 0;
   // The tensors whose replicas may differ.
   absl::flat_hash_set<int> per_rank_tensors;

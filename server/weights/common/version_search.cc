@@ -17,8 +17,13 @@ bool IsAbandoned(const v1::Manifest& manifest, const VersionSearch::Local& local
 }  // namespace
 
 absl::Status VersionSearch::Check(const v1::VersionSelector& selector) {
+  FERRY_RETURN_IF_ERROR(CheckName("tag", selector.tag()));
+  if (selector.has_version() && !selector.tag().empty()) {
+    return InvalidArgument("both the version %d and the tag %s are given; give one",
+                           selector.version(), Quote(selector.tag()));
+  }
   const uint64_t serial = selector.newer_than();
-  if (serial == 0 || (serial >= kLowestSerial && serial <= kHighestSerial)) return absl::OkStatus();
+  if (serial == 0 || IsSerial(serial)) return absl::OkStatus();
   return InvalidArgument(
       "newer_than is %d, which is no serial; give the `serial` of the last fetch and not its step, "
       "or 0 at first. To wait for a step, give it as `version`, with newer_than=0",
@@ -66,6 +71,7 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
     for (const ManifestPointer& manifest : local.cached) {
       if (manifest->info().id() != found.manifest().info().id()) continue;
       *found.mutable_manifest() = *manifest;
+      found.mutable_manifest()->mutable_info()->clear_tags();
       for (int i = 0; i < manifest->holders_size(); ++i) found.add_absent_holders(i);
       return std::move(found);
     }
@@ -78,6 +84,10 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
       selector_.has_newer_than() ? deadline_ : std::min(deadline_, start_ + peer_timeout_);
   if (now < limit) return std::nullopt;
   FERRY_RETURN_IF_ERROR(first_failure_);
+  if (!selector_.tag().empty()) {
+    return Annotate(answer.status(),
+                    "only the coordinator knows which version has the tag; give the version");
+  }
   if (WaitsForLabel(selector_)) {
     return Annotate(answer.status(),
                     "only the coordinator knows which run is current; to take any run's version "
@@ -95,7 +105,7 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
 }
 
 std::optional<v1::Found> VersionSearch::FindHere(const Local& local) const {
-  if (WaitsForLabel(selector_)) return std::nullopt;
+  if (WaitsForLabel(selector_) || !selector_.tag().empty()) return std::nullopt;
   std::vector<ManifestPointer> known = local.held;
   known.insert(known.end(), local.cached.begin(), local.cached.end());
   std::ranges::stable_sort(known, std::greater<>(),
@@ -108,6 +118,7 @@ std::optional<v1::Found> VersionSearch::FindHere(const Local& local) const {
     v1::Found found;
     *found.mutable_manifest() = *manifest;
     found.mutable_manifest()->mutable_info()->clear_unavailable_reason();
+    found.mutable_manifest()->mutable_info()->clear_tags();
     found.set_attempt_id(manifest->info().id());
     return found;
   }

@@ -10,12 +10,12 @@ namespace ferry::server {
 
 // One reader's search for a version to fetch. It yields the newest available version, and after
 // each failure the next. While the coordinator is down it uses this node's own versions, unless the
-// reader waits for a label: only a coordinator knows which run is current.
+// reader wants a tag or waits for a label: only a coordinator knows what those mean now.
 //
 // A state machine with no thread, clock, lock or socket, for one caller at a time.
 class VersionSearch {
  public:
-  // InvalidArgument if `newer_than` is no serial.
+  // InvalidArgument if `newer_than` is no serial, or there is both a label and a tag.
   static absl::Status Check(const v1::VersionSelector& selector);
 
   VersionSearch(ModelName name, v1::VersionSelector selector, Period peer_timeout, Instant now);

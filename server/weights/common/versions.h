@@ -19,12 +19,17 @@ inline constexpr uint64_t kHighestSerial = 100 * kLowestSerial;
 
 inline constexpr int kDefaultKeep = 2;
 
+inline bool IsSerial(uint64_t number) {
+  return number >= kLowestSerial && number <= kHighestSerial;
+}
+
 inline VersionId IdOf(const v1::VersionInfo& info) { return VersionId{info.id()}; }
 inline VersionId IdOf(const v1::Manifest& manifest) { return IdOf(manifest.info()); }
 inline VersionId IdOf(const v1::CatalogRequest::Report& report) {
   return VersionId{report.version_id()};
 }
 inline VersionId IdOf(const v1::StoredVersion& stored) { return VersionId{stored.id()}; }
+inline VersionId IdOf(const v1::Mark& mark) { return VersionId{mark.version_id()}; }
 inline ShardId IdOf(const v1::Manifest::Shard& shard) { return ShardId{shard.id()}; }
 inline ShardId IdOf(const v1::ShardOffer& offer) { return ShardId{offer.shard_id()}; }
 inline MemberId IdOf(const v1::ModelUser& user) { return MemberId{user.id()}; }
@@ -42,6 +47,13 @@ inline bool Selects(const v1::VersionSelector& selector, VersionId id, int64_t l
 
 inline bool Selects(const v1::VersionSelector& selector, const v1::VersionInfo& info) {
   return Selects(selector, IdOf(info), info.version(), info.serial());
+}
+
+// As v1::Reader defines it.
+inline int64_t LagOf(const v1::Reader& reader, int64_t newest_label, uint64_t newest_serial) {
+  if (reader.serial() == newest_serial) return 0;
+  int64_t lag = 0;  // Trainers choose version numbers, so this may overflow.
+  return __builtin_sub_overflow(newest_label, reader.version(), &lag) || lag < 1 ? 1 : lag;
 }
 
 // Such a reader wants the step that the trainer is about to publish.

@@ -29,6 +29,14 @@ absl::StatusOr<Archive::Contents> Archive::Open(const std::string& state_dir) {
 
   FERRY_ASSIGN_OR_RETURN(const std::vector<std::string> paths, ListVersionFolders(state_dir));
   Contents found;
+  absl::StatusOr<v1::StoredMarks> marks = ReadMarks(state_dir);
+  if (!marks.ok()) {
+    return InvalidArgument(
+        "%s; without it tagged versions would be erased, so copy it from another node's "
+        "--state_dir, or remove it to give up the tags",
+        marks.status().message());
+  }
+  found.marks = *std::move(marks);
   if (absl::StatusOr<v1::StoredDrops> drops = ReadDrops(state_dir); drops.ok()) {
     found.drops = *std::move(drops);
   } else {
@@ -230,6 +238,12 @@ absl::Status Archive::RecordDrops(v1::StoredDrops drops) {
   FERRY_RETURN_IF_ERROR(unreadable_drops_);
   const absl::Status written = WriteDrops(state_dir_, std::move(drops));
   if (!written.ok()) LogWarning("drops are not recorded: %s", written.message());
+  return written;
+}
+
+absl::Status Archive::RecordMarks(v1::StoredMarks marks) {
+  const absl::Status written = WriteMarks(state_dir_, std::move(marks));
+  if (!written.ok()) LogWarning("tags and rollbacks are not recorded: %s", written.message());
   return written;
 }
 

@@ -13,7 +13,7 @@
 namespace ferry::server {
 
 // The versions in --state_dir. Writes them one at a time in the background, and reads a shard back
-// when a fetch needs it. Any thread may use it. Only Open() and RecordDrops() block.
+// when a fetch needs it. Any thread may use it. Only Open() and the Record methods block.
 class Archive {
  public:
   // `on_saved` gets the outcome of a Save(). `on_verified` gets the outcome of checking a version
@@ -34,6 +34,7 @@ class Archive {
   struct Contents {
     std::vector<v1::StoredVersion> versions;
     v1::StoredDrops drops;
+    v1::StoredMarks marks;
     uint64_t last_serial = 0;  // The highest, counting folders that fail to open.
   };
   absl::StatusOr<Contents> Open(const std::string& state_dir);
@@ -52,8 +53,9 @@ class Archive {
   void Erase(VersionId version_id, Done done);
   // Stops serving a version that may have been dropped. Keeps its folder, and logs the path.
   void SetAside(VersionId version_id);
-  // Blocks. For one thread at a time.
+  // These block. For one thread at a time.
   absl::Status RecordDrops(v1::StoredDrops drops);
+  absl::Status RecordMarks(v1::StoredMarks marks);
 
   void Describe(v1::NodeStatus::Weights& status);
   void Stop();

@@ -17,7 +17,8 @@ uint64_t ChecksumOf(v1::StoredVersion stored) {
   return ChecksumOfText(stored.SerializeAsString());
 }
 
-uint64_t ChecksumOf(v1::StoredDrops stored) {
+template <typename Stored>
+uint64_t ChecksumOf(Stored stored) {
   stored.clear_checksum();
   return ChecksumOfText(stored.SerializeAsString());
 }
@@ -139,6 +140,15 @@ absl::StatusOr<std::string> PrintDrops(v1::StoredDrops stored) {
 
 absl::StatusOr<v1::StoredDrops> ParseDrops(absl::string_view text) {
   return Parse<v1::StoredDrops>(text, "list of drops");
+}
+
+absl::StatusOr<std::string> PrintMarks(v1::StoredMarks stored) {
+  stored.set_format(kStoredFormat);
+  return Print(std::move(stored));
+}
+
+absl::StatusOr<v1::StoredMarks> ParseMarks(absl::string_view text) {
+  return Parse<v1::StoredMarks>(text, "list of tags and rollbacks");
 }
 
 }  // namespace ferry::server

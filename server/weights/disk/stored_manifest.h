@@ -7,7 +7,7 @@
 #include "proto/stored.pb.h"
 #include "server/weights/common/model_name.h"
 
-// The JSON in --state_dir: each version's manifest, and the list of drops; see stored.proto.
+// The JSON in --state_dir: each version's manifest, the drops and the marks; see stored.proto.
 namespace ferry::server {
 
 inline constexpr int kStoredFormat = 1;
@@ -22,8 +22,10 @@ absl::StatusOr<std::string> PrintManifest(v1::StoredVersion stored);
 // Unimplemented if the text has a later format, and DataLoss if it is damaged.
 absl::StatusOr<v1::StoredVersion> ParseManifest(absl::string_view text);
 
-// Like PrintManifest() and ParseManifest(), for the list of drops.
+// Like PrintManifest() and ParseManifest(), for the lists of drops and of marks.
 absl::StatusOr<std::string> PrintDrops(v1::StoredDrops stored);
 absl::StatusOr<v1::StoredDrops> ParseDrops(absl::string_view text);
+absl::StatusOr<std::string> PrintMarks(v1::StoredMarks stored);
+absl::StatusOr<v1::StoredMarks> ParseMarks(absl::string_view text);
 
 }  // namespace ferry::server

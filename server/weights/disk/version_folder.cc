@@ -21,6 +21,8 @@ namespace fs = std::filesystem;
 
 constexpr char kPrefix[] = "version-";
 constexpr char kManifest[] = "manifest.json";
+constexpr char kDropsFile[] = "/.drops.json";
+constexpr char kMarksFile[] = "/.marks.json";
 
 std::string TensorsName(int rank) { return absl::StrCat("rank-", rank, ".safetensors"); }
 std::string LayoutName(int rank) { return absl::StrCat("rank-", rank, ".layout"); }
@@ -30,11 +32,31 @@ absl::Status WriteText(const std::string& path, const std::string& text) {
   return file.Write(0, text.data(), std::ssize(text));
 }
 
-std::string DropsPath(const std::string& state_dir) { return state_dir + "/.drops.json"; }
-
 // So that a rename outlives a power cut. Not every file system can sync a folder.
 void SyncFolder(const std::string& path) {
   fsync(UniqueFd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+}
+
+absl::Status ReplaceFile(const std::string& path, const std::string& text) {
+  const std::string staged = path + ".partial";
+  unlink(staged.c_str());
+  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(staged, File::Mode::kCreate));
+  FERRY_RETURN_IF_ERROR(file.Write(0, text.data(), std::ssize(text)));
+  FERRY_RETURN_IF_ERROR(file.Sync());
+  if (rename(staged.c_str(), path.c_str()) != 0) return ErrnoError("cannot write " + Quote(path));
+  SyncFolder(fs::path(path).parent_path());
+  return absl::OkStatus();
+}
+
+// Empty if there is no such file.
+template <typename Stored>
+absl::StatusOr<Stored> ReadList(const std::string& path,
+                                absl::StatusOr<Stored> (*parse)(absl::string_view)) {
+  if (std::error_code ignored; !fs::exists(path, ignored)) return Stored();
+  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path));
+  absl::StatusOr<Stored> stored = parse(text);
+  FERRY_RETURN_IF_ERROR(Annotate(stored.status(), Quote(path)));
+  return stored;
 }
 
 // Fails early: filling the disk on every retry would harm its other users.
@@ -136,25 +158,21 @@ absl::Status VersionFolder::Remove() const {
 }
 
 absl::StatusOr<v1::StoredDrops> ReadDrops(const std::string& state_dir) {
-  const std::string path = DropsPath(state_dir);
-  if (std::error_code ignored; !fs::exists(path, ignored)) return v1::StoredDrops();
-  FERRY_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path));
-  absl::StatusOr<v1::StoredDrops> stored = ParseDrops(text);
-  FERRY_RETURN_IF_ERROR(Annotate(stored.status(), Quote(path)));
-  return stored;
+  return ReadList(state_dir + kDropsFile, ParseDrops);
 }
 
 absl::Status WriteDrops(const std::string& state_dir, v1::StoredDrops drops) {
-  const std::string path = DropsPath(state_dir);
-  const std::string staged = path + ".partial";
   FERRY_ASSIGN_OR_RETURN(const std::string text, PrintDrops(std::move(drops)));
-  unlink(staged.c_str());
-  FERRY_ASSIGN_OR_RETURN(const File file, File::Open(staged, File::Mode::kCreate));
-  FERRY_RETURN_IF_ERROR(file.Write(0, text.data(), std::ssize(text)));
-  FERRY_RETURN_IF_ERROR(file.Sync());
-  if (rename(staged.c_str(), path.c_str()) != 0) return ErrnoError("cannot write " + Quote(path));
-  SyncFolder(state_dir);
-  return absl::OkStatus();
+  return ReplaceFile(state_dir + kDropsFile, text);
+}
+
+absl::StatusOr<v1::StoredMarks> ReadMarks(const std::string& state_dir) {
+  return ReadList(state_dir + kMarksFile, ParseMarks);
+}
+
+absl::Status WriteMarks(const std::string& state_dir, v1::StoredMarks marks) {
+  FERRY_ASSIGN_OR_RETURN(const std::string text, PrintMarks(std::move(marks)));
+  return ReplaceFile(state_dir + kMarksFile, text);
 }
 
 absl::StatusOr<std::vector<std::string>> ListVersionFolders(const std::string& state_dir) {

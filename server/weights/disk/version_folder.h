@@ -44,8 +44,10 @@ struct VersionFolder {
 // Returns the folders' paths. Deletes any that a killed daemon left half written or half removed.
 absl::StatusOr<std::vector<std::string>> ListVersionFolders(const std::string& state_dir);
 
-// The drops recorded in --state_dir. WriteDrops() replaces the file atomically.
+// The drops and the marks recorded in --state_dir. A write replaces its file atomically.
 absl::StatusOr<v1::StoredDrops> ReadDrops(const std::string& state_dir);
 absl::Status WriteDrops(const std::string& state_dir, v1::StoredDrops drops);
+absl::StatusOr<v1::StoredMarks> ReadMarks(const std::string& state_dir);
+absl::Status WriteMarks(const std::string& state_dir, v1::StoredMarks marks);
 
 }  // namespace ferry::server

@@ -185,7 +185,6 @@ class Fetcher::Fetching : public std::enable_shared_from_this<Fetching> {
       fetcher_.context_.copies.Drop(drop);
       return Search(absl::UnavailableError("the version has been dropped"));
     }
-    if (!fetched.shards.empty()) fetcher_.context_.copies.NoteDirectRead(name_, fetched.info);
     received_bytes_ += job_->received_bytes();
     job_.reset();
     Finish(std::move(fetched));

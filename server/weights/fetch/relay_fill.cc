@@ -28,10 +28,9 @@ std::optional<v1::Parent> RelayFill::NextParent(const std::stop_token& stop) {
   std::optional<v1::CatalogRequest> request = search_.request();
   if (!request) return search_.Next(absl::UnavailableError("the coordinator was not asked"));
   // A failed relay has taken up to half the peer timeout already.
-  const Future<absl::StatusOr<v1::WeightsResponse>> answer;
-  services_.peers.CallCoordinator(ForCatalog(*std::move(request)),
-                                  services_.peers.cluster().peer_timeout() / 4, answer.Setter());
-  return search_.Next(answer.Await(stop));
+  const Peers& peers = services_.peers;
+  return search_.Next(peers.AskCoordinator(ForCatalog(*std::move(request)), stop,
+                                           peers.cluster().peer_timeout() / 4));
 }
 
 bool RelayFill::TakeFrom(const v1::Parent& parent, const std::optional<v1::Member>& holder,

@@ -62,9 +62,7 @@ class RelaySession {
       v1::WeightsRequest whole;
       *whole.mutable_relay() = request;
       *whole.mutable_relay()->mutable_link() = std::move(link);
-      const Future<absl::StatusOr<v1::WeightsResponse>> answer;
-      pull_.services.peers.Call(member, std::move(whole), patience(), answer.Setter());
-      return answer.Await(stop);
+      return pull_.services.peers.Ask(member, std::move(whole), stop, patience());
     };
     return pull_.services.link_pool.Dial(IdOf(member), request.session_id(), patience(), stop, ask);
   }
@@ -126,9 +124,8 @@ class RelaySession {
     v1::CatalogRequest request;
     request.mutable_look_up_parent()->set_copy_id(Raw(copy_.identity().copy_id));
     request.mutable_look_up_parent()->set_fill_id(pull_.relay.fill_id());
-    const Future<absl::StatusOr<v1::WeightsResponse>> asked;
-    pull_.services.peers.CallCoordinator(ForCatalog(std::move(request)), timeout, asked.Setter());
-    const absl::StatusOr<v1::WeightsResponse> answer = asked.Await(stop);
+    const absl::StatusOr<v1::WeightsResponse> answer =
+        pull_.services.peers.AskCoordinator(ForCatalog(std::move(request)), stop, timeout);
     if (answer.ok() && answer->parent().has_relay()) return answer->parent().relay().member();
     return std::nullopt;
   }

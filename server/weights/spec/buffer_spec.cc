@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "core/name_patterns.h"
 #include "core/text.h"
+#include "core/version_files.h"
 #include "core/weight_names.h"
 #include "plan/transfer_wire.h"
 #include "server/weights/spec/expert_names.h"
@@ -34,7 +35,8 @@ absl::StatusOr<std::vector<BufferSpec>> WholeTensors(const v1::Want& want,
   std::ranges::sort(tensors);
   tensors.erase(std::unique(tensors.begin(), tensors.end()), tensors.end());
   for (int i = 0; names.empty() && i < std::ssize(version.layout.tensors); ++i) {
-    if (!MatchesAny(want.ignore(), version.layout.tensors[i].name)) tensors.push_back(i);
+    const std::string& name = version.layout.tensors[i].name;
+    if (!FileInTensor(name) && !MatchesAny(want.ignore(), name)) tensors.push_back(i);
   }
   if (tensors.empty() && !want.ignore().empty()) {
     return InvalidArgument("ignore leaves out every tensor; give narrower patterns");

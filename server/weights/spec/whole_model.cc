@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "core/name_patterns.h"
+#include "core/version_files.h"
 #include "core/weight_names.h"
 #include "server/weights/spec/expert_names.h"
 
@@ -12,7 +13,7 @@ namespace {
 // Frameworks compute rotary frequencies and attention masks anew.
 bool IsNoWeight(const TensorSpec& tensor) {
   return ElementCount(tensor.shape) == 0 || IsFrameworkState(tensor.name) ||
-         absl::EndsWith(tensor.name, "rotary_emb.inv_freq") ||
+         FileInTensor(tensor.name) || absl::EndsWith(tensor.name, "rotary_emb.inv_freq") ||
          absl::EndsWith(tensor.name, ".attn.masked_bias") ||
          (absl::EndsWith(tensor.name, ".attn.bias") && tensor.shape.size() == 4);
 }

@@ -21,13 +21,6 @@ bool IsUnused(const CopyCache::Pointer& copy) {
   return copy.use_count() == 1 && copy->storage.use_count() == 1;
 }
 
-void NoteNewest(const ModelName& name, const v1::VersionInfo& info,
-                v1::NodeStatus::Weights::Fetched& newest) {
-  if (info.serial() < newest.serial()) return;
-  name.WriteTo(newest).set_serial(info.serial());
-  newest.set_version(info.version());
-}
-
 // The metadata bytes and arenas that copies use. A shared layout, spec or arena counts once.
 class Overhead {
  public:
@@ -194,16 +187,8 @@ std::list<CopyCache::Pointer> CopyCache::ExtractExcess() {
   return excess;
 }
 
-void CopyCache::NoteDirectRead(const ModelName& name, const v1::VersionInfo& info) {
-  const MutexLock lock(mutex_);
-  NoteNewest(name, info, read_directly_[name]);
-}
-
 void CopyCache::Drop(const v1::Drop& drop) {
   MutexLock lock(mutex_);
-  std::erase_if(read_directly_, [&](const auto& read) {
-    return Covers(drop, read.first, read.second.version(), read.second.serial());
-  });
   std::list<Pointer> dropped = Extract([&](const Pointer& copy) {
     const v1::VersionInfo& info = copy->manifest->info();
     return Covers(drop, copy->name, info.version(), info.serial()) ||
@@ -250,12 +235,9 @@ bool CopyCache::EvictOne() {
 void CopyCache::Describe(v1::NodeStatus::Weights& status) {
   const MutexLock lock(mutex_);
   status.set_copy_count(std::ssize(copies_));
-  std::map<ModelName, v1::NodeStatus::Weights::Fetched> newest = read_directly_;
   for (const Pointer& copy : copies_) {
     status.set_copy_bytes(status.copy_bytes() + copy->storage->size);
-    NoteNewest(copy->name, copy->manifest->info(), newest[copy->name]);
   }
-  for (auto& [name, fetched] : newest) *status.add_fetched() = std::move(fetched);
 }
 
 std::list<CopyCache::Pointer> CopyCache::Extract(

@@ -67,8 +67,6 @@ class CopyCache {
                                                     const ResolvedSpec& resolved);
 
   Pointer Add(CachedCopy copy);
-  // For the status: a client has read this version straight from the node's shards.
-  void NoteDirectRead(const ModelName& name, const v1::VersionInfo& info);
   void Drop(const v1::Drop& drop);
 
   // Budget::Evictor. These count only arenas in which every copy is unused.
@@ -89,7 +87,6 @@ class CopyCache {
   Mutex mutex_;
   std::map<ModelName, std::shared_ptr<Pool>> pools_ ABSL_GUARDED_BY(mutex_);
   std::list<Pointer> copies_ ABSL_GUARDED_BY(mutex_);  // The most recently used first.
-  std::map<ModelName, v1::NodeStatus::Weights::Fetched> read_directly_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

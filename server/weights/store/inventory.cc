@@ -34,6 +34,16 @@ void Inventory::Load(const v1::StoredDrops& stored) {
   for (const v1::ModelUser& user : stored.users()) users_.Apply(user);
 }
 
+void Inventory::Load(const v1::StoredMarks& stored) {
+  for (const v1::Mark& mark : stored.marks()) Learn(mark);
+}
+
+v1::StoredMarks Inventory::MarksToRecord() const {
+  v1::StoredMarks stored;
+  marks_.CopyTo(*stored.mutable_marks());
+  return stored;
+}
+
 v1::StoredDrops Inventory::DropsToRecord() const {
   v1::StoredDrops stored;
   drops_.CopyTo(*stored.mutable_drops());
@@ -176,6 +186,12 @@ void Inventory::OnCached(const ModelName& name, const v1::VersionInfo& info) {
   Enqueue(name, news);
 }
 
+absl::Status Inventory::SetReader(const v1::ClientReader& state) {
+  FERRY_ASSIGN_OR_RETURN(const LocalReaders::Changes changes, readers_.Set(state));
+  EnqueueReaders(changes);
+  return absl::OkStatus();
+}
+
 Inventory::Actions Inventory::Drain() {
   Actions actions;
   is_draining_ = has_state_dir_;
@@ -218,9 +234,24 @@ void Inventory::EnqueueGone(const Version& version, v1::DiskState disk, const ab
   Enqueue(version.part.name, news);
 }
 
+// A Hello has all the readers, so it takes the place of changes that would pile up.
+void Inventory::EnqueueReaders(const LocalReaders::Changes& changes) {
+  for (const v1::ClientReader& change : changes) {
+    if (constexpr size_t kLongestOutbox = 1024; is_unanswered_ || outbox_.size() > kLongestOutbox) {
+      needs_hello_ = true;
+      return;
+    }
+    News news;
+    *news.mutable_reader() = change;
+    Enqueue(ModelName::Of(change.reader()), news);
+  }
+}
+
 // False if the news no longer matters.
 bool Inventory::FillIn(News& news, Instant now) {
-  if (news.has_publisher_ended()) {
+  if (news.has_reader()) {
+    readers_.Refresh(*news.mutable_reader());
+  } else if (news.has_publisher_ended()) {
     // The coordinator needs the end time only if the publisher has pending shards.
     for (const auto& [id, pending] : pending_) {
       if (pending.offer.publisher_id() != news.publisher_ended().publisher_id()) continue;
@@ -272,6 +303,8 @@ std::optional<v1::CatalogRequest> Inventory::NextRequest(Instant now) {
     hello.set_has_state_dir(has_state_dir_);
     drops_.CopyTo(*hello.mutable_drops());
     users_.CopyTo(*hello.mutable_users());
+    marks_.CopyTo(*hello.mutable_marks());
+    for (v1::ClientReader& state : readers_.All()) *hello.add_readers() = std::move(state);
   } else {
     while (session_id_ != 0 && !outbox_.empty() && !FillIn(outbox_.front(), now)) {
       outbox_.pop_front();
@@ -296,6 +329,9 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
       if (answer->session_id() != session_id_) BeginSession(answer->session_id());
       NoteSerial(answer->last_serial());
       for (const v1::Drop& drop : answer->drops()) Learn(drop, actions);
+      for (const v1::Mark& mark : answer->marks()) {
+        actions.must_record_marks |= Learn(mark) && has_state_dir_;
+      }
     } else if (!is_unanswered_) {
       for (const Pending* const pending : PendingInOrder()) {
         if (!pending->was_sent) Fail(IdOf(pending->offer), answer.status(), actions);
@@ -318,8 +354,9 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
 void Inventory::BeginSession(uint64_t session_id) {
   session_id_ = session_id;
   heard_sequence_ = 0;
-  std::deque<News> endings = std::exchange(outbox_, {});
-  std::erase_if(endings, [](const News& one) { return !one.has_publisher_ended(); });
+  std::deque<News> kept = std::exchange(outbox_, {});
+  std::erase_if(kept,
+                [](const News& one) { return !one.has_publisher_ended() && !one.has_reader(); });
 
   // First, since a guest must not publish over a trainer that is between two steps.
   for (const auto& [id, publisher] : publishers_) {
@@ -341,7 +378,7 @@ void Inventory::BeginSession(uint64_t session_id) {
     news.mutable_withdraw()->set_shard_id(pending->offer.shard_id());
     if (pending->is_withdrawn) Enqueue(pending->name, news);
   }
-  outbox_.insert(outbox_.end(), endings.begin(), endings.end());
+  outbox_.insert(outbox_.end(), kept.begin(), kept.end());
   for (const auto& [name, version_id] : cached_) {
     News news;
     news.mutable_cached()->set_version_id(Raw(version_id));
@@ -364,6 +401,8 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
   for (const v1::Drop& drop : update.drops()) Learn(drop, actions);
   for (const v1::ModelUser& user : update.users()) users_.Apply(user);
   actions.must_record_drops |= has_state_dir_ && !update.users().empty();
+  for (const v1::Mark& mark : update.marks()) Learn(mark);
+  actions.must_record_marks = has_state_dir_ && !update.marks().empty();
   if (update.has_uncache()) Uncache(update.uncache(), actions);
   for (const uint64_t id : update.replaced_version_ids())
     Remove(VersionId{id}, Files::kErase, false, actions);
@@ -402,24 +441,25 @@ absl::StatusOr<Inventory::Actions> Inventory::Hear(const v1::CatalogUpdate& upda
 
 void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Actions& actions) {
   NoteSerial(manifest.info().serial());
+  const ManifestPointer shared = std::make_shared<v1::Manifest>(manifest);
   for (const v1::Manifest::Shard& shard : manifest.shards()) {
     const auto pending = pending_.extract(IdOf(shard));
     if (!pending) continue;
-    actions.outcomes.emplace_back(IdOf(shard), absl::OkStatus());
+    actions.outcomes.emplace_back(IdOf(shard), shared);
     failures_.erase(name);
     if (versions_.contains(IdOf(manifest))) continue;
-    versions_[IdOf(manifest)] = {
-        .part = {name, std::make_shared<v1::Manifest>(manifest), shard.holder()},
-        .is_in_memory = true,
-        .is_confirmed = true,
-        .is_known = true};
+    versions_[IdOf(manifest)] = {.part = {name, shared, shard.holder()},
+                                 .is_in_memory = true,
+                                 .is_confirmed = true,
+                                 .is_known = true};
   }
 }
 
 void Inventory::Save(Version& version, Actions& actions) {
-  version.save_error = has_state_dir_
-                           ? absl::OkStatus()
-                           : absl::FailedPreconditionError("the daemon has no --state_dir");
+  version.save_error =
+      has_state_dir_
+          ? absl::OkStatus()
+          : absl::FailedPreconditionError("the daemon has no --state_dir; start it with one");
   if (version.disk == v1::DISK_STATE_WRITING) return;
   if (version.disk != v1::DISK_STATE_NONE || !has_state_dir_) return EnqueueReport(version);
   version.disk = v1::DISK_STATE_WRITING;
@@ -462,6 +502,12 @@ void Inventory::Learn(const v1::Drop& drop, Actions& actions) {
   }
 }
 
+// False if it is no news.
+bool Inventory::Learn(const v1::Mark& mark) {
+  NoteSerial(std::max(mark.serial(), mark.removed_serial()));
+  return marks_.Add(mark);
+}
+
 void Inventory::Uncache(const v1::Drop& drop, Actions& actions) {
   actions.drops.push_back(drop);
   if (drop.has_version()) return;
@@ -480,6 +526,9 @@ void Inventory::AddTo(const ModelName& name, VersionSearch::Local& local) const 
     if (version.is_confirmed) local.held.push_back(version.part.manifest);
     local.has_unconfirmed |= !version.is_confirmed;
   }
+  const std::vector<v1::Mark> marks = marks_.Of(name);
+  for (ManifestPointer& manifest : local.cached) manifest = WithRollback(manifest, marks);
+  for (ManifestPointer& manifest : local.held) manifest = WithRollback(manifest, marks);
 }
 
 std::vector<VersionId> Inventory::VersionIdsOf(const ModelName& name) const {

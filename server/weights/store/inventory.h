@@ -1,6 +1,7 @@
-// One daemon's weight sync records: its pending shards, its parts of committed versions, and the
-// drops it knows of. It reports these to the coordinator as *news*, and turns the coordinator's
-// updates into actions. A version leaves the disk only when an update says so.
+// One daemon's weight sync records: its pending shards, its parts of committed versions, its
+// readers, and the drops and marks it knows of. It reports these to the coordinator as *news*, and
+// turns the coordinator's updates into actions. A version leaves the disk only when an update says
+// so.
 #pragma once
 
 #include <deque>
@@ -10,8 +11,10 @@
 #include <vector>
 
 #include "server/weights/common/drop_log.h"
+#include "server/weights/common/mark_log.h"
 #include "server/weights/common/user_table.h"
 #include "server/weights/common/version_search.h"
+#include "server/weights/store/local_readers.h"
 
 namespace ferry::server {
 
@@ -38,9 +41,10 @@ class Inventory {
     std::vector<Release> releases;  // Their memory can go.
     std::vector<v1::Drop> drops;    // The cached copies that they cover must go.
     bool must_record_drops = false;
+    bool must_record_marks = false;
     std::vector<Part> saves;  // Each is answered with OnSaved().
     // How publishes have ended, by shard. The memory of one that has failed can go.
-    std::vector<std::pair<ShardId, absl::Status>> outcomes;
+    std::vector<std::pair<ShardId, absl::StatusOr<ManifestPointer>>> outcomes;
   };
 
   Inventory(v1::Member self, bool has_state_dir)
@@ -49,6 +53,7 @@ class Inventory {
   // Restores what is on disk; call these first. Call OnVerified() for each part once it is checked.
   void Load(Part part);
   void Load(const v1::StoredDrops& stored);
+  void Load(const v1::StoredMarks& stored);
   void NoteSerial(uint64_t serial) { last_serial_ = std::max(last_serial_, serial); }
 
   // A shard is pending from Add() until its outcome, and is offered once it is Ready().
@@ -73,11 +78,17 @@ class Inventory {
   void OnSaved(VersionId version_id, const absl::Status& outcome);
   Actions OnVerified(VersionId version_id, const absl::Status& outcome);
   void OnCached(const ModelName& name, const v1::VersionInfo& info);
+  // As in LocalReaders.
+  absl::Status SetReader(const v1::ClientReader& state);
+  void OnReaderEnded(ClientId client_id) { EnqueueReaders(readers_.OnClientEnded(client_id)); }
+  const LocalReaders& readers() const { return readers_; }
+
   // The daemon is shutting down, and so may the coordinator be. From now on it saves unasked.
   Actions Drain();
 
   // Sends a new Hello, since the coordinator may have forgotten this daemon.
   void Rejoin() { needs_hello_ = true; }
+  bool is_unanswered() const { return is_unanswered_; }
   bool has_news() const { return needs_hello_ || (session_id_ != 0 && !outbox_.empty()); }
   // Each request is answered with OnAnswer() before the next is taken. After Unavailable, pause.
   std::optional<v1::CatalogRequest> NextRequest(Instant now);
@@ -88,9 +99,11 @@ class Inventory {
   const DropLog& drops() const { return drops_; }
   // For `must_record_drops`.
   v1::StoredDrops DropsToRecord() const;
-  // Adds the versions that may be served with no coordinator, and removes dropped ones from
-  // `local.cached`. A version loaded from disk counts only once a coordinator has confirmed it,
-  // since it may have been dropped while this daemon was down.
+  // For `must_record_marks`.
+  v1::StoredMarks MarksToRecord() const;
+  // Adds the versions that may be served with no coordinator, applies the rollbacks, and removes
+  // dropped versions from `local.cached`. A version loaded from disk counts only once a coordinator
+  // has confirmed it, since it may have been dropped while this daemon was down.
   void AddTo(const ModelName& name, VersionSearch::Local& local) const;
   std::vector<VersionId> VersionIdsOf(const ModelName& name) const;
   // The error, for each model whose last publish here did not commit.
@@ -137,6 +150,7 @@ class Inventory {
   void EnqueueOffer(const Pending& pending);
   void EnqueueReport(const Version& version);
   void EnqueueGone(const Version& version, v1::DiskState disk, const absl::Status& error);
+  void EnqueueReaders(const LocalReaders::Changes& changes);
   bool FillIn(News& news, Instant now);
   void BeginSession(uint64_t session_id);
   std::vector<const Pending*> PendingInOrder() const;
@@ -147,6 +161,7 @@ class Inventory {
   void Shelve(Version& version, Actions& actions);
   void Remove(VersionId version_id, Actions::Files files, bool is_dropped, Actions& actions);
   void Learn(const v1::Drop& drop, Actions& actions);
+  bool Learn(const v1::Mark& mark);
   void Uncache(const v1::Drop& drop, Actions& actions);
 
   const v1::Member self_;
@@ -154,7 +169,9 @@ class Inventory {
   bool is_draining_ = false;
   uint64_t last_serial_ = 0;
   DropLog drops_;
+  MarkLog marks_;
   UserTable users_;
+  LocalReaders readers_;
 
   std::map<ClientId, std::shared_ptr<Publisher>> publishers_;  // The live ones.
   std::map<ShardId, Pending> pending_;

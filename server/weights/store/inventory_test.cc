@@ -84,5 +84,39 @@ TEST_F(InventoryTest, ADrainSavesTheNewestFirstAndThenEachCommitAsItComes) {
   EXPECT_EQ(inventory_.Hear(CommitOf(3, 1, 3))->saves.size(), 1);
 }
 
+v1::ClientReader ReaderAt(uint64_t serial, const std::string& name = "r") {
+  v1::ClientReader state;
+  state.set_client_id(1);
+  kModel.WriteTo(*state.mutable_reader()).set_name(name);
+  state.mutable_reader()->set_serial(serial);
+  return state;
+}
+
+TEST_F(InventoryTest, ReadersThatChangeWhileTheCoordinatorIsSilentComeInOneHello) {
+  ASSERT_TRUE(inventory_.SetReader(ReaderAt(1)).ok());
+  EXPECT_EQ(inventory_.NextRequest({})->reader().reader().serial(), 1);
+  inventory_.OnAnswer(absl::UnavailableError("no answer"));
+  for (uint64_t serial = 2; serial < 100; ++serial)
+    ASSERT_TRUE(inventory_.SetReader(ReaderAt(serial)).ok());
+  EXPECT_EQ(inventory_.NextRequest({})->hello().readers(0).reader().serial(), 99);
+  v1::WeightsResponse answer;
+  answer.set_session_id(1);
+  inventory_.OnAnswer(answer);
+  EXPECT_EQ(inventory_.NextRequest({})->reader().reader().serial(), 99) << "the retry is not stale";
+  inventory_.OnAnswer(answer);
+  EXPECT_FALSE(inventory_.has_news());
+}
+
+TEST_F(InventoryTest, AClientThatNamesEachFetchAnewKeepsOnlyItsLatestReaders) {
+  for (uint64_t serial = 1; serial <= 1500; ++serial) {
+    ASSERT_TRUE(inventory_.SetReader(ReaderAt(serial, std::to_string(serial))).ok());
+  }
+  const std::vector<v1::ClientReader> all = inventory_.readers().All();
+  EXPECT_EQ(all.size(), LocalReaders::kMostOfAClient);
+  for (const v1::ClientReader& state : all) EXPECT_GT(state.reader().serial(), 1500 - all.size());
+  inventory_.OnReaderEnded(ClientId{1});
+  EXPECT_THAT(inventory_.readers().All(), IsEmpty());
+}
+
 }  // namespace
 }  // namespace ferry::server

@@ -20,6 +20,7 @@ using Clock = EventLoop::Clock;
 // How long a publish waits for readers to release evicted shards.
 constexpr absl::Duration kPatienceForRoom = absl::Seconds(2);
 constexpr absl::Duration kPatienceForEnd = absl::Milliseconds(200);
+constexpr absl::Duration kPatienceForReport = absl::Milliseconds(250);
 constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
 
 // Pending shards per rank. The lower limit applies while pending shards take over 1/4 of memory.
@@ -83,6 +84,7 @@ absl::Status ShardStore::OpenStateDir(const std::string& state_dir) {
   spill_folder_ = state_dir;
   inventory().NoteSerial(found.last_serial);
   inventory().Load(found.drops);
+  inventory().Load(found.marks);
   for (const v1::StoredVersion& stored : found.versions) {
     const auto manifest = std::make_shared<v1::Manifest>(FromStored(stored));
     *manifest->mutable_holders(stored.holder()) = peers_.cluster().self();
@@ -233,7 +235,7 @@ absl::Status ShardStore::CheckNotFenced(const Client& client, const Publication&
                                     publication.offer);
 }
 
-void ShardStore::Publish(Client& client, Publication publication, Done done) {
+void ShardStore::Publish(Client& client, Publication publication, Reply<ManifestPointer> reply) {
   const ModelName name = {client.options().name_space, publication.model};
   v1::ShardOffer& offer = publication.offer;
   const ShardId id{RandomId()};
@@ -248,18 +250,62 @@ void ShardStore::Publish(Client& client, Publication publication, Done done) {
                                                      .rank = offer.rank(),
                                                      .slots = SlotsOf(client, name, offer.rank())});
 
-  const WaitGroup both(std::move(done));
+  const auto committed = std::make_shared<ManifestPointer>();
+  const WaitGroup both([committed, reply = std::move(reply)](const absl::Status& status) mutable {
+    status.ok() ? reply(*committed) : reply(status);
+  });
   const MutexLock lock(mutex_);
   const auto publisher = publishers_.find(client.id());
   if (publisher == publishers_.end())
     return both.Add(ClientEndedError("its connection closed during the publish"));
-  entries_[id] = {shard, client.id(), both.Part(), std::move(publication.charge)};
+  auto on_outcome = [committed,
+                     part = both.Part()](const absl::StatusOr<ManifestPointer>& outcome) mutable {
+    *committed = outcome.value_or(nullptr);
+    part(outcome.status());
+  };
+  entries_[id] = {shard, client.id(), std::move(on_outcome), std::move(publication.charge)};
   inventory().Add(name, std::move(offer), Clock::now());
   publisher->second.intake.Run([this, id, shard = std::move(shard),
                                 on_gpu = std::move(publication.on_gpu),
                                 part = both.Part()]() mutable {
     TakeIn(id, std::move(shard), std::move(on_gpu), std::move(part));
   });
+}
+
+absl::Status ShardStore::AwaitCommits(const Client& client, const ModelName& name,
+                                      std::optional<int64_t> label, const std::stop_token& stop) {
+  const Instant called = Clock::now();
+  const auto is_awaited = [&](const auto& any) {
+    const Entry& entry = any.second;
+    return entry.on_outcome && entry.publisher_id == client.id() && entry.published <= called &&
+           entry.shard->name == name && label.value_or(entry.shard->label) == entry.shard->label;
+  };
+  while (true) {
+    if (const MutexLock lock(mutex_); std::ranges::none_of(entries_, is_awaited)) break;
+    FERRY_RETURN_IF_ERROR(Pause(kPollingPause, stop));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardStore::SetReader(Client& client, v1::Reader reader) {
+  v1::ClientReader state;
+  state.set_client_id(Raw(client.id()));
+  *state.mutable_reader() = std::move(reader);
+  absl::Status status;
+  bool is_first = false;
+  bool is_worth_waiting = false;
+  Note([&](Inventory& own) {
+    is_first = !own.readers().HasClient(client.id());
+    status = own.SetReader(state);
+    is_worth_waiting = own.has_news() && !own.is_unanswered();
+  });
+  if (is_first) {
+    client.AddEndHook([this, id = client.id()](const std::string&) {
+      Note([&](Inventory& own) { own.OnReaderEnded(id); });
+    });
+  }
+  if (is_worth_waiting) AwaitSent(kPatienceForReport);
+  return status;
 }
 
 void ShardStore::TakeIn(ShardId id, std::shared_ptr<HeldShard> shard,
@@ -295,7 +341,7 @@ void ShardStore::Update(absl::FunctionRef<Actions(Inventory&)> change) {
       outbox_.Run([this] { SendNews(); });
     }
   }
-  if (actions.must_record_drops) RecordDrops();
+  Record(actions);
   if (std::ranges::any_of(actions.releases, &Actions::Release::is_dropped)) {
     has_dropped_files_ |= !erased.Await(stopping_.get_token()).ok();
   }
@@ -308,11 +354,19 @@ void ShardStore::Note(absl::FunctionRef<void(Inventory&)> change) {
   });
 }
 
-void ShardStore::RecordDrops() {
-  MutexLock lock(mutex_);
-  v1::StoredDrops stored = inventory().DropsToRecord();
-  lock.unlock();
-  has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
+void ShardStore::Record(const Actions& actions) {
+  if (actions.must_record_marks) {
+    MutexLock lock(mutex_);
+    v1::StoredMarks stored = inventory().MarksToRecord();
+    lock.unlock();
+    has_recorded_marks_ = archive_.RecordMarks(std::move(stored)).ok();
+  }
+  if (actions.must_record_drops) {
+    MutexLock lock(mutex_);
+    v1::StoredDrops stored = inventory().DropsToRecord();
+    lock.unlock();
+    has_recorded_drops_ = archive_.RecordDrops(std::move(stored)).ok();
+  }
 }
 
 void ShardStore::SendNews() {
@@ -337,7 +391,9 @@ void ShardStore::SendNews() {
 
 absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& update) {
   std::unique_lock dropping(drop_mutex_, std::defer_lock);
-  if (!update.drops().empty() || !update.users().empty()) dropping.lock();
+  if (!update.drops().empty() || !update.users().empty() || !update.marks().empty()) {
+    dropping.lock();
+  }
   absl::Status heard;
   Update([&](Inventory& own) {
     absl::StatusOr<Actions> actions = own.Hear(update);
@@ -347,6 +403,7 @@ absl::StatusOr<v1::WeightsResponse> ShardStore::Hear(const v1::CatalogUpdate& up
   FERRY_RETURN_IF_ERROR(heard);
   v1::WeightsResponse response;
   response.set_has_recorded_drops(dropping && has_recorded_drops_);
+  response.set_has_recorded_marks(dropping && has_recorded_marks_);
   response.set_has_dropped_files(dropping && has_dropped_files_);
   return response;
 }
@@ -359,7 +416,8 @@ void ShardStore::Release(const Actions::Release& release, const WaitGroup& erasi
     auto entry = entries_.extract(id);
     if (!entry) continue;
     shards.push_back(std::move(entry.mapped().shard));
-    if (Done& done = entry.mapped().on_outcome) after.Reply(std::move(done), absl::OkStatus());
+    if (auto& reply = entry.mapped().on_outcome)
+      after.Reply(std::move(reply), release.part.manifest);
   }
   for (auto& [rank, shard] : archive_.Unload(version_id)) shards.push_back(std::move(shard));
   for (std::shared_ptr<HeldShard>& shard : shards) {
@@ -416,10 +474,11 @@ void ShardStore::Save(const Inventory::Part& part) {
   archive_.Save(ToStored(part.name, *part.manifest, part.holder), std::move(shards));
 }
 
-void ShardStore::Settle(ShardId shard_id, const absl::Status& outcome, Deferred& after) {
+void ShardStore::Settle(ShardId shard_id, const absl::StatusOr<ManifestPointer>& outcome,
+                        Deferred& after) {
   const auto entry = entries_.find(shard_id);
   if (entry == entries_.end() || !entry->second.on_outcome) return;
-  Done on_outcome = std::exchange(entry->second.on_outcome, nullptr);
+  Reply<ManifestPointer> on_outcome = std::exchange(entry->second.on_outcome, nullptr);
   if (!outcome.ok()) {
     const ModelName name = entry->second.shard->name;
     Retire(name, std::move(entry->second.shard), after);
@@ -539,6 +598,9 @@ void ShardStore::Describe(v1::NodeStatus::Weights& status) {
   status.set_shard_count(std::ssize(entries_));
   for (const auto& [id, entry] : entries_) {
     status.set_shard_bytes(status.shard_bytes() + entry.shard->storage->size);
+  }
+  for (const v1::ClientReader& state : inventory().readers().All()) {
+    (*status.add_readers() = state.reader()).set_node(peers_.cluster().self().name());
   }
   for (const auto& [name, text] : inventory().failures()) {
     status.add_publish_failures(Printable(text, 2000));

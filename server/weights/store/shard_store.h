@@ -46,10 +46,17 @@ class ShardStore {
   };
   absl::Status CheckNotFenced(const Client& client, const Publication& publication);
 
-  // Does not block. `done` is told whether the version has committed.
-  void Publish(Client& client, Publication publication, Done done);
+  // Does not block. `reply` gets the version once it has committed.
+  void Publish(Client& client, Publication publication, Reply<ManifestPointer> reply);
+  // Blocks until the client's pending publishes of the model, or of this label, have an outcome.
+  absl::Status AwaitCommits(const Client& client, const ModelName& name,
+                            std::optional<int64_t> label, const std::stop_token& stop);
 
-  // These block. Hear() does so only for a drop, until the drop has reached the disk.
+  // Records what one of the client's readers has applied, until the client ends. Blocks briefly, so
+  // that whoever next asks the coordinator sees the change.
+  absl::Status SetReader(Client& client, v1::Reader reader);
+
+  // These block. Hear() does so only for drops and marks, until they have reached the disk.
   absl::StatusOr<v1::WeightsResponse> Hear(const v1::CatalogUpdate& update);
   absl::StatusOr<v1::WeightsResponse> Digest(const v1::DigestRequest& request);
 
@@ -87,7 +94,7 @@ class ShardStore {
   struct Entry {
     std::shared_ptr<HeldShard> shard;
     ClientId publisher_id = {};
-    Done on_outcome;  // Null once the version has committed.
+    Reply<ManifestPointer> on_outcome;  // Null once the version has committed.
     Budget::Charge charge;
     Instant published = EventLoop::Clock::now();
   };
@@ -104,11 +111,11 @@ class ShardStore {
               Done done);
 
   // Runs `change` under the lock, carries out the actions it returns, and sends queued requests to
-  // the coordinator. If the actions include drops, blocks until those have reached the disk.
+  // the coordinator. Blocks until any drops and marks have reached the disk.
   void Update(absl::FunctionRef<Inventory::Actions(Inventory&)> change);
   void Note(absl::FunctionRef<void(Inventory&)> change);
   void SendNews();
-  void RecordDrops();
+  void Record(const Inventory::Actions& actions);
 
   Inventory& inventory() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Release(const Inventory::Actions::Release& release, const WaitGroup& erasing,
@@ -118,7 +125,7 @@ class ShardStore {
   void Uncache(const v1::Drop& drop, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FreeSlots(const ModelName& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Save(const Inventory::Part& part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Settle(ShardId shard_id, const absl::Status& outcome, Deferred& after)
+  void Settle(ShardId shard_id, const absl::StatusOr<ManifestPointer>& outcome, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Peers& peers_;
@@ -137,10 +144,12 @@ class ShardStore {
   std::string spill_folder_;
   Budget spill_budget_;
 
-  // Held until a drop has reached the disk, so that a retry of the coordinator's update is not
-  // answered sooner. Take it before `mutex_`. A std::mutex, since it is locked conditionally.
+  // Held until a drop or a mark has reached the disk, so that a retry of the coordinator's update
+  // is not answered sooner. Take it before `mutex_`. A std::mutex, since it is locked
+  // conditionally.
   std::mutex drop_mutex_;
   bool has_recorded_drops_ = false;
+  bool has_recorded_marks_ = false;
   bool has_dropped_files_ = false;
 
   Mutex mutex_;

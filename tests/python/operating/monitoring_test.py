@@ -68,11 +68,16 @@ def test_metrics_and_status_show_a_reader_that_lags(fleet):
         assert metrics(fleet[1])[lag] == 0
         assert metrics(fleet[0])['sent_bytes_total{peer="node1",purpose="weights"}'] // MIB == 1
         trainer.publish("m", {"w": np.ones(MIB, np.uint8)}, 13, 0, 1).wait(PATIENCE)
-        assert metrics(fleet[1])[lag] == 3
+        reader.prefetch("m").wait(PATIENCE)
+        with fleet[1].connect() as faster:
+            faster.fetch("m")
+            assert metrics(fleet[1])[lag] == 3
+        eventually(lambda: len(trainer.readers("m")) == 1)
         for daemon in fleet:
             shown = command(daemon, "status")
             assert shown.count("model    'm': version 13, 1 MiB, in memory, 2 kept") == 1
-            assert "'node1' last fetched version 10" in shown
+            assert "on 'node1' has version 10, with a lag of 3" in shown
+            assert "0 of 1 readers have applied it" in shown
         reader.fetch("m").close()
         assert metrics(fleet[1])[lag] == 0
         reader.close()

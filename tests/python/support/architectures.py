@@ -1,5 +1,6 @@
 """Tiny random models of many architectures, in sizes that vLLM's CPU kernels take."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -87,3 +88,16 @@ def randomize(model, seed):
         if tensor.is_floating_point():
             noise = 0.1 * torch.randn(tensor.shape, generator=generator)
             tensor.copy_(noise + ("norm" in name or ".ln_" in name))
+
+
+def new_tokenizer():
+    """A token for each of the words w0 to w499, and a chat template."""
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(500)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+    tokenizer.chat_template = (
+        "{% for message in messages %}w1 {{ message.content }} w3 {% endfor %}"
+    )
+    return tokenizer

@@ -23,6 +23,7 @@ constexpr absl::Duration kWaitingSpell = absl::Milliseconds(500);
 // For a rank that comes late, beyond the fetch's timeout. Past that the group ends, and a short
 // timeout is meant for the version.
 constexpr absl::Duration kArrivalGrace = absl::Seconds(5);
+constexpr absl::Duration kPatienceForReport = absl::Seconds(1);
 
 // How a step has gone on one rank of a group.
 struct Report {
@@ -85,8 +86,12 @@ class WeightSync::Fetching {
     FERRY_RETURN_IF_ERROR(CheckName("model name", model_));
     FERRY_ASSIGN_OR_RETURN(const int rank, CheckFetchOptions(options_));
     request_.set_model(model_);
+    FERRY_RETURN_IF_ERROR(CheckName("tag", options_.tag));
+    FERRY_RETURN_IF_ERROR(CheckName("reader's name", options_.reader));
     v1::VersionSelector& selector = *request_.mutable_selector();
     if (options_.version) selector.set_version(*options_.version);
+    selector.set_tag(options_.tag);
+    selector.set_id(options_.id);
     if (options_.newer_than) selector.set_newer_than(*options_.newer_than);
     *selector.mutable_wait() = ToProto(options_.timeout);
     const std::vector<int> ties = options_.into ? FindTies(*options_.into) : std::vector<int>();
@@ -118,6 +123,8 @@ class WeightSync::Fetching {
       FERRY_RETURN_IF_ERROR(chosen.status);
       const Agreement brought = BringItOrAnother(client, chosen.newest);
       // A group that waits for a version goes on waiting if the one that is there has lost bytes.
+      // A rollback may have changed the version's serial between two ranks' calls.
+      if (brought.status.ok()) fetched_.info_.set_serial(brought.newest.serial);
       if (!brought.is_unavailable || !chosen.newest.has_lost_bytes || !options_.newer_than) {
         return brought.status;
       }
@@ -127,32 +134,70 @@ class WeightSync::Fetching {
   // What a rank may take its bytes from.
   enum class From { kAny, kWhatIsHere, kCachedCopy };
 
-  // With an id of 0, the daemon chooses. The result is empty if what is here does not do.
+  // The daemon's answer to a fetch, with the tensors that it leases.
+  struct Delivery {
+    static Delivery Of(const std::shared_ptr<Connection>& connection, v1::Result result) {
+      Delivery delivery = {std::move(*result.mutable_fetch())};
+      for (const v1::TensorInfo& shard : delivery.response.shards()) {
+        delivery.shards.push_back(Tensor(connection, shard));
+      }
+      if (delivery.response.has_tensor()) {
+        delivery.copy = Tensor(connection, delivery.response.tensor());
+      }
+      return delivery;
+    }
+
+    v1::FetchResponse response;
+    std::vector<Tensor> shards;
+    std::optional<Tensor> copy;
+  };
+
+  // With an id of 0, the daemon chooses.
+  v1::Call CallToBring(const Client& client, uint64_t id, From from) const {
+    v1::Call call = Call();
+    v1::FetchRequest& request = *call.mutable_fetch();
+    if (id != 0) {
+      request.mutable_selector()->set_id(id);
+      request.mutable_selector()->clear_tag();
+      request.mutable_selector()->clear_wait();
+    }
+    *request.mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
+    request.set_may_read_shards(options_.into != nullptr && client.is_local() &&
+                                from != From::kCachedCopy);
+    request.set_make_no_copy(from == From::kWhatIsHere);
+    request.set_report_unavailable(true);
+    return call;
+  }
+
+  v1::Call CallToFind(absl::Duration wait) const {
+    v1::Call call;
+    v1::FindVersionRequest& request = *call.mutable_find_version();
+    request.set_model(model_);
+    *request.mutable_selector() = request_.selector();
+    *request.mutable_selector()->mutable_wait() = ToProto(wait);
+    return call;
+  }
+
+  // The result is empty if what is here does not do.
   absl::StatusOr<v1::VersionInfo> Bring(const Client& client, uint64_t id, From from) {
     if (from == From::kWhatIsHere && !client.is_local()) return v1::VersionInfo();
-    v1::Call call = Call();
-    call.mutable_fetch()->mutable_selector()->set_id(id);
-    if (id != 0) call.mutable_fetch()->mutable_selector()->clear_wait();
-    *call.mutable_fetch()->mutable_task()->mutable_timeout() = ToProto(Left() + kTransferTimeout);
-    call.mutable_fetch()->set_may_read_shards(options_.into != nullptr && client.is_local() &&
-                                              from != From::kCachedCopy);
-    call.mutable_fetch()->set_make_no_copy(from == From::kWhatIsHere);
-    call.mutable_fetch()->set_report_unavailable(true);
     writer_.reset();
     shards_.clear();
     fetched_.bytes_.reset();
-    FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
-    const v1::FetchResponse& response = result.fetch();
+    FERRY_ASSIGN_OR_RETURN(v1::Result result, connection_.Call(CallToBring(client, id, from)));
+    return Open(client, Delivery::Of(sync_.stager_->connection(), std::move(result)), id, from);
+  }
+
+  // `id` and `from` are those of the call.
+  absl::StatusOr<v1::VersionInfo> Open(const Client& client, Delivery delivery, uint64_t id,
+                                       From from) {
+    const v1::FetchResponse& response = delivery.response;
     fetched_.bytes_received_ += response.received_bytes();
     FERRY_RETURN_IF_ERROR(FromProto(response.unavailable()));
-    if (!response.has_tensor() && response.shards().empty()) return v1::VersionInfo();
-    for (const v1::TensorInfo& shard : response.shards()) {
-      shards_.push_back(Tensor(sync_.stager_->connection(), shard));
-    }
-    if (shards_.empty()) {
-      fetched_.bytes_ = Tensor(sync_.stager_->connection(), response.tensor());
-      fetched_.bytes_->handle_->ShareMappings();
-    }
+    shards_ = std::move(delivery.shards);
+    fetched_.bytes_ = std::exchange(delivery.copy, std::nullopt);
+    if (!fetched_.bytes_ && shards_.empty()) return v1::VersionInfo();
+    if (fetched_.bytes_) fetched_.bytes_->handle_->ShareMappings();
     fetched_.info_ = response.version();
     FERRY_ASSIGN_OR_RETURN(
         fetched_.contents_, sync_.contents_.Get(model_, response.packed_layout(), [&] {
@@ -174,6 +219,12 @@ class WeightSync::Fetching {
       FERRY_RETURN_IF_ERROR(writer_->Write());
       fetched_.bytes_.reset();
     }
+    if (options_.applied) {
+      // `into` has been written, so the fetch has succeeded whatever has become of the daemon.
+      const PendingResult report =
+          connection_.Start(ReportAppliedCall(model_, fetched_.info_, options_.reader));
+      connection_.AwaitFuture(report.result, kPatienceForReport).IgnoreError();
+    }
     return std::move(fetched_);
   }
 
@@ -187,13 +238,9 @@ class WeightSync::Fetching {
 
   absl::StatusOr<v1::VersionInfo> Find(absl::Duration wait, bool whole = false,
                                        uint64_t older_than = 0) const {
-    v1::Call call;
-    v1::FindVersionRequest& request = *call.mutable_find_version();
-    request.set_model(model_);
-    *request.mutable_selector() = request_.selector();
-    *request.mutable_selector()->mutable_wait() = ToProto(wait);
-    request.mutable_selector()->set_whole(whole);
-    request.mutable_selector()->set_older_than(older_than);
+    v1::Call call = CallToFind(wait);
+    call.mutable_find_version()->mutable_selector()->set_whole(whole);
+    call.mutable_find_version()->mutable_selector()->set_older_than(older_than);
     FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_.Call(std::move(call)));
     return result.find_version().version();
   }
@@ -220,10 +267,10 @@ class WeightSync::Fetching {
   // one before it.
   Agreement BringItOrAnother(const Client& client, Report version) {
     const Agreement first = BringToAll(client, version.id);
+    Agreement brought = first;
     std::set<uint64_t> tried;
     uint64_t oldest = version.serial;
-    for (Agreement brought = first; !brought.status.ok();
-         brought = BringToAll(client, version.id)) {
+    for (; !brought.status.ok(); brought = BringToAll(client, version.id)) {
       if (!brought.is_unavailable) return version.serial > oldest ? brought : first;
       tried.insert(version.id);
       oldest = std::min(oldest, version.serial);
@@ -234,7 +281,7 @@ class WeightSync::Fetching {
       if (!next.status.ok()) return first;
       version = next.newest;
     }
-    return {};
+    return brought;
   }
 
   absl::Status MoveToDevice(const Client& client) {
@@ -332,6 +379,69 @@ absl::StatusOr<Fetched> WeightSync::Fetch(const Client& client, const std::strin
     FERRY_RETURN_IF_ERROR(fetching.Bring(client, 0, Fetching::From::kAny).status());
   }
   return std::move(fetching).Finish();
+}
+
+// One call of StartFetch().
+class WeightSync::BackgroundFetch : public PendingFetch::Steps {
+ public:
+  BackgroundFetch(WeightSync& sync, Client client, std::string model, FetchOptions options)
+      : client_(std::move(client)),
+        model_(std::move(model)),
+        options_(std::move(options)),
+        fetching_(sync, model_, options_),
+        prepared_(fetching_.Prepare()) {
+    if (!prepared_.ok()) return;
+    if (options_.group) {
+      task_ = sync.StartTask(fetching_.CallToFind(options_.timeout));
+      return;
+    }
+    // If this object has gone by the time of the answer, the leases end with the last `delivery`.
+    task_ =
+        sync.StartTask(fetching_.CallToBring(client_, 0, Fetching::From::kAny), /*publish_id=*/0,
+                       [delivery = delivery_,
+                        weak = std::weak_ptr(sync.stager_->connection())](v1::Result result) {
+                         if (const auto open = weak.lock())
+                           *delivery = Fetching::Delivery::Of(open, std::move(result));
+                       });
+  }
+  ~BackgroundFetch() override { task_.Cancel(); }
+
+  const Task& task() const override { return task_; }
+
+  absl::Status Open() override {
+    if (!opened_) opened_ = options_.group ? OpenTogether() : OpenAlone();
+    return *opened_;
+  }
+
+  absl::StatusOr<Fetched> Finish() override {
+    FERRY_RETURN_IF_ERROR(Open());
+    opened_ = InvalidArgument("this fetch has finished; start another");
+    return std::move(fetching_).Finish();
+  }
+
+ private:
+  absl::Status OpenAlone() {
+    FERRY_RETURN_IF_ERROR(prepared_);
+    FERRY_RETURN_IF_ERROR(task_.Wait());
+    return fetching_.Open(client_, std::move(*delivery_), 0, Fetching::From::kAny).status();
+  }
+
+  // The group's own search meets any error of the task again, and tells all ranks.
+  absl::Status OpenTogether() { return fetching_.BringTogether(client_, prepared_); }
+
+  const Client client_;
+  const std::string model_;
+  const FetchOptions options_;
+  Fetching fetching_;
+  const absl::Status prepared_;
+  const std::shared_ptr<Fetching::Delivery> delivery_ = std::make_shared<Fetching::Delivery>();
+  Task task_;
+  std::optional<absl::Status> opened_;
+};
+
+PendingFetch WeightSync::StartFetch(const Client& client, const std::string& model,
+                                    const FetchOptions& options) {
+  return PendingFetch(std::make_shared<BackgroundFetch>(*this, client, model, options));
 }
 
 absl::StatusOr<Task> WeightSync::Prefetch(const std::string& model, const FetchOptions& options) {

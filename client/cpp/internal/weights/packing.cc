@@ -3,10 +3,12 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
 #include "client/cpp/internal/weights/placeholders.h"
 #include "client/cpp/internal/weights/state_dict.h"
 #include "core/rounding.h"
 #include "core/text.h"
+#include "core/version_files.h"
 #include "core/weight_names.h"
 #include "plan/transfer_wire.h"
 
@@ -74,11 +76,25 @@ std::set<int> PerRankTensors(const StateDict& state, const PublishOptions& optio
   return tensors;
 }
 
+absl::Status CheckFiles(const SmallFiles& files) {
+  int64_t total = 0;
+  for (const auto& [name, bytes] : files) {
+    FERRY_RETURN_IF_ERROR(CheckFileName(name));
+    const auto within = files.lower_bound(name + "/");
+    if (within != files.end() && within->first.starts_with(name + "/")) {
+      return InvalidArgument("%s is both a file and a folder; rename one", Quote(name));
+    }
+    total += std::ssize(bytes);
+  }
+  return CheckFileSizes(std::ssize(files), total);
+}
+
 }  // namespace
 
 absl::Status CheckPackingOptions(const PublishOptions& options) {
   FERRY_RETURN_IF_ERROR(CheckCasts(options.dtypes, options.dtype, "and have readers quantize"));
   FERRY_RETURN_IF_ERROR(CheckPatternCount("per_rank", std::ssize(options.per_rank)));
+  FERRY_RETURN_IF_ERROR(CheckFiles(options.files));
   if (options.layout == nullptr) return absl::OkStatus();
   if (options.size != std::ssize(options.layout->ranks)) {
     return InvalidArgument("the size is %d, and the layout has %d ranks; give the same",
@@ -92,8 +108,12 @@ absl::StatusOr<Packing> Packing::Of(const StateDict& state, const std::vector<in
   constexpr int64_t kAlignment = 64;
   FERRY_ASSIGN_OR_RETURN(Description description, Describe(state, ties, options));
   ChooseDTypes(state, options, description);
-  const Layout& layout = description.layout;
+  Layout& layout = description.layout;
   FERRY_RETURN_IF_ERROR(CheckLayout(layout));
+  for (const TensorSpec& tensor : layout.tensors) {
+    if (!FileInTensor(tensor.name)) continue;
+    return InvalidArgument("the name %s is reserved; give it in `files`", Quote(tensor.name));
+  }
 
   Packing packing;
   v1::PackedLayout proto;
@@ -117,6 +137,19 @@ absl::StatusOr<Packing> Packing::Of(const StateDict& state, const std::vector<in
   for (const int tensor : PerRankTensors(state, options, description)) {
     proto.add_per_rank_tensors(tensor);
   }
+  int next_entry = static_cast<int>(state.size());
+  for (const auto& [name, bytes] : options.files) {
+    const TensorSpec file = {TensorOfFile(name), DType::kUInt8, {std::ssize(bytes)}};
+    RankLayout& rank = layout.ranks[0];
+    rank.pieces.push_back({.tensor = static_cast<int>(layout.tensors.size()),
+                           .box = Box::Whole(file.shape),
+                           .buffer = static_cast<int>(rank.buffers.size()),
+                           .position = {0}});
+    layout.tensors.push_back(rank.buffers.emplace_back(file));
+    proto.add_offsets_bytes(packing.size_bytes);
+    packing.slots.push_back({next_entry++, packing.size_bytes, file.dtype});
+    packing.size_bytes += RoundUp(file.bytes(), kAlignment);
+  }
   *proto.mutable_layout() = ToProto(layout);
   packing.packed_layout = proto.SerializeAsString();
   FERRY_RETURN_IF_ERROR(CheckFitsInMessage(packing.packed_layout.size()));
@@ -129,6 +162,9 @@ std::string Packing::KeyOf(const StateDict& state, const std::vector<int>& ties,
   AppendToKey(key, options.dtypes, options.dtype);
   AppendToKey(key, options.per_rank);
   key += options.size == 1 ? "alone" : "";
+  for (const auto& [name, bytes] : options.files) {
+    absl::StrAppend(&key, "/", name.size(), " ", name, bytes.size());
+  }
   return key;
 }
 

@@ -19,7 +19,7 @@ struct Packing {
                            const PublishOptions& options);
 
   struct Slot {
-    int entry;
+    int entry;  // In the state dict, or past its end, among the options' files.
     int64_t offset;
     DType dtype;
   };

@@ -75,6 +75,17 @@ void LeaveIfOrphaned(const TorchrunWorker& worker, std::weak_ptr<Connection> con
   }
 }
 
+StateDict AsWeights(const SmallFiles& files) {
+  StateDict weights;
+  for (const auto& [name, bytes] : files) {
+    weights.push_back({name, Array{.data = const_cast<char*>(bytes.data()),
+                                   .dtype = DType::kUInt8,
+                                   .shape = {std::ssize(bytes)},
+                                   .read_only = true}});
+  }
+  return weights;
+}
+
 v1::Call PublishCall(const std::string& model, const PublishOptions& options,
                      const LaunchId& launch) {
   v1::Call call;
@@ -114,9 +125,11 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
                          packings_.Get(model, Packing::KeyOf(state, ties, options),
                                        [&] { return Packing::Of(state, ties, options); }));
   PackedState packed(client, *stager_, PackedState::Use::kPublish, packing->slots.size());
+  const StateDict files = AsWeights(options.files);
   for (const auto [entry, offset, dtype] : packing->slots) {
-    if (absl::Status added = packed.Add(state[entry].tensor, offset, dtype); !added.ok()) {
-      return Annotate(added, Quote(state[entry].name));
+    const Weight& weight = entry < std::ssize(state) ? state[entry] : files[entry - state.size()];
+    if (absl::Status added = packed.Add(weight.tensor, offset, dtype); !added.ok()) {
+      return Annotate(added, Quote(weight.name));
     }
   }
 
@@ -149,7 +162,7 @@ absl::StatusOr<Task> WeightSync::Publish(const Client& client, const std::string
                                                                     options.rank, options.size));
   if (const TorchrunWorker* const worker = TorchrunWorker::Own();
       worker && launch.is_reused && !connection.publishes().HasCommitted(model)) {
-    LeaveIfOrphaned(*worker, stager_->connection(), task.running_->end);
+    LeaveIfOrphaned(*worker, stager_->connection(), task.running_->end->future());
   }
   return task;
 }

@@ -36,6 +36,10 @@ class LastMade {
   std::map<std::string, std::pair<std::string, std::shared_ptr<const T>>> entries_;
 };
 
+// With an empty `reader`, it has this process's default name.
+v1::Call ReportAppliedCall(const std::string& model, const v1::VersionInfo& version,
+                           const std::string& reader);
+
 // Safe to use from several threads.
 class WeightSync {
  public:
@@ -48,13 +52,18 @@ class WeightSync {
   // fetch.cc
   absl::StatusOr<Fetched> Fetch(const Client& client, const std::string& model,
                                 const FetchOptions& options);
+  PendingFetch StartFetch(const Client& client, const std::string& model,
+                          const FetchOptions& options);
   absl::StatusOr<Task> Prefetch(const std::string& model, const FetchOptions& options);
 
  private:
   class Fetching;
 
-  // Ends with the call. `publish_id` is PublishWatch's, or 0.
-  Task StartTask(v1::Call call, uint64_t publish_id = 0) const;
+  class BackgroundFetch;
+
+  // Ends with the call. `publish_id` is PublishWatch's, or 0. `keep` is given a good result first.
+  using Keep = absl::AnyInvocable<void(v1::Result)>;
+  Task StartTask(v1::Call call, uint64_t publish_id = 0, Keep keep = nullptr) const;
 
   const std::shared_ptr<Stager> stager_;
   LastMade<Packing> packings_;

@@ -40,7 +40,7 @@ from tensorferry.client import Client, connect
 from tensorferry.errors import Error, InvalidArgument, Mismatch, NotFound, Unavailable
 from tensorferry.task import Task
 from tensorferry.tensor import Shard
-from tensorferry.weights import Version
+from tensorferry.versions import Version
 
 _INDEX = "checkpoint index"
 # DCP takes a plain tensor to be the same on all ranks, and keeps one rank's. A generator's state is
@@ -162,25 +162,32 @@ class CheckpointReader(StorageReader):
     """A `storage_reader` for `dcp.load`, under any world size and sharding."""
 
     def __init__(
-        self, name: str, version: int | None = None, *, client: Client | None = None
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        tag: str | None = None,
+        client: Client | None = None,
     ) -> None:
         """
         Args:
             name: That of the `CheckpointWriter`.
             version: The newest with this label. Default: the newest that is whole.
+            tag: Instead of `version`: the one that has this tag.
             client: Default: one connection for all of the process's checkpoints.
         """
         self._name, self._label, self._client = _arguments.text("name", name), version, client
+        self._tag = tag
 
     def find(self) -> Version | None:
         """The checkpoint that a load would take now, or None if none has been saved."""
         client = self._client or _own_client()
         try:
             # Unlike the list, this waits for the holders after the coordinator has restarted.
-            newest = client.describe(self._name, self._label).version
+            newest = client.describe(self._name, self._label, self._tag).version
         except NotFound:
             return None
-        for version in newest, *reversed(client.versions(self._name)):
+        for version in newest, *reversed([] if self._tag else client.versions(self._name)):
             if version.unavailable_reason is None and self._label in (None, version.version):
                 return version
         raise Unavailable(
@@ -198,6 +205,7 @@ class CheckpointReader(StorageReader):
     def read_metadata(self) -> dcp_metadata.Metadata:
         if (version := self.find()) is None:
             label = "" if self._label is None else f" with the version {self._label}"
+            label += "" if self._tag is None else f" with the tag {self._tag!r}"
             raise NotFound(f"{self._name!r} has no checkpoint{label}; ask find() before loading")
         self._version = version
         self._index = _Index(**self._unpickled([_INDEX])[0])
@@ -210,7 +218,7 @@ class CheckpointReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._version.serial)
+        return dataclasses.replace(plan, storage_data=self._version.id)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len({plan.storage_data for plan in plans}) > 1:
@@ -280,13 +288,8 @@ class CheckpointReader(StorageReader):
         return [pickle.loads(tensors[name].numpy()) for name in wanted]
 
     def _fetch(self, **options: Any) -> Any:
-        got = (self._client or _own_client()).fetch(self._name, self._version.version, **options)
-        if got.serial != self._version.serial:
-            raise Unavailable(
-                f"version {got.version} of {self._name!r} was replaced or lost meanwhile; "
-                "load again"
-            )
-        return got.tensors
+        client = self._client or _own_client()
+        return client.fetch(self._name, self._version, applied=False, **options).tensors
 
 
 @functools.cache

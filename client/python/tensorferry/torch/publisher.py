@@ -16,14 +16,18 @@ from tensorferry._state_dict import BoundState
 from tensorferry.client import Client, connect
 from tensorferry.errors import InvalidArgument
 from tensorferry.task import Task
-from tensorferry.torch import _checkpoint_names, _local_weights, _lora
+from tensorferry.torch import _checkpoint_names, _local_weights, _lora, _small_files
 from tensorferry.torch._stream import Stream, StreamShare
+from tensorferry.versions import Version
 
 
 class Publisher:
     """Publishes each rank's own shards, under the names of the model's checkpoint.
 
     Making one is a collective call of torch.distributed's default group, if there is one.
+
+    Attributes:
+        client: Its connection, for calls such as `tag` and `wait_for_readers`.
     """
 
     def __init__(
@@ -48,8 +52,8 @@ class Publisher:
             name: What readers fetch it by.
             dtype: As in `Client.publish`, except for what the model keeps in float32.
             client: Default: a connection of its own.
-            tokenizer: Its name and its chat template go into the metadata, as the model's config
-                and generation config do.
+            tokenizer: Or a processor. Each version carries its files, as they are now, for `ferry
+                export`. Default: the tokenizer's files in the folder that the model came from.
             merge: Publish a PEFT model's weights with its adapters added, and not the adapter.
             alone: This process publishes the whole model, with no other rank.
 
@@ -70,6 +74,9 @@ class Publisher:
         self._options: dict[str, Any] = dict(
             run=run[0], keep=keep, per_rank=per_rank, device=device, timeout=timeout
         )
+        if self._rank == 0:
+            inner = None if model is None else _local_weights.unwrap(model).model
+            self._options["files"] = _small_files.collect(inner, tokenizer)
         self._binding: _Binding | None = None
         self._stream = StreamShare(self._rank, self._size)
         self._owns_client = client is None
@@ -80,8 +87,8 @@ class Publisher:
         version: int,
         tensors: Stream | None = None,
         metadata: Mapping[str, Any] | None = None,
-    ) -> Task[None]:
-        """Copies this rank's shards, and returns. The task ends when the version has committed.
+    ) -> Task[Version]:
+        """Copies this rank's shards, and returns. The task gives the `Version` once it commits.
 
         Args:
             version: A label, such as the step.
@@ -136,6 +143,9 @@ class Publisher:
             config: Any = getattr(model, key, None)
             if hasattr(config, "to_json_string"):
                 attached[key] = json.loads(config.to_json_string(use_diff=key != "config"))
+        if "config" in attached and not attached["config"].get("architectures"):
+            classes = (kind.__name__ for kind in type(model).__mro__)  # vLLM finds a model by it.
+            attached["config"]["architectures"] = [next(n for n in classes if n[:4] != "FSDP")]
         dtype = self._dtype.get("*") if isinstance(self._dtype, Mapping) else self._dtype
         if "config" in attached and dtype is not None:
             attached["config"]["dtype"] = _arguments.dtype(dtype).name

@@ -27,21 +27,25 @@ WHOLE = "whole:"
 
 @dataclass(frozen=True)
 class Trace:
-    """What `trace` has learned."""
+    """What `trace` has learned.
+
+    Attributes:
+        layout: Of one rank. Its buffers are the destinations, "whole:NAME" for an untraced tensor,
+            and "box N:NAME" for a part of one that goes through the function.
+        untraced: The tensors that go whole through the function, and why.
+        unused: The tensors that the function passes over, such as those of other ranks.
+        unfilled: The destinations of which it leaves some elements, or all, as they were.
+        boxes: For each tensor of which the function copies only some boxes, their offsets and
+            shapes.
+        result: What the function returned, or None if it could not be followed to its end.
+    """
 
     layout: Layout
-    """Of one rank. Its buffers are the destinations, "whole:NAME" for an untraced tensor, and
-    "box N:NAME" for a part of one that goes through the function."""
     untraced: dict[str, str]
-    """The tensors that go whole through the function, and why."""
     unused: list[str]
-    """The tensors that the function passes over, such as those of other ranks."""
     unfilled: list[str]
-    """The destinations of which it leaves some elements, or all, as they were."""
     boxes: dict[str, list[Box]]
-    """For each tensor of which the function copies only some boxes, their offsets and shapes."""
     result: Any
-    """What the function returned, or None if it could not be followed to its end."""
     _load_weights: LoadWeights = field(repr=False)
     _destinations: Destinations = field(repr=False)
     # For each traced destination, the boxes that are written. None for all of it.

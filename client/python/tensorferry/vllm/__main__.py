@@ -32,6 +32,7 @@ def parse() -> argparse.Namespace:
         command.add_argument("--pause_mode", choices=["keep", "wait", "abort"], default="keep")
     for command in update, layout:
         command.add_argument("--version", type=int, help="default: the newest")
+    update.add_argument("--tag", help="instead of --version")
     layout.add_argument("file", help="such as layout.json")
     return parser.parse_args()
 
@@ -51,7 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     if arguments.command == "update":
-        return 1 if engines.update(arguments.version, arguments.timeout, math.inf).failed else 0
+        done = engines.update(arguments.version, arguments.timeout, math.inf, tag=arguments.tag)
+        return 1 if done.failed else 0
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())

@@ -18,11 +18,11 @@ from vllm.distributed import get_pp_group, get_tp_group
 from tensorferry import errors
 from tensorferry._strided import covers
 from tensorferry.errors import Error, InvalidArgument, NotFound, Unavailable
+from tensorferry.versions import Version
 from tensorferry.vllm import _staging
 from tensorferry.vllm._adapters import AdapterFolders, Key
 from tensorferry.vllm._model import Model
 from tensorferry.vllm._staging import Request, Staged, Stager, Steps, logger
-from tensorferry.weights import Version
 
 # A driver (the process that runs an update) that is silent this long may be replaced by another.
 _LEASE_SECONDS = 10.0
@@ -113,9 +113,10 @@ class Receiver:
         ignore: list[str] | None = None,
         namespace: str | None = None,
         timeout: float = 600.0,
+        tag: str | None = None,
     ) -> None:
         """Loads a model that has just been made. Its trainer may not have published yet."""
-        self._defaults = Request(model, version, ignore or [], namespace)
+        self._defaults = Request(model, version, ignore or [], namespace, tag)
         deadline, said = time.monotonic() + timeout, ""
         while True:
             try:
@@ -151,7 +152,7 @@ class Receiver:
     def forget_weights(self) -> None:
         """Call when the served weights are about to be overwritten or discarded."""
         if self._base is not None:
-            self._held.pop((self._base.namespace, self._base.model), None)
+            self._hold((self._base.namespace, self._base.model), None)
 
     def prepare(self, id: str, **asked: Any) -> dict[str, Any]:
         if self._job is None or self._job.id != id:
@@ -195,8 +196,11 @@ class Receiver:
         job, staged = self._prepared(id)
         if staged.plan is not None:
             self._is_torn = True
-            self.forget_weights()
-            self._model.reload(staged.plan.trace, staged.buffers)
+            try:
+                self._model.reload(staged.plan.trace, staged.buffers)
+            except BaseException:
+                self.forget_weights()
+                raise
             self._is_torn = False
             self._note(job.request, staged)
         job.heard_at = time.monotonic()
@@ -211,13 +215,13 @@ class Receiver:
             self._job = None
             self._is_settled |= is_applied
             if is_applied and job.staged is not None and job.staged.adapter_config is not None:
-                self._held[job.request.namespace, job.request.model] = job.staged.version.serial
+                self._hold((job.request.namespace, job.request.model), job.staged.version)
                 self._adapters.remove_older(job.request)
             elif is_applied and job.staged is not None:
                 for key in self._outdated_adapters(job.request, job.staged):
                     self._adapters.remove(key)
                     if key != (job.request.namespace, job.request.model):
-                        self._held.pop(key, None)
+                        self._hold(key, None)
         return {}
 
     def layout(self, **asked: Any) -> dict[str, Any]:
@@ -233,12 +237,10 @@ class Receiver:
 
     def _completed(self, request: Request) -> Request:
         """Fills the request's unset fields from the server's startup settings."""
-        model, _, ignore, namespace = self._defaults
-        return Request(
-            request.model or model,
-            request.version,
-            request.ignore or ignore,
-            request.namespace or namespace,
+        return request._replace(
+            model=request.model or self._defaults.model,
+            ignore=request.ignore or self._defaults.ignore,
+            namespace=request.namespace or self._defaults.namespace,
         )
 
     def _begin(self, id: str, request: Request, is_starting: bool) -> Job:
@@ -274,7 +276,7 @@ class Receiver:
                 self._job = None
                 raise
             # A version committed between two workers' fetches. Fetch again, pinned to the newest.
-            pinned = job.request._replace(version=newest.version)
+            pinned = job.request if job.request.tag else job.request.pinned(newest.version)
             self._begin(job.id, pinned, job.is_starting).restarts = job.restarts + 1
 
     def _check_all_is_used(self, job: Job) -> None:
@@ -318,10 +320,19 @@ class Receiver:
             raise Unavailable("another update has taken the place of this one")
         return job, job.staged
 
+    def _hold(self, key: Key, version: Version | None) -> None:
+        self._held.pop(key, None)
+        if version is not None:
+            self._held[key] = version.serial
+        self._stager.report(*key, version)
+
     def _note(self, request: Request, staged: Staged) -> None:
-        self._base = request._replace(version=staged.version.version)
+        key = request.namespace, request.model
+        if self._base is not None and (self._base.namespace, self._base.model) != key:
+            self.forget_weights()
+        self._base = request.pinned(staged.version)
         self._base_has_adapters = staged.has_merged_adapters
-        self._held[request.namespace, request.model] = staged.version.serial
+        self._hold(key, staged.version)
         logger.info(
             "Loaded version %d of %r: %d bytes, of which %d came from other nodes",
             staged.version.version,

@@ -28,14 +28,19 @@ _LONGEST_SECONDS = 1e9
 
 @dataclass(frozen=True)
 class Served:
-    """The version that a server has."""
+    """The version that a server has.
+
+    Attributes:
+        version: Its label.
+        serial: Its serial.
+        received_bytes: From other nodes, by all the server's workers, for this update.
+        paused_seconds: 0 if the server had that version already.
+    """
 
     version: int
     serial: int
     received_bytes: int
-    """From other nodes, by all its workers, for this update."""
     paused_seconds: float
-    """0 if it had that version already."""
 
 
 class Server:
@@ -50,7 +55,7 @@ class Server:
 
     def update(self, asked: dict[str, Any], timeout: float) -> Served:
         """`asked` has the fields of _staging.Request."""
-        for _ in range(_MOST_RETRIES if asked["version"] is None else 0):
+        for _ in range(_MOST_RETRIES if asked["version"] is None and not asked["tag"] else 0):
             with contextlib.suppress(NotFound):  # Later commits evicted the chosen version.
                 return self._update(asked, timeout)
         return self._update(asked, timeout)
@@ -66,7 +71,7 @@ class Server:
         paused_at = resumed_at = 0.0
         if not ready["is_done"] or (ready["is_adapter"] and not self._serves(asked, deadline)):
             try:
-                pinned = asked | {"version": ready["version"]}
+                pinned = asked if asked["tag"] else asked | {"version": ready["version"]}
                 found = self._call("confirm", deadline, id=id, serial=ready["serial"], **pinned)[0]
                 paused_at = time.monotonic()
                 self._switch(id, asked["model"], ready["version"], found, timeout)

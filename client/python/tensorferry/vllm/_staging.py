@@ -15,8 +15,8 @@ from tensorferry.client import Client, connect
 from tensorferry.errors import InvalidArgument, Unavailable
 from tensorferry.layouts import Layout
 from tensorferry.torch.tracing import Trace
+from tensorferry.versions import Description, Version
 from tensorferry.vllm._model import Model
-from tensorferry.weights import Description, Version
 
 logger = init_logger("vllm.tensorferry")
 
@@ -33,9 +33,13 @@ REST = ":rest"
 
 class Request(NamedTuple):
     model: str | None
-    version: int | None
+    version: int | Version | None
     ignore: Sequence[str]
     namespace: str | None
+    tag: str | None = None
+
+    def pinned(self, version: int | Version) -> "Request":
+        return self._replace(version=version, tag=None)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Stager:
         self._model = model
         self._threads = futures.ThreadPoolExecutor(thread_name_prefix="tensorferry")
         self._clients: dict[str | None, Client] = {}
+        self._applied: dict[tuple[str | None, str], Version] = {}  # By namespace and model.
+        self._reports = futures.ThreadPoolExecutor(1, thread_name_prefix="tensorferry")
         self._plan: tuple[Any, Plan] | None = None
 
     def stage(self, request: Request, held: int | None, is_starting: bool) -> Steps[Staged]:
@@ -106,23 +112,39 @@ class Stager:
                     f"version {described.version.version} of {request.model!r} cannot be had"
                     + (f": {why}" if (why := described.version.unavailable_reason) else "")
                 )
-            # A commit has come in between, or the newest version has lost bytes.
-            earlier, described = (
-                described,
-                (yield from self.describe(request._replace(version=label))),
-            )
+            # A commit has come in between, the tag has moved, or the newest has lost bytes.
+            again = request if request.tag else request.pinned(label)
+            earlier, described = described, (yield from self.describe(again))
             if described.version.serial == serial and _same_tensors(earlier, described):
                 return Staged(described.version, plan, buffers, received)
             if request.version is not None and described.version.serial == earlier.version.serial:
                 raise Unavailable(f"the newest version {label} of {request.model!r} cannot be had")
-            request = request._replace(version=label)
+            request = again
         return Staged(described.version)
 
     def describe(self, request: Request) -> Steps[Description]:
         model = _model_of(request)
-        return (yield from self._call(request, lambda c: c.describe(model, request.version)))
+        return (
+            yield from self._call(
+                request, lambda c: c.describe(model, request.version, request.tag, 0)
+            )
+        )
+
+    def report(self, namespace: str | None, model: str | None, version: Version | None) -> None:
+        """Tells the daemon what this worker now serves, if anything. It does not block."""
+        if model is None:
+            return
+
+        def send(client: Client) -> None:
+            self._applied.pop((namespace, model), None)
+            if version is not None:
+                self._applied[namespace, model] = version
+            client.report_applied(model, version)
+
+        self._reports.submit(self._with_client, namespace, send)
 
     def close(self) -> None:
+        self._reports.shutdown(wait=False, cancel_futures=True)
         while self._clients:
             self._clients.popitem()[1].close()
 
@@ -138,6 +160,9 @@ class Stager:
             except Unavailable:
                 client.close()  # Its daemon may have died, and been started again.
         client = self._clients[namespace] = connect(namespace=namespace)
+        for (its_namespace, model), version in list(self._applied.items()):
+            if its_namespace == namespace:
+                client.report_applied(model, version)
         return function(client)
 
     def _plan_for(self, described: Description, ignore: Sequence[str], is_starting: bool) -> Plan:
@@ -216,7 +241,14 @@ def _fetch(
 ) -> tuple[int, int, dict[str, torch.Tensor], int]:
     # The workers account for the whole model together, since each sees only its own layout.
     ignore = [] if layout is None else ["*"]
-    with client.fetch(_model_of(request), request.version, layout=layout, ignore=ignore) as got:
+    with client.fetch(
+        _model_of(request),
+        request.version,
+        layout=layout,
+        ignore=ignore,
+        tag=request.tag,
+        applied=False,
+    ) as got:
         buffers = {name: tensor.torch() for name, tensor in got.tensors.items()}
     for buffer in buffers.values():
         # Touch each page now, so that the page faults do not lengthen the pause.

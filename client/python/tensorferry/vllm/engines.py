@@ -15,6 +15,7 @@ from tensorferry._arguments import Seconds, refusal, text
 from tensorferry.client import Client, connect
 from tensorferry.errors import Error, InvalidArgument, Timeout
 from tensorferry.layouts import Layout
+from tensorferry.versions import reference
 from tensorferry.vllm._server import Served, Server
 
 __all__ = ["Engines", "Served", "Update"]
@@ -29,12 +30,17 @@ _SERVER_POLL_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Update:
-    """How `Engines.update` has gone, by each server's URL."""
+    """How `Engines.update` has gone, by each server's URL.
+
+    Attributes:
+        served: What each server that has switched now has.
+        failed: The error of each that has not.
+        late: The servers whose updates continue in the background.
+    """
 
     served: dict[str, Served]
     failed: dict[str, Error]
     late: list[str]
-    """The servers whose updates continue in the background."""
 
 
 class Engines:
@@ -72,6 +78,7 @@ class Engines:
         self._asked: dict[str, Any] = {
             "model": text("model", model),
             "version": None,
+            "tag": None,
             "ignore": [text("a pattern of ignore", pattern) for pattern in ignore],
             "namespace": namespace,
         }
@@ -94,7 +101,12 @@ class Engines:
         self._lanes.pop(url, None)
 
     def update(
-        self, version: int | None = None, timeout: Seconds = 600.0, grace: Seconds = 10.0
+        self,
+        version: int | None = None,
+        timeout: Seconds = 600.0,
+        grace: Seconds = 10.0,
+        *,
+        tag: str | None = None,
     ) -> Update:
         """Has each server fetch while it serves, and then pause, switch and resume.
 
@@ -105,14 +117,15 @@ class Engines:
             timeout: For each server's transfer, and again for its pause.
             grace: Once one server has switched, the others get this long, or as long again as the
                 first took. Then this returns without them.
+            tag: Instead of `version`: the one that has this tag.
 
         Raises:
             Error: No server has switched. It is the first server's error.
         """
         limit, extra = _arguments.seconds("timeout", timeout), _arguments.seconds("grace", grace)
-        label = None if version is None else _arguments.integer("version", version, bits=64)
+        which = reference(version, tag)
         started = time.monotonic()
-        tasks = self._submit(label, limit)
+        tasks = self._submit(limit, version=which.label, tag=tag)
         if not tasks:
             raise InvalidArgument("there is no server; give URLs, or add them")
         for task in futures.as_completed(tasks.values()):
@@ -147,7 +160,7 @@ class Engines:
             next_poll = 0.0
             while not stop.is_set():
                 if commits.has_news() or time.monotonic() >= next_poll:
-                    self._submit(None, limit)
+                    self._submit(limit)
                     next_poll = time.monotonic() + _SERVER_POLL_SECONDS
                 stop.wait(_COMMIT_POLL_SECONDS)
         finally:
@@ -164,8 +177,8 @@ class Engines:
             self._asked | {"version": version}, _arguments.seconds("timeout", timeout)
         )
 
-    def _submit(self, version: int | None, timeout: float) -> dict[str, futures.Future[Served]]:
-        asked = self._asked | {"version": version}
+    def _submit(self, timeout: float, **which: Any) -> dict[str, futures.Future[Served]]:
+        asked = self._asked | which
         return {url: lane.submit(asked, timeout) for url, lane in list(self._lanes.items())}
 
 

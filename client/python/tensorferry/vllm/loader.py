@@ -7,7 +7,7 @@ from vllm.model_executor.model_loader import BaseModelLoader
 
 from tensorferry.errors import InvalidArgument
 
-_SETTINGS = {"model", "version", "ignore", "namespace", "timeout"}
+_SETTINGS = {"model", "version", "tag", "ignore", "namespace", "timeout"}
 
 
 class FerryLoader(BaseModelLoader):
@@ -17,7 +17,7 @@ class FerryLoader(BaseModelLoader):
         if "model" not in self._settings or self._settings.keys() - _SETTINGS:
             raise InvalidArgument(
                 f"--model-loader-extra-config is {self._settings}; give the published name, as in "
-                '{"model": "policy"}, and any of version, ignore, namespace and timeout'
+                '{"model": "policy"}, and any of version, tag, ignore, namespace and timeout'
             )
 
     def download_model(self, model_config: Any) -> None:

@@ -29,6 +29,7 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     model: str | None = None
     """Default: the one that the server started from."""
     version: int | None = None
+    tag: str | None = None
     ignore: list[str] = field(default_factory=list)
     namespace: str | None = None
     id: str | None = None
@@ -99,8 +100,7 @@ class FerryTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
             if update_info.id is not None:
                 receiver.apply(update_info.id)
                 return
-            model, version = update_info.model, update_info.version
-            receiver.update(Request(model, version, update_info.ignore, update_info.namespace))
+            receiver.update(Request(*(getattr(update_info, key) for key in Request._fields)))
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))

@@ -1,3 +1,4 @@
+#include <future>
 #include "tests/conformance/conformance.h"
 #include "tests/harness/random_layouts.h"
 #include "tests/harness/scaled_oracle.h"
@@ -23,6 +24,32 @@ std::vector<int32_t> Expected(std::vector<int32_t> values, int32_t added) {
   for (int32_t& value : values)
     value = value == kPadding ? 0 : value + (value % 7 == 0 ? added : 0);
   return values;
+}
+
+TEST_P(WeightsTest, AWaitingReaderFollowsARollbackToATag) {
+  const DeviceClient trainer = On(0), reader = On(1);
+  v1::VersionInfo newest;
+  for (const int32_t version : {1, 2, 3, 4}) {
+    const StateDict state = {{"w", Upload(trainer, BytesOf<int32_t>({version}), DType::kInt32)}};
+    const PublishOptions options = {.version = version,
+                                    .files = {{"step", std::to_string(version)}}};
+    newest = Must(Must(trainer.Publish(model_, state, options)).WaitForVersion());
+    if (version == 1) Must(trainer.Tag(model_, "best", newest));
+  }
+  const Tensor weight = Upload(reader, BytesOf<int32_t>({0}), DType::kInt32);
+  const StateDict into = {{"w", weight}};
+  const PendingFetch pending =
+      reader.StartFetch(model_, {.newer_than = newest.serial(), .into = &into, .reader = "r"});
+  std::promise<void> ended;
+  pending.task().OnDone([&] { ended.set_value(); });
+  const v1::VersionInfo restored = Must(trainer.RollBack(model_, VersionRef::Tagged("best")));
+  ASSERT_EQ(ended.get_future().wait_for(std::chrono::seconds(60)), std::future_status::ready);
+  EXPECT_EQ(Download(weight), BytesOf<int32_t>({0}));
+  EXPECT_TRUE(Must(trainer.Readers(model_)).empty());
+  EXPECT_EQ(Must(pending.Finish()).info().serial(), restored.serial());
+  EXPECT_EQ(Download(weight), BytesOf<int32_t>({1}));
+  EXPECT_EQ(Must(trainer.WaitForReaders(model_, restored.serial())).at(0).name(), "r");
+  EXPECT_EQ(Must(reader.FetchFiles(model_)), (SmallFiles{{"step", "1"}}));
 }
 
 TEST_P(WeightsTest, AnyLayoutReachesAnyOtherAndThenItsChanges) {

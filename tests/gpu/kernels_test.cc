@@ -89,6 +89,30 @@ TEST_P(KernelTest, EveryFp8ConversionGivesTheCpusBits) {
   }
 }
 
+TEST_P(KernelTest, Fp8UnderScalesAlongAnAxisGivesTheCpusBits) {
+  const auto convert = [](const DeviceClient& client, DType from, DType to,
+                          const std::vector<float>& scales) -> absl::StatusOr<Bytes> {
+    const Tensor samples = Upload(client, Samples(from), from);
+    const Tensor source = Must(samples.View(0, {samples.numel() / 64, 4, 16}));
+    const Tensor result = Must(client.Empty(source.shape(), to));
+    FERRY_RETURN_IF_ERROR(client.ConvertFp8(
+        source, result, {.scales = Upload(client, BytesOf(scales), DType::kFloat32), .axis = 1}));
+    return Download(result);
+  };
+  const std::vector<float> scales = {1, 7, 1e-39F, 3e37F};
+  for (const DType wide : kModelFloats) {
+    for (const DType format : kFp8Formats) {
+      for (const auto& [from, to] : {std::pair(wide, format), {format, wide}}) {
+        ASSERT_TRUE(SameBytes(Must(convert(gpu_.client, from, to, scales)),
+                              Must(convert(host_, from, to, scales))))
+            << NameOf(from) << " to " << NameOf(to);
+      }
+    }
+  }
+  EXPECT_THAT(convert(gpu_.client, DType::kFloat32, DType::kUInt8, {1, 1, 0, 1}),
+              IsInvalid("scale 2 is 0"));
+}
+
 TEST_P(KernelTest, ScaledFp8GivesTheCpusBits) {
   for (const DType wide : kModelFloats) {
     for (const Scaling& scaling : {Scaling{}, {.axis = 1}, {.block = {{3, 20}}}}) {

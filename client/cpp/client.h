@@ -248,6 +248,8 @@ class Client {
   // Frees one version, or all, on every node. Returns the dropped versions, or NotFound if none.
   absl::StatusOr<std::vector<v1::VersionInfo>> Drop(
       const std::string& model, std::optional<int64_t> version = std::nullopt) const;
+  // Only that one, and not the others with its label.
+  absl::StatusOr<std::vector<v1::VersionInfo>> DropOnly(const v1::VersionInfo& version) const;
 
   // See plan/reshape.h.
   absl::StatusOr<ReshapeMap> PlanReshape(const Topology& source, const Topology& target) const;

@@ -187,4 +187,19 @@ absl::StatusOr<std::vector<v1::VersionInfo>> Client::Drop(const std::string& mod
   return dropped;
 }
 
+absl::StatusOr<std::vector<v1::VersionInfo>> Client::DropOnly(
+    const v1::VersionInfo& version) const {
+  FERRY_RETURN_IF_ERROR(CheckName("model name", version.model()));
+  if (version.id() == 0) return InvalidArgument("the version has no id; give one that was listed");
+  v1::Call call;
+  v1::DropVersionsRequest& request = *call.mutable_drop_versions();
+  request.set_model(version.model());
+  request.set_version(version.version());
+  request.set_id(version.id());
+  request.set_serial(version.serial());
+  FERRY_ASSIGN_OR_RETURN(const v1::Result result, connection_->Call(std::move(call)));
+  const auto& dropped = result.drop_versions().versions();
+  return std::vector(dropped.begin(), dropped.end());
+}
+
 }  // namespace ferry

@@ -144,6 +144,10 @@ void DropVersions(const Caller& caller, const v1::DropVersionsRequest& request,
                   Reply<v1::DropVersionsResponse> reply) {
   const absl::StatusOr<ModelName> name = NameModel(caller, request.model());
   if (!name.ok()) return reply(name.status());
+  if (request.id() != 0 && (!request.has_version() || request.serial() == 0)) {
+    return reply(
+        InvalidArgument("the drop has only a version's id; give its label and serial too"));
+  }
   v1::CatalogRequest asked;
   *asked.mutable_drop() = request;
   AskCatalog(caller, *name, asked, std::move(reply));

@@ -55,6 +55,15 @@ class VersionCall {
     }
   }
 
+  // A mark outlasts a crash only with its version's files. Nodes with no disk promise neither.
+  absl::StatusOr<v1::VersionInfo> MakeDurable(const v1::VersionInfo& version,
+                                              const std::string& mark) const {
+    absl::StatusOr<v1::VersionInfo> stored = AwaitDisk(version);
+    if (stored.ok()) return stored;
+    if (absl::IsInvalidArgument(stored.status())) return version;
+    return Annotate(stored.status(), mark + " is set, but is not durable");
+  }
+
  private:
   absl::Duration peer_timeout() const { return caller_.node.cluster.peer_timeout(); }
 
@@ -98,13 +107,11 @@ absl::StatusOr<Op> TagVersion(const Caller& caller, v1::TagVersionRequest& reque
                        const VersionCall& call,
                        const v1::VersionInfo& found) -> absl::StatusOr<v1::VersionInfo> {
     FERRY_ASSIGN_OR_RETURN(const v1::WeightsResponse marked, call.Mark(found, tag));
-    const absl::StatusOr<v1::VersionInfo> stored = call.AwaitDisk(found);
-    if (!stored.ok() && !absl::IsInvalidArgument(stored.status())) {  // Unless it has no disk.
-      return Annotate(stored.status(), "the tag " + Quote(tag) + " is set, but is not durable");
-    }
+    FERRY_ASSIGN_OR_RETURN(const v1::VersionInfo stored,
+                           call.MakeDurable(marked.versions(0), "the tag " + Quote(tag)));
     // Last, so that a crash cannot lose both the new version and the one that had the tag.
     FERRY_RETURN_IF_ERROR(call.Untag(tag, marked.mark_serial()));
-    return stored.value_or(marked.versions(0));
+    return stored;
   };
   return VersionOp(caller, request, response, act);
 }
@@ -123,7 +130,7 @@ absl::StatusOr<Op> RollBack(const Caller& caller, v1::RollBackRequest& request,
   const auto act = [](const VersionCall& call,
                       const v1::VersionInfo& found) -> absl::StatusOr<v1::VersionInfo> {
     FERRY_ASSIGN_OR_RETURN(const v1::WeightsResponse marked, call.Mark(found, /*tag=*/""));
-    return marked.versions(0);
+    return call.MakeDurable(marked.versions(0), "the rollback");
   };
   return VersionOp(caller, request, response, act);
 }

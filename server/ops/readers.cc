@@ -15,15 +15,20 @@ absl::Status CheckSerial(uint64_t serial) {
                          serial);
 }
 
+bool HasApplied(const v1::Reader& reader, const v1::WaitForReadersRequest& request) {
+  return reader.serial() >= request.serial() && !reader.is_dropped();
+}
+
 absl::Status TooFewReadersError(const ModelName& name, const v1::WaitForReadersRequest& request,
                                 const v1::WeightsResponse& answer) {
   constexpr int kMostNamed = 4;
   int behind_count = 0;
   std::string behind;
   for (const v1::Reader& reader : answer.readers()) {
-    if (reader.serial() >= request.serial() || ++behind_count > kMostNamed) continue;
-    absl::StrAppendFormat(&behind, "; %s on %s has version %d", Quote(reader.name()),
-                          Quote(reader.node()), reader.version());
+    if (HasApplied(reader, request) || ++behind_count > kMostNamed) continue;
+    absl::StrAppendFormat(&behind, "; %s on %s has version %d%s", Quote(reader.name()),
+                          Quote(reader.node()), reader.version(),
+                          reader.is_dropped() ? ", which was dropped" : "");
   }
   if (behind_count > kMostNamed) {
     absl::StrAppendFormat(&behind, "; %d more are behind", behind_count - kMostNamed);
@@ -109,7 +114,7 @@ absl::StatusOr<Op> WaitForReaders(const Caller& caller, v1::WaitForReadersReques
             const v1::WeightsResponse answer,
             AwaitReaders(caller.node.weights.peers(), name, request, absl::Now() + wait, stop));
         for (const v1::Reader& reader : answer.readers()) {
-          if (reader.serial() >= request.serial()) *response.add_readers() = reader;
+          if (HasApplied(reader, request)) *response.add_readers() = reader;
         }
         return absl::OkStatus();
       });

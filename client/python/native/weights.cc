@@ -231,6 +231,16 @@ void BindVersionCalls(nb::module_& module) {
              [](const Task& task) { return Await([&] { return task.WaitForVersion(); }); });
 }
 
+std::vector<v1::VersionInfo> DropOnly(const Client& client, const std::string& model, int64_t label,
+                                      uint64_t serial, uint64_t id) {
+  v1::VersionInfo version;
+  version.set_model(model);
+  version.set_version(label);
+  version.set_serial(serial);
+  version.set_id(id);
+  return Await([&] { return client.DropOnly(version); });
+}
+
 }  // namespace
 
 void BindWeights(nb::module_& module) {
@@ -246,6 +256,7 @@ void BindWeights(nb::module_& module) {
   module.def("fetch", Blocking(&Client::Fetch));
   module.def("prefetch", Blocking(&Client::Prefetch));
   module.def("versions", Blocking(&Client::Versions));
+  module.def("drop_only", &DropOnly);
   module.def("drop", Blocking(&Client::Drop), nb::arg("client"), nb::arg("model"),
              nb::arg("version").none());
 }

@@ -1,5 +1,6 @@
 """Chosen blocks of a paged cache, as intervals."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def block_intervals(
         axis: The one that counts the blocks: 1 for that shape.
     """
     ids = block_ids.tolist() if hasattr(block_ids, "tolist") else block_ids
+    if isinstance(ids, Sequence) and any(isinstance(one, bool | np.bool_) for one in ids):
+        raise _arguments.refusal("block_ids", block_ids, "give ids, such as a mask's nonzero()")
     data = _native.block_intervals(
         _arguments.integers("shape", shape),
         _arguments.integers("block_ids", ids),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorferry import _native
 from tensorferry._arguments import Seconds, integer, refusal, seconds, text
+from tensorferry.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from tensorferry.weights import Fetched
@@ -157,7 +158,8 @@ class VersionCalls:
     ) -> Version:
         """Makes `version` or `tag` the newest, under a new serial, so that followers switch to it.
 
-        Nothing is copied. The trainer is not disturbed, and its next version is newer again.
+        Nothing is copied. The trainer is not disturbed, and its next version is newer again. With
+        --state_dir, this returns once the rollback and the version are on disk.
         """
         name, which = text("model", model), reference(version, tag)
         return version_of(_native.rollback(self._client, name, which, seconds("timeout", timeout)))
@@ -177,15 +179,20 @@ class VersionCalls:
         )
         return version_of(_native.wait_for_disk(self._client, name, which, limit))
 
-    def drop(self, model: str, version: int | None = None) -> list[Version]:
-        """Frees one label's versions, or all, on every node and with their tags. Returns those.
+    def drop(self, model: str, version: int | Version | None = None) -> list[Version]:
+        """Frees one `Version`, one label's or all, on every node and with the tags. Returns those.
 
         Readers keep their bytes. To move them off a bad version, use `rollback`.
         """
-        label = None if version is None else integer("version", version, bits=64)
-        return [
-            version_of(info) for info in _native.drop(self._client, text("model", model), label)
-        ]
+        name = text("model", model)
+        if isinstance(version, Version):
+            _check_model("version", version, name)
+            which = version.version, version.serial, version.id
+            dropped = _native.drop_only(self._client, name, *which)
+        else:
+            label = None if version is None else integer("version", version, bits=64)
+            dropped = _native.drop(self._client, name, label)
+        return [version_of(info) for info in dropped]
 
     def readers(self, model: str | None = None) -> list[Reader]:
         """A model's live readers on all nodes, by name, or those of all models in the namespace."""
@@ -217,6 +224,7 @@ class VersionCalls:
         """Says what a reader serves, after `fetch(applied=False)`. With None, it serves nothing."""
         if applied is not None and not hasattr(applied, "serial"):
             raise refusal("applied", applied, "give what fetch returned, a Version, or None")
+        _check_model("applied", applied, text("model", model))
         label, serial = (0, 0) if applied is None else (applied.version, applied.serial)
         _native.report_applied(
             self._client, text("model", model), label, serial, reader_name(reader)
@@ -263,6 +271,13 @@ def version_of(info: _native.VersionInfo) -> Version:
         tuple(info.tags),
         info.id,
     )
+
+
+def _check_model(argument: str, version: Version | Fetched | None, model: str) -> None:
+    if version is not None and version.model != model:
+        raise InvalidArgument(
+            f"{argument} is of the model {version.model!r}; give a version of {model!r}"
+        )
 
 
 def _reader_of(own: _native.Reader) -> Reader:

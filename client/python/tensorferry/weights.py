@@ -30,6 +30,7 @@ class Fetched:
     Its tensors never change. The daemon keeps them until this is closed and they have all gone.
 
     Attributes:
+        model: The name that it was published under.
         version: The publisher's label, such as the step.
         serial: Give it as `newer_than` to wait for the next version.
         metadata: What the publisher gave.
@@ -42,6 +43,7 @@ class Fetched:
     ) -> None:
         """Use `Client.fetch`."""
         info = version_of(fetched.info)
+        self.model: str = info.model
         self.version: int = info.version
         self.serial: int = info.serial
         self.metadata: Any = info.metadata

@@ -7,27 +7,16 @@ namespace {
 
 using Request = v1::CatalogRequest;
 
-constexpr size_t kPageBytes = 16 * kMiB;
-
 // A daemon that holds no version knows only the serial from its last Hello. If that serial is ahead
 // of ours, skip this many more: the previous coordinator may have gone on to use them.
 constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
 
-v1::Member MemberOf(const v1::ModelUser& user) {
-  v1::Member member;
-  member.set_id(user.id());
-  member.set_name(user.name());
-  member.set_address(user.address());
-  return member;
-}
-
-absl::Status SilentNodeError(const ModelName& name, const std::string& node) {
+absl::Status UnheardHolderError(const ModelName& name, const std::string& node) {
   return absl::UnavailableError(absl::StrFormat(
-      "the drop of %s has not reached node %s, which is silent and may still serve its own copy; "
-      "all others have dropped it, so drop again once that daemon is back or has ended, or another "
-      "has joined under its name",
+      "%s was saved on node %s, which has not reported it since the coordinator restarted; bring "
+      "that node back, or drop the model to start afresh",
       name.ToString(), Quote(node)));
 }
 
@@ -176,9 +165,14 @@ Catalog::Session& Catalog::SessionOf(const v1::Member& member, Step step) {
 
 // Opens a session for a user that was not silent, without waiting for its Hello. A drop then waits
 // for that user as for any other member, until the user answers or is lost.
-void Catalog::RestoreUser(const v1::ModelUser& user, Step step) {
+void Catalog::RestoreUser(v1::ModelUser user, Step step) {
+  const ModelName name = ModelName::Of(user);
+  // The keeper may have missed a drop of the whole model.
+  if (drops_.Covers(name, INT64_MIN, user.has_files_since())) user.clear_has_files_since();
+  if (user.has_exited() && user.has_files_since() == 0) return;
   if (user.silent_after() != 0 && !sessions_.contains(IdOf(user))) return users_.AddSilent(user);
-  users_.Add(ModelName::Of(user), SessionOf(MemberOf(user), step).member);
+  users_.Add(name, SessionOf(MemberOf(user), step).member);
+  if (user.has_files_since() != 0) users_.NoteFiles(name, IdOf(user), user.has_files_since());
 }
 
 absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step step) {
@@ -223,6 +217,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
         drops_.Covers(name, manifest.info().version(), manifest.info().serial()));
     if (!response.set_aside()) {
       FERRY_RETURN_IF_ERROR(versions.OnReport(report, session.member, step.now));
+      if (report.disk() >= v1::DISK_STATE_UNVERIFIED && versions.committed().Has(IdOf(report))) {
+        users_.NoteFiles(name, IdOf(session.member), last_serial_);
+      }
     }
   }
   return response;
@@ -282,77 +279,6 @@ absl::StatusOr<v1::WeightsResponse> Catalog::List(const ModelName& name,
     }
   }
   return response;
-}
-
-// Tells every daemon, since any may have a cached copy, and replies once each has answered or is
-// lost. A lost holder learns of the drop at its next Hello, so the drop must be on our own disk. A
-// user that is only cut off keeps serving its own node until then, so the drop returns an error.
-void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request,
-                   WeightsReply reply, Step step) {
-  const auto label = request.has_version() ? std::optional(request.version()) : std::nullopt;
-  const auto dropping = std::make_shared<Dropping>(name, v1::WeightsResponse(), std::move(reply));
-  v1::Drop drop;
-  name.WriteTo(drop).set_serial(++last_serial_);
-  if (label) drop.set_version(*label);
-  size_t bytes = 0;
-  Model& model = ModelOf(name);
-  dropping->is_of_whole_model = !label;
-  uint64_t oldest_serial = UINT64_MAX;
-  for (const CommittedVersion& version : model.versions.Drop(label, step.now)) {
-    drop.add_version_ids(version.info().id());
-    oldest_serial = std::min(oldest_serial, version.info().serial());
-    v1::VersionInfo& info = *dropping->response->add_versions() = version.Describe();
-    if ((bytes += info.ByteSizeLong()) > kPageBytes) info.clear_metadata();
-    for (const auto& [member_id, holding] : version.holdings()) {
-      dropping->holder_ids.insert(member_id);
-    }
-    for (std::string& node : version.AwaitedNodes()) dropping->missed_nodes.insert(std::move(node));
-  }
-  for (const v1::ModelUser& user : users_.Of(name)) {
-    // A silent user may have cached a version that the catalog no longer lists.
-    const bool may_have_it = !label || user.silent_after() == 0 ||
-                             user.silent_after() >= oldest_serial || user.highest_label() >= *label;
-    if (!may_have_it) continue;
-    dropping->user_ids.insert(IdOf(user));
-    SessionOf(MemberOf(user), step);  // Also finds out whether a silent user has exited since.
-  }
-  drop.set_missed_a_holder(!dropping->missed_nodes.empty());
-
-  v1::CatalogUpdate update;
-  if (!drop.version_ids().empty()) {
-    drops_.Add(*update.add_drops() = drop);
-  } else {
-    *update.mutable_uncache() = drop;
-    dropping->response = absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
-                                             " is not there; list the versions to see what is");
-    if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);
-  }
-  const auto goes_too = [&](const v1::Mark& mark) { return !label || drops_.Lists(IdOf(mark)); };
-  Spread(RemovalsOf(name, goes_too), nullptr, step);
-  dropping->unanswered_count = static_cast<int>(sessions_.size());
-  for (const auto& [member_id, session] : sessions_) Tell(member_id, {update, dropping});
-}
-
-void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step) {
-  if (may_have_it && dropping.holder_ids.contains(IdOf(session.member))) {
-    dropping.missed_nodes.insert(session.member.name());
-  }
-  if (--dropping.unanswered_count > 0) return;
-  if (!dropping.missed_nodes.empty() && !dropping.is_on_own_disk) {
-    missed_nodes_[dropping.name].merge(dropping.missed_nodes);
-    dropping.response = MissedHoldersError(dropping.name);
-  } else if (!dropping.silent_nodes.empty()) {
-    dropping.response = SilentNodeError(dropping.name, *dropping.silent_nodes.begin());
-  }
-  step.after.Reply(std::move(dropping.reply), std::move(dropping.response));
-}
-
-absl::Status Catalog::MissedHoldersError(const ModelName& name) const {
-  return absl::UnavailableError(absl::StrFormat(
-      "the drop of %s is not durable: it is no longer served, but node %s did not remove it, and "
-      "the coordinator could not record that on a disk; bring that node back before the "
-      "coordinator restarts, or give the coordinator a --state_dir",
-      name.ToString(), Quote(*missed_nodes_.at(name).begin())));
 }
 
 void Catalog::Tell(MemberId member_id, Outgoing outgoing) {
@@ -526,10 +452,21 @@ bool Catalog::Answer(const ModelName& name, Lookup& lookup, Model& model, Step s
     finding.found->mutable_manifest()->set_needs_coordinator(memory == Users::Memory::kWillNot);
     if (memory != Users::Memory::kSoon) *answer.mutable_found() = *std::move(finding.found);
   } else if (!asks_again) {
-    *answer.mutable_refusal() = ToProto(finding.otherwise);
+    const std::optional<std::string> unheard =
+        absl::IsNotFound(finding.otherwise) ? UnheardHolderOf(name) : std::nullopt;
+    *answer.mutable_refusal() =
+        ToProto(unheard ? UnheardHolderError(name, *unheard) : finding.otherwise);
   }
   step.after.Reply(std::move(lookup.reply), std::move(answer));
   return true;
+}
+
+std::optional<std::string> Catalog::UnheardHolderOf(const ModelName& name) const {
+  if (NewestOf(name) != nullptr) return std::nullopt;
+  for (const v1::ModelUser& user : users_.Of(name)) {
+    if (user.has_files_since() != 0) return user.name();
+  }
+  return std::nullopt;
 }
 
 Instant Catalog::next_tick() const {

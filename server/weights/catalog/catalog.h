@@ -13,6 +13,7 @@
 #include <map>
 #include <set>
 
+#include "core/limits.h"
 #include "proto/node.pb.h"
 #include "server/runtime/deferred.h"
 #include "server/weights/catalog/model_versions.h"
@@ -81,6 +82,8 @@ class Catalog {
   void Stop(Step step);
 
  private:
+  static constexpr size_t kPageBytes = 16 * kMiB;
+
   // A drop that waits for the daemons' answers.
   struct Dropping {
     ModelName name;
@@ -146,7 +149,9 @@ class Catalog {
 
   absl::StatusOr<v1::WeightsResponse> Greet(const v1::CatalogRequest& request, Step step);
   Session& SessionOf(const v1::Member& member, Step step);
-  void RestoreUser(const v1::ModelUser& user, Step step);
+  void RestoreUser(v1::ModelUser user, Step step);
+  // If no version is listed: a node that has saved some.
+  std::optional<std::string> UnheardHolderOf(const ModelName& name) const;
   absl::StatusOr<v1::WeightsResponse> Record(const v1::CatalogRequest& request, Step step);
   absl::Status Offer(const ModelName& name, const v1::ShardOffer& offer, Session& session,
                      Step step);

@@ -31,7 +31,7 @@ bool Catalog::Answer(const ModelName& name, Watch& watch, Model& model, Step ste
       if (!outcome->ok()) *answer->mutable_refusal() = ToProto(*outcome);
     }
   } else if (const v1::CatalogRequest::AwaitReaders& wanted = watch.request.await_readers();
-             readers_.HasEnough(name, wanted.serial(), wanted.count()) &&
+             readers_.HasEnough(name, wanted.serial(), wanted.count(), drops_) &&
              (wanted.count() > 0 || KnowsAllReaders(name, step.now))) {
     answer = ListReaders(name);
     answer->set_has_enough_readers(true);
@@ -58,6 +58,8 @@ bool Catalog::KnowsAllReaders(const ModelName& name, Instant now) const {
 v1::WeightsResponse Catalog::ListReaders(const ModelName& name) const {
   v1::WeightsResponse response;
   for (v1::Reader& reader : readers_.List(name)) {
+    reader.set_is_dropped(drops_.Covers(ModelName::Of(reader), reader.version(), reader.serial()));
+    if (reader.is_dropped()) reader.set_lag(1);
     if (const CommittedVersion* const newest = NewestOf(ModelName::Of(reader))) {
       reader.set_lag(LagOf(reader, newest->info().version(), newest->info().serial()));
     }

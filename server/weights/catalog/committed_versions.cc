@@ -89,16 +89,15 @@ void CommittedVersions::SetMarks(std::vector<v1::Mark> marks, Instant now) {
   Review({}, now);
 }
 
-const v1::Mark* CommittedVersions::MarkOfTag(const std::string& tag) const {
-  const v1::Mark* latest = nullptr;
-  const auto position = [&](const v1::Mark& mark) {
-    return PositionOf(MemberId{mark.coordinator_id()}, mark.serial(), IdOf(mark));
-  };
+std::vector<const v1::Mark*> CommittedVersions::MarksOfTag(const std::string& tag) const {
+  std::vector<const v1::Mark*> marks;
   for (const v1::Mark& mark : marks_) {
-    if (mark.tag() != tag) continue;
-    if (latest == nullptr || position(*latest) < position(mark)) latest = &mark;
+    if (mark.tag() == tag) marks.push_back(&mark);
   }
-  return latest;
+  std::ranges::sort(marks, std::greater(), [&](const v1::Mark* mark) {
+    return PositionOf(MemberId{mark->coordinator_id()}, mark->serial(), IdOf(*mark));
+  });
+  return marks;
 }
 
 // With its own `keep` and runs, an old version would evict too many, or fence the trainer.

@@ -57,8 +57,8 @@ class CommittedVersions {
 
   // `marks` are all of the model's that hold, by ascending serial. They may name unknown versions.
   void SetMarks(std::vector<v1::Mark> marks, Instant now);
-  // The mark that says what the tag means now, or null.
-  const v1::Mark* MarkOfTag(const std::string& tag) const;
+  // The marks of the tag, latest first. A tag that is moving has two.
+  std::vector<const v1::Mark*> MarksOfTag(const std::string& tag) const;
   // Fills in what a rollback takes from the model's present state. Requires a version.
   void DescribeRollback(v1::Mark& mark) const;
   // Pins the version, if it is listed.

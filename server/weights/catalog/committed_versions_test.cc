@@ -190,7 +190,7 @@ TEST_F(CommittedVersionsTest, IfTwoHistoriesGaveOneTagBothVersionsStayAndOursHas
   committed_.SetMarks({TagOf(2, 3, kThisCoordinator), TagOf(1, 901, kEarlierCoordinator)}, {});
   for (const uint64_t id : {2, 4, 5}) ReportBoth(Commit(id));
   EXPECT_THAT(erased_, ElementsAre(4));
-  EXPECT_EQ(committed_.MarkOfTag("best")->version_id(), 2);
+  EXPECT_EQ(committed_.MarksOfTag("best").at(0)->version_id(), 2);
 }
 
 }  // namespace

@@ -416,6 +416,10 @@ std::vector<CommittedVersion> ModelVersions::Drop(std::optional<int64_t> label, 
       [&](const v1::Manifest& manifest) { return is_meant(manifest.info().version()); }, now);
 }
 
+std::vector<CommittedVersion> ModelVersions::Drop(VersionId version_id, Instant now) {
+  return committed_.Remove([&](const v1::Manifest& one) { return IdOf(one) == version_id; }, now);
+}
+
 // Keeps the runs while a publisher is live, or a fenced run could take over from that publisher.
 void ModelVersions::ForgetRunsIfDropped() {
   if (is_dropped_ && !fencing_.has_live_publisher()) fencing_ = {};
@@ -435,11 +439,18 @@ ModelVersions::Finding ModelVersions::FindTagged(v1::CatalogRequest::Find reques
                                                  const DropLog& drops) const {
   v1::VersionSelector& selector = *request.mutable_selector();
   const std::string tag = std::exchange(*selector.mutable_tag(), {});
-  const v1::Mark* const mark = committed_.MarkOfTag(tag);
+  // If a crash has cut a move short, the tag still means the version that it was to leave.
+  const std::vector<const v1::Mark*> marks = committed_.MarksOfTag(tag);
+  const auto whole = std::ranges::find_if(marks, [&](const v1::Mark* one) {
+    return committed_.Has(IdOf(*one)) && committed_.Get(IdOf(*one))->IsWhole();
+  });
+  const v1::Mark* mark = marks.empty() ? nullptr : marks.front();
+  if (whole != marks.end()) mark = *whole;
   Finding finding;
   if (mark != nullptr && (selector.id() == 0 || selector.id() == mark->version_id())) {
     selector.set_id(mark->version_id());
     finding = {committed_.Find({request, drops})};
+    finding.newer_may_return |= mark != marks.front();
   }
   finding.is_worth_waiting = selector.has_newer_than();
   const std::string what = absl::StrFormat("the tag %s of %s", Quote(tag), name_.ToString());
@@ -502,7 +513,8 @@ ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& reque
   } else if (finding.is_worth_waiting) {
     finding.otherwise = TimeoutError(message + "; wait again, or check the trainer", missing);
   } else {
-    finding.otherwise = absl::NotFoundError(message + "; to wait for one, give newer_than");
+    finding.otherwise = absl::NotFoundError(
+        message + "; list the versions, or for a fetch to wait, give newer_than");
   }
   return finding;
 }

@@ -74,6 +74,7 @@ class ModelVersions {
 
   // Returns the committed versions that it removed. The caller tells the daemons.
   std::vector<CommittedVersion> Drop(std::optional<int64_t> label, Instant now);
+  std::vector<CommittedVersion> Drop(VersionId version_id, Instant now);
   // For a drop that an earlier coordinator made.
   void Apply(const v1::Drop& drop, Instant now);
 

@@ -11,7 +11,7 @@ void ReaderTable::Set(const v1::Member& member, const v1::ClientReader& state) {
   if (state.reader().serial() == 0) return;
   Model& model = models_[name];
   (model.readers[key] = state.reader()).set_node(member.name());
-  ++model.counts_by_serial[state.reader().serial()];
+  ++model.counts_by_serial_and_label[{state.reader().serial(), state.reader().version()}];
 }
 
 void ReaderTable::Remove(const ModelName& name, const Key& key) {
@@ -19,8 +19,8 @@ void ReaderTable::Remove(const ModelName& name, const Key& key) {
   if (model == models_.end()) return;
   auto& [readers, counts] = model->second;
   if (const auto removed = readers.extract(key)) {
-    const uint64_t serial = removed.mapped().serial();
-    if (--counts.at(serial) == 0) counts.erase(serial);
+    const std::pair version(removed.mapped().serial(), removed.mapped().version());
+    if (--counts.at(version) == 0) counts.erase(version);
   }
   if (readers.empty()) models_.erase(model);
 }
@@ -41,13 +41,15 @@ std::set<ModelName> ReaderTable::RemoveAllOf(MemberId member_id) {
   return names;
 }
 
-bool ReaderTable::HasEnough(const ModelName& name, uint64_t serial, int count) const {
+bool ReaderTable::HasEnough(const ModelName& name, uint64_t serial, int count,
+                            const DropLog& drops) const {
   const auto model = models_.find(name);
   if (model == models_.end()) return false;
   const auto& [readers, counts] = model->second;
   int64_t reached = 0;
-  for (auto next = counts.lower_bound(serial); next != counts.end(); ++next) {
-    reached += next->second;
+  for (auto next = counts.lower_bound({serial, INT64_MIN}); next != counts.end(); ++next) {
+    const auto [applied, label] = next->first;
+    if (!drops.Covers(name, label, applied)) reached += next->second;
   }
   return reached >= (count > 0 ? count : std::ssize(readers));
 }

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "server/weights/common/drop_log.h"
 #include "server/weights/common/model_name.h"
 #include "server/weights/common/versions.h"
 
@@ -20,8 +21,9 @@ class ReaderTable {
   // Returns the models that have lost a reader.
   std::set<ModelName> RemoveAllOf(MemberId member_id);
 
-  // Whether `count` readers have this serial or a later one. A count of 0 means all, but not none.
-  bool HasEnough(const ModelName& name, uint64_t serial, int count) const;
+  // Whether `count` readers have this serial or a later one, and not a version that was dropped. A
+  // count of 0 means all, but not none.
+  bool HasEnough(const ModelName& name, uint64_t serial, int count, const DropLog& drops) const;
 
   // By model and name. An empty model means all of the namespace's.
   std::vector<v1::Reader> List(const ModelName& name) const;
@@ -31,7 +33,7 @@ class ReaderTable {
   struct Model {
     std::map<Key, v1::Reader> readers;
     // So that a waiter's check after each change does not go through all readers.
-    std::map<uint64_t, int> counts_by_serial;
+    std::map<std::pair<uint64_t, int64_t>, int> counts_by_serial_and_label;
   };
 
   void Remove(const ModelName& name, const Key& key);

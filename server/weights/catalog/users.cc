@@ -1,4 +1,6 @@
 #include "server/weights/catalog/users.h"
+#include <algorithm>
+#include <utility>
 
 namespace ferry::server {
 
@@ -8,8 +10,9 @@ void Users::Add(const ModelName& name, const v1::Member& member) {
   model.keeper_ids.insert(own_id_);
   const auto [added, is_new] = model.entries.try_emplace(IdOf(member));
   if (!is_new && added->second.user.silent_after() == 0) return;
-  added->second = {};
+  const uint64_t has_files_since = std::exchange(added->second, {}).user.has_files_since();
   v1::ModelUser& user = name.WriteTo(added->second.user);
+  user.set_has_files_since(has_files_since);
   user.set_id(member.id());
   user.set_name(member.name());
   user.set_address(member.address());
@@ -34,6 +37,31 @@ void Users::BoundSilent(Model& model) {
     if (entry.user.silent_after() != 0) by_age.emplace(entry.user.silent_after(), id);
   }
   if (by_age.size() > kMostSilent) Remove(model, by_age.begin()->second);
+}
+
+void Users::NoteFiles(const ModelName& name, MemberId member_id, uint64_t serial) {
+  const auto model = models_.find(name);
+  if (model == models_.end() || !model->second.entries.contains(member_id)) return;
+  v1::ModelUser& user = model->second.entries.at(member_id).user;
+  if (user.has_files_since() != 0) return;
+  user.set_has_files_since(serial);
+  Announce(model->second, user);
+  for (const v1::ModelUser& earlier : Of(name)) {
+    if (earlier.has_exited() && earlier.name() == user.name()) Remove(model->second, IdOf(earlier));
+  }
+}
+
+void Users::ForgetFiles(const ModelName& name) {
+  for (const v1::ModelUser& user : Of(name)) {
+    Model& model = models_.at(name);
+    if (user.has_exited()) {
+      Remove(model, IdOf(user));
+    } else if (user.has_files_since() != 0) {
+      v1::ModelUser& kept = model.entries.at(IdOf(user)).user;
+      kept.clear_has_files_since();
+      Announce(model, kept);
+    }
+  }
 }
 
 void Users::AddKeeper(const ModelName& name, MemberId keeper_id) {
@@ -95,7 +123,7 @@ void Users::OnGreeted(const v1::Member& member) {
         earlier_ids.push_back(id);
       }
     }
-    for (const MemberId id : earlier_ids) Remove(model, id);
+    for (const MemberId id : earlier_ids) OnExited(model, id);
   }
 }
 
@@ -107,7 +135,7 @@ void Users::OnMemberLost(MemberId member_id, uint64_t silent_after,
     if (lost == model.entries.end()) continue;
     v1::ModelUser& user = lost->second.user;
     if (silent_after == 0) {
-      Remove(model, member_id);
+      OnExited(model, member_id);
     } else if (user.silent_after() == 0) {
       user.set_silent_after(silent_after);
       user.set_highest_label(highest_label(name));
@@ -123,6 +151,17 @@ void Users::OnMemberLost(MemberId member_id, uint64_t silent_after,
 
 void Users::Announce(Model& model, const v1::ModelUser& user) {
   for (const MemberId keeper_id : model.keeper_ids) tell_(keeper_id, user);
+}
+
+void Users::OnExited(Model& model, MemberId member_id) {
+  if (!model.entries.contains(member_id)) return;
+  v1::ModelUser& user = model.entries.at(member_id).user;
+  if (user.has_files_since() == 0) return Remove(model, member_id);
+  if (user.has_exited()) return;
+  user.set_has_exited(true);
+  user.set_silent_after(std::max(user.silent_after(), user.has_files_since()));
+  Announce(model, user);
+  BoundSilent(model);
 }
 
 void Users::Remove(Model& model, MemberId member_id) {

@@ -14,6 +14,14 @@
 
 namespace ferry::server {
 
+inline v1::Member MemberOf(const v1::ModelUser& user) {
+  v1::Member member;
+  member.set_id(user.id());
+  member.set_name(user.name());
+  member.set_address(user.address());
+  return member;
+}
+
 // Has no thread, clock or lock of its own. Sends each change to the keepers through `tell`.
 class Users {
  public:
@@ -25,6 +33,10 @@ class Users {
   void Add(const ModelName& name, const v1::Member& member);
   // Adds a user that had stopped answering an earlier coordinator.
   void AddSilent(const v1::ModelUser& user);
+  // Such a user is remembered after it has exited, so that a restarted coordinator can tell a model
+  // whose nodes are down from one that was never saved.
+  void NoteFiles(const ModelName& name, MemberId member_id, uint64_t serial);
+  void ForgetFiles(const ModelName& name);
   void AddKeeper(const ModelName& name, MemberId keeper_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
   // Call when the member has dropped everything that it had of the model.
@@ -56,6 +68,7 @@ class Users {
 
   void Announce(Model& model, const v1::ModelUser& user);
   void BoundSilent(Model& model);
+  void OnExited(Model& model, MemberId member_id);
   void Remove(Model& model, MemberId member_id);
 
   const MemberId own_id_;

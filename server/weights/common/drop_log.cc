@@ -6,7 +6,8 @@ namespace ferry::server {
 
 bool Covers(const v1::Drop& drop, const ModelName& name, int64_t label, uint64_t serial) {
   return serial < drop.serial() && (!drop.has_version() || drop.version() == label) &&
-         drop.model() == name.model && drop.namespace_() == name.name_space;
+         (drop.only_serial() == 0 || drop.only_serial() == serial) && drop.model() == name.model &&
+         drop.namespace_() == name.name_space;
 }
 
 bool DropLog::Add(const v1::Drop& drop) {

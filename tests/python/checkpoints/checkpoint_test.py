@@ -153,6 +153,50 @@ def test_it_outlives_the_daemon_on_disk_and_a_lost_one_is_no_fresh_start(monkeyp
         assert_is_state(state, 1)
 
 
+def test_a_restarted_coordinator_knows_of_checkpoints_on_a_node_that_is_down():
+    with Fleet(2, "--peer_timeout=1s", saves=True) as (hub, holder):
+        with holder.connect() as client:
+            for name in "job", "abandoned":
+                dcp.save({"step": 1}, storage_writer=CheckpointWriter(name, 1, client=client))
+                client.wait_for_disk(name)
+        eventually(lambda: (hub.state_dir / ".drops.json").read_text().count("has_files") == 2)
+        holder.kill()
+        hub.restart()
+        client = hub.connect()
+        with pytest.raises(ferry.Unavailable, match="saved on node 'node1'"):
+            CheckpointReader("job", client=client).find()
+        client.drop("abandoned")
+        assert CheckpointReader("abandoned", client=client).find() is None
+        holder.start()
+        assert CheckpointReader("job", client=holder.connect()).find().version == 1
+        assert CheckpointReader("abandoned", client=client).find() is None
+
+
+def test_find_takes_a_version_and_is_loud_about_one_that_is_not_there(client, model):
+    assert CheckpointReader(model, tag="best", client=client).find() is None
+    saved = {"large": torch.rand(20_000)}
+    dcp.save(saved, storage_writer=CheckpointWriter(model, 1, client=client))
+    reader = CheckpointReader(model, client.versions(model)[0], client=client)
+    dcp.load(loaded := {"large": torch.zeros(20_000, dtype=torch.float64)}, storage_reader=reader)
+    assert torch.equal(loaded["large"], saved["large"].double())
+    with pytest.raises(ferry.NotFound, match="no checkpoint with the tag 'bset'"):
+        CheckpointReader(model, tag="bset", client=client).find()
+
+
+def save_what_differs(model):
+    rank = dist.get_rank()
+    for value in torch.arange(3 + rank), torch.ones(1, dtype=torch.int32) if rank else None:
+        with pytest.raises(CheckpointException, match="'left' is .* on rank 0 and .* on rank 1"):
+            dcp.save({"left": value}, storage_writer=CheckpointWriter(model, 1))
+    dcp.save({"left": torch.arange(9000) + rank}, storage_writer=CheckpointWriter(model, 1))
+    dcp.load(state := {"left": torch.arange(9000) * 0}, storage_reader=CheckpointReader(model))
+    assert torch.equal(state["left"], torch.arange(9000) + rank)
+
+
+def test_what_differs_between_ranks_comes_back_or_is_refused_at_the_save(cluster, workers, model):
+    workers.run([cluster.addresses[node] for node in (0, 1, 1, 2)], save_what_differs, model)
+
+
 def test_two_nodes_under_torchrun_resume_to_the_losses_of_an_unbroken_run(cluster, stack):
     def losses(*arguments):
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)

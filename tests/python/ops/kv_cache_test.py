@@ -63,7 +63,8 @@ def test_neighbouring_blocks_make_one_interval():
 
 @pytest.mark.parametrize(
     "ids, axis, phrase",
-    [([8], 1, "no block 8"), ([-1], 1, "no block -1"), ([0], 3, "no axis 3"), ([0.5], 1, "0.5")],
+    [([8], 1, "no block 8"), ([-1], 1, "no block -1"), ([0], 3, "no axis 3"), ([0.5], 1, "0.5")]
+    + [(torch.tensor([False, True]), 1, "mask")],
 )
 def test_a_block_that_the_cache_lacks_is_named(ids, axis, phrase):
     with pytest.raises(ferry.InvalidArgument, match=phrase):

@@ -9,6 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import tensorferry as ferry
 from architectures import ARCHITECTURES, new_model, new_tokenizer
@@ -149,3 +150,19 @@ def test_a_terminal_is_shown_the_progress(cluster, trainer, model, tmp_path):
     subprocess.run(words, stderr=theirs, check=True, timeout=PATIENCE)
     shown = os.read(ours, 65536).decode()
     assert "  0% of 20 MiB" in shown and "100% of 20 MiB" in shown
+
+
+def test_the_configs_are_those_of_the_model_as_it_is_now(cluster, trainer, model, tmp_path):
+    base, tokenizer = new_model("llama"), new_tokenizer()
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    reward = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    publisher = Publisher(reward, model, client=trainer, tokenizer=tmp_path / "tokenizer")
+    for step in 1, 2:
+        reward.config.eos_token_id = step
+        config = publisher.publish(step).wait().metadata["config"]
+        assert config["eos_token_id"] == step
+        assert config["architectures"] == ["LlamaForSequenceClassification"]
+    assert "tokenizer.json" in trainer.fetch_files(model)
+    with pytest.raises(ferry.InvalidArgument, match="a folder that has one"):
+        Publisher(reward, model, client=trainer, tokenizer=tmp_path / "base")

@@ -29,6 +29,20 @@ def test_a_publish_gives_its_version_and_a_fetch_its_run(client, model):
     assert (got.serial, got.run) == (version.serial, version.run)
 
 
+def test_a_reader_of_a_dropped_version_has_not_applied_the_newest(trainer, reader, model):
+    good, bad = (publish(trainer, model, version) for version in (1, 2))
+    reader.fetch(model)
+    trainer.drop(model, bad.version)
+    with pytest.raises(ferry.Timeout, match="has version 2, which was dropped"):
+        trainer.wait_for_readers(model, good.serial, timeout=0)
+    reader.fetch(model)
+    assert len(trainer.wait_for_readers(model, good.serial, timeout=PATIENCE)) == 1
+    trainer.drop(model)
+    assert [one.lag for one in trainer.readers(model)] == [1]
+    with pytest.raises(ferry.InvalidArgument, match="give a version of 'other'"):
+        reader.report_applied("other", good)
+
+
 def test_only_what_has_been_applied_counts(trainer, reader, model):
     first = publish(trainer, model, 10)
     reader.prefetch(model).wait()

@@ -209,12 +209,20 @@ def test_with_no_disk_at_the_coordinator_a_rollback_that_misses_a_holder_fails()
             hub.connect().rollback("m", 1)
 
 
+def tag_one_and_fail_to_save_another(daemon):
+    """Version 1 is "best", and version 2 is only in memory."""
+    client = daemon.connect()
+    for version in -1, 0, 1:  # The limit also stops the daemon from making more shared memory.
+        publish_and_save([client], version, count=100_000, keep=1)
+    client.tag("m", "best")
+    daemon.limit(resource.RLIMIT_FSIZE, 200_000)  # Room for the tags, and not for a shard.
+    publish([client], 2, count=100_000, keep=1)
+    return client
+
+
 def test_a_tag_whose_version_cannot_be_written_fails_and_both_versions_stay():
     with Fleet(1, saves=True) as (daemon,):
-        publish([client := daemon.connect()], 1, count=100_000, keep=1)
-        client.tag("m", "best")
-        daemon.limit(resource.RLIMIT_FSIZE, 200_000)  # Room for the tags, and not for a shard.
-        publish([client], 2, count=100_000, keep=1)
+        client = tag_one_and_fail_to_save_another(daemon)
         with pytest.raises(ferry.Unavailable, match="is set, but is not durable"):
             client.tag("m", "best")
         with pytest.raises(ferry.Unavailable, match="version 2 .* is not on disk"):
@@ -224,6 +232,44 @@ def test_a_tag_whose_version_cannot_be_written_fails_and_both_versions_stay():
         eventually(lambda: client.versions("m")[-1].on_disk)
         client.tag("m", "best")
         eventually(lambda: sorted(folders(daemon)) == [2])
+
+
+def test_a_crash_while_a_tag_moves_leaves_it_on_its_old_version():
+    with Fleet(1, "--peer_timeout=1s", saves=True) as (daemon,):
+        with pytest.raises(ferry.Unavailable, match="not durable"):
+            tag_one_and_fail_to_save_another(daemon).tag("m", "best")
+        daemon.kill()
+        daemon.start()
+        assert fetched(daemon, tag="best") == 1
+
+
+def test_a_rollback_returns_only_when_its_version_is_on_disk():
+    with Fleet(1, saves=True) as (daemon,):
+        client = tag_one_and_fail_to_save_another(daemon)
+        with pytest.raises(ferry.Unavailable, match="rollback is set, but is not durable"):
+            client.rollback("m", 2)
+        daemon.limit(resource.RLIMIT_FSIZE, resource.RLIM_INFINITY)
+        publish_all([client], [3, 4, 5], count=4 * MIB, keep=3)
+        assert client.rollback("m", 4).on_disk
+        daemon.kill()
+        daemon.start()
+        assert fetched(daemon) == 4
+
+
+def test_dropping_a_version_spares_the_others_with_its_label():
+    with Fleet(1, saves=True) as (daemon,):
+        client = daemon.connect()
+        publish([client], 7, run="a")
+        good = client.tag("m", "best")
+        publish([client], 7, run="b")
+        bad = client.wait_for_disk("m")
+        with pytest.raises(ferry.InvalidArgument, match="of the model 'm'"):
+            client.drop("other", bad)
+        assert client.drop("m", bad) == [bad]
+        with pytest.raises(ferry.NotFound):
+            client.drop("m", bad)
+        daemon.restart()
+        assert daemon.connect().fetch("m").serial == good.serial
 
 
 def test_a_version_that_is_waited_for_is_on_disk_whatever_the_trainer_does_next():

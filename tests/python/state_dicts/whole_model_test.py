@@ -211,10 +211,12 @@ def test_an_export_claims_no_quantization_that_its_weights_lack(cluster, trainer
     publish([trainer], model, state, 1, metadata={"config": config})
     export = ["--address", cluster.addresses[0], "export", model]
     run_ferry(*export, folder / "all")
+    config["dtype"] = "float32"
     assert json.loads((folder / "all/config.json").read_text()) == config
     done = run_ferry(*export, folder / "out", "--ignore", "codes")
     assert "has no quantization_config" in done.stdout
-    assert json.loads((folder / "out/config.json").read_text()) == {"model_type": "mamba"}
+    del config["quantization_config"]
+    assert json.loads((folder / "out/config.json").read_text()) == config
     (folder / "out/value_head.bin").write_text("weights")
     done = run_ferry(
         "--address", cluster.addresses[0], "publish", "b" + model, folder / "out", "--raw"

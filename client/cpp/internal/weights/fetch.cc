@@ -122,9 +122,9 @@ class WeightSync::Fetching {
       while (chosen.status.ok() && chosen.newest.id == 0) chosen = AgreeOn(FindForASpell(whole));
       FERRY_RETURN_IF_ERROR(chosen.status);
       const Agreement brought = BringItOrAnother(client, chosen.newest);
-      // A group that waits for a version goes on waiting if the one that is there has lost bytes.
       // A rollback may have changed the version's serial between two ranks' calls.
       if (brought.status.ok()) fetched_.info_.set_serial(brought.newest.serial);
+      // A group that waits for a version goes on waiting if the one that is there has lost bytes.
       if (!brought.is_unavailable || !chosen.newest.has_lost_bytes || !options_.newer_than) {
         return brought.status;
       }

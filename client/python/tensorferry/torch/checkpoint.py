@@ -46,6 +46,10 @@ _INDEX = "checkpoint index"
 # DCP takes a plain tensor to be the same on all ranks, and keeps one rank's. A generator's state is
 # not, so each rank keeps its own up to this size.
 _LARGEST_BUNDLED_BYTES = 64 * 1024
+# Those of indices, such as a sampler's. Each rank keeps its own of any size.
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+_CAST_BY_FETCH = {torch.float32, torch.float16, torch.bfloat16}
 
 # A tensor's global shape and dtype, or None for any other object.
 _Spec = tuple[torch.Size, torch.dtype] | None
@@ -109,16 +113,20 @@ class CheckpointWriter(StorageWriter):
         return dataclasses.replace(
             plan,
             items=[item for item in plan.items if not _is_bundled(item)],
-            storage_data={item.index.fqn: _spec_of(item) for item in self._bundled},
+            storage_data=(
+                {item.index.fqn: _spec_of(item) for item in plan.items},
+                [item.index.fqn for item in self._bundled],
+            ),
         )
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         index, owners = _Index({}, {}, {}), defaultdict(list)
+        _check_same_specs([plan.storage_data[0] for plan in plans])
         for rank, plan in enumerate(plans):
-            index.specs |= {item.index.fqn: _spec_of(item) for item in plan.items}
+            specs, bundled = plan.storage_data
+            index.specs |= specs
             index.planner_data |= plan.planner_data if isinstance(plan.planner_data, dict) else {}
-            for key, spec in plan.storage_data.items():
-                index.specs.setdefault(key, spec)
+            for key in bundled:
                 owners[key].append(rank)
         index.bundled = {
             key: None if len(own) == len(plans) else own for key, own in owners.items()
@@ -164,7 +172,7 @@ class CheckpointReader(StorageReader):
     def __init__(
         self,
         name: str,
-        version: int | None = None,
+        version: int | Version | None = None,
         *,
         tag: str | None = None,
         client: Client | None = None,
@@ -172,7 +180,7 @@ class CheckpointReader(StorageReader):
         """
         Args:
             name: That of the `CheckpointWriter`.
-            version: The newest with this label. Default: the newest that is whole.
+            version: A `Version`, or a label for its newest. Default: the newest that is whole.
             tag: Instead of `version`: the one that has this tag.
             client: Default: one connection for all of the process's checkpoints.
         """
@@ -180,14 +188,28 @@ class CheckpointReader(StorageReader):
         self._tag = tag
 
     def find(self) -> Version | None:
-        """The checkpoint that a load would take now, or None if none has been saved."""
+        """The checkpoint that a load would take now, or None if none has been saved.
+
+        Raises:
+            NotFound: There are checkpoints, but none has the version or the tag.
+            Unavailable: None is whole.
+        """
         client = self._client or _own_client()
         try:
             # Unlike the list, this waits for the holders after the coordinator has restarted.
             newest = client.describe(self._name, self._label, self._tag).version
         except NotFound:
-            return None
-        for version in newest, *reversed([] if self._tag else client.versions(self._name)):
+            if (self._label is None and self._tag is None) or not client.versions(self._name):
+                return None
+            wanted = f"tag {self._tag!r}" if self._label is None else f"version {self._label}"
+            raise NotFound(
+                f"{self._name!r} has no checkpoint with the {wanted}; list the versions to see "
+                "those that it has"
+            ) from None
+        if newest.unavailable_reason is None:
+            return newest
+        is_of_one = self._tag is not None or isinstance(self._label, Version)
+        for version in reversed([] if is_of_one else client.versions(self._name)):
             if version.unavailable_reason is None and self._label in (None, version.version):
                 return version
         raise Unavailable(
@@ -204,9 +226,7 @@ class CheckpointReader(StorageReader):
 
     def read_metadata(self) -> dcp_metadata.Metadata:
         if (version := self.find()) is None:
-            label = "" if self._label is None else f" with the version {self._label}"
-            label += "" if self._tag is None else f" with the tag {self._tag!r}"
-            raise NotFound(f"{self._name!r} has no checkpoint{label}; ask find() before loading")
+            raise NotFound(f"{self._name!r} has no checkpoint; ask find() before loading")
         self._version = version
         self._index = _Index(**self._unpickled([_INDEX])[0])
         entries = {key: _metadata_of(spec) for key, spec in self._index.specs.items()}
@@ -235,14 +255,15 @@ class CheckpointReader(StorageReader):
         filled = []
         for item in plan.items:
             if (key := item.storage_index.fqn) not in values:
-                filled.append((item, planner.resolve_tensor(item).detach()))
-                into[_tensor_name(key)].append(
-                    Shard(filled[-1][1], self._spec(key)[0], item.storage_offsets)
-                )
+                (shape, dtype), target = self._spec(key), planner.resolve_tensor(item).detach()
+                is_direct = dtype == target.dtype or {dtype, target.dtype} <= _CAST_BY_FETCH
+                landing = target if is_direct else torch.empty_like(target, dtype=dtype)
+                filled.append((item, target, landing))
+                into[_tensor_name(key)].append(Shard(landing, shape, item.storage_offsets))
         if into:
             self._fetch(into=into)
-        for item, tensor in filled:
-            planner.commit_tensor(item, tensor)
+        for item, target, landing in filled:
+            planner.commit_tensor(item, target if landing is target else target.copy_(landing))
         for item in bundled:
             self._unbundle(item, values[item.storage_index.fqn], planner)
         return _finished(None)
@@ -338,7 +359,26 @@ def _is_bundled(item: WriteItem) -> bool:
     if (spec := _spec_of(item)) is None:
         return True
     size: int = math.prod(spec[0]) * spec[1].itemsize
-    return size == 0 or (item.type == WriteItemType.TENSOR and size <= _LARGEST_BUNDLED_BYTES)
+    may_differ = size <= _LARGEST_BUNDLED_BYTES or spec[1] in _INDEX_DTYPES
+    return size == 0 or (item.type == WriteItemType.TENSOR and may_differ)
+
+
+def _check_same_specs(specs_by_rank: list[dict[str, _Spec]]) -> None:
+    """A load gives all ranks one description of each entry."""
+
+    def describe(spec: _Spec) -> str:
+        return "no tensor" if spec is None else f"{spec[1]}{list(spec[0])}"
+
+    first: dict[str, tuple[int, _Spec]] = {}
+    for rank, specs in enumerate(specs_by_rank):
+        for key, spec in specs.items():
+            other_rank, other = first.setdefault(key, (rank, spec))
+            if other != spec:
+                raise Mismatch(
+                    f"{key!r} is {describe(other)} on rank {other_rank} and {describe(spec)} on "
+                    f"rank {rank}, so it could not be loaded; save it as an object, such as its "
+                    "tolist(), or under a key for each rank"
+                )
 
 
 def _metadata_of(spec: _Spec) -> dcp_metadata.STORAGE_TYPES:

@@ -52,8 +52,8 @@ class Publisher:
             name: What readers fetch it by.
             dtype: As in `Client.publish`, except for what the model keeps in float32.
             client: Default: a connection of its own.
-            tokenizer: Or a processor. Each version carries its files, as they are now, for `ferry
-                export`. Default: the tokenizer's files in the folder that the model came from.
+            tokenizer: Or a processor, or a folder with one. Each version carries its files, as they
+                are now, for `ferry export`. Default: the folder that the model came from.
             merge: Publish a PEFT model's weights with its adapters added, and not the adapter.
             alone: This process publishes the whole model, with no other rank.
 
@@ -106,6 +106,8 @@ class Publisher:
             binding = self._bind()
             state, kept, options["layout"] = binding.state, binding.float32, binding.layout
             attached = binding.metadata
+            if "adapter_config" not in attached:
+                attached = attached | self._describe(model)
         if self._dtype is not None:
             own = self._dtype if isinstance(self._dtype, Mapping) else {"*": self._dtype}
             options["dtype"] = dict.fromkeys(kept) | dict(own)
@@ -130,22 +132,22 @@ class Publisher:
         binding, self._binding = self._binding, None
         if binding is None or binding.is_stale():
             binding = _Binding(self._model, self._merge, self._group, self._rank, self._size)
-            if "adapter_config" not in binding.metadata:
-                binding.metadata |= self._describe(_local_weights.unwrap(self._model).model)
         if binding.merger is not None:
             binding.merger.merge()
         self._binding = binding
         return binding
 
     def _describe(self, model: Any) -> dict[str, Any]:
+        """Each time, since a trainer may change a config, as it does for a new EOS token."""
+        if self._rank != 0:
+            return {}
         attached = {}
         for key in "config", "generation_config":
             config: Any = getattr(model, key, None)
             if hasattr(config, "to_json_string"):
                 attached[key] = json.loads(config.to_json_string(use_diff=key != "config"))
-        if "config" in attached and not attached["config"].get("architectures"):
-            classes = (kind.__name__ for kind in type(model).__mro__)  # vLLM finds a model by it.
-            attached["config"]["architectures"] = [next(n for n in classes if n[:4] != "FSDP")]
+        if "config" in attached:
+            attached["config"]["architectures"] = _architectures(model)
         dtype = self._dtype.get("*") if isinstance(self._dtype, Mapping) else self._dtype
         if "config" in attached and dtype is not None:
             attached["config"]["dtype"] = _arguments.dtype(dtype).name
@@ -186,6 +188,16 @@ class _Binding:
 
     def is_stale(self) -> bool:
         return self._found.have_moved() or _lora.state_of(self._model) != self._adapters
+
+
+def _architectures(model: Any) -> list[str]:
+    """vLLM finds a model by them. The config has those of the checkpoint that it started from."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    classes = [kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP")]
+    for kind in classes:
+        if kind.__module__.startswith(("transformers.models.", "transformers_modules.")):
+            return [kind.__name__] if "PreTrained" not in kind.__name__ else [classes[0].__name__]
+    return list(getattr(model.config, "architectures", None) or [classes[0].__name__])
 
 
 def _check_has_values(weight: _local_weights.LocalWeight) -> None:

@@ -24,9 +24,10 @@ def identify(options: _native.PublishOptions) -> None:
     if options.size > dist.get_world_size() or dist.get_backend() in _BACKENDS_WITHOUT_STORE:
         return
     world = dist.group.WORLD
-    if (name := getattr(world, "ferry_group_name", None)) is not None:
-        _native.set_launch(options, name, is_reused=False)
-        return
+    for device in world._device_types:
+        if (name := getattr(world._get_backend(device), "ferry_group_name", None)) is not None:
+            _native.set_launch(options, name, is_reused=False)
+            return
     if world not in _nonces:
         try:
             _nonces[world] = _agree_on_nonce(dist)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
-from tensorferry import _arguments, _event_loop, _native
+from tensorferry import _arguments, _event_loop, _native, _notifier
 
 Result = TypeVar("Result", covariant=True)
 
@@ -51,6 +51,9 @@ class Task(Generic[Result]):
     def cancel(self) -> None:
         """Cancels a running task, which ends its group, if any. A publish is not taken back."""
         self._task.cancel()
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        _notifier.call_when_done(self._task, callback)
 
 
 def _limit(timeout: _arguments.Seconds | None) -> float:

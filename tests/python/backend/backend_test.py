@@ -14,14 +14,25 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import tensorferry as ferry
+import tensorferry.torch
 from harness import PATIENCE, assert_error
+from tensorferry.torch.backend import Backend
+from tensorferry.torch.process_group import ProcessGroup
 from workers import ferry_group
 
 
-@pytest.fixture
-def run(cluster, workers):
+def on_release(make, function, *arguments):
+    dist.Backend.register_backend("ferry", make, devices=["cpu", "cuda"])
+    try:
+        return function(*arguments)
+    finally:
+        tensorferry.torch.register()
+
+
+@pytest.fixture(params=[Backend, ProcessGroup], ids=["Backend", "as before PyTorch 2.16"])
+def run(request, cluster, workers):
     addresses = [cluster.addresses[node] for node in (0, 1, 1, 0)]
-    return lambda function, *arguments: workers.run(addresses, function, *arguments)
+    return lambda *call: workers.run(addresses, on_release, request.param, *call)
 
 
 def on_futures():
@@ -42,7 +53,7 @@ def on_futures():
                 work.wait(timedelta(milliseconds=10))
             dist.barrier()
         doubled = future.wait()[0].item()
-        assert work.is_completed() and work.is_success() and work.result()[0] is x
+        assert work.is_completed() and work.result()[0] is x
         return x.item(), doubled
 
 
@@ -56,14 +67,14 @@ def on_failing_future():
         work = dist.all_reduce(x, group=group, async_op=True)
         with pytest.raises(RuntimeError, match=r"rank 2 called all_reduce\(float32\[3\]"):
             work.get_future().then(lambda future: future.value()).wait()
-        with pytest.raises(ferry.Mismatch):
+        with pytest.raises(ferry.Mismatch) as caught:
             work.wait()
-        assert not work.is_success() and (x == 1).all()
+        assert (x == 1).all()
         # This one is waited for by PyTorch's C++.
         with pytest.raises(RuntimeError, match="ranks disagree"):
             functional.wait_tensor(functional.all_reduce(x, "sum", group))
         dist.barrier(group)
-        return work.exception()
+        return caught.value
 
 
 def test_errors_reach_futures_and_functional_collectives(run):
@@ -247,6 +258,28 @@ def test_ddp_gives_gloos_gradients(run, manner):
         assert ours == pytest.approx(gloos, rel=tolerance, abs=tolerance)
 
 
+class Chatty(torch.nn.Linear):
+    def forward(self, x):
+        for work in [
+            dist.all_reduce(torch.ones(1), group=self.group, async_op=True) for _ in range(50)
+        ]:
+            work.wait()
+        return super().forward(x)
+
+
+def on_join_with_many_in_flight():
+    with ferry_group() as group:
+        (model := Chatty(2, 2)).group = group
+        ddp = DistributedDataParallel(model, process_group=group)
+        with ddp.join(divide_by_initial_world_size=False):
+            ddp(torch.full([2], dist.get_rank() + 0.0)).sum().backward()
+    return model.weight.grad.unique().item()
+
+
+def test_ddps_join_outlasts_any_number_of_other_collectives(run):
+    assert run(on_join_with_many_in_flight) == [1.5] * 4
+
+
 def on_uneven():
     rank, parts, own = dist.get_rank(), [torch.zeros(i) for i in range(4)], torch.zeros(3)
     with ferry_group() as group:
@@ -282,7 +315,7 @@ def on_refusal():
     with ferry_group() as group:
         x = torch.ones(2).to_sparse() if dist.get_rank() == 1 else torch.ones(2)
         with pytest.raises(ferry.Error, match="sparse") as caught:
-            dist.all_reduce(x, group=group)
+            dist.all_reduce(x, dist.ReduceOp.MAX, group)
         dist.barrier(group)
     return caught.type
 

@@ -206,7 +206,7 @@ PUBLIC = [
     getattr(module, name)
     for module in (ferry, tensorferry.torch, tensorferry.vllm)
     for name in module.__all__
-    if name not in ("TensorLike", "ProcessGroupFerry")  # An alias, and PyTorch's own interface.
+    if name != "TensorLike"  # An alias.
 ]
 
 

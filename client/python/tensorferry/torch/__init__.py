@@ -11,9 +11,11 @@ torch.distributed.checkpoint; and `trace`, which learns an engine's layout.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
-from tensorferry.torch.process_group import DEVICES, NAME, ProcessGroupFerry
+from tensorferry.torch import backend, process_group
+from tensorferry.torch.operations import DEVICES, NAME
 from tensorferry.torch.publisher import Publisher
 from tensorferry.torch.tracing import Trace, trace
 
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointReader",
     "CheckpointWriter",
-    "ProcessGroupFerry",
     "Publisher",
     "Trace",
     "register",
@@ -44,7 +45,8 @@ def __dir__() -> list[str]:
 
 def register() -> None:
     """Tells PyTorch of the backend. Importing this module has done so already."""
-    dist.Backend.register_backend(NAME, ProcessGroupFerry, extended_api=True, devices=DEVICES)
+    make = backend.Backend if torch.__version__ >= "2.16" else process_group.ProcessGroup
+    dist.Backend.register_backend(NAME, make, devices=DEVICES)
 
 
 register()

@@ -56,8 +56,11 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[C
             _agree_on_name(store, rank, size, {"error": str(error)}, timeout)
         raise
     name = _agree_on_name(store, rank, size, report, timeout)
-    backend = os.environ.get("FERRY_BACKEND") or "auto"
-    return client, client.group(name, rank, size, backend, timeout), name
+    return client, client.group(name, rank, size, transport(), timeout), name
+
+
+def transport() -> str:
+    return os.environ.get("FERRY_BACKEND") or "auto"
 
 
 def _shared_client() -> Client:

@@ -2,54 +2,64 @@
 
 import contextlib
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
-from tensorferry.errors import Error
-from tensorferry.task import Task
-from tensorferry.torch.entry import untraced
+from tensorferry.errors import Error, Timeout
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def untraced(method: Method) -> Method:
+    """Hides the method from `torch.compile`, as if it were C++. Tracing it would fail."""
+    return cast(Method, torch.compiler.disable(method))
+
+
+class Step(Protocol):
+    """What a work needs of a `Task`."""
+
+    def wait(self, timeout: timedelta | None = None) -> Any: ...
+    def synchronize(self) -> Any: ...
+    def done(self) -> bool: ...
+    def _when_done(self, callback: Callable[[], None]) -> None: ...
 
 
 class Work(dist.Work):
-    """The tasks of one call."""
+    """The steps of one call."""
 
-    def __init__(
-        self, backlog: "Backlog", tasks: Sequence[Task[Any]], outputs: Sequence[torch.Tensor]
-    ) -> None:
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self._backlog = backlog
-        self._tasks = tasks
+        self._steps = steps
         self._outputs = list(outputs)
-        backlog.add(self)
+        self._spans: list[ProfiledSpan] = []
 
     @staticmethod
-    def merge(backlog: "Backlog", works: Sequence["Work"]) -> "Work":
-        tasks = [task for work in works for task in work._tasks]
-        return Work(backlog, tasks, [output for work in works for output in work._outputs])
+    def merge(works: Sequence["Work"]) -> "Work":
+        steps = [step for work in works for step in work._steps]
+        merged = Work(steps, [output for work in works for output in work._outputs])
+        merged._spans = [span for work in works for span in work._spans]
+        return merged
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for task in self._tasks:
-            task.wait(timeout or None)  # PyTorch's C++ passes zero for no timeout.
-        self._backlog.remove(self)
+        for step in self._steps:
+            step.wait(timeout or None)  # PyTorch's C++ passes zero for no timeout.
+        if self._spans and self.is_completed():
+            for span in self._spans:
+                span.ended.wait()  # The caller may stop the profiler next.
         return True
-
-    def _block_until_ended(self) -> None:
-        """`wait` may only have the calling thread's CUDA stream wait."""
-        for task in self._tasks:
-            task.synchronize()
 
     def synchronize(self) -> None:
         self.wait()
 
     @untraced
     def is_completed(self) -> bool:
-        return all(task.done() for task in self._tasks)
+        return all(step.done() for step in self._steps)
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -68,7 +78,7 @@ class Work(dist.Work):
 
     @untraced
     def source_rank(self) -> int:
-        return int(self._tasks[0].wait())
+        return int(self._steps[0].wait())
 
     _source_rank = source_rank
 
@@ -85,55 +95,58 @@ class Work(dist.Work):
             threading.Thread(target=self._announce, args=[ended], daemon=True).start()
         return future
 
+    @untraced
+    def get_future_result(self) -> torch.futures.Future[Any]:
+        """The flight recorder asks this of every work, so it takes no thread."""
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        self._when_done(lambda: future.set_result(self._outcome()))
+        return future
+
+    def _outcome(self) -> Any:
+        result = torch._C._distributed_c10d.WorkResult
+        try:
+            for step in self._steps:
+                step.synchronize()
+        except Timeout:
+            return result.TIMEOUT
+        except Error:
+            return result.COMM_ERROR
+        return result.SUCCESS
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        for step in self._steps:
+            if not step.done():
+                step._when_done(lambda: self._when_done(callback))
+                return
+        callback()
+
     def _announce(self, ended: torch.futures.Future[None]) -> None:
         with contextlib.suppress(Exception):  # The future must end, and its callback raises it.
-            self._block_until_ended()
+            for step in self._steps:
+                step.synchronize()  # `wait` may only have this thread's CUDA stream wait.
         ended.set_result(None)
 
 
-class Backlog:
-    """The works that no one has waited for: all that are running, and the newest of the rest.
+class ProfiledSpan:
+    """The profiler's event for one call, which lasts until the call's work has ended."""
 
-    Python may hand a work to C++ and drop it, as DDP's `join` does. C++ keeps only its own half of
-    the object, whose `wait` would never return. It asks for the result after waiting, so a few more
-    are kept beyond that, if they hold little memory. Any thread may use this.
-    """
+    def __init__(self, title: str, inputs: object) -> None:
+        self.ended = threading.Event()
+        self._handle = torch.autograd._record_function_with_args_enter(title, *tree_leaves(inputs))
 
-    _ENDED_WORKS_KEPT = 16
-    _FEW_BYTES = 4096
+    def follow(self, work: Work) -> Work:
+        work._spans.append(self)
+        # The profiler takes an event that ends on another thread for an asynchronous one.
+        work._when_done(threading.Thread(target=self._end, daemon=True).start)
+        return work
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._works: OrderedDict[Work, None] = OrderedDict()
-        self._waited: deque[Work] = deque(maxlen=self._ENDED_WORKS_KEPT)
+    def __enter__(self) -> "ProfiledSpan":
+        return self
 
-    def add(self, work: Work) -> None:
-        with self._lock:
-            self._works[work] = None
-            # Two a call empty it faster than it fills, even behind a receive that never ends.
-            for _ in range(2):
-                if len(self._works) > self._ENDED_WORKS_KEPT:
-                    oldest, _ = self._works.popitem(last=False)
-                    if not oldest.is_completed():
-                        self._works[oldest] = None
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self._end()
 
-    def remove(self, work: Work) -> None:
-        with self._lock:
-            if work not in self._works:
-                return
-            del self._works[work]
-            if sum(output.nbytes for output in work._outputs) <= self._FEW_BYTES:
-                self._waited.append(work)
-
-    def finish(self) -> None:
-        """Waits for all. Their errors are left for their own `wait`."""
-        with self._lock:
-            works = list(self._works)
-        for work in works:
-            with contextlib.suppress(Error):
-                work.wait()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._works.clear()
-            self._waited.clear()
+    def _end(self) -> None:
+        torch.autograd._record_function_with_args_exit(self._handle)
+        self.ended.set()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "core/shape.h"
 #include "core/status.h"
 
 namespace ferry {
@@ -12,6 +13,16 @@ inline absl::Status CheckCast(DType from, DType to) {
       "cannot cast %s to %s, since %s is only moved as it is; give both sides one dtype, or view "
       "it as uint8",
       NameOf(from), NameOf(to), NameOf(IsOpaque(from) ? from : to));
+}
+
+// For a copy that may cast and broadcast.
+inline absl::Status CheckMove(const TensorView& source, const TensorView& destination) {
+  FERRY_RETURN_IF_ERROR(CheckCast(source.dtype, destination.dtype));
+  if (BroadcastsTo(source.shape, destination.shape)) return absl::OkStatus();
+  return InvalidArgument(
+      "cannot move %s into %s; from the right, each of the source's sizes must be 1 or the "
+      "destination's",
+      FormatTensor(source.dtype, source.shape), FormatTensor(destination.dtype, destination.shape));
 }
 
 }  // namespace ferry

@@ -83,10 +83,13 @@ class Group::Call {
 
   absl::StatusOr<Task> Run() {
     FERRY_RETURN_IF_ERROR(slot_->CheckNotShrunk());
+    internal::StagingArea* const late = PutOffCopy();
     const absl::Status accepted = Commit();
     const bool sync_op = request_->task().sync_op();
     if (accepted.ok()) AskForEvent();
-    absl::StatusOr<v1::Result> result = slot_->connection().Call(std::move(call_));
+    absl::StatusOr<v1::Result> result = late != nullptr && accepted.ok()
+                                            ? CallWhileCopying(*late)
+                                            : slot_->connection().Call(std::move(call_));
     FERRY_RETURN_IF_ERROR(accepted);
     if (!result.ok()) return Explain(result.status());
     result_ = *std::move(result);
@@ -126,6 +129,22 @@ class Group::Call {
   }
 
  private:
+  // Null unless the op can start on its input while the rest of that is staged.
+  internal::StagingArea* PutOffCopy() {
+    if constexpr (requires { request_->staged_bytes(); }) {
+      internal::StagingArea* const area = staging_->area_for_late_copy();
+      if (area != nullptr) area->PutOffCopy(*request_->mutable_staged_bytes());
+      return area;
+    }
+    return nullptr;
+  }
+
+  absl::StatusOr<v1::Result> CallWhileCopying(internal::StagingArea& area) {
+    internal::PendingResult pending = slot_->connection().Start(std::move(call_));
+    area.CopyInLate();
+    return slot_->connection().Await(std::move(pending));
+  }
+
   // Even a call that we refuse goes to the daemon, or the other ranks would wait for it.
   const absl::Status& Commit() {
     if (!committed_) {

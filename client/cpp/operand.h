@@ -14,7 +14,8 @@ namespace ferry {
 // A Tensor is used in place, and so is a dense Array within a Mapping of a live one. Any other
 // Array is staged: an input is copied when the call is made, and an output is written only once the
 // op has succeeded, and before its task is done. A call waits for the client's earlier tasks that
-// are still to write to its arrays.
+// are still to write to its arrays. A local client runs a copy or an FP8 op itself if all its
+// operands are such Arrays, on one device.
 //
 // An op on a GPU's Array, or on a Tensor that is mapped there, comes after the work in the caller's
 // stream; see ConnectOptions::current_stream.

@@ -26,6 +26,7 @@ class Handle;
 class PackedState;
 class Stager;
 class Staging;
+class StagingArea;
 class WeightSync;
 }  // namespace internal
 
@@ -101,6 +102,7 @@ class Tensor {
   friend class internal::WeightSync;
   friend class internal::Stager;
   friend class internal::Staging;
+  friend class internal::StagingArea;
   struct Window {
     int64_t offset_bytes;
     Shape shape;

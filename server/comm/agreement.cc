@@ -80,12 +80,14 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
       sent += payloads[i];
     }
     // Sized for the largest payloads, since the sender's sizes are not known yet.
-    std::string received(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
+    const size_t room = sizeof(Summary) + count * (sizeof(size_t) + largest);
+    thread_local std::string received;  // Clearing it each time would cost a small op too much.
+    received.resize(std::max(received.size(), room));
     FERRY_RETURN_IF_ERROR(transport->Transfer(
         tag,
         {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent),
           /*may_be_shorter=*/true}},
-        {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
+        {{placement.Neighbour(-distance), BytesOf(received.data()), static_cast<int64_t>(room),
           /*may_be_shorter=*/true}},
         kNoTimeout));
     absl::string_view rest = received;
@@ -203,9 +205,7 @@ absl::Status WordMismatch(const v1::Dispute& dispute) {
 
 }  // namespace
 
-size_t LargestInlinePayload(const Placement& placement) {
-  return 64 * kKiB / placement.node_count();
-}
+size_t LargestInlinePayload(const Placement& placement) { return kMiB / placement.node_count(); }
 
 absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* transport,
                                       uint64_t sequence, absl::Span<const CallSignature> signatures,

@@ -24,8 +24,12 @@ using Block = absl::Span<std::byte>;
 //   all_reduce, reduce            one                   the same one, if this rank gets the result
 //   broadcast                     one, on the root      one, on the other ranks
 struct RankBuffers {
+  bool is_being_staged() const { return staged_bytes != nullptr; }
+
   std::vector<Block> inputs;
   std::vector<Block> outputs;
+  // For all_reduce, if the client is still writing the input: how far it has got.
+  int64_t* staged_bytes = nullptr;
 
   // For a backend that works on GPUs: where the blocks are.
   DeviceId device;
@@ -40,11 +44,11 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // `buffers` are by local rank. It may block only if the group spans several nodes. When `done`
-  // runs, the buffers are no longer touched; after an error their contents are unspecified. `stop`
-  // is requested when the epoch is aborted. A Mismatch must come on all nodes, before any output
-  // changes, and fails only this collective. After any other error, `done` destroys the
-  // communicator.
+  // `buffers` are by local rank. It may block only if the group spans several nodes, or an input is
+  // being staged. When `done` runs, the buffers are no longer touched; after an error their
+  // contents are unspecified. `stop` is requested when the epoch is aborted. A Mismatch must come
+  // on all nodes, before any output changes, and fails only this collective. After any other error,
+  // `done` destroys the communicator.
   virtual void Start(const Collective& collective, uint64_t sequence,
                      std::vector<RankBuffers> buffers, std::stop_token stop, Done done) = 0;
 };

@@ -10,6 +10,7 @@
 #include "server/comm/host/host_communicator.h"
 #include "server/comm/inline_payload.h"
 #include "server/comm/links.h"
+#include "server/device/cpu/cpu_queue.h"
 #include "server/runtime/log.h"
 #include "server/transport/metered_transport.h"
 
@@ -85,7 +86,8 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
     transport = Metered(std::move(transport), peers_.epoch(), services_.cluster);
     FERRY_ASSIGN_OR_RETURN(auto inline_queue, services_.memory.host().NewQueue());
     for_inline_ = NewHostCommunicator(Placement::OnOneNode(placement_.size),
-                                      std::move(inline_queue), nullptr);
+                                      WithShortKernelsInline(std::move(inline_queue)), nullptr);
+    collective_queue = WithShortKernelsInline(std::move(collective_queue));
   }
   communicators_[Backend::kGloo] =
       NewHostCommunicator(placement_, std::move(collective_queue), transport);
@@ -216,11 +218,13 @@ void Group::Advance() {
       running_ = round.opening;
     }
     busy_ = true;
+    const bool may_block = placement_.node_count() > 1 ||
+                           std::ranges::any_of(round.buffers, &RankBuffers::is_being_staged);
     auto run = [self, sequence = current_, round = std::move(round)]() mutable {
       self->Run(sequence, std::move(round));
     };
     lock.unlock();
-    placement_.node_count() == 1 ? run() : services_.blocking.Run(std::move(run));
+    may_block ? services_.blocking.Run(std::move(run)) : run();
     lock.lock();
   }
   advancing_ = false;

@@ -31,13 +31,17 @@ std::optional<size_t> InputSize(const Collective& collective, int rank, const Ra
 std::optional<std::string> PackInlinePayload(const Placement& placement,
                                              absl::Span<const CallSignature> signatures,
                                              absl::Span<const RankBuffers> buffers) {
-  if (placement.node_count() == 1 || !std::ranges::all_of(signatures, HasOneInputForAll)) {
+  if (placement.node_count() == 1 || signatures.empty() ||
+      !std::ranges::all_of(signatures, HasOneInputForAll)) {
     return std::nullopt;
   }
+  // Inline, every node gets every input. Among many nodes, only a gather needs that anyway.
+  const bool sends_more = !Gathers(*signatures[0]) && placement.node_count() > 2;
+  const size_t largest = LargestInlinePayload(placement) / (sends_more ? 4 : 1);
   std::string payload;
   for (const RankBuffers& local : buffers) {
     for (const Block input : local.inputs) {
-      if (payload.size() + input.size() > LargestInlinePayload(placement)) return std::nullopt;
+      if (local.is_being_staged() || payload.size() + input.size() > largest) return std::nullopt;
       payload.append(reinterpret_cast<const char*>(input.data()), input.size());
     }
   }

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/shape.h"
-#include "kernels/fp8/fp8.h"
+#include "kernels/fp8/fp8_plan.h"
 #include "kernels/fp8/scaled_fp8_step.h"
 #include "kernels/intervals/interval_plan.h"
 #include "kernels/reduce/reduce.h"
@@ -64,15 +64,6 @@ struct IntervalsKernel {
   std::shared_ptr<const IntervalPlan> plan;
   TensorView whole;
   std::byte* packed = nullptr;
-};
-
-// See kernels/fp8/fp8.h.
-struct Fp8Kernel {
-  Fp8Conversion conversion;
-  bool encode = true;
-  const std::byte* in = nullptr;
-  std::byte* out = nullptr;
-  int64_t count = 0;
 };
 
 using Kernel = std::variant<WaitKernel, PrepareKernel, CopyKernel, ReduceKernel, CastKernel,

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "core/os/pages.h"
 #include "core/text.h"
 #include "server/comm/ccl/ccl_plan.h"
 #include "server/ops/host_staging.h"
@@ -53,6 +54,16 @@ absl::StatusOr<std::shared_ptr<SharedEvent>> PromiseEvent(uint64_t id, Collectiv
   return event;
 }
 
+// Those that were made for this call, from memory that is yet to be put on huge pages.
+std::vector<Tensor> LargeNewOutputs(const CollectiveCall& call) {
+  if (call.handed.empty()) return {};
+  std::vector<Tensor> outputs = call.writes;
+  std::erase_if(outputs, [](const Tensor& output) {
+    return output.bytes() < kHugePageBytes || !output.storage->fresh;
+  });
+  return outputs;
+}
+
 }  // namespace
 
 absl::StatusOr<RankSlot> FindRankSlot(const Caller& caller, const v1::CollectiveOptions& options) {
@@ -92,6 +103,7 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
     FERRY_ASSIGN_OR_RETURN(event, PromiseEvent(options.record_event_id(), call));
     return absl::OkStatus();
   }();
+  const std::vector<Tensor> to_prepare = LargeNewOutputs(call);
   auto finish = [ticket, event, client = caller.client,
                  handed = std::move(call.handed)](const absl::Status& outcome) {
     if (event != nullptr) event->EndPromise();
@@ -122,6 +134,9 @@ absl::StatusOr<Op> MakeCollectiveOp(const Caller& caller, const v1::TaskOptions&
                },
            .finish = std::move(finish),
            .label = {slot.group->name(), slot.rank(), slot.group->epoch_id(), ticket->sequence}};
+  for (const Tensor& output : to_prepare) {
+    RunFirst(output.device(), PrepareKernel{output.data(), output.bytes(), /*fault_in=*/true}, op);
+  }
   if (staging) std::move(*staging).Surround(op);
   return op;
 }

@@ -64,13 +64,7 @@ absl::StatusOr<Op> Move(const Caller& caller, v1::MoveRequest& request,
       return InvalidArgument("the destination is a view of the source; use separate memory");
     }
   }
-  FERRY_RETURN_IF_ERROR(CheckCast(source.dtype, destination.dtype));
-  if (!BroadcastsTo(source.shape, destination.shape)) {
-    return InvalidArgument(
-        "cannot move %s into %s; from the right, each of the source's sizes must be 1 or the "
-        "destination's",
-        source.ToString(), destination.ToString());
-  }
+  FERRY_RETURN_IF_ERROR(CheckMove(source.view(), destination.view()));
   if (request.keep_source()) {
     if (Overlap(source, destination)) return CheckSeparate(source, destination);
     return Copy(client, source, destination);

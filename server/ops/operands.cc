@@ -63,20 +63,4 @@ absl::Status CheckSeparate(const Tensor& source, const Tensor& destination) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ScaleGrid> CheckScales(const Tensor& wide, const Tensor& codes, const Tensor& scales,
-                                      const v1::Scaling& proto) {
-  FERRY_ASSIGN_OR_RETURN(const Scaling scaling, FromProto(proto));
-  FERRY_ASSIGN_OR_RETURN(const Shape shape, ShapeOfScales(wide.shape, scaling));
-  // Checkpoints store a tensor's one scale as [] or as [1].
-  const bool fits = scales.shape == shape || (shape.empty() && scales.numel() == 1);
-  if (scales.dtype != DType::kFloat32 || !fits) {
-    return InvalidArgument("the scales are %s; for %s with this axis or block, give %s",
-                           scales.ToString(), wide.ToString(),
-                           FormatTensor(DType::kFloat32, shape));
-  }
-  FERRY_RETURN_IF_ERROR(Annotate(CheckSeparate(wide, scales), "the scales"));
-  FERRY_RETURN_IF_ERROR(Annotate(CheckSeparate(codes, scales), "the scales"));
-  return GridOf(wide.shape, scaling);
-}
-
 }  // namespace ferry::server

@@ -1,7 +1,6 @@
 // What the ops share in checking a request.
 #pragma once
 
-#include "core/scale_grid.h"
 #include "proto/types.pb.h"
 #include "server/exec/client.h"
 #include "server/memory/tensor.h"
@@ -22,10 +21,6 @@ void Abandon(Client& client, uint64_t id, Storage& storage);
 
 // For kernels that read one tensor while they write another, on one device.
 absl::Status CheckSeparate(const Tensor& source, const Tensor& destination);
-
-// For the two sides of an FP8 conversion, and their scales.
-absl::StatusOr<ScaleGrid> CheckScales(const Tensor& wide, const Tensor& codes, const Tensor& scales,
-                                      const v1::Scaling& proto);
 
 inline bool IsSync(const v1::TaskOptions& options) {
   return !options.has_sync_op() || options.sync_op();

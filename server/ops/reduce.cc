@@ -11,12 +11,25 @@ absl::Status ReduceInPlace(const Request& request, bool gets_result, CollectiveC
   return call.SetOperands(Operand::Whole(tensor), gets_result ? Operand::Whole(tensor) : Operand());
 }
 
+absl::Status FollowStaging(const v1::TensorRef& ref, CollectiveCall& call) {
+  FERRY_ASSIGN_OR_RETURN(const Tensor count, call.Take(ref, "staged_bytes"));
+  if (count.dtype != DType::kInt64 || count.numel() != 1 || count.device().id().is_gpu()) {
+    return InvalidArgument("staged_bytes is %s on %s; give one int64 on the host", count.ToString(),
+                           count.device().id().ToString());
+  }
+  call.buffers.staged_bytes = reinterpret_cast<int64_t*>(count.data());
+  call.reads.push_back(count);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Op> AllReduce(const Caller& caller, v1::AllReduceRequest& request,
                              v1::AllReduceResponse&) {
   const auto check = [&](CollectiveCall& call) {
-    return ReduceInPlace(request, /*gets_result=*/true, call);
+    FERRY_RETURN_IF_ERROR(ReduceInPlace(request, /*gets_result=*/true, call));
+    return request.has_staged_bytes() ? FollowStaging(request.staged_bytes(), call)
+                                      : absl::OkStatus();
   };
   return MakeCollectiveOp(caller, request, Collective::Kind::kAllReduce, check);
 }

@@ -5,6 +5,7 @@ import copy
 import importlib
 import os
 import re
+import sys
 import time
 from functools import partial
 
@@ -211,6 +212,10 @@ def measure(own):
         contenders = partial(getattr(own, op), size, peers, ours or op)
         own.compare(table, f"{name}, {describe(size)}", contenders, goals, repeats)
 
+    if sys.argv[1:] == ["encrypted"]:
+        contenders = partial(own.all_reduce, 64 * MIB, "Gloo")
+        own.compare("others", "all_reduce, 64 MiB, encrypted (Gloo's is not)", contenders)
+        return
     shape = own.settings.node_count, own.size
     if shape == (1, 2):
         for size in 16 * MIB, 64 * MIB:
@@ -223,24 +228,26 @@ def measure(own):
             row("goals", "all_gather", size, {"Open MPI": 2}, peers="Open MPI")
             row("goals", "all_gather", size, {"Open MPI": 5}, "shared", "Open MPI")
     elif shape == (2, 2):
-        row("goals", "all_gather", 64 * MIB, {"Open MPI": 0.7, "Gloo": 2.5})
-        row("goals", "all_gather", 1024, {"Gloo": 0.8})
+        row("goals", "all_gather", 64 * MIB, {"Open MPI": 1.2, "Gloo": 2.5})
+        row("goals", "all_reduce", 64 * MIB, {"Gloo": 1.2})
+        row("goals", "all_reduce", 16 * MIB, {"Gloo": 1}, "staged", "Gloo")
     else:
         # Without Open MPI, which would use TCP within a node too.
         row("goals", "all_gather", 16 * MIB, {"Gloo": 4}, peers="Gloo")
     if shape[0] == 1:
         row("goals", "all_reduce", 64 * MIB, {"Open MPI": 4, "Gloo": 4})
-    else:
-        row("others", "all_reduce", 64 * MIB, peers=BOTH if own.size == 2 else "Gloo")
+    elif own.size > 2:
+        row("others", "all_reduce", 64 * MIB, peers="Gloo")
     if own.size > 2:
         return
     for op in "all_gather", "all_reduce":
         for size in 1024, 16 * MIB:
-            row("others", op, size, ours="staged", peers="Gloo")
+            if (shape, op, size) != ((2, 2), "all_reduce", 16 * MIB):
+                row("others", op, size, ours="staged", peers="Gloo")
         for size in 64 * MIB, 640 * MIB:
             row("tenfold", op, size, peers=(), repeats=5)
     for power in range(10, 24, 2):
-        row("sizes", "all_gather", 1 << power, repeats=7)
+        row("sizes", "all_gather", 1 << power, {"Gloo": 1.5} if shape[0] == 2 else None, repeats=7)
 
 
 if __name__ == "__main__":

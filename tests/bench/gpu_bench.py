@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -115,6 +116,34 @@ def bench_fp8(client, options, dtype):
         report(f"convert_fp8, {source.dtype} to {destination.dtype}", moved, 85, *times)
 
 
+def bench_ordinary(client, options):
+    """PyTorch's own tensors, whose ops run in this process. They have a tenth of the elements."""
+    count, device = options.elements // 10, options.device
+    wide = torch.empty(count, dtype=torch.bfloat16, device=device).uniform_(-224, 224)
+    fp8, back = torch.empty_like(wide, dtype=torch.float8_e4m3fn), torch.empty_like(wide)
+    moved = wide.nbytes + fp8.nbytes
+    for name, source, destination in ("encode", wide, fp8), ("decode", fp8, back):
+        convert = partial(client.convert_fp8, source, destination)
+        times = times_of(options, convert, copier(moved // 2, device, device))
+        expected = source.to(destination.dtype)
+        assert torch.equal(destination.view(torch.uint8), expected.view(torch.uint8))
+        report(f"convert_fp8 of torch tensors, {name}", moved, 85, *times)
+
+    stride = count // 1000
+    starts = torch.arange(1000) * stride
+    intervals = torch.stack([starts, starts + stride // 2], dim=1).numpy()
+    halves = wide[: 1000 * stride].view(1000, stride)[:, : stride // 2]
+    expected, packed = halves.flatten().clone(), wide.new_empty(halves.numel())
+    for name, call in [
+        ("slice_intervals", partial(client.slice_intervals, wide, intervals, packed)),
+        ("set_intervals", partial(client.set_intervals, packed, wide, intervals)),
+    ]:
+        times = times_of(options, call, copier(packed.nbytes, device, device))
+        assert torch.equal(packed, expected) and torch.equal(halves.flatten(), expected)
+        report(f"{name} of torch tensors, 1000", 2 * packed.nbytes, 85, *times)
+        halves.zero_()
+
+
 def bench_move(client, options, source_device, destination_device):
     source = weights(client, options, "bfloat16", source_device)
     destination = client.empty(source.shape, source.dtype, destination_device)
@@ -213,6 +242,7 @@ def main():
                 bench_intervals(client, options, count)
             for dtype in "float32", "float16", "bfloat16":
                 bench_fp8(client, options, dtype)
+            bench_ordinary(client, options)
             bench_move(client, options, "cpu", options.device)
             bench_move(client, options, options.device, "cpu")
             bench_weight_sync(client, options)

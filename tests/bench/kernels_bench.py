@@ -131,6 +131,17 @@ class Kernels:
             "PyTorch": timed(partial(out.copy_, source), out, expected),
         }
 
+    def ordinary_fp8(self, kind):
+        """On PyTorch's own memory, as the copy is."""
+        wide = self.values.bfloat16()
+        codes = wide.to(FP8)
+        source, expected = (wide, codes) if kind == "encode" else (codes, codes.bfloat16())
+        out = torch.empty_like(expected)
+        return {
+            "ferry": timed(partial(self.client.convert_fp8, source, out), out, expected),
+            "memcpy": self.memcpy(wide, torch.empty_like(wide)),
+        }
+
     def quantize(self, copies=1):
         side = math.isqrt(self.count) // BLOCK
         matrix = self.values[: (side * BLOCK) ** 2].bfloat16().view(side * BLOCK, -1)
@@ -174,6 +185,8 @@ def measure(own):
             contenders = partial(own.fp8, kind, getattr(torch, dtype))
             goals = {"memcpy": 0.85, "PyTorch": goal}
             own.compare("goals", f"FP8 {kind}, {dtype}", contenders, goals)
+        work = f"FP8 {kind} of torch tensors, bfloat16"
+        own.compare("goals", work, partial(own.ordinary_fp8, kind), {"memcpy": 0.85})
     own.compare("goals", "block FP8 quantize, bfloat16", own.quantize, {"PyTorch": 5})
     own.compare("goals", "move, float32 to bfloat16", own.move, {"PyTorch": 1})
 

@@ -29,27 +29,27 @@ def own_bytes(pid):
     return 1024 * sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssFile"))
 
 
+def under_mpirun(nodes):
+    mpi = {
+        "pml": "ob1",
+        "btl": "self,vader" if nodes[-1] == 0 else "self,tcp",
+        "btl_tcp_if_include": "lo",
+        "oob_tcp_if_include": "lo",
+        "mpi_yield_when_idle": str(int(len(nodes) > CORES)),
+    }
+    command = ["mpirun", "-n", str(len(nodes)), "--oversubscribe", "--bind-to", "none"]
+    command += ["--allow-run-as-root", *(w for pair in mpi.items() for w in ("--mca", *pair))]
+    return [*command, sys.executable, "-m", "mpi4py", HERE / "collectives_bench.py"]
+
+
 class Suite:
     def __init__(self, options):
         self.options, self.rows, self.peak_own_bytes = options, [], 0
 
     def collectives(self):
         for nodes in [0, 0], [0, 0, 0, 0], [0, 1], [0, 0, 1, 1]:
-            mpi = {
-                "pml": "ob1",
-                "btl": "self,vader" if nodes[-1] == 0 else "self,tcp",
-                "btl_tcp_if_include": "lo",
-                "oob_tcp_if_include": "lo",
-                "mpi_yield_when_idle": str(int(len(nodes) > CORES)),
-            }
-            command = ["mpirun", "-n", str(len(nodes)), "--oversubscribe", "--bind-to", "none"]
-            command += [
-                "--allow-run-as-root",
-                *(w for pair in mpi.items() for w in ("--mca", *pair)),
-            ]
-            self.run(
-                [*command, sys.executable, "-m", "mpi4py", HERE / "collectives_bench.py"], nodes
-            )
+            self.run(under_mpirun(nodes), nodes)
+        self.run_encrypted([*under_mpirun([0, 1]), "encrypted"], [0, 1])
 
     def kernels(self):
         self.run([sys.executable, HERE / "kernels_bench.py"], [0])
@@ -66,11 +66,14 @@ class Suite:
         self.run([sys.executable, HERE / "checkpoint_bench.py"], [0, 0])
 
     def network(self):
-        # Daemons encrypt on any address but a loopback one.
         command = [sys.executable, HERE / "weights_bench.py", "encrypted"]
-        address = "ip address add 10.0.0.1/32 dev lo"
-        if self.run_in_namespace(address, command, [0, 0, 1, 1], "--listen=10.0.0.1:0"):
+        if self.run_encrypted(command, [0, 0, 1, 1]):
             self.run([sys.executable, HERE / "network_bench.py"], [0])
+
+    def run_encrypted(self, command, nodes):
+        """Daemons encrypt on any address but a loopback one."""
+        address = "ip address add 10.0.0.1/32 dev lo"
+        return self.run_in_namespace(address, command, nodes, "--listen=10.0.0.1:0")
 
     def run_in_namespace(self, set_up, command, nodes, *flags):
         """Returns whether it could."""

@@ -10,6 +10,7 @@
 #include <sstream>
 #include <vector>
 
+#include <fstream>
 #include "tests/gpu_sim/hooks.h"
 
 namespace gpu_sim {
@@ -46,6 +47,13 @@ CUresult CheckDevice(CUdevice device) {
 
 int ComputeMode() { return Setting("GPU_SIM_COMPUTE_MODE", CU_COMPUTEMODE_DEFAULT); }
 
+// Empty if there is no folder of faults.
+std::string PathOf(const char* fault) {
+  const char* folder = std::getenv("GPU_SIM_FAULTS");
+  if (folder == nullptr) return "";
+  return std::string(folder) + "/" + fault + "." + std::to_string(getpid());
+}
+
 }  // namespace
 
 int Setting(const char* variable, int otherwise) {
@@ -54,9 +62,8 @@ int Setting(const char* variable, int otherwise) {
 }
 
 bool IsTold(const char* fault) {
-  const char* folder = std::getenv("GPU_SIM_FAULTS");
-  if (folder == nullptr) return false;
-  const std::string path = std::string(folder) + "/" + fault + "." + std::to_string(getpid());
+  const std::string path = PathOf(fault);
+  if (path.empty()) return false;
   // The new name shows the test that this process has got here.
   return rename(path.c_str(), (path + ".met").c_str()) == 0 ||
          access((path + ".met").c_str(), F_OK) == 0;
@@ -68,6 +75,7 @@ auto& counts = *new std::map<std::string, size_t>();
 void Count(const std::string& name, size_t amount) {
   const std::lock_guard lock(counts_mutex);
   counts[name] += amount;
+  if (IsTold("tally")) std::ofstream(PathOf("tally") + ".met", std::ios::app) << name << '\n';
 }
 
 extern "C" size_t gpu_sim_count(const char* name) {

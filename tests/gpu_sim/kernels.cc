@@ -172,6 +172,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                         unsigned threads, unsigned threads_y, unsigned threads_z,
                         unsigned shared_bytes, CUstream stream, void** parameters, void**) {
+  Count("launches");
   SIM_TRY(CheckContext());
   if (function->gpu != CurrentGpu()) {
     return Refuse(CUDA_ERROR_INVALID_HANDLE, "the kernel is of another context");

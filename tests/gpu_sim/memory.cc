@@ -363,6 +363,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
                            CUcontext from_context, size_t size, CUstream stream) {
+  Count("peer_copies");
   return Copy({to_context, to, true}, {from_context, from, true}, {size}, stream);
 }
 

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
@@ -56,6 +57,17 @@ class SimCluster {
     for (const char* suffix : {"", ".met"}) {
       std::filesystem::remove(faults_.Path(FileOf(node, fault) + suffix));
     }
+  }
+
+  // What the node's driver counts while `body` runs, by name. README.md lists the names.
+  std::map<std::string, int> Tally(int node, const std::function<void()>& body) const {
+    Tell(node, "tally");
+    body();
+    std::map<std::string, int> counts;
+    std::ifstream file(faults_.Path(FileOf(node, "tally") + ".met"));
+    for (std::string name; file >> name;) ++counts[name];
+    Lift(node, "tally");
+    return counts;
   }
 
  private:

@@ -238,6 +238,7 @@ CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+  Count("event_records");
   SIM_TRY(CheckEvent(event));
   if (event->gpu != CurrentGpu()) {
     return Refuse(CUDA_ERROR_INVALID_HANDLE, "the event is of another context than the stream");
@@ -251,6 +252,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  Count("event_queries");
   SIM_TRY(CheckEvent(event));
   return event->state->completed >= event->state->recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

@@ -27,7 +27,7 @@ void CclRank::Start(std::string id, int rank, int rank_count, std::stop_token st
   if (library_->start_blocks) {
     return StartOnOwnThread(std::move(id), rank, rank_count, std::move(stop), std::move(done));
   }
-  device_.issuer().Poll(
+  device_.issuer().PollAndHandOff(
       [=, this, self = shared_from_this(), called = false]() mutable -> absl::StatusOr<bool> {
         FERRY_RETURN_IF_ERROR(CheckStop(stop));
         if (!std::exchange(called, true)) {
@@ -54,7 +54,7 @@ void CclRank::StartOnOwnThread(std::string id, int rank, int rank_count, std::st
     if (made != nullptr) library_->abort(made);
     return absl::OkStatus();
   });
-  device_.issuer().Poll(
+  device_.issuer().PollAndHandOff(
       [started = start.get_future(), stop]() mutable -> absl::StatusOr<bool> {
         FERRY_RETURN_IF_ERROR(CheckStop(stop));
         if (started.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
@@ -75,7 +75,7 @@ absl::StatusOr<bool> CclRank::IsSettled(const std::stop_token& stop, absl::strin
 
 void CclRank::Issue(std::vector<CclCall> calls, RankBuffers buffers, std::stop_token stop,
                     Done done) {
-  device_.issuer().Poll(
+  device_.issuer().PollAndHandOff(
       [this, self = shared_from_this(), calls = std::move(calls), event = buffers.event,
        on_recorded = std::move(buffers.on_recorded), stop,
        called = false]() mutable -> absl::StatusOr<bool> {

@@ -42,7 +42,7 @@ absl::Status GatherRoundTheRing(const HostRound& round) {
   const Placement& placement = round.placement;
   const std::vector<Block>& outputs = round.buffers[0].outputs;
   Background copies(round);
-  copies.Launch(GatherLocally(round));
+  Kernel to_copy = GatherLocally(round);
   Messages step;
   for (const RankBuffers& local : round.buffers) step.Send(placement.Neighbour(1), local.inputs[0]);
 
@@ -54,10 +54,12 @@ absl::Status GatherRoundTheRing(const HostRound& round) {
       next.Send(placement.Neighbour(1), outputs[rank]);
       Spread(round, outputs[rank], rank, spread);
     }
-    if (absl::Status moved = round.Transfer(step); !moved.ok()) return copies.Finish(moved);
-    copies.Launch(std::move(spread));
+    const absl::Status moved = round.Transfer(step, [&] { copies.Launch(std::move(to_copy)); });
+    if (!moved.ok()) return copies.Finish(moved);
+    to_copy = std::move(spread);
     step = std::move(next);
   }
+  copies.Launch(std::move(to_copy));
   return copies.Finish(absl::OkStatus());
 }
 

@@ -26,9 +26,11 @@ class HostCommunicator : public Communicator {
     // The agreement was itself a barrier.
     if (collective.kind == Collective::Kind::kBarrier) return done(absl::OkStatus());
     const HostAlgorithm& algorithm = AlgorithmFor(collective.kind);
-    const HostRound round = {collective,       placement_, std::move(buffers), *queue_,
-                             transport_.get(), scratch_,   sequence,           stop};
+    const HostRound round = {collective,      placement_,       std::move(buffers),
+                             *queue_,         transport_.get(), scratch_,
+                             window_scratch_, sequence,         stop};
     if (placement_.node_count() == 1) {
+      if (absl::Status staged = round.AwaitStaged(); !staged.ok()) return done(std::move(staged));
       return queue_->Launch(algorithm.on_one_node(round), stop, std::move(done));
     }
     scratch_.Recycle();
@@ -40,6 +42,7 @@ class HostCommunicator : public Communicator {
   const std::unique_ptr<Queue> queue_;
   const std::shared_ptr<Transport> transport_;
   Scratch scratch_;
+  std::array<Scratch, 4> window_scratch_;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "server/comm/host/host_round.h"
 
 #include <algorithm>
+#include <atomic>
+#include <thread>
 
 namespace ferry::server {
 
@@ -19,8 +21,28 @@ void Messages::Receive(int node, Block block) {
   if (!block.empty()) receives.push_back({node, block.data(), std::ssize(block)});
 }
 
-absl::Status HostRound::Transfer(const Messages& messages) const {
-  return transport->Transfer(tag, messages.sends, messages.receives, kNoTimeout);
+void Messages::Append(const Messages& other) {
+  sends.insert(sends.end(), other.sends.begin(), other.sends.end());
+  receives.insert(receives.end(), other.receives.begin(), other.receives.end());
+}
+
+absl::Status HostRound::Transfer(const Messages& messages,
+                                 absl::FunctionRef<void()> meanwhile) const {
+  return transport->TransferWhile(tag, messages.sends, messages.receives, kNoTimeout, meanwhile);
+}
+
+// It polls, since the client that writes the count should not have to make a call for each part.
+absl::Status HostRound::AwaitStaged(int64_t bytes) const {
+  for (const RankBuffers& local : buffers) {
+    if (!local.is_being_staged()) continue;
+    const std::atomic_ref<int64_t> staged(*local.staged_bytes);
+    const int64_t wanted = std::min(bytes, std::ssize(local.inputs[0]));
+    while (staged.load(std::memory_order_acquire) < wanted) {
+      if (stop.stop_requested()) return absl::CancelledError("stopped");
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+  return absl::OkStatus();
 }
 
 std::future<absl::Status> HostRound::Launch(Kernel kernel) const {

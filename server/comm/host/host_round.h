@@ -1,6 +1,7 @@
 // What the host communicator's algorithms share.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <future>
 #include <stop_token>
@@ -36,6 +37,7 @@ struct Messages {
   // Sender and receiver both skip empty blocks.
   void Send(int node, absl::Span<const std::byte> block);
   void Receive(int node, Block block);
+  void Append(const Messages& other);
 
   std::vector<Transport::Send> sends;
   std::vector<Transport::Receive> receives;
@@ -43,8 +45,12 @@ struct Messages {
 
 // One collective, on one node.
 struct HostRound {
-  // Blocks until all have been sent and received.
-  absl::Status Transfer(const Messages& messages) const;
+  // Blocks until all have been sent and received, and calls `meanwhile` once they have started.
+  absl::Status Transfer(
+      const Messages& messages, absl::FunctionRef<void()> meanwhile = [] {}) const;
+
+  // Blocks until the local ranks have staged this many leading bytes of their inputs, or all.
+  absl::Status AwaitStaged(int64_t bytes = INT64_MAX) const;
 
   // Blocks until the kernel has ended.
   absl::Status Run(Kernel kernel) const { return Launch(std::move(kernel)).get(); }
@@ -63,6 +69,7 @@ struct HostRound {
   Queue& queue;
   Transport* transport;  // Null if there is only one node.
   Scratch& scratch;
+  std::array<Scratch, 4>& window_scratch;  // For the windows of a reduction that are under way.
   uint64_t tag;
   std::stop_token stop;
 };

@@ -1,14 +1,16 @@
 #include "server/comm/host/partials.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 
 namespace ferry::server::host {
 namespace {
 
 // A step's outgoing partials take at most kStepBytes, and so do its incoming ones. A part larger
 // than kLargestPartBytes would not fit in the CPU cache.
-constexpr int64_t kStepBytes = 16 * kMiB;
-constexpr int64_t kLargestPartBytes = 2 * kMiB;
+constexpr int64_t kStepBytes = 8 * kMiB;
+constexpr int64_t kLargestPartBytes = 1 * kMiB;
 
 }  // namespace
 
@@ -54,19 +56,20 @@ Part Cut(const HostRound& round, int input, absl::Span<const RankBuffers> receiv
   return part;
 }
 
-absl::Status ReduceAtOwners(const HostRound& round, const std::vector<std::vector<Part>>& parts) {
+void ReduceAtOwners(const HostRound& round, const std::vector<std::vector<Part>>& parts,
+                    Window& window) {
   const Placement& placement = round.placement;
   const DType dtype = PartialDType(round);
   const bool input_is_partial = round.buffers.size() == 1 && dtype == round.collective.dtype;
-  ReduceKernel within = IntoPartials(round);
-  ReduceKernel across = IntoResults(round, dtype);
-  Messages messages;
+  ReduceKernel& within = window.within = IntoPartials(round);
+  ReduceKernel& across = window.across = IntoResults(round, dtype);
+  Messages& messages = window.partials;
   for (int owner = 0; owner < placement.node_count(); ++owner) {
     for (const Part& part : parts[owner]) {
       const size_t size = part.count * SizeOf(dtype);
       const std::byte* partial = part.sources[0];
       if (!input_is_partial) {
-        within.parts.push_back({part.sources, {round.scratch.Take(size)}, part.count});
+        within.parts.push_back({part.sources, {window.scratch.Take(size)}, part.count});
         partial = within.parts.back().destinations[0];
       }
       if (owner != placement.self) {
@@ -75,15 +78,46 @@ absl::Status ReduceAtOwners(const HostRound& round, const std::vector<std::vecto
       }
       Part& total = across.parts.emplace_back(Part{{}, part.destinations, part.count});
       for (int node = 0; node < placement.node_count(); ++node) {
-        std::byte* const received = node == owner ? nullptr : round.scratch.Take(size);
+        std::byte* const received = node == owner ? nullptr : window.scratch.Take(size);
         if (node != owner) messages.Receive(node, {received, size});
         total.sources.push_back(node == owner ? partial : received);
       }
     }
   }
-  FERRY_RETURN_IF_ERROR(round.Run(std::move(within)));
-  FERRY_RETURN_IF_ERROR(round.Transfer(messages));
-  return round.Run(std::move(across));
+}
+
+absl::Status RunWindows(const HostRound& round, int64_t count,
+                        absl::FunctionRef<void(int64_t index, Window&)> plan) {
+  // In step s, window s runs its first stage, window s - 1 its second, and so on.
+  constexpr int64_t kStages = 5;
+  std::array<std::optional<Window>, kStages> windows;
+  for (int64_t step = 0; step < count + kStages - 1; ++step) {
+    const auto at_stage = [&](int64_t stage) {
+      const int64_t index = step - stage;
+      return index >= 0 && index < count ? &*windows[index % kStages] : nullptr;
+    };
+    if (step < count) {
+      // The last stage needs no scratch.
+      Scratch& scratch = round.window_scratch[step % round.window_scratch.size()];
+      scratch.Recycle();
+      plan(step, windows[step % kStages].emplace(Window{scratch}));
+    }
+    Messages messages;
+    if (const Window* window = at_stage(1)) messages.Append(window->partials);
+    if (const Window* window = at_stage(3)) messages.Append(window->results);
+    absl::Status computed;
+    const auto compute = [&] {
+      if (Window* window = at_stage(2)) computed.Update(round.Run(std::move(window->across)));
+      if (Window* window = at_stage(4)) computed.Update(round.Run(std::move(window->spread)));
+      if (Window* window = at_stage(0)) {
+        computed.Update(round.AwaitStaged(window->input_end));
+        if (computed.ok()) computed = round.Run(std::move(window->within));
+      }
+    };
+    FERRY_RETURN_IF_ERROR(round.Transfer(messages, compute));
+    FERRY_RETURN_IF_ERROR(computed);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ferry::server::host

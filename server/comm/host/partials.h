@@ -28,8 +28,25 @@ int64_t LongestPart(const HostRound& round, int64_t part_count);
 Part Cut(const HostRound& round, int input, absl::Span<const RankBuffers> receivers, int64_t begin,
          int64_t longest);
 
-// Sends each node the partials of its parts, and combines those of this node's own into their
-// destinations. `parts` is by node.
-absl::Status ReduceAtOwners(const HostRound& round, const std::vector<std::vector<Part>>& parts);
+// One stretch of a reduction. Its stages run in the order of these fields.
+struct Window {
+  Scratch& scratch;
+  int64_t input_end = 0;  // It reads no byte of the inputs from this one on.
+  ReduceKernel within;
+  Messages partials;
+  ReduceKernel across;
+  Messages results;
+  CopyKernel spread;
+};
+
+// Has the window send each node the partials of its parts, and combine those of this node's own
+// into their destinations. `parts` is by node.
+void ReduceAtOwners(const HostRound& round, const std::vector<std::vector<Part>>& parts,
+                    Window& window);
+
+// Runs the windows as a pipeline: while one's partials and an earlier one's results are on the
+// wire, the kernels of the others run.
+absl::Status RunWindows(const HostRound& round, int64_t count,
+                        absl::FunctionRef<void(int64_t index, Window&)> plan);
 
 }  // namespace ferry::server::host

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/rounding.h"
 #include "server/comm/host/algorithms.h"
 #include "server/comm/host/partials.h"
 
@@ -14,6 +15,7 @@ Kernel ReduceLocally(const HostRound& round) {
 
 // Every node gets all partials, and combines them itself.
 absl::Status ReduceInLogSteps(const HostRound& round) {
+  FERRY_RETURN_IF_ERROR(round.AwaitStaged());
   const DType dtype = PartialDType(round);
   const Part whole = Cut(round, 0, round.buffers, 0, kMaxElements);
   const auto make_partial = [&](std::byte* partial) {
@@ -32,7 +34,7 @@ absl::Status ReduceInLogSteps(const HostRound& round) {
 
 // Each node reduces `share` of the elements from `begin` on, and passes the result to the nodes
 // that want it.
-absl::Status ReduceOneWindow(const HostRound& round, int64_t begin, int64_t share) {
+void PlanWindow(const HostRound& round, int64_t begin, int64_t share, Window& window) {
   const Placement& placement = round.placement;
   const int64_t width = SizeOf(round.collective.dtype);
   std::vector<std::vector<Part>> parts;
@@ -40,26 +42,23 @@ absl::Status ReduceOneWindow(const HostRound& round, int64_t begin, int64_t shar
     parts.push_back({Cut(round, 0, round.buffers, begin + node * share, share)});
   }
   Part& own = parts[placement.self][0];
-  if (own.destinations.empty()) own.destinations = {round.scratch.Take(own.count * width)};
-  FERRY_RETURN_IF_ERROR(ReduceAtOwners(round, parts));
+  if (own.destinations.empty()) own.destinations = {window.scratch.Take(own.count * width)};
+  window.input_end = (begin + share * placement.node_count()) * width;
+  ReduceAtOwners(round, parts, window);
 
   const int root_node = placement.NodeOf(round.collective.root);
-  Messages results;
-  CopyKernel spread;
   for (int distance = 1; distance < placement.node_count(); ++distance) {
     const int node = placement.Neighbour(distance);
     if (!round.collective.has_root() || node == root_node) {
-      results.Send(node, Block(own.destinations[0], own.count * width));
+      window.results.Send(node, Block(own.destinations[0], own.count * width));
     }
     const auto& [sources, destinations, count] = parts[node][0];
-    if (!destinations.empty()) results.Receive(node, Block(destinations[0], count * width));
+    if (!destinations.empty()) window.results.Receive(node, Block(destinations[0], count * width));
     if (destinations.size() > 1) {
-      spread.sources.push_back(
+      window.spread.sources.push_back(
           {destinations[0], {destinations.begin() + 1, destinations.end()}, count * width});
     }
   }
-  FERRY_RETURN_IF_ERROR(round.Transfer(results));
-  return round.Run(std::move(spread));
 }
 
 absl::Status ReduceAcrossNodes(const HostRound& round) {
@@ -69,12 +68,11 @@ absl::Status ReduceAcrossNodes(const HostRound& round) {
     return ReduceInLogSteps(round);
   }
   const int64_t share =
-      std::min(LongestPart(round, node_count), (count + node_count - 1) / node_count);
-  for (int64_t begin = 0; begin < count; begin += share * node_count) {
-    round.scratch.Recycle();
-    FERRY_RETURN_IF_ERROR(ReduceOneWindow(round, begin, share));
-  }
-  return absl::OkStatus();
+      std::min(LongestPart(round, node_count), DivideRoundingUp(count, node_count));
+  const int64_t length = share * node_count;
+  return RunWindows(round, DivideRoundingUp(count, length), [&](int64_t index, Window& window) {
+    PlanWindow(round, index * length, share, window);
+  });
 }
 
 }  // namespace

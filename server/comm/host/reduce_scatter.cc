@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "core/rounding.h"
 #include "server/comm/host/algorithms.h"
 #include "server/comm/host/partials.h"
 
@@ -32,15 +33,13 @@ absl::Status ReduceScatterAcrossNodes(const HostRound& round) {
   for (const auto& ranks : placement.ranks) most_ranks = std::max(most_ranks, std::ssize(ranks));
   const int64_t longest = LongestPart(round, most_ranks * placement.node_count());
 
-  for (int64_t begin = 0; begin < count; begin += longest) {
-    round.scratch.Recycle();
+  return RunWindows(round, DivideRoundingUp(count, longest), [&](int64_t index, Window& window) {
     std::vector<std::vector<Part>> parts;
     for (int node = 0; node < placement.node_count(); ++node) {
-      parts.push_back(CutForRanks(round, node, begin, longest));
+      parts.push_back(CutForRanks(round, node, index * longest, longest));
     }
-    FERRY_RETURN_IF_ERROR(ReduceAtOwners(round, parts));
-  }
-  return absl::OkStatus();
+    ReduceAtOwners(round, parts, window);
+  });
 }
 
 }  // namespace

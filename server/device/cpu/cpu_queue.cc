@@ -7,7 +7,7 @@
 #include "core/os/pages.h"
 #include "kernels/cast/cast.h"
 #include "kernels/copy/copy.h"
-#include "kernels/fp8/fp8.h"
+#include "kernels/fp8/fp8_plan.h"
 #include "kernels/fp8/scaled_fp8.h"
 #include "kernels/intervals/intervals.h"
 #include "kernels/reduce/reduce.h"
@@ -118,15 +118,8 @@ Loop AsLoop(IntervalsKernel kernel) {
 }
 
 Loop AsLoop(Fp8Kernel kernel) {
-  const int64_t width = SizeOf(kernel.conversion.wide);
-  const int64_t in_width = kernel.encode ? width : 1;
-  const int64_t out_width = kernel.encode ? 1 : width;
-  const StoreHint hint = StoreHintFor(kernel.count * out_width);
-  return {kernel.count, width, [=](int64_t begin, int64_t end) {
-            const auto convert = kernel.encode ? EncodeFp8 : DecodeFp8;
-            convert(kernel.conversion, kernel.in + begin * in_width, kernel.out + begin * out_width,
-                    end - begin, hint);
-          }};
+  return {kernel.count, SizeOf(kernel.conversion.wide),
+          [kernel](int64_t begin, int64_t end) { RunFp8(kernel, begin, end); }};
 }
 
 Loop AsLoop(ScaledFp8Step step) {
@@ -176,7 +169,28 @@ class CpuQueue : public Queue {
   ThreadPool& threads_;
 };
 
+class InliningQueue : public Queue {
+ public:
+  explicit InliningQueue(std::unique_ptr<Queue> queue) : queue_(std::move(queue)) {}
+
+  void Launch(Kernel kernel, std::stop_token stop, Done done) override {
+    const Loop loop = std::visit([](const auto& chosen) { return AsLoop(chosen); }, kernel);
+    if (loop.count > kChunkBytes / loop.bytes_per_step) {
+      return queue_->Launch(std::move(kernel), std::move(stop), std::move(done));
+    }
+    if (loop.count > 0) loop.run(0, loop.count);
+    done(absl::OkStatus());
+  }
+
+ private:
+  const std::unique_ptr<Queue> queue_;
+};
+
 }  // namespace
+
+std::unique_ptr<Queue> WithShortKernelsInline(std::unique_ptr<Queue> queue) {
+  return std::make_unique<InliningQueue>(std::move(queue));
+}
 
 std::unique_ptr<Queue> NewCpuQueue(ThreadPool& threads) {
   return std::make_unique<CpuQueue>(threads);

@@ -79,6 +79,9 @@ void Move(const CudaEngines& engines, const TensorView& from, const TensorView& 
     return engines.issuer.Run(
         [from, to](cuda::Stream& stream) { return cuda::Cast(stream, from, to); }, std::move(done));
   }
+  if (inward && source != nullptr && from.dtype == to.dtype) {
+    return Fetch(engines, *source, {from, to}, std::move(done));  // It needs no slot.
+  }
   const auto carry = [&engines, from, to, source, inward](int64_t begin, int64_t end,
                                                           Pipeline::Slot slot, Done carried) {
     const Chunk chunk = {Slice(from, begin, end), Slice(to, begin, end), slot};

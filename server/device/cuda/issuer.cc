@@ -27,6 +27,12 @@ void Issuer::Poll(Step step, Done done) {
   wake_.notify_one();
 }
 
+void Issuer::PollAndHandOff(Step step, Done done) {
+  Poll(std::move(step), [this, done = std::move(done)](const absl::Status& outcome) mutable {
+    threads_.Run([done = std::move(done), outcome]() mutable { done(outcome); });
+  });
+}
+
 void Issuer::Run(Enqueue enqueue, Done done) {
   Poll(
       [this, enqueue = std::move(enqueue), stream = std::unique_ptr<cuda::Stream>(),
@@ -98,7 +104,7 @@ bool Issuer::Advance(std::list<Job>& jobs) {
     const absl::StatusOr<bool> ended = job.step();
     if (ended.ok() && !*ended) return false;
     job.step = nullptr;
-    threads_.Run([done = std::move(job.done), status = ended.status()]() mutable { done(status); });
+    std::exchange(job.done, nullptr)(ended.status());
     return true;
   }) > 0;
 }

@@ -14,7 +14,7 @@ namespace ferry::server {
 
 // The one thread that gives a GPU work, and finds out when that has ended. It polls, because a
 // blocking wait could hear of neither a deadline nor a collective's error. Any thread may call it.
-// `done` runs on the thread pool, so that no callback can hold up the GPU.
+// It also runs `done`, and so launches an op's next step and replies with no hand-off.
 class Issuer {
  public:
   // True once its work has ended. It must not block.
@@ -27,6 +27,9 @@ class Issuer {
 
   // Calls `step` until it gives true or an error.
   void Poll(Step step, Done done);
+
+  // The same, but `done` runs on the thread pool, where it cannot hold up the GPU.
+  void PollAndHandOff(Step step, Done done);
 
   // Lets `enqueue` fill a stream that has no other work, and ends when the stream has drained.
   void Run(Enqueue enqueue, Done done);

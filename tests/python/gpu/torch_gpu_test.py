@@ -112,4 +112,4 @@ def test_the_benchmark_checks_and_prints_every_row():
     command = [sys.executable, "tests/bench/gpu_bench.py", "--device", KIND]
     with started([*command, "--elements=200000", "--size=4096", "--repeats=1"]) as bench:
         rows = [row for row in output_of(bench, quiet=False).splitlines() if row[0] != "#"]
-    assert len(rows) == 18
+    assert len(rows) == 22

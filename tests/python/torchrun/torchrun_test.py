@@ -82,6 +82,15 @@ def test_the_ddp_example(cluster):
         assert output_of(job, quiet=False) == "learnt [1.0, 2.0, 3.0]\n"
 
 
+def test_hugging_faces_trainer_gives_gloos_losses(cluster, tmp_path):
+    def losses(backend):
+        command = [*TORCHRUN, "--nproc-per-node=2", "tests/python/torchrun/hf_trainer.py"]
+        with started([*command, backend, tmp_path], FERRY_ADDRESS=cluster.addresses[0]) as job:
+            return json.loads(output_of(job, quiet=False).split("losses ")[1])
+
+    assert losses("ferry") == pytest.approx(losses("gloo"), rel=1e-4)
+
+
 def test_the_overlap_example(cluster):
     command = [sys.executable, "examples/overlap.py"]
     with started([*command, "0", "2"], FERRY_ADDRESS=cluster.addresses[0]) as first:

@@ -1,6 +1,7 @@
 #include "client/cpp/internal/staging/array_intervals.h"
 
 #include "client/cpp/internal/staging/staging_area.h"
+#include "core/os/parallel.h"
 #include "kernels/copy/cuda_copy.h"
 #include "kernels/copy/strided_copy.h"
 #include "kernels/intervals/cuda_intervals.h"
@@ -17,8 +18,10 @@ void CopyDense(const IntervalPlan& plan, const Array& whole, const Array& packed
   auto* const bytes = static_cast<std::byte*>(packed.data);
   const int64_t width = SizeOf(whole.dtype);
   if (IsDense(whole)) {
-    return CopyIntervals(plan, static_cast<std::byte*>(whole.data), bytes, width, 0,
-                         plan.packed_count(), StoreHintFor(packed.nbytes()));
+    return ForEachRange(plan.packed_count(), width, [&](int64_t begin, int64_t end) {
+      CopyIntervals(plan, static_cast<std::byte*>(whole.data), bytes, width, begin, end,
+                    StoreHintFor(packed.nbytes()));
+    });
   }
   const StridedCopy copy(whole);
   for (auto run = plan.runs().begin(); run + 1 != plan.runs().end(); ++run) {
@@ -69,9 +72,9 @@ absl::Status CopyWithArray(Stager& stager, const IntervalPlan& plan, const Array
   }
   FERRY_ASSIGN_OR_RETURN(const Array dense, Array::Allocate(packed.dtype, packed.shape));
   auto* const bytes = static_cast<std::byte*>(dense.data);
-  if (!IsSlice(plan)) StridedCopy(packed).Pack(0, packed.numel(), bytes);
+  if (!IsSlice(plan)) PackOnHost(packed, bytes);
   CopyDense(plan, whole, dense);
-  if (IsSlice(plan)) StridedCopy(packed).Unpack(bytes, 0, packed.numel());
+  if (IsSlice(plan)) UnpackOnHost(bytes, packed);
   return absl::OkStatus();
 }
 

@@ -1,6 +1,5 @@
 #include "client/cpp/internal/staging/staging.h"
-
-#include <algorithm>
+#include "core/limits.h"
 
 namespace ferry::internal {
 
@@ -40,6 +39,16 @@ StagingArea* Staging::only_gpu_area() {
   return areas_.size() == 1 && areas_.begin()->first != nullptr ? &areas_.begin()->second : nullptr;
 }
 
+StagingArea* Staging::area_for_late_copy() {
+  constexpr int64_t kSmallest = 8 * kMiB;
+  if (areas_.size() != 1 || !areas_.contains(nullptr)) return nullptr;
+  StagingArea& area = areas_.at(nullptr);
+  const bool is_worth_it = stager_->connection()->mapper() != nullptr &&
+                           area.staged().size() == 1 &&
+                           area.staged()[0].array.nbytes() >= kSmallest;
+  return is_worth_it ? &area : nullptr;
+}
+
 void Staging::Add(const Parts& parts, Use use, v1::Parts& proto) {
   if (parts.whole) Add(*parts.whole, use, *proto.mutable_tensor());
   proto.mutable_splits()->Add(parts.splits.begin(), parts.splits.end());
@@ -47,21 +56,13 @@ void Staging::Add(const Parts& parts, Use use, v1::Parts& proto) {
 }
 
 absl::Status Staging::CheckOutputsApart() {
-  std::vector<std::pair<Extent, const Array*>> outputs;
+  std::vector<const Array*> outputs;
   for (auto& [gpu, area] : areas_) {
     for (const StagingArea::Staged& staged : area.staged()) {
-      if (staged.use != Use::kRead) outputs.emplace_back(ExtentOf(staged.array), &staged.array);
+      if (staged.use != Use::kRead) outputs.push_back(&staged.array);
     }
   }
-  std::ranges::sort(outputs, {}, [](const auto& output) { return output.first.begin; });
-  for (auto low = outputs.begin(); low != outputs.end(); ++low) {
-    for (auto high = low + 1; high != outputs.end() && high->first.begin < low->first.end; ++high) {
-      if (!Overlap(*low->second, *high->second)) continue;
-      return InvalidArgument("the outputs %s and %s overlap; give each its own memory",
-                             low->second->ToString(), high->second->ToString());
-    }
-  }
-  return absl::OkStatus();
+  return CheckApart(outputs);
 }
 
 absl::Status Staging::Commit(v1::TaskOptions& task) {

@@ -25,6 +25,9 @@ class Staging {
   void Add(const Operand& operand, Use use, v1::TensorRef& ref);
   void Add(const Parts& parts, Use use, v1::Parts& proto);
 
+  // Null unless the op's one operand is a host array that is worth copying in while the op runs.
+  StagingArea* area_for_late_copy();
+
   // Copies the inputs in, and has `task` wait for the caller's streams.
   absl::Status Commit(v1::TaskOptions& task);
 

@@ -1,10 +1,12 @@
 #include "client/cpp/internal/staging/staging_area.h"
 
 #include <algorithm>
+#include <atomic>
 #include <tuple>
 
 #include "absl/time/clock.h"
 #include "client/cpp/internal/memory/deferred_free.h"
+#include "core/os/parallel.h"
 #include "core/rounding.h"
 #include "kernels/copy/cuda_copy.h"
 #include "kernels/copy/strided_copy.h"
@@ -43,7 +45,16 @@ absl::Status StagingArea::Allocate() {
     previous = &staged;
     size = std::min(staged.offset + staged.array.nbytes(), kMaxElements);  // Avoids overflow.
   }
+  const int64_t count_offset = RoundUp(size, kAlignment);
+  if (staged_bytes_ref_ != nullptr) size = count_offset + kAlignment;
   FERRY_ASSIGN_OR_RETURN(buffer_, stager_.TakeBuffer(size, gpu_));
+  if (staged_bytes_ref_ != nullptr) {
+    FERRY_ASSIGN_OR_RETURN(const Tensor count,
+                           buffer_->tensor.View(count_offset / 8, {1}, DType::kInt64));
+    *staged_bytes_ref_ = count.Ref();
+    staged_bytes_ = reinterpret_cast<int64_t*>(buffer_->mapped.get() + count_offset);
+    *staged_bytes_ = 0;
+  }
   for (auto& [array, use, ref, offset, slot] : staged_) {
     FERRY_ASSIGN_OR_RETURN(
         slot, buffer_->tensor.View(offset / SizeOf(array.dtype), array.shape, array.dtype));
@@ -59,19 +70,38 @@ absl::Status StagingArea::CopyIn(v1::TaskOptions& task) {
     FERRY_ASSIGN_OR_RETURN(lane_, gpus.TakeLane(*gpu_));
   }
   for (const auto& [array, use, ref, offset, slot] : staged_) {
-    if (use == Use::kWrite) continue;
+    if (use == Use::kWrite || staged_bytes_ != nullptr) continue;
     if (gpu_ != nullptr) {
       FERRY_RETURN_IF_ERROR(cuda::Pack(*stream, array, buffer_->mapped.get() + offset));
     } else if (buffer_->mapped == nullptr) {
       FERRY_RETURN_IF_ERROR(Upload(array, *slot));
     } else {
-      StridedCopy(array).Pack(0, array.numel(), buffer_->mapped.get() + offset);
+      PackOnHost(array, buffer_->mapped.get() + offset);
     }
   }
   if (gpu_ == nullptr) return absl::OkStatus();
+  // With nothing to wait for, the daemon need not poll an event.
+  FERRY_ASSIGN_OR_RETURN(const bool is_idle, stream->IsIdle());
+  if (is_idle) return absl::OkStatus();
   if (lane_->ready == nullptr) return stream->Synchronize();
   task.add_wait_event_ids(lane_->ready_id);
   return stream->Record(*lane_->ready);
+}
+
+// The stretches grow, so that the op starts soon, and the later ones are worth several threads.
+void StagingArea::CopyInLate() {
+  const Array& array = staged_[0].array;
+  const StridedCopy copy(array);
+  const int64_t width = SizeOf(array.dtype);
+  std::byte* const dense = buffer_->mapped.get() + staged_[0].offset;
+  for (int64_t done = 0; done < array.numel();) {
+    const int64_t count = std::min(std::max(done, kPartBytes / width), array.numel() - done);
+    ForEachRange(count, width, [&](int64_t begin, int64_t end) {
+      copy.Pack(done + begin, done + end, dense + (done + begin) * width);
+    });
+    done += count;
+    std::atomic_ref(*staged_bytes_).store(done * width, std::memory_order_release);
+  }
 }
 
 absl::Status StagingArea::CopyBackWhenDone() {
@@ -102,7 +132,7 @@ absl::Status StagingArea::Finish() {
     if (buffer_->mapped == nullptr) {
       FERRY_RETURN_IF_ERROR(Download(*slot, array));
     } else {
-      StridedCopy(array).Unpack(buffer_->mapped.get() + offset, 0, array.numel());
+      UnpackOnHost(buffer_->mapped.get() + offset, array);
     }
   }
   // Reuse the buffer only after success: after an interruption, the daemon may still be using it.
@@ -110,10 +140,38 @@ absl::Status StagingArea::Finish() {
   return absl::OkStatus();
 }
 
+absl::Status CheckApart(absl::Span<const Array* const> outputs) {
+  std::vector<std::pair<Extent, const Array*>> sorted;
+  for (const Array* output : outputs) sorted.emplace_back(ExtentOf(*output), output);
+  std::ranges::sort(sorted, {}, [](const auto& output) { return output.first.begin; });
+  for (auto low = sorted.begin(); low != sorted.end(); ++low) {
+    for (auto high = low + 1; high != sorted.end() && high->first.begin < low->first.end; ++high) {
+      if (!Overlap(*low->second, *high->second)) continue;
+      return InvalidArgument("the outputs %s and %s overlap; give each its own memory",
+                             low->second->ToString(), high->second->ToString());
+    }
+  }
+  return absl::OkStatus();
+}
+
+void PackOnHost(const Array& array, std::byte* dense) {
+  const StridedCopy copy(array);
+  const int64_t width = SizeOf(array.dtype);
+  ForEachRange(array.numel(), width,
+               [&](int64_t begin, int64_t end) { copy.Pack(begin, end, dense + begin * width); });
+}
+
+void UnpackOnHost(const std::byte* dense, const Array& array) {
+  const StridedCopy copy(array);
+  const int64_t width = SizeOf(array.dtype);
+  ForEachRange(array.numel(), width,
+               [&](int64_t begin, int64_t end) { copy.Unpack(dense + begin * width, begin, end); });
+}
+
 absl::Status Upload(const Array& array, const Tensor& tensor) {
   if (IsDense(array)) return tensor.Write(array.data, array.nbytes());
   FERRY_ASSIGN_OR_RETURN(const Array dense, Array::Allocate(array.dtype, array.shape));
-  StridedCopy(array).Pack(0, array.numel(), static_cast<std::byte*>(dense.data));
+  PackOnHost(array, static_cast<std::byte*>(dense.data));
   return tensor.Write(dense.data, dense.nbytes());
 }
 
@@ -121,7 +179,7 @@ absl::Status Download(const Tensor& tensor, const Array& array) {
   if (IsDense(array)) return tensor.Read(array.data, array.nbytes());
   FERRY_ASSIGN_OR_RETURN(const Array dense, Array::Allocate(array.dtype, array.shape));
   FERRY_RETURN_IF_ERROR(tensor.Read(dense.data, dense.nbytes()));
-  StridedCopy(array).Unpack(static_cast<const std::byte*>(dense.data), 0, array.numel());
+  UnpackOnHost(static_cast<const std::byte*>(dense.data), array);
   return absl::OkStatus();
 }
 

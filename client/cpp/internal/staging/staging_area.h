@@ -37,6 +37,11 @@ class StagingArea {
   // On a GPU, the copies go in the caller's stream, and `task` is to wait for them.
   absl::Status CopyIn(v1::TaskOptions& task);
 
+  // Has CopyIn() leave the one array to CopyInLate(), which the op follows through `staged_bytes`.
+  // Call that once the call has been started.
+  void PutOffCopy(v1::TensorRef& staged_bytes) { staged_bytes_ref_ = &staged_bytes; }
+  void CopyInLate();
+
   // Queues the output copies behind the lane's `done`. Call once the daemon has recorded that.
   absl::Status CopyBackWhenDone();
 
@@ -53,7 +58,16 @@ class StagingArea {
   std::optional<Stager::Buffer> buffer_;
   std::shared_ptr<Lane> lane_;  // Until the GPU is known to have done our copies.
   bool copying_back_ = false;
+  v1::TensorRef* staged_bytes_ref_ = nullptr;
+  int64_t* staged_bytes_ = nullptr;  // In the buffer.
 };
+
+// Refuses outputs that overlap each other.
+absl::Status CheckApart(absl::Span<const Array* const> outputs);
+
+// Copy a host array's elements, in row-major order, to and from dense bytes.
+void PackOnHost(const Array& array, std::byte* dense);
+void UnpackOnHost(const std::byte* dense, const Array& array);
 
 // Copy between a host array and a tensor of as many bytes, after earlier ops on the tensor.
 absl::Status Upload(const Array& array, const Tensor& tensor);

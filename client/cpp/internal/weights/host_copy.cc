@@ -1,10 +1,8 @@
 #include "client/cpp/internal/weights/host_copy.h"
 
 #include <algorithm>
-#include <atomic>
-#include <system_error>
-#include <thread>
 
+#include "core/os/parallel.h"
 #include "core/rounding.h"
 #include "kernels/cast/cast.h"
 #include "kernels/checksum/checksum.h"
@@ -14,28 +12,8 @@
 namespace ferry::internal {
 namespace {
 
-// Threads take the work in parts of about this size. More threads would only wait for the memory.
-constexpr int64_t kPartBytes = 2 * kMiB;
-constexpr int64_t kMostThreads = 8;
-
 // What is packed, hashed and written at a time. It stays in the first-level cache.
 constexpr int64_t kBlockBytes = kStretchBytes;
-
-void ForEachPart(int64_t count, absl::FunctionRef<void(int64_t)> run) {
-  std::atomic<int64_t> next = 0;
-  const auto work = [&] {
-    for (int64_t part = next++; part < count; part = next++) run(part);
-  };
-  const int64_t thread_count =
-      std::min<int64_t>({kMostThreads, std::thread::hardware_concurrency(), count / 4});
-  std::vector<std::jthread> helpers;
-  try {
-    while (std::ssize(helpers) + 1 < thread_count) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // With fewer threads it only takes longer.
-  }
-  work();
-}
 
 // Packs ascending ranges of the arrays' bytes.
 class Cursor {

@@ -19,9 +19,12 @@ void CopyEach(const std::byte* from, int64_t from_stride, std::byte* to, int64_t
 }
 
 void CopyRow(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
-             int64_t count, int64_t width) {
+             int64_t count, int64_t width, StoreHint hint) {
   if (from_stride == width && to_stride == width) {
-    return CopyRuns({{from, to, count * width}}, StoreHintFor(count * width));
+    const int64_t size = count * width;
+    // Streaming ends in a fence, which is too dear for a short row.
+    const bool streams = hint == StoreHint::kStreaming && size >= 64 * kKiB;
+    return CopyRuns({{from, to, size}}, streams ? hint : StoreHintFor(size));
   }
   const auto copy = width == 1   ? CopyEach<1>
                     : width == 2 ? CopyEach<2>
@@ -33,9 +36,10 @@ void CopyRow(const std::byte* from, int64_t from_stride, std::byte* to, int64_t 
 
 }  // namespace
 
-StridedCopy::StridedCopy(const Array& array)
+StridedCopy::StridedCopy(const Array& array, StoreHint hint)
     : data_(static_cast<std::byte*>(array.data)),
       width_(SizeOf(array.dtype)),
+      hint_(hint),
       axes_(MergedAxes(array)) {}
 
 // Calls `visit(first element, its offset in the dense bytes, count)`.
@@ -67,13 +71,13 @@ void StridedCopy::ForEachRow(int64_t begin, int64_t end, Visit visit) const {
 
 void StridedCopy::Pack(int64_t begin, int64_t end, std::byte* dense) const {
   ForEachRow(begin, end, [&](const std::byte* row, int64_t offset, int64_t count) {
-    CopyRow(row, axes_[0].stride_bytes, dense + offset, width_, count, width_);
+    CopyRow(row, axes_[0].stride_bytes, dense + offset, width_, count, width_, hint_);
   });
 }
 
 void StridedCopy::Unpack(const std::byte* dense, int64_t begin, int64_t end) const {
   ForEachRow(begin, end, [&](std::byte* row, int64_t offset, int64_t count) {
-    CopyRow(dense + offset, width_, row, axes_[0].stride_bytes, count, width_);
+    CopyRow(dense + offset, width_, row, axes_[0].stride_bytes, count, width_, hint_);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/array.h"
+#include "kernels/store_hint.h"
 
 namespace ferry {
 
@@ -13,7 +14,8 @@ namespace ferry {
 class StridedCopy {
  public:
   // Requires an array that passed CheckArray(), and whose memory outlives this.
-  explicit StridedCopy(const Array& array);
+  // `hint` is for a caller that copies a large array in parts, each of which would look small.
+  explicit StridedCopy(const Array& array, StoreHint hint = StoreHint::kCached);
 
   // Elements [begin, end), which start at `dense`.
   void Pack(int64_t begin, int64_t end, std::byte* dense) const;
@@ -25,6 +27,7 @@ class StridedCopy {
 
   std::byte* const data_;
   const int64_t width_;
+  const StoreHint hint_;
   const std::vector<StridedAxis> axes_;
 };
 

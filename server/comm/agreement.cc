@@ -69,25 +69,31 @@ T TakeFront(absl::string_view& message) {
 // Like Disseminate(), but each message also carries the inline payloads received so far. `payloads`
 // starts with this node's, and gains those of the preceding nodes in the ring.
 absl::Status MergeSummaries(const Placement& placement, Transport* transport, uint64_t tag,
-                            Summary& summary, std::vector<std::string>& payloads) {
+                            AgreementBuffers& buffers, Summary& summary,
+                            std::vector<InlinePayload>& payloads) {
   const size_t largest = LargestInlinePayload(placement);
-  for (int distance = 1; distance < placement.node_count(); distance *= 2) {
+  for (size_t step = 0; 1 << step < placement.node_count(); ++step) {
+    const int distance = 1 << step;
     const int count = std::min(distance, placement.node_count() - distance);
-    std::string sent;
+    std::string& sent = buffers.sent;
+    sent.clear();
     Append(summary, sent);
     for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
-      Append(payloads[i].size(), sent);
-      sent += payloads[i];
+      size_t size = 0;
+      for (const absl::string_view piece : payloads[i]) size += piece.size();
+      Append(size, sent);
+      for (const absl::string_view piece : payloads[i]) absl::StrAppend(&sent, piece);
     }
     // Sized for the largest payloads, since the sender's sizes are not known yet.
-    const size_t room = sizeof(Summary) + count * (sizeof(size_t) + largest);
-    thread_local std::string received;  // Clearing it each time would cost a small op too much.
-    received.resize(std::max(received.size(), room));
+    if (step == buffers.received.size()) {
+      buffers.received.emplace_back(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
+    }
+    std::string& received = buffers.received[step];
     FERRY_RETURN_IF_ERROR(transport->Transfer(
         tag,
         {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent),
           /*may_be_shorter=*/true}},
-        {{placement.Neighbour(-distance), BytesOf(received.data()), static_cast<int64_t>(room),
+        {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
           /*may_be_shorter=*/true}},
         kNoTimeout));
     absl::string_view rest = received;
@@ -95,7 +101,7 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
     for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
       const auto size = TakeFront<size_t>(rest);
       if (size > largest) return absl::DataLossError("a peer sent an oversized inline payload");
-      payloads.emplace_back(rest.substr(0, size));
+      payloads.push_back({rest.substr(0, size)});
       rest.remove_prefix(size);
     }
   }
@@ -209,12 +215,13 @@ size_t LargestInlinePayload(const Placement& placement) { return kMiB / placemen
 
 absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* transport,
                                       uint64_t sequence, absl::Span<const CallSignature> signatures,
-                                      std::optional<std::string> payload) {
+                                      AgreementBuffers& buffers,
+                                      const std::optional<InlinePayload>& payload) {
   Summary summary = LocalSummary(signatures);
   summary.lacks_payload = payload ? 0 : 1;
-  std::vector<std::string> heard;
-  if (payload) heard.push_back(*std::move(payload));
-  FERRY_RETURN_IF_ERROR(MergeSummaries(placement, transport, sequence, summary, heard));
+  std::vector<InlinePayload> heard;
+  if (payload) heard.push_back(*payload);
+  FERRY_RETURN_IF_ERROR(MergeSummaries(placement, transport, sequence, buffers, summary, heard));
   if (summary.closing != 0) return AgreementResult{.closing = true};
   v1::Dispute own;
   if (summary.disputed != 0) {
@@ -225,10 +232,10 @@ absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* tra
     FERRY_RETURN_IF_ERROR(Disseminate(placement, transport, sequence, summary));
   }
   if (summary.disputed == 0) {
-    AgreementResult agreed = {.payloads = std::vector<std::string>(
+    AgreementResult agreed = {.payloads = std::vector<absl::string_view>(
                                   summary.lacks_payload == 0 ? placement.node_count() : 0)};
-    for (int distance = 0; distance < std::ssize(agreed.payloads); ++distance) {
-      agreed.payloads[placement.Neighbour(-distance)] = std::move(heard[distance]);
+    for (int distance = 1; distance < std::ssize(agreed.payloads); ++distance) {
+      agreed.payloads[placement.Neighbour(-distance)] = heard[distance][0];
     }
     return agreed;
   }

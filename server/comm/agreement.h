@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,8 +23,18 @@ struct AgreementResult {
   // OK if all ranks made the same call, and its parts are as long as their receivers expect.
   // Otherwise a Mismatch that says how they differ.
   absl::Status mismatch;
-  // Each node's inline payload, if there is no mismatch and every node has brought one.
-  std::vector<std::string> payloads;
+  // By node: the others' inline payloads, if there is no mismatch and every node has brought one.
+  std::vector<absl::string_view> payloads;
+};
+
+// A node's inline payload, in pieces.
+using InlinePayload = std::vector<absl::string_view>;
+
+// A group keeps these, since fresh memory would cost more than the messages. A result's payloads
+// lie here until the next agreement.
+struct AgreementBuffers {
+  std::string sent;
+  std::deque<std::string> received;  // By step.
 };
 
 // The most bytes that a node may bring to an agreement; see inline_payload.h.
@@ -34,6 +45,7 @@ size_t LargestInlinePayload(const Placement& placement);
 // null if there is only one node. An error is the transport's.
 absl::StatusOr<AgreementResult> Agree(const Placement& placement, Transport* transport,
                                       uint64_t sequence, absl::Span<const CallSignature> signatures,
-                                      std::optional<std::string> payload = std::nullopt);
+                                      AgreementBuffers& buffers,
+                                      const std::optional<InlinePayload>& payload = std::nullopt);
 
 }  // namespace ferry::server

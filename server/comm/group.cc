@@ -239,8 +239,8 @@ void Group::StartClosingWatchdog() {
 void Group::Run(uint64_t sequence, Round round) {
   shared_results_.Forget(sequence);
   absl::StatusOr<AgreementResult> result =
-      Agree(placement_, links().get(), sequence, round.signatures,
-            PackInlinePayload(placement_, round.signatures, round.buffers));
+      Agree(placement_, links().get(), sequence, round.signatures, agreement_buffers_,
+            InlinePayloadOf(placement_, round.signatures, round.buffers));
   if (!result.ok()) return EndRounds(std::move(round.callers), result.status());
   if (result->closing) {
     return EndRounds(std::move(round.callers), absl::AbortedError("a node has closed the group"));
@@ -255,7 +255,7 @@ void Group::Run(uint64_t sequence, Round round) {
   };
   if (!result->mismatch.ok()) return done(result->mismatch);
   if (!result->payloads.empty()) {
-    return RunInline(sequence, std::move(round), std::move(result->payloads), std::move(done));
+    return RunInline(sequence, std::move(round), result->payloads, std::move(done));
   }
 
   const Collective& collective = *round.signatures[0];
@@ -267,16 +267,14 @@ void Group::Run(uint64_t sequence, Round round) {
                       std::move(done));
 }
 
-void Group::RunInline(uint64_t sequence, Round round, std::vector<std::string> payloads,
+void Group::RunInline(uint64_t sequence, Round round, absl::Span<const absl::string_view> payloads,
                       Done done) {
   const Collective& collective = *round.signatures[0];
   absl::StatusOr<std::vector<RankBuffers>> buffers =
       UnpackInlinePayloads(placement_, collective, std::move(round.buffers), payloads);
   if (!buffers.ok()) return done(buffers.status());
-  // Moving the vector leaves its strings where they are.
   for_inline_->Start(collective, sequence, *std::move(buffers), abort_.get_token(),
-                     [payloads = std::move(payloads), done = std::move(done)](
-                         absl::Status outcome) mutable { done(std::move(outcome)); });
+                     std::move(done));
 }
 
 void Group::Finish(std::vector<Done> callers, const absl::Status& outcome) {
@@ -325,7 +323,7 @@ void Group::Close() {
   MutexLock lock(mutex_);
   if (!IsAborted()) {
     lock.unlock();
-    Agree(placement_, links().get(), kFarewellTag, {}).IgnoreError();
+    Agree(placement_, links().get(), kFarewellTag, {}, agreement_buffers_).IgnoreError();
     lock.lock();
   }
   closed_ = true;

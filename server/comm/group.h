@@ -102,7 +102,8 @@ class Group : public std::enable_shared_from_this<Group> {
   std::shared_ptr<Transport> links();
   void Advance();
   void Run(uint64_t sequence, Round round);
-  void RunInline(uint64_t sequence, Round round, std::vector<std::string> payloads, Done done);
+  void RunInline(uint64_t sequence, Round round, absl::Span<const absl::string_view> payloads,
+                 Done done);
   void Finish(std::vector<Done> callers, const absl::Status& outcome);
   void EndRounds(std::vector<Done> callers, const absl::Status& symptom);
   void CloseIfUnused();
@@ -132,6 +133,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Used only by whoever set `busy_`.
   std::map<Backend, std::unique_ptr<Communicator>> communicators_;
   std::unique_ptr<Communicator> for_inline_;
+  AgreementBuffers agreement_buffers_;
 
   Mutex mutex_;
   std::condition_variable ended_;

@@ -28,7 +28,7 @@ std::optional<size_t> InputSize(const Collective& collective, int rank, const Ra
 
 }  // namespace
 
-std::optional<std::string> PackInlinePayload(const Placement& placement,
+std::optional<InlinePayload> InlinePayloadOf(const Placement& placement,
                                              absl::Span<const CallSignature> signatures,
                                              absl::Span<const RankBuffers> buffers) {
   if (placement.node_count() == 1 || signatures.empty() ||
@@ -38,24 +38,25 @@ std::optional<std::string> PackInlinePayload(const Placement& placement,
   // Inline, every node gets every input. Among many nodes, only a gather needs that anyway.
   const bool sends_more = !Gathers(*signatures[0]) && placement.node_count() > 2;
   const size_t largest = LargestInlinePayload(placement) / (sends_more ? 4 : 1);
-  std::string payload;
+  InlinePayload payload;
+  size_t size = 0;
   for (const RankBuffers& local : buffers) {
     for (const Block input : local.inputs) {
-      if (local.is_being_staged() || payload.size() + input.size() > largest) return std::nullopt;
-      payload.append(reinterpret_cast<const char*>(input.data()), input.size());
+      size += input.size();
+      if (local.is_being_staged() || size > largest) return std::nullopt;
+      payload.emplace_back(reinterpret_cast<const char*>(input.data()), input.size());
     }
   }
   return payload;
 }
 
-absl::StatusOr<std::vector<RankBuffers>> UnpackInlinePayloads(const Placement& placement,
-                                                              const Collective& collective,
-                                                              std::vector<RankBuffers> buffers,
-                                                              std::vector<std::string>& payloads) {
+absl::StatusOr<std::vector<RankBuffers>> UnpackInlinePayloads(
+    const Placement& placement, const Collective& collective, std::vector<RankBuffers> buffers,
+    absl::Span<const absl::string_view> payloads) {
   std::vector<RankBuffers> all(placement.size);
   for (int distance = 1; distance < placement.node_count(); ++distance) {
     const int node = placement.Neighbour(distance);
-    const Block bytes(BytesOf(payloads[node].data()), payloads[node].size());
+    const Block bytes(BytesOf(const_cast<char*>(payloads[node].data())), payloads[node].size());
     size_t used = 0;
     for (const int rank : placement.ranks[node]) {
       const std::optional<size_t> size = InputSize(collective, rank, buffers[0]);

@@ -13,14 +13,13 @@ namespace ferry::server {
 
 // This node's payload, if its inputs are small enough. `signatures` and `buffers` are by local
 // rank.
-std::optional<std::string> PackInlinePayload(const Placement& placement,
+std::optional<InlinePayload> InlinePayloadOf(const Placement& placement,
                                              absl::Span<const CallSignature> signatures,
                                              absl::Span<const RankBuffers> buffers);
 
 // Every rank's buffers: the local ones as they are, and the others' inputs in `payloads`.
-absl::StatusOr<std::vector<RankBuffers>> UnpackInlinePayloads(const Placement& placement,
-                                                              const Collective& collective,
-                                                              std::vector<RankBuffers> buffers,
-                                                              std::vector<std::string>& payloads);
+absl::StatusOr<std::vector<RankBuffers>> UnpackInlinePayloads(
+    const Placement& placement, const Collective& collective, std::vector<RankBuffers> buffers,
+    absl::Span<const absl::string_view> payloads);
 
 }  // namespace ferry::server

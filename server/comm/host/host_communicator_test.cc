@@ -161,6 +161,24 @@ TEST(HostCommunicatorTest, RunsEveryCollectiveOverAnyPlacement) {
   }
 }
 
+TEST(HostCommunicatorTest, AnAbortEndsTheWaitForAnInputThatIsNeverStaged) {
+  ThreadPool threads(1);
+  const auto device = NewCpuDevice(threads);
+  const auto alone =
+      NewHostCommunicator(Placement::OnOneNode(1), Must(device->NewQueue()), nullptr);
+  std::array<std::byte, 8> own = {};
+  int64_t staged_bytes = 7;
+  const RankBuffers buffers = {{absl::MakeSpan(own)}, {absl::MakeSpan(own)}, &staged_bytes};
+  absl::Status outcome;
+  std::jthread caller([&](const std::stop_token& stop) {
+    alone->Start({kAllReduce, DType::kInt8, {8}}, 0, {buffers}, stop,
+                 [&](absl::Status status) { outcome = std::move(status); });
+  });
+  caller.request_stop();
+  caller.join();
+  EXPECT_EQ(outcome.code(), absl::StatusCode::kCancelled);
+}
+
 TEST(InlinePayloadTest, SmallInputsReachEveryNodeDuringAgreement) {
   ThreadPool threads(2);
   const auto device = NewCpuDevice(threads);
@@ -175,13 +193,14 @@ TEST(InlinePayloadTest, SmallInputsReachEveryNodeDuringAgreement) {
                                 const std::shared_ptr<Transport>& transport) {
       const auto alone = NewHostCommunicator(Placement::OnOneNode(placement.size),
                                              Must(device->NewQueue()), nullptr);
+      AgreementBuffers room;
       for (size_t i = 0; i < trials.size(); ++i) {
         const Collective& collective = trials[i].collective();
         const std::vector<CallSignature> signatures(placement.local_ranks().size(), collective);
         AgreementResult result;
         trials[i].RunOn(placement, [&](const std::vector<RankBuffers>& buffers, Done done) {
-          result = Must(Agree(placement, transport.get(), i, signatures,
-                              PackInlinePayload(placement, signatures, buffers)));
+          result = Must(Agree(placement, transport.get(), i, signatures, room,
+                              InlinePayloadOf(placement, signatures, buffers)));
           ASSERT_EQ(result.payloads.size(), placement.node_count());
           alone->Start(collective, i,
                        Must(UnpackInlinePayloads(placement, collective, buffers, result.payloads)),
@@ -191,11 +210,12 @@ TEST(InlinePayloadTest, SmallInputsReachEveryNodeDuringAgreement) {
       // One node's is too large, so no node may go on from the others'.
       const std::vector<CallSignature> signatures(placement.local_ranks().size(),
                                                   Collective{kAllGather});
+      const std::string largest(LargestInlinePayload(placement), 'x');
       const auto payload = placement.self == round % placement.node_count()
                                ? std::nullopt
-                               : std::optional(std::string(LargestInlinePayload(placement), 'x'));
+                               : std::optional(InlinePayload{largest});
       EXPECT_TRUE(
-          Must(Agree(placement, transport.get(), 99, signatures, payload)).payloads.empty());
+          Must(Agree(placement, transport.get(), 99, signatures, room, payload)).payloads.empty());
     });
   }
 }
@@ -205,7 +225,8 @@ TEST(InlinePayloadTest, RefusesAPeersInputsOfAnotherLength) {
   std::array<std::byte, 4> own = {};
   const RankBuffers buffers = {{absl::MakeSpan(own)}, {absl::MakeSpan(own)}};
   for (const int size : {0, 7, 8, 9}) {
-    std::vector<std::string> payloads = {"", std::string(size, 'x')};
+    const std::string payload(size, 'x');
+    const std::vector<absl::string_view> payloads = {"", payload};
     EXPECT_EQ(UnpackInlinePayloads(placement, {kAllReduce}, {buffers}, payloads).status().code(),
               size == 8 ? absl::StatusCode::kOk : absl::StatusCode::kDataLoss);
   }
@@ -217,26 +238,28 @@ TEST(AgreementTest, EveryNodeHearsOfOneDissenterWhereverItIs) {
   odd.shape.back() = 2;
   std::mt19937 random(14);
   for (int node_count = 3; node_count <= 9; ++node_count) {
-    OnEveryNode(RandomPlacement(node_count, random),
-                [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
-                  for (int dissenter = 0; dissenter <= placement.size; ++dissenter) {
-                    std::vector<CallSignature> signatures;
-                    for (const int rank : placement.local_ranks()) {
-                      signatures.emplace_back(rank == dissenter ? odd : usual);
-                    }
-                    const AgreementResult result =
-                        Must(Agree(placement, transport.get(), dissenter, signatures));
-                    EXPECT_FALSE(result.closing);
-                    if (dissenter == placement.size) {
-                      EXPECT_OK(result.mismatch);
-                    } else {
-                      EXPECT_THAT(result.mismatch, IsMismatch({dissenter}, "1,2])"));
-                    }
-                  }
-                  const std::vector<CallSignature> signatures(
-                      placement.self == 1 ? 0 : placement.local_ranks().size(), usual);
-                  EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, signatures)).closing);
-                });
+    OnEveryNode(
+        RandomPlacement(node_count, random),
+        [&](const Placement& placement, const std::shared_ptr<Transport>& transport) {
+          AgreementBuffers room;
+          for (int dissenter = 0; dissenter <= placement.size; ++dissenter) {
+            std::vector<CallSignature> signatures;
+            for (const int rank : placement.local_ranks()) {
+              signatures.emplace_back(rank == dissenter ? odd : usual);
+            }
+            const AgreementResult result =
+                Must(Agree(placement, transport.get(), dissenter, signatures, room));
+            EXPECT_FALSE(result.closing);
+            if (dissenter == placement.size) {
+              EXPECT_OK(result.mismatch);
+            } else {
+              EXPECT_THAT(result.mismatch, IsMismatch({dissenter}, "1,2])"));
+            }
+          }
+          const std::vector<CallSignature> signatures(
+              placement.self == 1 ? 0 : placement.local_ranks().size(), usual);
+          EXPECT_TRUE(Must(Agree(placement, transport.get(), 99, signatures, room)).closing);
+        });
   }
 }
 

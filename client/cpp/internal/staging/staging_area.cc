@@ -91,7 +91,7 @@ absl::Status StagingArea::CopyIn(v1::TaskOptions& task) {
 // The stretches grow, so that the op starts soon, and the later ones are worth several threads.
 void StagingArea::CopyInLate() {
   const Array& array = staged_[0].array;
-  const StridedCopy copy(array);
+  const StridedCopy copy(array, StoreHintFor(array.nbytes()));
   const int64_t width = SizeOf(array.dtype);
   std::byte* const dense = buffer_->mapped.get() + staged_[0].offset;
   for (int64_t done = 0; done < array.numel();) {
@@ -155,14 +155,14 @@ absl::Status CheckApart(absl::Span<const Array* const> outputs) {
 }
 
 void PackOnHost(const Array& array, std::byte* dense) {
-  const StridedCopy copy(array);
+  const StridedCopy copy(array, StoreHintFor(array.nbytes()));
   const int64_t width = SizeOf(array.dtype);
   ForEachRange(array.numel(), width,
                [&](int64_t begin, int64_t end) { copy.Pack(begin, end, dense + begin * width); });
 }
 
 void UnpackOnHost(const std::byte* dense, const Array& array) {
-  const StridedCopy copy(array);
+  const StridedCopy copy(array, StoreHintFor(array.nbytes()));
   const int64_t width = SizeOf(array.dtype);
   ForEachRange(array.numel(), width,
                [&](int64_t begin, int64_t end) { copy.Unpack(dense + begin * width, begin, end); });

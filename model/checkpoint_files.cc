@@ -166,22 +166,11 @@ absl::StatusOr<Files> InspectFolder(const fs::path& folder) {
 }
 
 bool IsCompanion(const std::string& name) {
-  constexpr std::array kPatterns = {"adapter_config.json",
-                                    "added_tokens*",
-                                    "chat_template*",
-                                    "generation_config*",
-                                    "merges*",
-                                    "special_tokens*",
-                                    "tekken*",
-                                    "tokeniz*",
-                                    "vocab*",
-                                    "*processor_config.json",
-                                    "*.jinja",
-                                    "*.model",
-                                    "*.py",
-                                    "*.tiktoken",
-                                    "LICENSE*",
-                                    "NOTICE*",
+  constexpr std::array kPatterns = {"added_tokens*", "chat_template*",  "generation_config*",
+                                    "merges*",       "special_tokens*", "tekken*",
+                                    "tokeniz*",      "vocab*",          "*processor_config.json",
+                                    "*.jinja",       "*.model",         "*.py",
+                                    "*.tiktoken",    "LICENSE*",        "NOTICE*",
                                     "README*"};
   return std::ranges::any_of(kPatterns,
                              [&](const char* pattern) { return MatchesPattern(pattern, name); });
@@ -221,7 +210,10 @@ absl::StatusOr<SideFiles> SideFiles::In(const std::string& folder, const Files& 
       for (const std::string& one : templates) side.companions.push_back(name + "/" + one);
       continue;
     }
-    const bool belongs = IsCompanion(name) && !IsFolder(fs::path(folder) / name);
+    // Beside a whole model, an adapter's config would have transformers look for the adapter.
+    const bool is_of_adapter =
+        name == "adapter_config.json" && known.contains("adapter_model.safetensors");
+    const bool belongs = (IsCompanion(name) || is_of_adapter) && !IsFolder(fs::path(folder) / name);
     (belongs ? side.companions : side.others).push_back(name);
   }
   return side;

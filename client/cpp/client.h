@@ -50,7 +50,7 @@ struct ConnectOptions {
   std::string name_space;
   // A remote client ends if its process is frozen or cut off for this long.
   absl::Duration idle_limit = absl::Seconds(60);
-  // Connects even to a daemon that is shutting down, to inspect it. It still refuses new work.
+  // Connects even to a daemon that is shutting down, or is of an older release, only to inspect it.
   bool even_if_draining = false;
 
   // Whether to start this user's daemon if there is no address and it is not running. It serves all

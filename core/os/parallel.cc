@@ -2,16 +2,23 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/rounding.h"
 
 namespace ferry {
 
 void ForEachPart(int64_t count, absl::FunctionRef<void(int64_t)> run) {
   constexpr int64_t kMostThreads = 8;  // More would only wait for the memory.
+  // The caller may flush denormals, or round another way. New threads inherit the default too.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
+  std::fesetenv(FE_DFL_ENV);
+  const absl::Cleanup restore = [&] { std::fesetenv(&callers); };
   if (count == 1) return run(0);
   std::atomic<int64_t> next = 0;
   const auto work = [&] {

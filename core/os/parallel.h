@@ -11,7 +11,7 @@ namespace ferry {
 // Threads should take the work in parts of about this size.
 inline constexpr int64_t kPartBytes = 2 * kMiB;
 
-// Runs each part in [0, count).
+// Runs each part in [0, count), in the default floating-point mode.
 void ForEachPart(int64_t count, absl::FunctionRef<void(int64_t)> run);
 
 // Covers `count` elements of `width` bytes with ranges.

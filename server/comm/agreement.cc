@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include <sys/mman.h>
 #include "absl/strings/str_cat.h"
 #include "core/limits.h"
 #include "core/text.h"
@@ -66,6 +67,14 @@ T TakeFront(absl::string_view& message) {
   return value;
 }
 
+// Only the pages that a message reaches take memory, and none outlasts the group.
+absl::StatusOr<std::shared_ptr<char>> MapZeros(size_t size) {
+  void* const data =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return ErrnoError("cannot allocate a group's buffer");
+  return std::shared_ptr<char>(static_cast<char*>(data), [size](char* own) { munmap(own, size); });
+}
+
 // Like Disseminate(), but each message also carries the inline payloads received so far. `payloads`
 // starts with this node's, and gains those of the preceding nodes in the ring.
 absl::Status MergeSummaries(const Placement& placement, Transport* transport, uint64_t tag,
@@ -85,18 +94,20 @@ absl::Status MergeSummaries(const Placement& placement, Transport* transport, ui
       for (const absl::string_view piece : payloads[i]) absl::StrAppend(&sent, piece);
     }
     // Sized for the largest payloads, since the sender's sizes are not known yet.
+    const size_t room = sizeof(Summary) + count * (sizeof(size_t) + largest);
     if (step == buffers.received.size()) {
-      buffers.received.emplace_back(sizeof(Summary) + count * (sizeof(size_t) + largest), 0);
+      FERRY_ASSIGN_OR_RETURN(std::shared_ptr<char> pages, MapZeros(room));
+      buffers.received.push_back(std::move(pages));
     }
-    std::string& received = buffers.received[step];
+    char* const received = buffers.received[step].get();
     FERRY_RETURN_IF_ERROR(transport->Transfer(
         tag,
         {{placement.Neighbour(distance), BytesOf(sent.data()), std::ssize(sent),
           /*may_be_shorter=*/true}},
-        {{placement.Neighbour(-distance), BytesOf(received.data()), std::ssize(received),
+        {{placement.Neighbour(-distance), BytesOf(received), static_cast<int64_t>(room),
           /*may_be_shorter=*/true}},
         kNoTimeout));
-    absl::string_view rest = received;
+    absl::string_view rest(received, room);
     summary.Merge(TakeFront<Summary>(rest));
     for (int i = 0; i < count && summary.lacks_payload == 0; ++i) {
       const auto size = TakeFront<size_t>(rest);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,7 +34,7 @@ using InlinePayload = std::vector<absl::string_view>;
 // lie here until the next agreement.
 struct AgreementBuffers {
   std::string sent;
-  std::deque<std::string> received;  // By step.
+  std::vector<std::shared_ptr<char>> received;  // By step.
 };
 
 // The most bytes that a node may bring to an agreement; see inline_payload.h.

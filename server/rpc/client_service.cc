@@ -1,5 +1,6 @@
 #include "absl/strings/strip.h"
 #include "core/os/secret.h"
+#include "core/version.h"
 #include "core/wire.h"
 #include "server/rpc/call_table.h"
 #include "server/rpc/grpc_port.h"
@@ -26,6 +27,7 @@ absl::StatusOr<v1::ConnectResponse> Connect(Node& node, const v1::ConnectRequest
   FERRY_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client, node.clients.Connect(options));
   v1::ConnectResponse response;
   response.set_secret(client->secret());
+  response.set_revision(kRevision);
   *response.mutable_idle_limit() = ToProto(options.idle_limit);
   return response;
 }

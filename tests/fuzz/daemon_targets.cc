@@ -123,6 +123,8 @@ std::vector<std::string> RequestSeeds() {
       "barrier {G}",
       "all_reduce {G tensor {id: 1} reduction: REDUCTION_AVG}; reduce {G tensor {id: 3}}; "
       "broadcast {G tensor {id: 2}}",
+      "write {tensor {id: 3} data: 'aaaaaaaa'}; all_reduce {G tensor {id: 1} staged_bytes {id: 3 "
+      "view {dtype: DTYPE_INT64 shape: 1}}}",
       "all_to_all {G input {tensor {id: 1} splits: 4} output {list {id: 2}}}; reduce_scatter {G "
       "input {tensor {id: 1}} output {id: 2}}",
       "gather {G input {id: 1}}; scatter {G input {tensor {id: 1}} output {id: 2}}",
@@ -134,7 +136,7 @@ std::vector<std::string> RequestSeeds() {
           "drop_versions {model: 'm'}",
       publish +
           "tag_version {model: 'm' tag: 't'}; roll_back {model: 'm' selector {tag: 't'}}; "
-          "wait_for_disk {model: 'm'}; untag_version {model: 'm' tag: 't'}",
+          "untag_version {model: 'm' tag: 't'}",
       "report_applied {model: 'm' reader: 'r' serial: 2000000000000000}; list_readers {}; "
       "wait_for_readers {model: 'm' serial: 2000000000000000 count: 1}",
       publish + "fetch {model: 'm' want {dtype: DTYPE_BFLOAT16 layout: '" + wanted +

@@ -29,7 +29,7 @@ TEST(CountTest, OpsOnAClientsOwnArraysNeverReachTheDaemon) {
     Must(rank.client.Copy(back, integers));
   };
   EXPECT_THAT(sim.Tally(0, run_all), IsEmpty());
-  EXPECT_FALSE(Maps(sim.pid(0), "libcuda"));
+  EXPECT_FALSE(Maps(sim.pid(0), "gpu-sim-memory"));
   EXPECT_EQ(rank.Read(integers), BytesOf(std::vector<int16_t>{448, -2, 1, 0}));
 }
 

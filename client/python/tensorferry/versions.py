@@ -44,7 +44,7 @@ class Version:
     unavailable_reason: str | None
     on_disk: bool = False
     tags: tuple[str, ...] = ()
-    id: int = field(default=0, repr=False)
+    id: int = field(default=0, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

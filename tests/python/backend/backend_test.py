@@ -225,6 +225,8 @@ def on_shorthands(backend):
         group.broadcast(last, 2).wait()
         group.allreduce([total]).wait()
         group.barrier().wait()
+        if rank < 2:
+            (group.recv if rank else group.send)([total], 1 - rank, tag=3).wait()
     return torch.cat([largest, last, total, *parts]).tolist()
 
 

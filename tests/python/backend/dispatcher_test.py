@@ -36,6 +36,21 @@ def test_the_profiler_sees_each_call_with_its_shapes(run):
     assert run(on_profiler) == [[("ferry:all_reduce", [[2, 3]]), ("ferry:all_gather", [[5]])]] * 4
 
 
+def on_waiting_in_a_callback():
+    with ferry_group() as group, torch.profiler.profile():
+        if dist.get_rank() == 3:
+            dist.barrier()
+        first, second = (dist.all_reduce(torch.ones(1), group=group, async_op=True) for _ in "12")
+        future = first.get_future_result().then(lambda _: second.wait())
+        if dist.get_rank() != 3:
+            dist.barrier()
+        return future.wait()
+
+
+def test_a_callback_may_wait_for_a_profiled_work(run):
+    assert all(run(on_waiting_in_a_callback))
+
+
 def on_nan():
     with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"), ferry_group() as group:
         dist.all_reduce(x := torch.ones(2), group=group)
@@ -127,7 +142,12 @@ def on_sparse():
         if rank != 3:
             dist.barrier()
         assert work.get_future().wait()[0] is x and later.wait() and dense.item() == 4
-        with pytest.raises(ferry.Mismatch, match=r"rank 2 has the shape \[4\]"):
+        twice = torch.ones(1).to_sparse()
+        assert all(
+            [w.wait() for w in [dist.all_reduce(twice, group=group, async_op=True) for _ in "12"]]
+        )
+        assert twice.to_dense().item() == 16
+        with pytest.raises(ferry.Mismatch, match=r"rank 2 has torch.float32\[4\]"):
             dist.all_reduce(torch.ones(4 if rank == 2 else 3).to_sparse(), group=group)
     return x.to_dense().tolist()
 

@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
@@ -63,6 +65,19 @@ def test_a_generated_stub_runs_the_five_primitives(cluster, tmp_path, stack, use
         "convert_fp8 [126, 56]",
         "plan_reshape [[0, 1], [2, 3]]",
     ]
+
+
+def test_a_daemon_of_an_older_release_is_refused():
+    connect = grpc.unary_unary_rpc_method_handler(lambda *_: b"")  # It gives no revision.
+    handler = grpc.method_handlers_generic_handler("ferry.v1.Clients", {"Connect": connect})
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        with pytest.raises(ferry.InvalidArgument, match="older release than this library"):
+            ferry.connect(address)
+    finally:
+        server.stop(None)
 
 
 def test_the_wire_format_is_frozen(tmp_path):

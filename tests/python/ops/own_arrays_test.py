@@ -50,6 +50,18 @@ def test_they_need_neither_the_daemons_time_nor_its_memory(form):
         assert same_bits(ours.clone(memory_format=torch.contiguous_format), right)
 
 
+def test_the_callers_floating_point_mode_changes_nothing_and_is_kept(client):
+    tiny, wide = torch.tensor([1e-39]), torch.zeros(1, dtype=torch.float64)
+    expected = tiny.double()
+    try:
+        torch.set_flush_denormal(True)
+        client.move(tiny, wide)
+        assert tiny.double() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert wide == expected > 0
+
+
 def test_an_input_may_overlap_the_output(client):
     memory = torch.arange(3_000_000, dtype=torch.float32) % 16
     expected = memory.to(FP8)

@@ -145,12 +145,9 @@ def test_groups_of_a_client(stub):
 
 
 def test_fetches_that_wait():
-    # Each has a thread, whose stack counts toward a cap long before it is used.
     with Fleet(1) as (daemon,), Stub(daemon.address) as stub:
         wait = {"fetch": {"model": "m", "selector": {"newer_than": 0, "wait": {"seconds": 600}}}}
-        assert (
-            "limit of 256 publishes and fetches" in stub.connect().repeat(256, wait).error.message
-        )
+        assert "limit of 4096 fetches" in stub.connect().repeat(4096, wait).error.message
         assert_serves(daemon)
 
 

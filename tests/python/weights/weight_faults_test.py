@@ -29,7 +29,7 @@ TRAINER = """
             if phase == ["raise-in-with"]:
                 with client:
                     1 / 0
-            print(task.wait() if phase == ["wait"] else "published")
+            print(task.wait().version if phase == ["wait"] else "published")
         except ferry.Error as error:
             print(type(error).__name__)
 """
@@ -75,7 +75,7 @@ class Trainer:
 def commit(trainers, version):
     for trainer in trainers:
         trainer.start(version, "wait")
-    assert [trainer.answer() for trainer in trainers] == ["None", "None"]
+    assert [trainer.answer() for trainer in trainers] == [str(version)] * 2
 
 
 def await_pending(client, model, version):
@@ -252,7 +252,7 @@ def test_a_restarted_trainer_gets_the_room_of_its_dead_pending_shard(stack):
         eventually(lambda: connect(cluster, 0).status()["client_count"] == 1)
         new = launch()
         new[0].publish(3)
-        assert new[1].publish(3, "wait") == "None"
+        assert new[1].publish(3, "wait") == "3"
 
 
 def test_a_frozen_reader_gives_way_to_the_trainer_and_still_finishes():

@@ -4,6 +4,7 @@
 
 #include "client/cpp/internal/rpc/ring_stream.h"
 #include "core/text.h"
+#include "core/version.h"
 #include "core/wire.h"
 
 namespace ferry::internal {
@@ -31,6 +32,12 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(Channel channel,
                                                              const v1::ConnectRequest& request,
                                                              Gpus::Hooks gpu_hooks) {
   FERRY_ASSIGN_OR_RETURN(const v1::ConnectResponse response, channel.Connect(request));
+  if (response.revision() < kRevision && !request.even_if_draining()) {
+    return InvalidArgument(
+        "the daemon at %s is of an older release than this library, and would misread its calls; "
+        "upgrade and restart it, or if a client started it, end its process",
+        Quote(channel.address()));
+  }
   FERRY_ASSIGN_OR_RETURN(const absl::Duration idle_limit, FromProto(response.idle_limit()));
   std::unique_ptr<ArenaMapper> mapper;
   std::unique_ptr<CallStream> stream;

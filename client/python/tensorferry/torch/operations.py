@@ -41,13 +41,13 @@ def _operation(title: str, inputs_at: int | None = 0) -> Callable[[Method], Meth
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
-        def call(self: "Operations", *args: Any) -> Work:
+        def call(self: "Operations", *args: Any, **kwargs: Any) -> Work:
             if torch.autograd._profiler_enabled():
-                inputs = () if inputs_at is None else args[inputs_at]
+                inputs = () if inputs_at is None else args[inputs_at : inputs_at + 1]
                 with ProfiledSpan(f"{NAME}:{title}", inputs) as span:
-                    work = span.follow(method(self, *args))
+                    work = span.follow(method(self, *args, **kwargs))
             else:
-                work = method(self, *args)
+                work = method(self, *args, **kwargs)
             if self._coalesced is not None:
                 self._coalesced.append(work)
             return cast(Work, work)
@@ -186,15 +186,15 @@ class Operations:
     # Sends and receives.
 
     @_operation("send")
-    def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
         return Work([self._group.send(x, dst, tag, **self._manner()) for x in tensors], [])
 
     @_operation("recv")
-    def recv(self, tensors: list[Tensor], src: int, tag: int) -> Work:
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Work:
         return Work([self._group.recv(x, src, tag, **self._manner()) for x in tensors], tensors)
 
     @_operation("recvAnySource")
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         return Work([self._group.recv(x, None, tag, **self._manner()) for x in tensors], tensors)
 
     # The rest of a backend.

@@ -31,7 +31,7 @@ def _forward(operation: str, short_form: str = "", defaults: Any = None) -> Call
                 return getattr(dist.ProcessGroup, short_form)(group, *args, **kwargs)
             if defaults is not None:
                 args = (*args, defaults())
-        return getattr(group._operations, operation)(*args)
+        return getattr(group._operations, operation)(*args, **kwargs)
 
     return untraced(call)
 

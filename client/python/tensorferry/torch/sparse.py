@@ -6,12 +6,15 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorferry.client import Client
 from tensorferry.errors import Mismatch, Timeout
 from tensorferry.group import Group
 from tensorferry.task import Task
 from tensorferry.torch import rendezvous
+
+_DTYPES = sorted({one for one in vars(torch).values() if isinstance(one, torch.dtype)}, key=str)
 
 
 class SparseSums:
@@ -28,15 +31,20 @@ class SparseSums:
         self._second_group: Group | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tensorferry-sparse")
         self._last: concurrent.futures.Future[None] | None = None
+        self._written_by = WeakIdKeyDictionary()
 
     def start(self, x: Tensor, timeout: timedelta) -> "_Sum":
         """Replaces `x` with the sum."""
+        if x in self._written_by:
+            concurrent.futures.wait([self._written_by[x]])
         own = x.detach().coalesce()
-        form = torch.tensor([own._nnz(), own.sparse_dim(), *own.shape], device="cpu")
+        facts = own._nnz(), _DTYPES.index(own.dtype), own.sparse_dim(), *own.shape
+        form = torch.tensor(facts, device="cpu")
         forms = form.new_empty(self._group.size, len(form))
         gathering = self._group.all_gather(forms, form, sync_op=False, timeout=timeout)
         stream = torch.cuda.current_stream(x.device) if x.is_cuda else None
         self._last = self._thread.submit(self._add_up, x, own, gathering, forms, stream, timeout)
+        self._written_by[x] = self._last
         return _Sum(self._last)
 
     def finish(self) -> None:
@@ -103,7 +111,8 @@ class _Sum:
 
 def _entry_counts(forms: list[list[int]]) -> list[int]:
     def describe(rank: int) -> str:
-        return f"rank {rank} has the shape {forms[rank][2:]}, with {forms[rank][1]} sparse axes"
+        _, dtype, sparse_axes, *shape = forms[rank]
+        return f"rank {rank} has {_DTYPES[dtype]}{shape}, with {sparse_axes} sparse axes"
 
     for rank, form in enumerate(forms):
         if form[1:] != forms[0][1:]:

@@ -51,6 +51,7 @@ class Work(dist.Work):
             step.wait(timeout or None)  # PyTorch's C++ passes zero for no timeout.
         if self._spans and self.is_completed():
             for span in self._spans:
+                span.end_soon()
                 span.ended.wait()  # The caller may stop the profiler next.
         return True
 
@@ -132,13 +133,21 @@ class ProfiledSpan:
 
     def __init__(self, title: str, inputs: object) -> None:
         self.ended = threading.Event()
+        self._ending = threading.Lock()
         self._handle = torch.autograd._record_function_with_args_enter(title, *tree_leaves(inputs))
 
     def follow(self, work: Work) -> Work:
-        work._spans.append(self)
-        # The profiler takes an event that ends on another thread for an asynchronous one.
-        work._when_done(threading.Thread(target=self._end, daemon=True).start)
+        if torch.__version__ < "2.16":  # It would lose an event that ends on another thread.
+            self._end()
+        else:
+            work._spans.append(self)
+            work._when_done(self.end_soon)
         return work
+
+    def end_soon(self) -> None:
+        """On another thread, which is how the profiler knows an asynchronous event."""
+        if self._ending.acquire(blocking=False):
+            threading.Thread(target=self._end, daemon=True).start()
 
     def __enter__(self) -> "ProfiledSpan":
         return self

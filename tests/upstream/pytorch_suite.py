@@ -1,7 +1,7 @@
 """Runs PyTorch's own tests for backends, from the installed wheel, on the backend "ferry".
 
-They are those that PyTorch runs for Gloo on a CPU. One that fails is run again on Gloo, and counts
-only if Gloo passes it.
+They are those that PyTorch runs for Gloo on a CPU. One that fails or is skipped is run again on
+Gloo, and counts as failed if Gloo passes it.
 """
 
 import argparse
@@ -20,11 +20,23 @@ import tensorferry.torch
 
 # These match an error's text against Gloo's. They run with any text accepted.
 WORDING = {
-    "test_all_reduce_coalesced_max_complex_unsupported",
-    "test_barrier_timeout_full_group",
-    "test_barrier_timeout_global",
-    "test_barrier_timeout_group",
+    "test_monitored_barrier_failure_order",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+    "test_monitored_barrier_wait_all_ranks",
 }
+# It expects the backend's name in DDP's log, where PyTorch calls all but its own "custom".
+NAMING = "test_ddp_logging_data_cpu"
+
+
+class LikeGloo(str):
+    """A backend's name that takes the suite's branches for Gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
 
 
 def load_suite(world_size):
@@ -41,8 +53,13 @@ def load_suite(world_size):
             self._start_processes(multiprocessing.get_context("fork").Process)
 
         def assertRaisesRegex(self, kind, pattern, *args, **kwargs):
-            is_waived = suite.BACKEND == "ferry" and self._testMethodName in WORDING
+            is_waived = self._testMethodName in WORDING
             return super().assertRaisesRegex(kind, "" if is_waived else pattern, *args, **kwargs)
+
+        def assertEqual(self, first, second, *args, **kwargs):
+            if self._testMethodName == NAMING and first == "custom":
+                first = "ferry"
+            return super().assertEqual(first, second, *args, **kwargs)
 
     return suite, Case
 
@@ -63,19 +80,19 @@ def output_to(file):
 
 def run(suite, case, backend):
     """Returns "passed", "skipped" or "failed", and the failure's text."""
-    suite.BACKEND = os.environ["BACKEND"] = backend
+    suite.BACKEND = LikeGloo(backend)
     result = unittest.TestResult()
     with tempfile.TemporaryFile() as noise, output_to(noise):
         case.run(result)
     if problems := result.errors + result.failures:
         return "failed", problems[0][1]
-    return "skipped" if result.skipped else "passed", ""
+    return ("skipped", result.skipped[0][1]) if result.skipped else ("passed", "")
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="./dev test --upstream", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the tests' names")
-    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--ranks", type=int, required=True)
     options = parser.parse_args()
     suite, case = load_suite(options.ranks)
     case.setUpClass()
@@ -85,14 +102,14 @@ def main():
         os.environ["FERRY_ADDRESS"] = cluster.addresses[0]
         for name in filter(re.compile(options.pattern).search, names):
             outcome, text = run(suite, case(name), "ferry")
-            if outcome == "failed" and run(suite, case(name), "gloo")[0] != "passed":
-                outcome, text = "failed on Gloo too", ""
-            elif outcome == "passed" and name in WORDING:
+            if outcome != "passed":
+                on_gloo = run(suite, case(name), "gloo")[0]
+                outcome = "failed" if on_gloo == "passed" else f"{outcome}, and {on_gloo} on Gloo"
+            elif outcome == "passed" and name in (*WORDING, NAMING):
                 outcome = "passed but for wording"
             counts[outcome] += 1
-            if outcome != "skipped":
-                print(f"{name}: {outcome}\n{text}", end="", flush=True)
-    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+            print(f"{name}: {outcome}", text, flush=True)
+    print("; ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     sys.exit(counts["failed"] > 0 or counts["passed"] == 0)
 
 

@@ -55,7 +55,7 @@ def test_the_callers_floating_point_mode_changes_nothing_and_is_kept(client):
     expected = tiny.double()
     try:
         torch.set_flush_denormal(True)
-        client.move(tiny, wide)
+        client.move(tiny.clone(), wide)
         assert tiny.double() == 0
     finally:
         torch.set_flush_denormal(False)

@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "model/json_file.h"
 #include "model/rank_file.h"
+#include "nlohmann/json.hpp"
 
 namespace ferry::cli {
 namespace {

@@ -50,7 +50,7 @@ def _operation(title: str, inputs_at: int | None = 0) -> Callable[[Method], Meth
                 work = method(self, *args, **kwargs)
             if self._coalesced is not None:
                 self._coalesced.append(work)
-            return cast(Work, work)
+            return work
 
         return untraced(cast(Method, call))
 

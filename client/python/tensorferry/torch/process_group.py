@@ -51,7 +51,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
         self._is_checked = False
         self._placeholder = _register_placeholder(self)
-        self._operations = Operations(store, rank, size, timeout)
+        self._operations: Operations = Operations(store, rank, size, timeout)
         self.ferry_group_name = self._operations.ferry_group_name
 
     allgather = _forward("allgather", "allgather")

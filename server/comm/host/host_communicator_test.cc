@@ -3,9 +3,11 @@
 
 #include <future>
 
+#include "core/limits.h"
 #include "server/comm/agreement.h"
 #include "server/comm/inline_payload.h"
 #include "server/device/cpu/cpu_device.h"
+#include "server/device/cpu/cpu_queue.h"
 #include "server/transport/memory_transport.h"
 #include "tests/harness/bytes.h"
 #include "tests/harness/matchers.h"
@@ -177,6 +179,35 @@ TEST(HostCommunicatorTest, AnAbortEndsTheWaitForAnInputThatIsNeverStaged) {
   caller.request_stop();
   caller.join();
   EXPECT_EQ(outcome.code(), absl::StatusCode::kCancelled);
+}
+
+TEST(HostCommunicatorTest, AReductionGoesAsFarAsItsInputsAreStaged) {
+  ThreadPool threads(1);
+  const auto device = NewCpuDevice(threads);
+  const std::stop_source stopped;  // It ends the op at its first wait for more.
+  stopped.request_stop();
+  OnEveryNode({.ranks = {{0}, {1}}, .size = 2}, [&](const Placement& placement,
+                                                    const std::shared_ptr<Transport>& transport) {
+    std::vector<std::byte> own(16 * kMiB, std::byte{1});
+    int64_t staged_bytes = 12 * kMiB;
+    NewHostCommunicator(placement, WithShortKernelsInline(Must(device->NewQueue())), transport)
+        ->Start({kAllReduce, DType::kInt8, {std::ssize(own)}}, 0,
+                {{{absl::MakeSpan(own)}, {absl::MakeSpan(own)}, &staged_bytes}},
+                stopped.get_token(),
+                [](const absl::Status& outcome) { EXPECT_TRUE(absl::IsCancelled(outcome)); });
+    EXPECT_EQ(own[0], std::byte{2});
+    EXPECT_EQ(own[staged_bytes], std::byte{1});
+  });
+}
+
+TEST(InlinePayloadTest, TwoNodesNeedNoSecondRoundUpToHalfAMebibyte) {
+  const Placement placement = {.ranks = {{0}, {1}}, .size = 2};
+  for (const int64_t size : {64 * kKiB, 512 * kKiB, 512 * kKiB + 1}) {
+    std::vector<std::byte> own(size);
+    const RankBuffers buffers = {{absl::MakeSpan(own)}};
+    EXPECT_EQ(InlinePayloadOf(placement, {Collective{kAllGather}}, {buffers}).has_value(),
+              size <= 512 * kKiB);
+  }
 }
 
 TEST(InlinePayloadTest, SmallInputsReachEveryNodeDuringAgreement) {

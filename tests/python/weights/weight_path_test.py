@@ -119,8 +119,15 @@ def test_a_large_shard_is_on_huge_pages():
         pytest.skip("this kernel gives shared memory no huge pages")
     with ferry.LocalCluster() as cluster, connect(cluster, 0) as client:
         publish([client], "m", filled(1, COUNT), 1)
-        fields = Path(f"/proc/{cluster.pids[0]}/smaps_rollup").read_text().split()
-        assert int(fields[fields.index("ShmemPmdMapped:") + 1]) << 10 >= 2 * MIB
+
+        def huge_bytes():
+            fields = Path(f"/proc/{cluster.pids[0]}/smaps_rollup").read_text().split()
+            return int(fields[fields.index("ShmemPmdMapped:") + 1]) << 10
+
+        assert huge_bytes() >= 2 * MIB
+        x, before = client.zeros(8 * MIB, "uint8"), huge_bytes()
+        gathered = client.group("alone", 0, 1).all_gather_shared(x)
+        assert huge_bytes() - before >= gathered.nbytes // 2, "so is a collective's new output"
 
 
 def test_no_client_can_write_to_a_published_shard():

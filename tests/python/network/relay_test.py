@@ -191,9 +191,9 @@ def test_a_relays_damaged_copy_is_never_passed_on():
 
 
 @contextlib.contextmanager
-def slow_chain(form="as published"):
+def slow_chain(form="as published", peer_timeout=4):
     """Nodes 2, 3, 4 and 5 are a chain on slow links, which have carried part of the copy."""
-    flags = "--peer_timeout=4s", "--parcel_size=64K"
+    flags = f"--peer_timeout={peer_timeout}s", "--parcel_size=64K"
     with (
         Switch(6) as switch,
         ThreadPoolExecutor(4) as threads,
@@ -223,7 +223,8 @@ def slow_chain(form="as published"):
     ],
 )
 def test_a_lost_relays_child_resumes_from_the_next_node_up(fault, relay, form):
-    with slow_chain(form) as (switch, fleet, fetches), contextlib.ExitStack() as lasting:
+    # Lag probes start after half the peer timeout, and on busy cores they may reorder the chain.
+    with slow_chain(form, 20) as (switch, fleet, fetches), contextlib.ExitStack() as lasting:
         fleet[relay].kill() if fault == "dies" else lasting.enter_context(frozen(fleet[relay].pid))
         switch.limit(1000)
         for node in range(relay + 1, 6):

@@ -74,17 +74,31 @@ conda_environment() {
   echo "$folder"
 }
 
-# The package is only unpacked, since installing it starts a server.
-fetch_promtool() {
-  [[ ! -x $cache/prometheus/promtool ]] || return 0
-  local scratch package=prometheus
-  as_root apt-get update -qq >&2
-  ! apt-cache show promtool >/dev/null 2>&1 || package=promtool # A package of its own in Debian 13.
+# unpack_program PACKAGE PATH: leaves the package's program of that name at PATH. The package is only
+# unpacked, since installing it would start a server.
+unpack_program() {
+  local scratch
   scratch=$(mktemp -d)
   chmod a+rwx "$scratch"
-  (cd "$scratch" && apt-get download -qq "$package" >&2 && dpkg-deb -x ./*.deb . &&
-    install -D -t "$cache/prometheus" usr/bin/promtool) || fail "cannot get Debian's package $package"
+  (cd "$scratch" && apt-get download -qq "$1" >&2 && dpkg-deb -x ./*.deb . &&
+    install -D "usr/bin/${2##*/}" "$2") || fail "cannot get Debian's package $1"
   rm -rf "$scratch"
+}
+
+fetch_promtool() {
+  [[ ! -x $cache/prometheus/promtool ]] || return 0
+  local package=prometheus
+  as_root apt-get update -qq >&2
+  ! apt-cache show promtool >/dev/null 2>&1 || package=promtool # A package of its own in Debian 13.
+  unpack_program "$package" "$cache/prometheus/promtool"
+}
+
+fetch_etcd() {
+  export FERRY_TEST_ETCD=$cache/etcd
+  [[ ! -x $cache/etcd/etcdctl ]] || return 0
+  as_root apt-get update -qq >&2
+  unpack_program etcd-server "$cache/etcd/etcd"
+  unpack_program etcd-client "$cache/etcd/etcdctl"
 }
 
 # Prints the CUDA toolkit's folder: the user's FERRY_CUDA_HOME, or else the one that ./dev cuda has
@@ -126,6 +140,7 @@ print_bazelrc() {
     --repo_env=FERRY_NANOBIND="$(environment_folder wheel)/lib/$python/site-packages/nanobind" \
     --repo_env=FERRY_PYTHON_HEADERS="/usr/include/$python"
   rc test --test_env=FERRY_TEST_PYTHON="$(environment_folder test)/bin/python" \
+    --test_env=FERRY_TEST_ETCD="$cache/etcd" \
     --test_env=FERRY_TEST_PROMTOOL="$cache/prometheus/promtool"
   if [[ $cuda == none ]]; then
     echo "dev: building without CUDA, for the CPU only; ./dev cuda gets nvcc" >&2
@@ -188,6 +203,7 @@ prepare_build() {
 prepare_tests() {
   install_packages iproute2 openssl
   fetch_promtool
+  fetch_etcd
   environment test >/dev/null
 }
 

@@ -1,5 +1,8 @@
 #include "server/in_process_cluster.h"
 
+#include <sys/prctl.h>
+
+#include <cerrno>
 #include <list>
 
 #include "core/mutex.h"
@@ -18,6 +21,14 @@ void Require(const absl::Status& status) {
 
 std::string AddressOf(int node) { return absl::StrCat("node", node, ":1"); }
 
+template <typename Message>
+Message Parsed(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes))
+    throw std::logic_error("a node sent a message that does not parse");
+  return message;
+}
+
 }  // namespace
 
 class InProcessCluster::Switchboard {
@@ -33,11 +44,10 @@ class InProcessCluster::Switchboard {
   void Stop() {
     MutexLock lock(mutex_);
     stopped_ = true;
-    const uint64_t call_count = call_count_;
+    std::map<uint64_t, OpenCall> open = std::exchange(open_, {});
     lock.unlock();
     loop_->Stop();
-    for (uint64_t id = 1; id <= call_count; ++id) Answer(id, absl::UnavailableError("stopped"));
-    threads_.Stop();
+    for (auto& [id, call] : open) call.reply(absl::UnavailableError("stopped"));
   }
 
  private:
@@ -46,26 +56,39 @@ class InProcessCluster::Switchboard {
     void Call(const std::string& to, v1::PeerRequest request, absl::Duration timeout,
               PeerReply reply) override {
       request.set_protocol_version(kPeerProtocolVersion);
-      board.Connect(address, to, std::move(request), timeout, std::move(reply));
+      board.Connect(address, to, request.SerializeAsString(), timeout, std::move(reply));
     }
     Switchboard& board;
     const std::string address;
   };
+  struct OpenCall {
+    PeerReply reply;
+    EventLoop::Timer deadline;
+  };
 
-  void Connect(const std::string& from, const std::string& to, v1::PeerRequest request,
+  // Each end serializes and parses on its own threads, so that a benchmark can tell their costs
+  // apart.
+  void Connect(const std::string& from, const std::string& to, std::string sent,
                absl::Duration timeout, PeerReply reply) {
     Deferred after;
     const MutexLock lock(mutex_);
     if (stopped_) return after.Reply(std::move(reply), absl::UnavailableError("stopped"));
     const uint64_t id = ++call_count_;
-    open_[id] = std::move(reply);
-    loop_->After(timeout, [this, id] { Answer(id, absl::UnavailableError("it did not answer")); });
-    if (plugged_[from] == nullptr || plugged_[to] == nullptr) return;
-    threads_.Run([this, id, node = plugged_[to], request = std::move(request)] {
-      ServePeer(*node, request, [this, id](absl::StatusOr<v1::PeerResponse> response) {
-        const MutexLock relock(mutex_);
-        if (!stopped_) threads_.Run([this, id, response] { Answer(id, response); });
-      });
+    open_[id] = {std::move(reply), loop_->After(timeout, [this, id] {
+                   Answer(id, absl::UnavailableError("it did not answer"));
+                 })};
+    Node* const caller = plugged_[from];
+    Node* const callee = plugged_[to];
+    if (caller == nullptr || callee == nullptr) return;
+    callee->loop.After(absl::ZeroDuration(), [this, id, caller, callee, sent = std::move(sent)] {
+      ServePeer(*callee, Parsed<v1::PeerRequest>(sent),
+                [this, id, caller](const absl::StatusOr<v1::PeerResponse>& response) {
+                  std::string answer = response.ok() ? response->SerializeAsString() : "";
+                  caller->loop.After(absl::ZeroDuration(), [this, id, status = response.status(),
+                                                            answer = std::move(answer)] {
+                    status.ok() ? Answer(id, Parsed<v1::PeerResponse>(answer)) : Answer(id, status);
+                  });
+                });
     });
   }
 
@@ -73,16 +96,17 @@ class InProcessCluster::Switchboard {
     MutexLock lock(mutex_);
     const auto call = open_.extract(id);
     lock.unlock();
-    if (call) call.mapped()(std::move(response));
+    if (!call) return;
+    loop_->Cancel(call.mapped().deadline);
+    call.mapped().reply(std::move(response));
   }
 
   const std::unique_ptr<EventLoop> loop_ = *EventLoop::Start();
-  BlockingPool threads_;
   std::list<Line> lines_;
 
   Mutex mutex_;
   std::map<std::string, Node*> plugged_ ABSL_GUARDED_BY(mutex_);
-  std::map<uint64_t, PeerReply> open_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, OpenCall> open_ ABSL_GUARDED_BY(mutex_);
   uint64_t call_count_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
@@ -93,6 +117,7 @@ InProcessCluster::InProcessCluster(int node_count, ServerOptions options)
   const TransportFactory for_weights = MemoryTransportFactory();
   for (int index = 0; index < node_count; ++index) {
     options.node_name = absl::StrCat("node", index);
+    prctl(PR_SET_NAME, options.node_name.c_str());  // The node's threads inherit it.
     if (index > 0) options.join = HostPort{"node0", 1};
     NodeParts& parts = *nodes_.emplace_back(std::make_unique<NodeParts>(
         options, *EventLoop::Start(),
@@ -105,6 +130,7 @@ InProcessCluster::InProcessCluster(int node_count, ServerOptions options)
     switchboard_->Plug(index, &parts.node());
     Require(parts.JoinCluster());
   }
+  prctl(PR_SET_NAME, program_invocation_short_name);
 }
 
 InProcessCluster::~InProcessCluster() {

@@ -10,8 +10,9 @@
 
 namespace ferry::server {
 
-// For sanitizers and fuzzers: the daemons of a cluster as objects in this process, with neither
-// gRPC nor Gloo between them. Node 0 coordinates.
+// For sanitizers, fuzzers and benchmarks: the daemons of a cluster as objects in this process, with
+// neither gRPC nor Gloo between them. Node 0 coordinates. A node's threads have its name, as in
+// "node0".
 class InProcessCluster {
  public:
   // Each node gets these options, and if there is a state folder, one of its own within that.

@@ -15,6 +15,11 @@ MemoryManager::Opener GpuOpener(GpuSet& gpus, std::optional<int64_t> limit) {
   };
 }
 
+std::string CoordinatorAddress(const ServerOptions& options) {
+  const HostPort* const address = std::get_if<HostPort>(&options.join);
+  return address != nullptr ? address->ToString() : "";
+}
+
 }  // namespace
 
 NodeParts::NodeParts(const ServerOptions& options, std::unique_ptr<EventLoop> loop, Network network)
@@ -25,7 +30,8 @@ NodeParts::NodeParts(const ServerOptions& options, std::unique_ptr<EventLoop> lo
               GpuOpener(gpus_, options.gpu_memory_limit)),
       clients_(memory_, *loop_, threads_),
       cluster_({.node_name = options.node_name,
-                .join = options.join ? options.join->ToString() : "",
+                .join = CoordinatorAddress(options),
+                .etcd = network.etcd,
                 .peer_timeout = options.peer_timeout},
                network.peers, *loop_),
       ccl_({options.nccl_library, options.flagcx_library, 3 * options.peer_timeout}, gpus_,

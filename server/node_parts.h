@@ -16,6 +16,7 @@ class NodeParts {
     PeerControl& peers;
     TransportFactory for_groups;
     TransportFactory for_weights;
+    Etcd* etcd = nullptr;
   };
 
   // `options` must have a name and a memory limit.

@@ -3,15 +3,25 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "core/address.h"
 #include "core/limits.h"
 #include "core/os/tls.h"
+#include "server/cluster/etcd_address.h"
 #include "server/transport/transport_choice.h"
 
 namespace ferry::server {
+
+// What the flags that start with --etcd_ set.
+struct EtcdAccess {
+  TlsFiles tls;
+  bool plaintext = false;
+  std::string user;
+  std::optional<std::string> password;
+};
 
 // What ferryd's flags of the same names set.
 struct ServerOptions {
@@ -21,7 +31,8 @@ struct ServerOptions {
   // Default: the host of `listen`, or this host's name if that is a wildcard.
   std::string advertise;
   std::optional<HostPort> metrics;
-  std::optional<HostPort> join;
+  std::variant<std::monostate, HostPort, EtcdAddress> join;
+  EtcdAccess etcd;
   absl::Duration peer_timeout = absl::Seconds(10);
   std::optional<std::string> token;
   bool insecure = false;

@@ -2,6 +2,8 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
+
 #include "core/os/token_keys.h"
 #include "core/status.h"
 #include "core/text.h"
@@ -13,6 +15,7 @@
 #include "server/rpc/daemon_keys.h"
 #include "server/rpc/descriptor_server.h"
 #include "server/rpc/endpoint.h"
+#include "server/rpc/grpc_etcd.h"
 #include "server/rpc/grpc_peer_control.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/page_server.h"
@@ -31,7 +34,8 @@ absl::Status CheckOptions(const ServerOptions& options) {
     return InvalidArgument("--listen %s needs --token_file, or --insecure to let anyone in",
                            options.listen->ToString());
   }
-  if (!options.listen && (options.join || !options.advertise.empty())) {
+  if (!options.listen &&
+      (!std::holds_alternative<std::monostate>(options.join) || !options.advertise.empty())) {
     return InvalidArgument(
         "--join and --advertise need --listen, where the other daemons can reach this one");
   }
@@ -74,7 +78,8 @@ absl::StatusOr<EndpointOptions> SecureTcp(const ServerOptions& options,
   EndpointOptions endpoint = {options.token, std::nullopt, options.tls_anonymous_clients};
   if (!options.listen) return endpoint;
   if (!options.tls.empty()) {
-    FERRY_ASSIGN_OR_RETURN(endpoint.tls, LoadDaemonKeys(options.tls));
+    FERRY_ASSIGN_OR_RETURN(endpoint.tls, LoadKeys(options.tls, "tls_"));
+    if (options.tls.cert.empty()) return InvalidArgument("--tls_ca needs --tls_cert and --tls_key");
     endpoint.without_tls = kNone;
   } else if (options.token &&
              !(options.listen->IsLoopback() && HostPort{advertised.host}.IsLoopback())) {
@@ -100,6 +105,39 @@ absl::StatusOr<TransportChoice> ChooseTransport(const ServerOptions& options,
        .trusts_network = options.trusted_network});
 }
 
+// Null unless --join names etcd.
+absl::StatusOr<std::unique_ptr<Etcd>> ConnectToEtcd(const ServerOptions& options) {
+  const EtcdAccess& access = options.etcd;
+  const EtcdAddress* const address = std::get_if<EtcdAddress>(&options.join);
+  if (address == nullptr) {
+    if (access.tls.empty() && !access.plaintext && access.user.empty() && !access.password)
+      return nullptr;
+    return InvalidArgument("the --etcd_ flags need --join etcd://HOST:PORT/CLUSTER");
+  }
+  if (access.user.empty() == access.password.has_value()) {
+    return InvalidArgument(
+        "--etcd_user and --etcd_password_file go together; give both, or neither");
+  }
+  EtcdCredentials credentials = {.user = access.user, .password = access.password.value_or("")};
+  if (!access.tls.empty()) {
+    if (access.plaintext)
+      return InvalidArgument(
+          "--etcd_plaintext and etcd's certificates contradict each other; give one");
+    if (access.tls.ca.empty()) return InvalidArgument("--etcd_cert and --etcd_key need --etcd_ca");
+    FERRY_ASSIGN_OR_RETURN(credentials.tls, LoadKeys(access.tls, "etcd_"));
+  }
+  // Whoever can write to the cluster's keys can drop its versions.
+  const auto remote = std::ranges::find_if_not(address->endpoints, &HostPort::IsLoopback);
+  if (!credentials.tls && remote != address->endpoints.end() && !access.plaintext &&
+      !options.insecure && !options.trusted_network) {
+    return InvalidArgument(
+        "etcd at %s is on another host; give --etcd_ca for TLS, or --etcd_plaintext if no one else "
+        "can reach it",
+        remote->ToString());
+  }
+  return NewGrpcEtcd(*address, std::move(credentials));
+}
+
 void FillInDefaults(ServerOptions& options) {
   if (options.node_name.empty()) options.node_name = HostName();
   const int64_t usable = UsableMemory();
@@ -119,12 +157,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   FERRY_ASSIGN_OR_RETURN(const EndpointOptions tcp, SecureTcp(options, advertised));
   FERRY_ASSIGN_OR_RETURN(const TransportChoice transport, ChooseTransport(options, advertised));
   FERRY_ASSIGN_OR_RETURN(std::unique_ptr<EventLoop> loop, EventLoop::Start());
+  FERRY_ASSIGN_OR_RETURN(std::unique_ptr<Etcd> etcd, ConnectToEtcd(options));
   std::unique_ptr<Server> server(new Server());
+  server->etcd_ = std::move(etcd);
   server->peers_ = std::make_unique<GrpcPeerControl>(
       options.token, options.tls.empty() ? std::nullopt : tcp.tls, options.trusted_network);
-  server->parts_ = std::make_unique<NodeParts>(
-      options, std::move(loop),
-      NodeParts::Network{*server->peers_, transport.for_groups, transport.for_weights});
+  server->parts_ =
+      std::make_unique<NodeParts>(options, std::move(loop),
+                                  NodeParts::Network{*server->peers_, transport.for_groups,
+                                                     transport.for_weights, server->etcd_.get()});
   Node& node = server->parts_->node();
   node.setup = {.socket = options.socket,
                 .socket_group = options.socket_group,
@@ -183,8 +224,9 @@ bool Server::HasDrained() {
   if (node.weights.IsBusy()) weights_last_busy_ = now;
   // Ignore ops that may wait for a version for ever. IsBusy() covers a fetch that has found one.
   const auto ops_last_busy = node.op_log.LastBusy({"find_version", "fetch"});
+  const std::shared_ptr<CatalogService> catalog = node.weights.catalog();
   return std::max(weights_last_busy_, ops_last_busy) + kQuiet < now &&
-         !node.weights.catalog().IsBusy();
+         !(catalog && catalog->IsBusy());
 }
 
 absl::Status Server::BindUnix(const ServerOptions& options) {

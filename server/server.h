@@ -14,6 +14,7 @@ struct Advertised;
 class DescriptorServer;
 class Endpoint;
 struct EndpointOptions;
+class Etcd;
 class GrpcPeerControl;
 class Listener;
 class NodeParts;
@@ -51,6 +52,7 @@ class Server {
   // Each member may depend on those declared before it.
   std::unique_ptr<SocketLock> socket_lock_;
   std::unique_ptr<GrpcPeerControl> peers_;
+  std::unique_ptr<Etcd> etcd_;
   std::unique_ptr<NodeParts> parts_;
   std::unique_ptr<RingServer> rings_;
   std::unique_ptr<DescriptorServer> descriptors_;

@@ -58,6 +58,18 @@ void PrintGroupsAndMembers(const v1::NodeStatus& status) {
   }
 }
 
+void PrintElection(const v1::ElectionStatus& election) {
+  absl::PrintF("leader   %s\n",
+               election.term() == 0
+                   ? "none is known"
+                   : absl::StrFormat("%s at %s, in term %d", Quote(election.leader().name()),
+                                     Printable(election.leader().address(), 256), election.term()));
+  absl::PrintF("etcd     %s\n", Printable(election.etcd(), 2000));
+  if (!election.etcd_error().empty()) {
+    absl::PrintF("         PROBLEM: %s\n", Printable(election.etcd_error(), 2000));
+  }
+}
+
 }  // namespace
 
 absl::Status RunStatus(const ConnectOptions& connect, bool whole_cluster, bool json) {
@@ -72,6 +84,7 @@ absl::Status RunStatus(const ConnectOptions& connect, bool whole_cluster, bool j
   }
   if (json) return PrintJson(status);
   PrintNode(status);
+  if (status.has_election()) PrintElection(status.election());
   if (!status.coordinator_error().empty()) {
     absl::PrintF("cluster  PROBLEM: %s\n", status.coordinator_error());
   }

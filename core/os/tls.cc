@@ -9,7 +9,7 @@
 namespace ferry {
 namespace {
 
-absl::StatusOr<std::string> ReadPem(const char* role, const std::string& path, bool is_key) {
+absl::StatusOr<std::string> ReadPem(const std::string& role, const std::string& path, bool is_key) {
   if (path.empty()) return "";
   absl::StatusOr<std::string> text = ReadAsciiFile(path, 2 * kMiB);
   if (absl::IsInvalidArgument(text.status())) {
@@ -32,14 +32,14 @@ absl::StatusOr<std::string> ReadPem(const char* role, const std::string& path, b
 
 }  // namespace
 
-absl::StatusOr<TlsKeys> TlsKeys::Read(const TlsFiles& files) {
+absl::StatusOr<TlsKeys> TlsKeys::Read(const TlsFiles& files, const std::string& prefix) {
   if (files.cert.empty() != files.key.empty()) {
-    return InvalidArgument("tls_cert and tls_key go together; give both, or neither");
+    return InvalidArgument("%scert and %skey go together; give both, or neither", prefix, prefix);
   }
   TlsKeys keys;
-  FERRY_ASSIGN_OR_RETURN(keys.ca, ReadPem("tls_ca", files.ca, /*is_key=*/false));
-  FERRY_ASSIGN_OR_RETURN(keys.cert, ReadPem("tls_cert", files.cert, /*is_key=*/false));
-  FERRY_ASSIGN_OR_RETURN(keys.key, ReadPem("tls_key", files.key, /*is_key=*/true));
+  FERRY_ASSIGN_OR_RETURN(keys.ca, ReadPem(prefix + "ca", files.ca, /*is_key=*/false));
+  FERRY_ASSIGN_OR_RETURN(keys.cert, ReadPem(prefix + "cert", files.cert, /*is_key=*/false));
+  FERRY_ASSIGN_OR_RETURN(keys.key, ReadPem(prefix + "key", files.key, /*is_key=*/true));
   return keys;
 }
 

@@ -17,8 +17,8 @@ struct TlsFiles {
 
 // The contents of those files.
 struct TlsKeys {
-  // Errors call the files tls_ca, tls_cert and tls_key, and never quote their contents.
-  static absl::StatusOr<TlsKeys> Read(const TlsFiles& files);
+  // Errors call the files PREFIXca, PREFIXcert and PREFIXkey, and never quote their contents.
+  static absl::StatusOr<TlsKeys> Read(const TlsFiles& files, const std::string& prefix = "tls_");
 
   std::string ca;
   std::string cert;

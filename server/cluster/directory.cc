@@ -7,6 +7,7 @@
 #include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "server/cluster/fan_out.h"
 #include "server/cluster/group_errors.h"
 
 namespace ferry::server {
@@ -65,10 +66,8 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   std::optional<int> former_rank;
   if (entry.last) {
     // A retried claim gets the same epoch again, since the first answer may have been lost.
-    const auto answered = entry.last->claim_ids.find(IdOf(request.member()));
-    if (entry.last->roster.is_running() && answered != entry.last->claim_ids.end() &&
-        std::ranges::count(answered->second, id) > 0) {
-      return after.Reply(std::move(reply), entry.last->AnswerFor(IdOf(request.member())));
+    if (entry.last->roster.is_running() && entry.last->claim_ids.contains(id)) {
+      return after.Reply(std::move(reply), entry.last->Answer());
     }
     former_rank = entry.last->roster.RankOf(SlotOf(request));
     if (former_rank) entry.last->roster.End();
@@ -81,7 +80,7 @@ void Directory::ClaimSlot(const Request& request, PeerReply reply) {
   if (admitted.ok()) {
     entry.LineOf(request)[rank] = id;
     claims_[id] = {request, rank, std::move(reply),
-                   loop_.After(*FromProto(request.timeout()), [this, id] { Expire(id); })};
+                   After(*FromProto(request.timeout()), [this, id] { Expire(id); })};
   } else {
     after.Reply(std::move(reply), admitted);
   }
@@ -154,10 +153,9 @@ void Directory::Formed::NoteSuccessor(const v1::Member& member) {
   }
 }
 
-v1::PeerResponse Directory::Formed::AnswerFor(MemberId member_id) const {
+v1::PeerResponse Directory::Formed::Answer() const {
   v1::PeerResponse answer;
   *answer.mutable_epoch() = roster.epoch();
-  for (const ClaimId id : claim_ids.at(member_id)) answer.mutable_epoch()->add_claim_ids(Raw(id));
   return answer;
 }
 
@@ -187,19 +185,21 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
   epoch.set_serial(std::max<uint64_t>(absl::ToUnixMicros(absl::Now()),
                                       last ? last->roster.epoch().serial() + 1 : 0));
   std::map<MemberId, v1::Epoch::Node*> nodes;
-  std::map<MemberId, std::vector<ClaimId>> claim_ids;
+  std::set<ClaimId> claim_ids;
   for (int rank = 0; const auto& [place, id] : line) {
     const Request& request = claims_.at(id).request;
     v1::Epoch::Node*& node = nodes[IdOf(request.member())];
     if (node == nullptr) *(node = epoch.add_nodes())->mutable_member() = request.member();
     node->add_ranks(rank++);
     node->add_seat_ids(request.seat_id());
-    claim_ids[IdOf(request.member())].push_back(id);
+    node->add_claim_ids(Raw(id));
+    claim_ids.insert(id);
   }
   Formed formed = {Roster(std::move(epoch)), std::move(claim_ids)};
-  for (const auto& [member_id, ids] : formed.claim_ids) {
-    v1::PeerResponse answer = formed.AnswerFor(member_id);
-    for (const ClaimId id : ids) Settle(id, std::exchange(answer, {}), after);
+  for (int index = 0; const v1::Epoch::Node& node : formed.roster.epoch().nodes()) {
+    v1::PeerResponse answer = HearsFromCoordinator(index++) ? formed.Answer() : v1::PeerResponse();
+    for (const uint64_t id : node.claim_ids())
+      Settle(ClaimId{id}, std::exchange(answer, {}), after);
   }
   Replace(name, std::move(formed), after);
 }
@@ -207,7 +207,7 @@ void Directory::Form(const Name& name, Line line, Deferred& after) {
 void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred& after) {
   Entry& entry = entries_.at(name);
   if (entry.last) {
-    FailExchange(*entry.last, BrokenUpError(), after);
+    FailMeeting(*entry.last, BrokenUpError(), after);
     name_of_epoch_.erase(entry.last->roster.epoch_id());
     for (const RankSlotId slot : entry.last->roster.HeldSlots()) {
       if (formed && !formed->roster.RankOf(slot)) fenced_.insert(slot);
@@ -221,9 +221,10 @@ void Directory::Replace(const Name& name, std::optional<Formed> formed, Deferred
   SettleAll(entry.shrinking, absl::UnavailableError("the group has changed"), after);
 }
 
-void Directory::FailExchange(Formed& formed, const absl::Status& error, Deferred& after) {
-  for (auto& [node, call] : formed.exchange) after.Reply(std::move(call.second), error);
-  formed.exchange.clear();
+void Directory::FailMeeting(Formed& formed, const absl::Status& error, Deferred& after) {
+  for (auto& [node, reply] : std::exchange(formed.meeting, {}))
+    after.Reply(std::move(reply), error);
+  formed.complaint.clear();
 }
 
 void Directory::DismissStaleClaims(const Name& name, Deferred& after) {
@@ -234,6 +235,12 @@ void Directory::DismissStaleClaims(const Name& name, Deferred& after) {
       if (!standing.ok()) Settle(id, standing, after);
     }
   }
+}
+
+EventLoop::Timer Directory::After(absl::Duration delay, absl::AnyInvocable<void()> work) {
+  return loop_.After(delay, [weak = weak_from_this(), work = std::move(work)]() mutable {
+    if (const std::shared_ptr<Directory> alive = weak.lock()) work();
+  });
 }
 
 void Directory::Expire(ClaimId claim_id) {
@@ -272,7 +279,7 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   const MutexLock lock(mutex_);
   const ClaimId claim_id{request.claim_id()};
   if (claim_id != ClaimId{} && withdrawn_.insert(claim_id).second) {
-    loop_.After(absl::Minutes(1), [this, claim_id] {
+    After(absl::Minutes(1), [this, claim_id] {
       const MutexLock relock(mutex_);
       withdrawn_.erase(claim_id);
     });
@@ -284,15 +291,13 @@ void Directory::Withdraw(const v1::PeerRequest::Withdraw& request) {
   if (std::optional<Formed>& last = entry->second.last) {
     last->roster.Release(SlotOf(request));
     // If the answer to this claim was lost, its node never started the epoch, and will not end it.
-    for (const auto& [member_id, ids] : last->claim_ids) {
-      if (claim_id != ClaimId{} && std::ranges::count(ids, claim_id) > 0) last->roster.End();
-    }
+    if (claim_id != ClaimId{} && last->claim_ids.contains(claim_id)) last->roster.End();
     DismissStaleClaims(entry->first, after);
   }
   Review(entry->first, after);
 }
 
-void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply) {
+void Directory::Meet(const v1::PeerRequest::Meet& request, PeerReply reply) {
   Deferred after;
   const MutexLock lock(mutex_);
   const auto name = name_of_epoch_.find(EpochId{request.epoch_id()});
@@ -300,21 +305,19 @@ void Directory::Exchange(const v1::PeerRequest::Exchange& request, PeerReply rep
     return after.Reply(std::move(reply), BrokenUpError());
   }
   Formed& formed = *entries_.at(name->second).last;
-  auto& exchange = formed.exchange;
   const int node_count = formed.roster.epoch().nodes_size();
-  if (request.node() < 0 || request.node() >= node_count || request.parts_size() != node_count ||
-      exchange.contains(request.node())) {
+  if (request.node() < 0 || request.node() >= node_count ||
+      formed.meeting.contains(request.node())) {
     return after.Reply(std::move(reply),
-                       InvalidArgument("node %d sent a malformed exchange", request.node()));
+                       InvalidArgument("node %d is not expected at the meeting", request.node()));
   }
-  exchange[request.node()] = {request, std::move(reply)};
-  if (std::ssize(exchange) < node_count) return;
-  for (auto& [receiver, call] : exchange) {
-    v1::PeerResponse response;
-    for (const auto& [sender, other] : exchange) response.add_parts(other.first.parts(receiver));
-    after.Reply(std::move(call.second), std::move(response));
-  }
-  exchange.clear();
+  formed.meeting[request.node()] = std::move(reply);
+  if (formed.complaint.empty()) formed.complaint = Printable(request.complaint(), 400);
+  if (std::ssize(formed.meeting) < node_count) return;
+  v1::PeerResponse response;
+  response.set_complaint(std::exchange(formed.complaint, {}));
+  for (auto& [node, waiting] : std::exchange(formed.meeting, {}))
+    after.Reply(std::move(waiting), response);
 }
 
 void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
@@ -328,7 +331,7 @@ void Directory::Retire(const v1::PeerRequest::RetireEpoch& request) {
   formed.roster.Blame(MemberId{request.member_id()}, request.silent_ranks());
   absl::Status error = FromProto(request.error());
   error.Update(BrokenUpError());
-  FailExchange(formed, error, after);
+  FailMeeting(formed, error, after);
   DismissStaleClaims(name, after);
   Review(name, after);
 }
@@ -352,11 +355,14 @@ void Directory::Restore(const v1::PeerRequest::RestoreEpoch& request,
     Formed formed = {Roster(epoch)};
     for (const v1::Epoch::Node& node : epoch.nodes()) formed.unheard.insert(IdOf(node.member()));
     formed.NoteSuccessor(coordinator);
+    if (predecessor_id_ != IdOf(coordinator) && formed.unheard.erase(predecessor_id_) > 0) {
+      formed.roster.OnMemberLost(predecessor_id_);
+    }
     for (const auto& [rank, id] : entries_[name].joining) {
       if (formed.roster.RankOf(SlotOf(claims_.at(id).request))) formed.roster.End();
     }
     Replace(name, std::move(formed), after);
-    loop_.After(peer_timeout_, [this, epoch_id] { GiveUpOnUnheard(epoch_id); });
+    After(peer_timeout_, [this, epoch_id] { GiveUpOnUnheard(epoch_id); });
   }
   if (last && last->roster.epoch_id() == epoch_id) {
     last->unheard.erase(MemberId{request.member_id()});
@@ -392,7 +398,7 @@ void Directory::Forget(MemberId member_id, const std::string& cause) {
       const v1::Epoch& epoch = entry.last->roster.epoch();
       for (const v1::Epoch::Node& node : epoch.nodes()) {
         if (IdOf(node.member()) != member_id) continue;
-        FailExchange(*entry.last, NodeLostError(epoch, node, cause), after);
+        FailMeeting(*entry.last, NodeLostError(epoch, node, cause), after);
         entry.last->roster.OnMemberLost(member_id);
         DismissStaleClaims(name, after);
       }
@@ -412,7 +418,7 @@ void Directory::Stop() {
   stopped_ = true;
   while (!claims_.empty()) Settle(claims_.begin()->first, StoppedError(), after);
   for (auto& [name, entry] : entries_) {
-    if (entry.last) FailExchange(*entry.last, StoppedError(), after);
+    if (entry.last) FailMeeting(*entry.last, StoppedError(), after);
   }
   entries_.clear();
   name_of_epoch_.clear();

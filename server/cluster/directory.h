@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -17,14 +18,15 @@ namespace ferry::server {
 // The coordinator's table of groups. Each rank sends a *claim*; once all have, they form an
 // *epoch*. A running epoch does not depend on the directory, and members rebuild the directory
 // after a coordinator restart. peer.proto describes the requests. Thread-safe.
-class Directory {
+class Directory : public std::enable_shared_from_this<Directory> {
  public:
-  Directory(EventLoop& loop, absl::Duration peer_timeout)
-      : loop_(loop), peer_timeout_(peer_timeout) {}
+  // A restored epoch does not wait for the last term's leader, since its loss began this term.
+  Directory(EventLoop& loop, absl::Duration peer_timeout, MemberId predecessor_id = {})
+      : loop_(loop), peer_timeout_(peer_timeout), predecessor_id_(predecessor_id) {}
 
   void ClaimSlot(const v1::PeerRequest::ClaimSeat& request, PeerReply reply);
   void Withdraw(const v1::PeerRequest::Withdraw& request);
-  void Exchange(const v1::PeerRequest::Exchange& request, PeerReply reply);
+  void Meet(const v1::PeerRequest::Meet& request, PeerReply reply);
   void Retire(const v1::PeerRequest::RetireEpoch& request);
   void Restore(const v1::PeerRequest::RestoreEpoch& request, const v1::Member& coordinator);
 
@@ -34,7 +36,7 @@ class Directory {
   // The number of groups that have an epoch or a pending claim.
   int64_t size();
 
-  // Fails pending and future claims, and pending exchanges.
+  // Fails pending and future claims, and pending meetings.
   void Stop();
 
  private:
@@ -49,14 +51,15 @@ class Directory {
     EventLoop::Timer deadline;
   };
   struct Formed {
-    v1::PeerResponse AnswerFor(MemberId member_id) const;
+    v1::PeerResponse Answer() const;
     // Stops waiting for an unheard daemon whose address `member` now has: that daemon is dead.
     void NoteSuccessor(const v1::Member& member);
 
     Roster roster;
-    std::map<MemberId, std::vector<ClaimId>> claim_ids;                       // By member.
-    std::map<int, std::pair<v1::PeerRequest::Exchange, PeerReply>> exchange;  // By node.
-    std::set<MemberId> unheard;  // Members yet to report this epoch after a restart.
+    std::set<ClaimId> claim_ids;       // Empty for an epoch that was restored.
+    std::map<int, PeerReply> meeting;  // By node.
+    std::string complaint;             // Of one of the nodes in `meeting`.
+    std::set<MemberId> unheard;        // Members yet to report this epoch after a restart.
   };
   struct Entry {
     Line& LineOf(const Request& request) {
@@ -79,16 +82,19 @@ class Directory {
   void Form(const Name& name, Line line, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Replace(const Name& name, std::optional<Formed> formed, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void FailExchange(Formed& formed, const absl::Status& error, Deferred& after)
+  void FailMeeting(Formed& formed, const absl::Status& error, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DismissStaleClaims(const Name& name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Review(Name name, Deferred& after) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Runs `work` later, unless the term has ended and this object has gone.
+  EventLoop::Timer After(absl::Duration delay, absl::AnyInvocable<void()> work);
   void Expire(ClaimId claim_id);
   void GiveUpOnUnheard(EpochId epoch_id);
 
   EventLoop& loop_;
   const absl::Duration peer_timeout_;
+  const MemberId predecessor_id_;
 
   Mutex mutex_;
   std::map<Name, Entry> entries_ ABSL_GUARDED_BY(mutex_);

@@ -34,7 +34,7 @@ class DirectoryTest : public testing::Test {
     claim.set_size(2);
     claim.mutable_timeout()->set_seconds(600);
     auto& answer = answers_.emplace_back(absl::UnknownError("waiting"));
-    directory_.ClaimSlot(claim, [&answer](auto response) { answer = response; });
+    directory_->ClaimSlot(claim, [&answer](auto response) { answer = response; });
     return answer;
   }
 
@@ -43,7 +43,7 @@ class DirectoryTest : public testing::Test {
     request.set_group("g");
     request.set_claim_id(claim_id);
     request.set_seat_id(seat_id);
-    directory_.Withdraw(request);
+    directory_->Withdraw(request);
   }
 
   void Retire(uint64_t epoch_id, int reporting_rank, std::vector<int> silent_ranks) {
@@ -51,7 +51,7 @@ class DirectoryTest : public testing::Test {
     request.set_epoch_id(epoch_id);
     request.set_member_id(100 + reporting_rank);
     request.mutable_silent_ranks()->Add(silent_ranks.begin(), silent_ranks.end());
-    directory_.Retire(request);
+    directory_->Retire(request);
   }
 
   void Restore(const v1::Epoch& epoch, int rank, uint64_t seat_id) {
@@ -59,7 +59,7 @@ class DirectoryTest : public testing::Test {
     *request.mutable_epoch() = epoch;
     request.set_member_id(100 + rank);
     request.add_held_seat_ids(seat_id);
-    directory_.Restore(request, FromAddress("coordinator"));
+    directory_->Restore(request, FromAddress("coordinator"));
   }
 
   // With slots 1 and 2.
@@ -70,7 +70,7 @@ class DirectoryTest : public testing::Test {
 
   std::deque<absl::StatusOr<v1::PeerResponse>> answers_;
   std::unique_ptr<EventLoop> loop_ = Must(EventLoop::Start());
-  Directory directory_{*loop_, absl::Hours(1)};
+  std::shared_ptr<Directory> directory_ = std::make_shared<Directory>(*loop_, absl::Hours(1));
 };
 
 TEST_F(DirectoryTest, ARepeatedClaimGetsTheSameEpochUntilItIsRetired) {
@@ -97,11 +97,11 @@ TEST_F(DirectoryTest, AWithdrawalMayOvertakeItsClaim) {
 
 TEST_F(DirectoryTest, ALostMembersSlotsComeFree) {
   const auto& lost = Claim(1, 0);
-  directory_.Forget(MemberId{100}, "gone");
+  directory_->Forget(MemberId{100}, "gone");
   EXPECT_THAT(lost, Fails(StatusCode::kUnavailable, "gone"));
   Claim(2, 0);
   EXPECT_OK(Claim(3, 1));
-  directory_.Forget(MemberId{101}, "gone");
+  directory_->Forget(MemberId{101}, "gone");
   EXPECT_THAT(Claim(4, 1), Fails(StatusCode::kUnknown, "waiting"));
 }
 
@@ -115,14 +115,14 @@ TEST_F(DirectoryTest, OfTwoDaemonsThatBlameEachOtherOnlyOneGoesOn) {
 
 TEST_F(DirectoryTest, ADaemonThatItHasLostCannotBlameTheOthers) {
   const v1::Epoch epoch = Form();
-  directory_.Forget(MemberId{101}, "cut off");
+  directory_->Forget(MemberId{101}, "cut off");
   Retire(epoch.id(), 1, {0});
   EXPECT_OK(Claim(3, 0, Request::KIND_SHRINK, 1));
 }
 
 TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSlots) {
   const v1::Epoch old = Form();
-  directory_.Forget(MemberId{101}, "cut off");
+  directory_->Forget(MemberId{101}, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));
   Restore(old, 1, 2);
   EXPECT_THAT(Claim(4, 1, Request::KIND_RECOVER, 2), IsPeerLost({1}));
@@ -130,24 +130,24 @@ TEST_F(DirectoryTest, AnOldEpochThatIsRestoredDoesNotUnfenceItsSlots) {
 
 TEST_F(DirectoryTest, AnEpochThatRanOnWhileItsDaemonsWereLostTakesItsNameBack) {
   const v1::Epoch epoch = Form();
-  directory_.Forget(MemberId{100}, "cut off");
-  directory_.Forget(MemberId{101}, "cut off");
-  EXPECT_EQ(directory_.size(), 0);
+  directory_->Forget(MemberId{100}, "cut off");
+  directory_->Forget(MemberId{101}, "cut off");
+  EXPECT_EQ(directory_->size(), 0);
   const auto& intruder = Claim(3, 1);
   Restore(epoch, 0, 1);
   EXPECT_THAT(intruder, Fails(StatusCode::kAlreadyExists));
   Withdraw(0, 1);
   Withdraw(0, 2);
-  EXPECT_EQ(directory_.size(), 0);
+  EXPECT_EQ(directory_->size(), 0);
 }
 
 TEST_F(DirectoryTest, ASlotStaysFencedWhenTheOthersHaveClosed) {
   const v1::Epoch old = Form();
-  directory_.Forget(MemberId{101}, "cut off");
+  directory_->Forget(MemberId{101}, "cut off");
   Must(Claim(3, 0, Request::KIND_SHRINK, 1));
   Withdraw(0, 1);
   Restore(old, 1, 2);
-  EXPECT_EQ(directory_.size(), 0);
+  EXPECT_EQ(directory_->size(), 0);
   Claim(4, 0);
   EXPECT_THAT(Claim(5, 1, Request::KIND_RECOVER, 2), IsPeerLost({1}));
   EXPECT_THAT(Claim(6, 1, Request::KIND_SHRINK, 2), IsPeerLost({1}));

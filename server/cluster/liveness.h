@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -18,8 +19,22 @@ class Liveness {
  public:
   using OnLost = absl::AnyInvocable<void(const std::string& cause)>;
 
-  Liveness(MemberId own_id, absl::Duration peer_timeout, PeerControl& peers, EventLoop& loop)
-      : own_id_(own_id), peer_timeout_(peer_timeout), peers_(peers), loop_(loop) {}
+  // The coordinator's calls to its members double as heartbeats; see mandate.h.
+  struct Heartbeats {
+    // Another daemon is calling. Returns the term to promise it, or 0.
+    std::function<uint64_t(MemberId asker_id)> on_asked;
+    // A call that was sent at `asked` has brought a promise.
+    std::function<void(const v1::Member&, uint64_t term, EventLoop::Clock::time_point asked)>
+        on_promised;
+  };
+
+  Liveness(MemberId own_id, absl::Duration peer_timeout, PeerControl& peers, EventLoop& loop,
+           Heartbeats heartbeats)
+      : own_id_(own_id),
+        peer_timeout_(peer_timeout),
+        peers_(peers),
+        loop_(loop),
+        heartbeats_(std::move(heartbeats)) {}
 
   // Calls `on_lost` at most once, perhaps before it returns, and perhaps just after Unwatch().
   // `watcher` is any number that is the caller's alone.
@@ -38,12 +53,7 @@ class Liveness {
     Ask(member, absl::ZeroDuration(), std::move(done));
   }
 
-  // Like Probe(), but `member` delays its answer by a quarter of the peer timeout.
-  void Linger(const v1::Member& member, Done done) {
-    Ask(member, peer_timeout_ / 4, std::move(done));
-  }
-
-  // Serves another daemon's Watch(), Probe() or Linger().
+  // Serves another daemon's Watch() or Probe().
   void Answer(const v1::PeerRequest::Watch& request, PeerReply reply);
 
   // Stops watching, and tells those who watch us that we have gone.
@@ -57,6 +67,7 @@ class Liveness {
   const absl::Duration peer_timeout_;
   PeerControl& peers_;
   EventLoop& loop_;
+  const Heartbeats heartbeats_;
 
   Mutex mutex_;
   // By member, then by watcher. A member is here for as long as a call to it is open.

@@ -1,11 +1,13 @@
 #include "server/comm/epoch_peers.h"
 
+#include <algorithm>
 #include <memory>
 
-#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "core/mutex.h"
+#include "core/text.h"
 #include "core/wire.h"
+#include "server/cluster/fan_out.h"
 
 namespace ferry::server {
 namespace {
@@ -36,19 +38,41 @@ absl::Status EpochPeers::BlameLink(const absl::Status& symptom) const {
   return PeerLostError(absl::StrCat(GroupName(), " has ended: ", symptom.message()), {});
 }
 
+void EpochPeers::PassEpochOn() {
+  for (const int child : ChildrenOf(OwnIndex(), epoch_.nodes_size())) {
+    v1::PeerRequest request;
+    *request.mutable_start_epoch() = epoch_;
+    cluster_.peers().Call(epoch_.nodes(child).member().address(), std::move(request),
+                          cluster_.peer_timeout(), Ignore);
+  }
+}
+
+void EpochPeers::PassAddresses(EventLoop& loop, int to, AddressExchange::Pass pass, int from,
+                               const AddressExchange::Inbox& inbox) {
+  loop.After(cluster_.peer_timeout(), [inbox, name = epoch_.nodes(from).member().name()] {
+    inbox.Set(absl::UnavailableError("no addresses came from node " + Quote(name)));
+  });
+  v1::PeerRequest request;
+  pass.set_epoch_id(epoch_.id());
+  *request.mutable_pass_addresses() = std::move(pass);
+  cluster_.peers().Call(epoch_.nodes(to).member().address(), std::move(request),
+                        cluster_.peer_timeout(), Ignore);
+}
+
 void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
-  const auto epoch = std::make_shared<v1::Epoch>(epoch_);
-  for (const v1::Epoch::Node& node : epoch->nodes()) {
-    if (node.member().id() == cluster_.self().id()) continue;
-    cluster_.liveness().Watch(node.member(), epoch->id(),
-                              [epoch, &node, on_lost](const std::string& cause) {
-                                on_lost(NodeLostError(*epoch, node, cause));
+  const auto epoch = std::make_shared<v1::Epoch>();  // An error needs only its name.
+  epoch->set_namespace_(epoch_.namespace_());
+  epoch->set_group(epoch_.group());
+  for (const v1::Epoch::Node* const node : Watched()) {
+    cluster_.liveness().Watch(node->member(), epoch_.id(),
+                              [epoch, lost = *node, on_lost](const std::string& cause) {
+                                on_lost(NodeLostError(*epoch, lost, cause));
                               });
   }
 }
 
 void EpochPeers::Unwatch() {
-  for (const v1::Epoch::Node* node : Others()) {
+  for (const v1::Epoch::Node* node : Watched()) {
     cluster_.liveness().Unwatch(IdOf(node->member()), epoch_.id());
   }
 }
@@ -112,6 +136,22 @@ void EpochPeers::Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> r
       [reply = std::move(reply)](const absl::StatusOr<v1::PeerResponse>& response) mutable {
         reply(response.ok() ? absl::StatusOr<uint64_t>(response->link_tag()) : response.status());
       });
+}
+
+int EpochPeers::OwnIndex() const {
+  const auto id_of = [](const v1::Epoch::Node& node) { return node.member().id(); };
+  return static_cast<int>(std::ranges::find(epoch_.nodes(), cluster_.self().id(), id_of) -
+                          epoch_.nodes().begin());
+}
+
+// The nodes that an AddressExchange calls, so that the two share their connections.
+std::vector<const v1::Epoch::Node*> EpochPeers::Watched() const {
+  const int count = epoch_.nodes_size();
+  if (count <= 2 * kFanOut) return Others();
+  std::vector<const v1::Epoch::Node*> watched;
+  for (int step = 1; step < count; step *= 2)
+    watched.push_back(&epoch_.nodes((OwnIndex() + step) % count));
+  return watched;
 }
 
 std::vector<const v1::Epoch::Node*> EpochPeers::Others() const {

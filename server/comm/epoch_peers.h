@@ -8,6 +8,7 @@
 
 #include "server/cluster/cluster.h"
 #include "server/cluster/group_errors.h"
+#include "server/comm/address_exchange.h"
 
 namespace ferry::server {
 
@@ -39,7 +40,14 @@ class EpochPeers {
   // The PeerLost error for a transport's error, when no better cause has been heard.
   absl::Status BlameLink(const absl::Status& symptom) const;
 
-  // Reports each lost node as a PeerLost error.
+  // Sends the epoch to the nodes that do not get it from the coordinator.
+  void PassEpochOn();
+  // An AddressExchange::Send.
+  void PassAddresses(EventLoop& loop, int to, AddressExchange::Pass pass, int from,
+                     const AddressExchange::Inbox& inbox);
+
+  // Reports each lost node as a PeerLost error. In a large group a node watches only log2(n)
+  // others, and hears of the rest through their watchers' Announce().
   void Watch(const std::function<void(absl::Status)>& on_lost);
   void Unwatch();
 
@@ -56,7 +64,9 @@ class EpochPeers {
   void Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> reply);
 
  private:
+  int OwnIndex() const;
   std::vector<const v1::Epoch::Node*> Others() const;
+  std::vector<const v1::Epoch::Node*> Watched() const;
 
   Cluster& cluster_;
   const v1::Epoch epoch_;

@@ -48,6 +48,8 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
     : services_(services),
       placement_(std::move(placement)),
       peers_(services.cluster, std::move(epoch)),
+      addresses_(placement_.self, placement_.node_count(),
+                 std::bind_front(&EpochPeers::PassAddresses, &peers_, std::ref(services.loop))),
       name_(peers_.GroupName()),
       matcher_(std::make_shared<P2pMatcher>(placement_, peers_, services)),
       shared_results_(services.memory),
@@ -70,6 +72,7 @@ void Group::Start(absl::Duration timeout, Done on_ready) {
                                         " did not link up; check their logs"));
     });
   }
+  peers_.PassEpochOn();
   peers_.Watch(abort);
   services_.blocking.Run([self = shared_from_this(), on_ready = std::move(on_ready)]() mutable {
     self->Link(std::move(on_ready));
@@ -81,8 +84,8 @@ absl::StatusOr<std::shared_ptr<Transport>> Group::OpenBackends() {
   FERRY_ASSIGN_OR_RETURN(auto mail_queue, services_.memory.host().NewQueue());
   std::shared_ptr<Transport> transport;
   if (placement_.node_count() > 1) {
-    FERRY_ASSIGN_OR_RETURN(transport,
-                           ConnectLinks(epoch_id(), placement_, services_, abort_.get_token()));
+    FERRY_ASSIGN_OR_RETURN(
+        transport, ConnectLinks(epoch_id(), placement_, services_, addresses_, abort_.get_token()));
     transport = Metered(std::move(transport), peers_.epoch(), services_.cluster);
     FERRY_ASSIGN_OR_RETURN(auto inline_queue, services_.memory.host().NewQueue());
     for_inline_ = NewHostCommunicator(Placement::OnOneNode(placement_.size),

@@ -44,6 +44,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const Placement& placement() const { return placement_; }
   const std::string& name() const { return name_; }
   P2pMatcher& matcher() { return *matcher_; }
+  AddressExchange& addresses() { return addresses_; }
   SharedResults& shared_results() { return shared_results_; }
   v1::NodeStatus::Group Describe();
   bool has_ended();
@@ -125,6 +126,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const GroupServices& services_;
   const Placement placement_;
   EpochPeers peers_;
+  AddressExchange addresses_;
   const std::string name_;
   const std::shared_ptr<P2pMatcher> matcher_;
   SharedResults shared_results_;

@@ -175,7 +175,7 @@ void GroupRegistry::OnClaimAnswered(AttemptId id,
   const auto patience =
       RanksAtFault(response.status()).empty() ? kTakenSlotPatience : kEndedSlotPatience;
   if (response.ok()) {
-    // Only one local claim's answer carries the epoch. Claim again in case that answer is lost.
+    // The epoch comes with another local claim's answer, or from another node, and may be lost.
     services_.loop.After(services_.cluster.peer_timeout(), [this, id] { Claim(id); });
   } else if ((absl::IsUnavailable(response.status()) && now < attempt.deadline) ||
              (is_taken && now < *attempt.refused_since + patience)) {
@@ -207,9 +207,9 @@ absl::Status GroupRegistry::StartGroup(const v1::Epoch& epoch) {
 
   std::vector<AttemptId> placed;
   Clock::duration timeout = absl::ToChronoNanoseconds(kDefaultTimeout);
-  for (int index = 0; index < epoch.claim_ids_size(); ++index) {
-    const AttemptId id = {RankSlotId{epoch.nodes(placement.self).seat_ids(index)},
-                          ClaimId{epoch.claim_ids(index)}};
+  const v1::Epoch::Node& own = epoch.nodes(placement.self);
+  for (int index = 0; index < own.claim_ids_size(); ++index) {
+    const AttemptId id = {RankSlotId{own.seat_ids(index)}, ClaimId{own.claim_ids(index)}};
     Entry* const entry = FindAttempt(id);
     if (entry == nullptr || !std::exchange(entry->attempt->is_claiming, false)) {
       after.Add([group, index] { group->Leave(index, "it ended while the group was forming"); });
@@ -313,7 +313,6 @@ void GroupRegistry::Withdraw(const Request& claim, ClaimId claim_id, bool releas
 }
 
 void GroupRegistry::Reannounce() {
-  if (services_.cluster.is_coordinator()) return;
   Deferred after;
   const MutexLock lock(mutex_);  // Held throughout, so no Withdraw() overtakes these.
   std::map<std::shared_ptr<Group>, v1::PeerRequest> requests;
@@ -324,7 +323,6 @@ void GroupRegistry::Reannounce() {
   for (auto& [group, request] : requests) {
     request.mutable_restore_epoch()->set_member_id(services_.cluster.self().id());
     *request.mutable_restore_epoch()->mutable_epoch() = group->epoch();
-    request.mutable_restore_epoch()->mutable_epoch()->clear_claim_ids();
     services_.cluster.TellCoordinator(std::move(request));
     after.Add([ended = group] { ended->RepeatEnd(); });
   }

@@ -52,6 +52,8 @@ class GroupRegistry {
 
   // Null once the epoch has closed.
   std::shared_ptr<Group> FindEpoch(EpochId epoch_id);
+  // The epoch has come from the coordinator, or from another of its nodes. It may come twice.
+  absl::Status StartGroup(const v1::Epoch& epoch);
   std::vector<std::shared_ptr<Group>> All();
   // Adds the groups that run here, and those that ranks here wait to join.
   void Describe(v1::NodeStatus& status);
@@ -95,7 +97,6 @@ class GroupRegistry {
 
   void Claim(AttemptId id);
   void OnClaimAnswered(AttemptId id, const absl::StatusOr<v1::PeerResponse>& response);
-  absl::Status StartGroup(const v1::Epoch& epoch);
   void EndAttempt(AttemptId id, const absl::Status& outcome);
   void Vacate(RankSlotId slot_id, const std::string& cause, const absl::Status& error);
   void Withdraw(const v1::PeerRequest::ClaimSeat& claim, ClaimId claim_id, bool releases_slot);

@@ -3,6 +3,7 @@
 #include <memory>
 #include <stop_token>
 
+#include "server/comm/address_exchange.h"
 #include "server/comm/group_services.h"
 #include "server/comm/placement.h"
 #include "server/runtime/ids.h"
@@ -18,6 +19,7 @@ namespace ferry::server {
 absl::StatusOr<std::shared_ptr<Transport>> ConnectLinks(EpochId epoch_id,
                                                         const Placement& placement,
                                                         const GroupServices& services,
+                                                        AddressExchange& addresses,
                                                         std::stop_token stop);
 
 }  // namespace ferry::server

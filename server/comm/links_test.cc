@@ -3,10 +3,14 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <atomic>
+#include <cmath>
 #include <csignal>
 #include <cstring>
+#include <deque>
 #include <future>
 
+#include <thread>
 #include "core/wire.h"
 #include "server/device/cpu/cpu_device.h"
 #include "server/transport/gloo_transport.h"
@@ -30,6 +34,11 @@ class LinksTest : public testing::Test {
 
   LinksTest() {
     std::signal(SIGPIPE, SIG_IGN);
+    cluster_.Join([](const absl::Status&) {});
+    for (const int self : {0, 1}) {
+      exchanges_.emplace_back(
+          self, 2, [this](int to, const auto& pass, auto...) { exchanges_[to].Hear(pass); });
+    }
     for (const int rank : {0, 1}) {
       v1::PeerRequest request;
       v1::PeerRequest::ClaimSeat& claim = *request.mutable_claim_seat();
@@ -64,7 +73,8 @@ class LinksTest : public testing::Test {
           return transport;
         };
         const GroupServices services = {cluster_, *loop_, blocking_, memory_, spoil};
-        return ConnectLinks(epoch_id_, {{{0}, {1}}, self, 2}, services, {}).status();
+        return ConnectLinks(epoch_id_, {{{0}, {1}}, self, 2}, services, exchanges_[self], {})
+            .status();
       }));
     }
     return {linking[0].get(), linking[1].get()};
@@ -88,6 +98,7 @@ class LinksTest : public testing::Test {
   MemoryManager memory_{*loop_, threads_, NewCpuDevice(threads_), 0};
   TransportFactory gloo_ = GlooTransportFactory("127.0.0.1");
   EpochId epoch_id_ = {};
+  std::deque<AddressExchange> exchanges_;
 };
 
 TEST_F(LinksTest, TriesAgainWhenAStrangerTakesAPort) {
@@ -97,6 +108,33 @@ TEST_F(LinksTest, TriesAgainWhenAStrangerTakesAPort) {
 TEST_F(LinksTest, GivesUpOnAllNodesWithTheReason) {
   EXPECT_THAT(Link(3),
               testing::Each(Fails(absl::StatusCode::kUnavailable, "3 attempts", "--advertise")));
+}
+
+TEST(AddressExchangeTest, GivesEachNodeWhatEveryOtherHadForItInFewCalls) {
+  for (const int count : {2, 3, 7, 8, 9, 33}) {
+    std::deque<AddressExchange> exchanges;
+    std::atomic<int> call_count = 0;
+    for (int self = 0; self < count; ++self) {
+      exchanges.emplace_back(self, count, [&](int to, const auto& pass, auto...) {
+        ++call_count;
+        exchanges[to].Hear(pass);
+      });
+    }
+    const auto address = [](int from, int to) { return absl::StrFormat("%d to %d", from, to); };
+    std::vector<std::jthread> nodes;
+    for (int self = 0; self < count; ++self) {
+      nodes.emplace_back([&, self] {
+        std::vector<std::string> own(count), expected(count);
+        for (int other = 0; other < count; ++other) {
+          own[other] = address(self, other);
+          expected[other] = address(other, self);
+        }
+        EXPECT_EQ(Must(exchanges[self].Run(0, own, {})), expected);
+      });
+    }
+    nodes.clear();
+    EXPECT_EQ(call_count, count * std::ceil(std::log2(count)));
+  }
 }
 
 }  // namespace

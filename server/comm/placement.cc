@@ -16,11 +16,11 @@ absl::StatusOr<Placement> Placement::Of(const v1::Epoch& epoch, MemberId member_
     placement.size += node.ranks_size();
     seen.insert(node.ranks().begin(), node.ranks().end());
     all_have_ranks &= !node.ranks().empty() && std::ranges::is_sorted(node.ranks()) &&
-                      node.seat_ids_size() == node.ranks_size();
+                      node.seat_ids_size() == node.ranks_size() &&
+                      node.claim_ids_size() == node.ranks_size();
   }
   if (placement.self < 0 || !all_have_ranks || std::ssize(seen) != placement.size ||
-      *seen.begin() != 0 || *seen.rbegin() != placement.size - 1 ||
-      std::ssize(placement.local_ranks()) != epoch.claim_ids_size()) {
+      *seen.begin() != 0 || *seen.rbegin() != placement.size - 1) {
     return absl::DataLossError("the coordinator sent a malformed group");
   }
   return placement;

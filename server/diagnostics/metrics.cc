@@ -107,6 +107,12 @@ class Snapshot {
     Set("coordinator_up", "1 if the coordinator answers, and has admitted this daemon.",
         !status_.members().empty());
     Set("cluster_members", "As the coordinator counts them.", status_.members_size());
+    if (status_.has_election()) {
+      Set("etcd_up", "1 if this daemon's last call to etcd succeeded.",
+          status_.election().etcd_error().empty());
+      Set("election_term", "Rises with each new coordinator.",
+          static_cast<double>(status_.election().term()));
+    }
     Set("clients", "Those that are connected.", status_.client_count());
     Set("running_ops", "Those that have started, and not ended.", status_.running_op_count());
     Set("queued_ops", "Those that wait for their client's earlier ones.",

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
@@ -36,6 +37,25 @@ void ExamineLinks(const TransportChoice::Report& report, Findings& findings) {
                     : findings.Ok("links", report.description);
 }
 
+void ExamineEtcd(Etcd& etcd, const v1::ElectionStatus& election, Findings& findings) {
+  const std::vector<absl::Status> outcomes = etcd.ProbeEndpoints();
+  const bool any_answers = std::ranges::any_of(outcomes, &absl::Status::ok);
+  for (size_t i = 0; const absl::Status& outcome : outcomes) {
+    const std::string endpoint = etcd.address().endpoints[i++].ToString();
+    if (outcome.ok()) {
+      findings.Ok("etcd", endpoint + " answers, and has a quorum");
+    } else if (any_answers) {
+      findings.Warn("etcd", absl::StrCat(outcome.message(), "; check that member of etcd"));
+    } else {
+      findings.Problem(
+          "etcd",
+          absl::StrCat(outcome.message(),
+                       "; until etcd answers, no other daemon can take over from the coordinator"));
+    }
+  }
+  if (any_answers && !election.etcd_error().empty()) findings.Warn("etcd", election.etcd_error());
+}
+
 void ExaminePeers(Node& node, absl::Span<const v1::Member> peers, Findings& findings) {
   const auto answers = Inspect(node, peers, v1::PeerRequest::Inspect::PART_TEST_PORT);
   std::vector<std::string> ports;
@@ -71,9 +91,14 @@ void ExamineNetwork(Node& node, const v1::NodeStatus& status, Findings& findings
   if (status.members().empty()) {
     findings.Problem("cluster", status.coordinator_error() + "; check that daemon, and --join");
   } else {
-    findings.Ok("cluster", absl::StrCat(status.members_size(), " nodes, coordinated by ",
-                                        Quote(status.members(0).name())));
+    findings.Ok("cluster",
+                absl::StrCat(status.members_size(), " nodes, coordinated by ",
+                             Quote(status.members(0).name()),
+                             status.has_election()
+                                 ? absl::StrCat(", the leader in term ", status.election().term())
+                                 : ""));
   }
+  if (Etcd* const etcd = node.cluster.etcd()) ExamineEtcd(*etcd, status.election(), findings);
   std::vector<v1::Member> peers = KnownMembers(node, status);
   std::erase_if(peers, [&](const v1::Member& member) { return member.id() == self.id(); });
   constexpr size_t kAtOnce = 256;

@@ -46,7 +46,8 @@ void AddCluster(Node& node, const absl::StatusOr<v1::PeerResponse>& listed,
   *status.mutable_members() = listed->members();
   *status.mutable_lost_members() = listed->lost_members();
   *status.mutable_models() = listed->models();
-  node.weights.catalog().Describe(*status.mutable_models());  // If it is the coordinator.
+  if (const auto catalog = node.weights.catalog(); catalog && status.models().empty())
+    catalog->Describe(*status.mutable_models());
   MeasureLag(status.models(), *status.mutable_weights());
 }
 
@@ -76,7 +77,10 @@ v1::NodeStatus DescribeNode(Node& node) {
   node.op_log.Describe(status);
   for (const CudaDevice* device : node.gpus.opened())
     DescribeGpu(device->gpu(), *status.add_gpus());
-  status.set_directory_entry_count(node.cluster.directory_size() + node.weights.catalog().size());
+  node.cluster.Describe(status);
+  if (const auto catalog = node.weights.catalog()) {
+    status.set_directory_entry_count(status.directory_entry_count() + catalog->size());
+  }
   DescribeProcess(status);
   status.set_is_draining(node.is_draining);
   status.set_metrics_address(node.setup.metrics_address);

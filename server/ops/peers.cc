@@ -32,7 +32,8 @@ void ServeOffer(Node& node, const v1::PeerRequest::Offer& offer, PeerReply reply
 
 PeerReply WithModels(Node& node, PeerReply reply) {
   return [&node, reply = std::move(reply)](absl::StatusOr<v1::PeerResponse> response) mutable {
-    if (response.ok()) node.weights.catalog().Describe(*response->mutable_models());
+    const std::shared_ptr<CatalogService> catalog = node.weights.catalog();
+    if (response.ok() && catalog != nullptr) catalog->Describe(*response->mutable_models());
     reply(std::move(response));
   };
 }
@@ -52,10 +53,19 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
         Quote(node.cluster.self().name()), request.trusts_network() ? "without" : "with",
         request.trusts_network() ? "with it" : "without"));
   }
-  const MemberId first{request.first_coordinator_id()};
-  if (first != MemberId{} && first != IdOf(node.cluster.self())) node.cluster.NoteRestart();
+  if (request.weights().has_catalog()) {
+    const absl::Status meant = node.cluster.CoordinatorFor(request).status();
+    if (!meant.ok()) return reply(absl::UnavailableError(meant.message()));
+  }
   v1::PeerResponse response;
-  if (request.has_end_epoch()) {
+  if (request.has_start_epoch()) {
+    const absl::Status started = node.groups.StartGroup(request.start_epoch());
+    if (!started.ok()) return reply(started);
+  } else if (request.has_pass_addresses()) {
+    if (const auto group = node.groups.FindEpoch(EpochId{request.pass_addresses().epoch_id()})) {
+      group->addresses().Hear(request.pass_addresses());
+    }
+  } else if (request.has_end_epoch()) {
     if (const auto group = node.groups.FindEpoch(EpochId{request.end_epoch().epoch_id()})) {
       group->HearEnd(Ending::FromProto(request.end_epoch()));
     }

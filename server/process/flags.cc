@@ -8,10 +8,12 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "core/os/secret.h"
+#include "core/os/text_file.h"
 #include "core/text.h"
 #include "core/version.h"
 
@@ -22,12 +24,25 @@ constexpr char kExamples[] = R"(Examples:
   ferryd
   ferryd --listen node0:7070 --token_file token
   ferryd --listen node1:7070 --token_file token --join node0:7070
+  ferryd --listen node1:7070 --token_file token --join etcd://etcd0:2379/rl --etcd_ca ca.pem
   ferryd --listen '[::]:7070' --advertise eth0 --token_file token --join node0:7070 \
       --metrics '[::]:7071' --log_format json --state_dir /var/lib/ferry
 
 Each flag is also read from its variable. Sizes are like 512M or 2GiB, and times like 500ms or 2m.)";
 
 absl::StatusOr<std::string> AsText(const std::string& text) { return text; }
+
+absl::StatusOr<decltype(ServerOptions::join)> ParseJoin(const std::string& text) {
+  if (absl::StrContains(text, "://")) return EtcdAddress::Parse(text);
+  return HostPort::Parse(text);
+}
+
+absl::StatusOr<std::string> ReadPasswordFile(const std::string& path) {
+  FERRY_ASSIGN_OR_RETURN(std::string password, ReadAsciiFile(path, 4 * kKiB));
+  password.erase(password.find_last_not_of('\n') + 1);
+  if (!password.empty() && !absl::StrContains(password, '\n')) return password;
+  return InvalidArgument("%s must have the password as its only line", Quote(path));
+}
 
 absl::StatusOr<int> ParseThreadCount(const std::string& text) {
   constexpr int kMaxThreads = 1024;
@@ -150,8 +165,18 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
           "Also serve remote clients and other daemons here; port 0 picks one");
   set.Add("advertise", "HOST", server.advertise, ParseHost,
           "The interface, address or name for gRPC, Gloo and NCCL; default the host of --listen");
-  set.Add("join", "HOST:PORT", server.join, HostPort::Parse,
-          "The cluster's coordinator; without it, this daemon is one");
+  set.Add("join", "ADDRESS", server.join, ParseJoin,
+          "The coordinator's HOST:PORT, or etcd://HOST:PORT[,...]/CLUSTER to elect one; default "
+          "this daemon");
+  set.Add("etcd_ca", "FILE", server.etcd.tls.ca, AsText,
+          "Use TLS to etcd, whose certificate this authority has signed");
+  set.Add("etcd_cert", "FILE", server.etcd.tls.cert, AsText, "This daemon's certificate for etcd");
+  set.Add("etcd_key", "FILE", server.etcd.tls.key, AsText, "That certificate's private key");
+  set.AddSwitch("etcd_plaintext", server.etcd.plaintext,
+                "Allow an etcd on another host without TLS");
+  set.Add("etcd_user", "NAME", server.etcd.user, AsText, "Log in to etcd as this user");
+  set.Add("etcd_password_file", "FILE", server.etcd.password, ReadPasswordFile,
+          "That user's password");
   set.Add("peer_timeout", "TIME", server.peer_timeout, ParseTime,
           "A daemon that is silent for this long is lost; default 10s");
   set.Add("token_file", "FILE", server.token, ReadTokenFile,

@@ -18,7 +18,7 @@ std::shared_ptr<BIO> ReaderOf(const std::string& text) {
 }
 
 // Returns the chain's first certificate.
-absl::StatusOr<Certificate> ParseChain(const char* flag, const std::string& path,
+absl::StatusOr<Certificate> ParseChain(const std::string& flag, const std::string& path,
                                        const std::string& text) {
   const auto reader = ReaderOf(text);
   const Certificate first(PEM_read_bio_X509(reader.get(), nullptr, nullptr, nullptr), X509_free);
@@ -28,23 +28,24 @@ absl::StatusOr<Certificate> ParseChain(const char* flag, const std::string& path
 
 }  // namespace
 
-absl::StatusOr<TlsKeys> LoadDaemonKeys(const TlsFiles& files) {
-  FERRY_ASSIGN_OR_RETURN(TlsKeys keys, TlsKeys::Read(files));
-  if (keys.cert.empty()) return InvalidArgument("--tls_ca needs --tls_cert and --tls_key");
-  if (!keys.ca.empty()) FERRY_RETURN_IF_ERROR(ParseChain("--tls_ca", files.ca, keys.ca).status());
-  FERRY_ASSIGN_OR_RETURN(const Certificate own, ParseChain("--tls_cert", files.cert, keys.cert));
+absl::StatusOr<TlsKeys> LoadKeys(const TlsFiles& files, const std::string& prefix) {
+  FERRY_ASSIGN_OR_RETURN(TlsKeys keys, TlsKeys::Read(files, prefix));
+  const std::string flag = "--" + prefix;
+  if (!keys.ca.empty()) FERRY_RETURN_IF_ERROR(ParseChain(flag + "ca", files.ca, keys.ca).status());
+  if (keys.cert.empty()) return keys;
+  FERRY_ASSIGN_OR_RETURN(const Certificate own, ParseChain(flag + "cert", files.cert, keys.cert));
   if (X509_cmp_current_time(X509_get0_notAfter(own.get())) < 0) {
-    return InvalidArgument("--tls_cert: %s has expired; renew it", Quote(files.cert));
+    return InvalidArgument("%scert: %s has expired; renew it", flag, Quote(files.cert));
   }
   const std::shared_ptr<EVP_PKEY> key(
       PEM_read_bio_PrivateKey(ReaderOf(keys.key).get(), nullptr, nullptr, nullptr), EVP_PKEY_free);
   if (key == nullptr || X509_check_private_key(own.get(), key.get()) != 1) {
-    return InvalidArgument("--tls_key: %s is not the key of %s; give the one that is",
+    return InvalidArgument("%skey: %s is not the key of %s; give the one that is", flag,
                            Quote(files.key), Quote(files.cert));
   }
   const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   if (SSL_CTX_use_certificate(context.get(), own.get()) != 1) {
-    return InvalidArgument("--tls_cert: %s is too weak for OpenSSL; make one with a longer key",
+    return InvalidArgument("%scert: %s is too weak for OpenSSL; make one with a longer key", flag,
                            Quote(files.cert));
   }
   return keys;

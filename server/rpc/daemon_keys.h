@@ -5,6 +5,7 @@
 namespace ferry::server {
 
 // Reads and checks the TLS files. With bad ones, gRPC would fail each handshake unexplained.
-absl::StatusOr<TlsKeys> LoadDaemonKeys(const TlsFiles& files);
+// `prefix` is that of their flags.
+absl::StatusOr<TlsKeys> LoadKeys(const TlsFiles& files, const std::string& prefix);
 
 }  // namespace ferry::server

@@ -39,7 +39,10 @@ class LruCache {
       value = std::move(known);
       if (std::erase(recent_, value) > 0) bytes_ -= value->footprint();
     } else if (value != nullptr) {
-      std::erase_if(values_, [](const auto& entry) { return entry.second.expired(); });
+      if (values_.size() >= 2 * swept_size_) {
+        std::erase_if(values_, [](const auto& entry) { return entry.second.expired(); });
+        swept_size_ = values_.size();
+      }
       values_[key] = value;
     } else {
       return nullptr;
@@ -56,6 +59,7 @@ class LruCache {
   const int64_t most_bytes_;
   Mutex mutex_;
   std::map<uint64_t, std::weak_ptr<const T>> values_ ABSL_GUARDED_BY(mutex_);
+  size_t swept_size_ ABSL_GUARDED_BY(mutex_) = 0;  // Of `values_`, after the last sweep.
   std::deque<Pointer> recent_ ABSL_GUARDED_BY(mutex_);
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Of `recent_`.
 };

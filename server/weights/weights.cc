@@ -11,10 +11,11 @@ int64_t MemoBytes(MemoryManager& memory) {
 }  // namespace
 
 Weights::Weights(const Services& services, int64_t parcel_bytes)
-    : blocking_(services.blocking),
+    : loop_(services.loop),
+      blocking_(services.blocking),
       peers_(services.cluster, std::bind_front(&Weights::Serve, this)),
       layouts_(peers_, MemoBytes(services.memory)),
-      catalog_(peers_, layouts_, services.loop, blocking_),
+      manifests_(peers_, loop_),
       copies_(services.memory, 4 * layouts_.memo_bytes()),
       shards_(peers_, layouts_, copies_, services.memory, services.threads, blocking_),
       sending_links_(services.new_transport, services.loop, blocking_),
@@ -29,14 +30,31 @@ Weights::Weights(const Services& services, int64_t parcel_bytes)
       {[this] { return shards_.bases().EvictableBytes() + copies_.EvictableBytes(); },
        [this] { return shards_.bases().EvictOne() || copies_.EvictOne(); }});
   services.cluster.OnAdmitted([this] { shards_.Rejoin(); });
+  services.cluster.OnOwnTerm(std::bind_front(&Weights::OnOwnTerm, this));
+}
+
+void Weights::OnOwnTerm(const std::shared_ptr<Coordinator>& coordinator) {
+  std::shared_ptr<CatalogService> next;
+  if (coordinator != nullptr) {
+    next = std::make_shared<CatalogService>(coordinator, peers_, layouts_, loop_, blocking_);
+    next->Start();
+  }
+  MutexLock lock(mutex_);
+  const std::shared_ptr<CatalogService> last = std::exchange(catalog_, next);
+  lock.unlock();
+  if (last != nullptr) last->Stop();
+}
+
+std::shared_ptr<CatalogService> Weights::catalog() {
+  const MutexLock lock(mutex_);
+  return catalog_;
 }
 
 void Weights::Serve(const v1::WeightsRequest& request, WeightsReply reply) {
   if (request.has_session()) return server_.Serve(request.session(), std::move(reply));
   if (request.has_relay()) return relay_server_.Serve(request.relay(), std::move(reply));
   if (request.has_catalog()) {
-    if (peers_.cluster().is_coordinator())
-      return catalog_.Serve(request.catalog(), std::move(reply));
+    if (const auto own = catalog()) return own->Serve(request.catalog(), std::move(reply));
     return reply(absl::UnavailableError("that daemon is not the coordinator"));
   }
   auto serve = [this, request, reply = std::move(reply)]() mutable {
@@ -47,10 +65,29 @@ void Weights::Serve(const v1::WeightsRequest& request, WeightsReply reply) {
 }
 
 absl::StatusOr<v1::WeightsResponse> Weights::ServeAsHolder(const v1::WeightsRequest& request) {
-  if (request.has_update()) return shards_.Hear(request.update());
+  if (request.has_update()) return Hear(request.update());
+  if (request.has_manifest()) {
+    manifests_.PassOn(request.manifest());
+    return v1::WeightsResponse();
+  }
   if (request.has_digest()) return shards_.Digest(request.digest());
   if (request.has_list_copies()) return copies_.Offer(VersionId{request.list_copies()});
   return layouts_.Serve(request.layout_id());
+}
+
+absl::StatusOr<v1::WeightsResponse> Weights::Hear(v1::CatalogUpdate update) {
+  if (IsBrief(update.committed())) {
+    const ManifestPointer whole = manifests_.Await(update.committed());
+    if (whole == nullptr) {
+      v1::WeightsResponse response;
+      response.set_needs_manifest(true);
+      return response;
+    }
+    *update.mutable_committed() = *whole;
+  }
+  FERRY_RETURN_IF_ERROR(peers_.cluster().CheckTerm(update.term()));
+  manifests_.PassOn(update.committed());
+  return shards_.Hear(update);
 }
 
 v1::NodeStatus::Weights Weights::Describe() {
@@ -66,7 +103,6 @@ void Weights::Stop() {
   shards_.Stop();
   server_.Stop();
   relay_server_.Stop();
-  catalog_.Stop();
 }
 
 }  // namespace ferry::server

@@ -3,6 +3,7 @@
 #include "server/weights/catalog/catalog_service.h"
 #include "server/weights/fetch/fetcher.h"
 #include "server/weights/relay/relay_server.h"
+#include "server/weights/store/manifest_relay.h"
 #include "server/weights/transfer/shard_server.h"
 
 namespace ferry::server {
@@ -30,7 +31,8 @@ class Weights {
   void Serve(const v1::WeightsRequest& request, WeightsReply reply);
 
   v1::NodeStatus::Weights Describe();
-  CatalogService& catalog() { return catalog_; }
+  // Null unless this daemon coordinates.
+  std::shared_ptr<CatalogService> catalog();
 
   // Whether it is fetching a version, sending one, or writing one to the disk.
   bool IsBusy() {
@@ -42,11 +44,14 @@ class Weights {
 
  private:
   absl::StatusOr<v1::WeightsResponse> ServeAsHolder(const v1::WeightsRequest& request);
+  absl::StatusOr<v1::WeightsResponse> Hear(v1::CatalogUpdate update);
+  void OnOwnTerm(const std::shared_ptr<Coordinator>& coordinator);
 
+  EventLoop& loop_;
   BlockingPool& blocking_;
   const Peers peers_;
   LayoutStore layouts_;
-  CatalogService catalog_;
+  ManifestRelay manifests_;
   RelayedCopies relayed_copies_;
   CopyCache copies_;
   ShardStore shards_;
@@ -56,6 +61,9 @@ class Weights {
   RelayServer relay_server_;
   Fetcher fetcher_;
   const Strand lookups_;  // Many readers ask at once.
+
+  Mutex mutex_;
+  std::shared_ptr<CatalogService> catalog_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ferry::server

@@ -1,62 +1,99 @@
-"""Measures what each member of a cluster costs its coordinator, as the slope between two sizes."""
+"""Measures how a coordinator's processor time grows when its cluster grows tenfold."""
 
+import contextlib
 import itertools
+import json
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+import tensorferry as ferry
 from daemons import Fleet
 
 RANKS_PER_MEMBER = 8
-SIZES = 8, 32
+MOST_GROWTH = 12
+ROWS = {
+    "idle": "each idle second",
+    "first commit": "a job's first commit",
+    "commit": "a later commit",
+    "lookup": "a fetch's lookup",
+    "group": "forming a group",
+}
 
 
-def processor_time(daemon):
-    threads = Path(f"/proc/{daemon.pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+def thread_times(daemon):
+    times = {}
+    for thread in Path(f"/proc/{daemon.pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            times[thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return times
 
 
-def cost_of(daemon, work, repeats):
-    work()
-    start = processor_time(daemon)
+def cost_of(daemon, work, repeats=1):
+    cost = 0
     for _ in range(repeats):
+        before = thread_times(daemon)
         work()
-    return (processor_time(daemon) - start) / repeats
+        cost += sum(now - before.get(thread, 0) for thread, now in thread_times(daemon).items())
+    return cost / repeats
 
 
-def measure(member_count):
+def on_real_daemons(member_count):
     """The coordinator itself has no ranks."""
+    with Fleet(1 + member_count, "--threads=1") as fleet:
+        costs = {"idle": cost_of(fleet[0], lambda: time.sleep(10)) / 10}
+
+    # All members share this host's few cores, so a busy one may be silent for long.
     size, steps = member_count * RANKS_PER_MEMBER, itertools.count()
-    with Fleet(1 + member_count) as fleet, ThreadPoolExecutor(size) as threads:
+    flags = "--threads=1", "--peer_timeout=30m"
+    with Fleet(1 + member_count, *flags) as fleet, ThreadPoolExecutor(size) as threads:
         clients = [member.connect() for member in fleet[1:] for _ in range(RANKS_PER_MEMBER)]
 
-        def form_a_group():
-            name = f"g{next(steps)}"
-            for group in list(threads.map(lambda r: clients[r].group(name, r, size), range(size))):
-                group.close()
-
         def commit():
-            step, state = next(steps), {"w": np.zeros(4)}
-            tasks = [c.publish("m", state, step, r, size, run="job") for r, c in enumerate(clients)]
+            step, tasks = next(steps), []
+            for rank, client in enumerate(clients):
+                state = {"w": ferry.Shard(np.zeros(8), (8 * size,), (8 * rank,))}
+                tasks.append(client.publish("m", state, step, rank, size, run="job"))
             for task in tasks:
                 task.wait()
 
-        costs = {
-            "idle, µs of a core each second": 1e6 * cost_of(fleet[0], lambda: time.sleep(1), 15),
-            "forming and closing a group, µs": 1e6 * cost_of(fleet[0], form_a_group, 3),
-            "committing a version, µs": 1e6 * cost_of(fleet[0], commit, 10),
-            "memory, KB": fleet[0].figure("RssAnon") * 1.024,
-        }
-        for client in clients:
-            client.close()
+        def look_up():
+            for _ in range(200):
+                clients[0].fetch("m").release()
+
+        def form_a_group():
+            return list(threads.map(lambda r: clients[r].group("g", r, size, 900), range(size)))
+
+        costs["first commit"] = cost_of(fleet[0], commit)
+        costs["commit"] = cost_of(fleet[0], commit, 5)
+        look_up()
+        costs["lookup"] = cost_of(fleet[0], look_up) / 200
+        groups = []
+        costs["group"] = cost_of(fleet[0], lambda: groups.extend(form_a_group()))
+        for daemon in fleet:
+            daemon.process.kill()
         return costs
 
 
+def in_one_process(member_count):
+    return json.loads(subprocess.check_output([sys.argv[1], str(member_count)]))
+
+
+def print_table(title, measure, sizes):
+    few, many = map(measure, sizes)
+    print(f"# {title:32} {sizes[0]:9} {sizes[1]:9}  growth")
+    for name, text in ROWS.items():
+        growth = many[name] / few[name]
+        verdict = "" if growth <= MOST_GROWTH else f"  over {MOST_GROWTH}x"
+        print(f"  {text:32} {1e3 * few[name]:9.2f} {1e3 * many[name]:9.2f} {growth:6.1f}x{verdict}")
+    sys.stdout.flush()
+
+
 if __name__ == "__main__":
-    few, many = map(measure, SIZES)
-    print(f"# {f'members, of {RANKS_PER_MEMBER} ranks':34} {SIZES[0]:9} {SIZES[1]:9}  each more")
-    for name, cost in few.items():
-        slope = (many[name] - cost) / (SIZES[1] - SIZES[0])
-        print(f"  {name:34} {cost:9.0f} {many[name]:9.0f} {slope:10.0f}")
+    print(f"# the coordinator's processor time in ms, by members of {RANKS_PER_MEMBER} ranks each")
+    print_table("real daemons", on_real_daemons, (20, 200))
+    print_table("in one process", in_one_process, (102, 1024))

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import signal
 import statistics
 import time
@@ -11,7 +12,8 @@ import numpy as np
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import MIB, eventually, frozen
+from etcd_servers import Etcd
+from harness import MIB, Job, eventually, frozen
 from network import Network
 
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -104,17 +106,41 @@ def one_round(fleet, trial):
 
 
 @contextlib.contextmanager
-def partitioned(network):
-    network.cuts += [(0, 1), (1, 0)]
+def partitioned(network, others):
+    network.cuts += [route for other in others for route in [(0, other), (other, 0)]]
     yield
 
 
 def time_a_partition():
     with Network(2) as network, Fleet(2, hosts=network.fleet_hosts) as fleet:
         trial = Trial(fleet)
-        seconds = trial.time_to_fail(partitioned(network), mid_payload=True)
+        seconds = trial.time_to_fail(partitioned(network, [1]), mid_payload=True)
         trial.peer.kill()
         return seconds
+
+
+def time_a_failover(fault):
+    """Until the other two nodes have committed a version and formed a group. Host 3 has etcd."""
+    with Network(4) as network, Etcd(hosts=network.fleet_hosts[3:]) as etcd:
+        with Fleet(3, "--etcd_plaintext", hosts=network.fleet_hosts, etcd=etcd.join) as fleet:
+            assert fleet.leader() is fleet[0]
+            with fleet[1].connect() as client, contextlib.ExitStack() as lasting:
+                client.publish("m", {"w": np.ones(4)}, 1).wait()
+                time.sleep(random.uniform(0, 2.5))  # To any moment between two heartbeats.
+                start = time.monotonic()
+                lasting.enter_context(fault(network, fleet[0].pid))
+                task = client.publish("m", {"w": np.ones(4)}, 2)
+                with Job(fleet, [1, 2]):
+                    task.wait()
+                    return time.monotonic() - start
+
+
+FAILOVERS = {
+    "the leader is killed": lambda _, pid: killed(pid),
+    "the leader is stopped": lambda _, pid: frozen(pid),
+    "the leader is cut off": lambda network, _: partitioned(network, [1, 2, 3]),
+    "the leader is cut off, but reaches etcd": lambda network, _: partitioned(network, [1, 2]),
+}
 
 
 def main():
@@ -125,8 +151,10 @@ def main():
                 times.setdefault(name, []).append(seconds * 1000)
     if os.geteuid() == 0:
         times["the network is cut"] = [time_a_partition() * 1000 for _ in range(5)]
+        for name, fault in FAILOVERS.items():
+            times[name] = [time_a_failover(fault) * 1000 for _ in range(5)]
     else:
-        print("# left out: the partition, which needs root")
+        print("# left out: the partition and the failovers, which need root")
     print(f"# {'until the error, or until it works':50} {'median (ms)':>11} {'worst (ms)':>11}")
     for name, samples in times.items():
         print(f"  {name:50} {statistics.median(samples):11.0f} {max(samples):11.0f}")

@@ -198,10 +198,13 @@ std::vector<std::string> PeerSeeds() {
        "withdraw {group: 'g' claim_id: 5 seat_id: 6}", "list_members {}"},
       {"restore_epoch {member_id: 1 held_seat_ids: 6 epoch {id: 3 group: 'g' serial: 4 nodes "
        "{member {id: 1} ranks: 0 seat_ids: 6} nodes {member {id: 2} ranks: 1 seat_ids: 8}}}",
-       "exchange {epoch_id: 3 parts: ['a', 'b']}",
+       "meet {epoch_id: 3 complaint: 'a'}",
        "retire_epoch {epoch_id: 3 member_id: 1 silent_ranks: 1}",
        "claim_seat {claim_id: 9 seat_id: 6 member {id: 1} group: 'g' size: 2 kind: KIND_SHRINK}",
        "end_epoch {epoch_id: 3}", "offer {epoch_id: 3}", "watch {member_id: 1 hold {seconds: 5}}"},
+      {"start_epoch {id: 3 group: 'g' nodes {member {id: 1} ranks: 0 seat_ids: 6 claim_ids: 5}}",
+       "pass_addresses {epoch_id: 3 addresses: 'a'}", "invite {number: 2 leader_address: 'a:1'}",
+       "weights {" + manifest + "}", "join {member {id: 1} admission_id: 4}"},
       {"weights {catalog {hello {member {id: 1} marks {model: 'm' serial: 3 version_id: 8} readers "
        "{client_id: 2 reader {model: 'm' serial: 3}}}}}",
        "weights {catalog {model: 'm' add_mark {version_id: 8 tag: 't'}}}",

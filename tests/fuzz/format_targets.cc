@@ -6,8 +6,11 @@
 #include "kernels/delta/delta.h"
 #include "model/safetensors.h"
 #include "plan/transfer_wire.h"
+#include "server/cluster/election.h"
 #include "server/in_process_cluster.h"
 #include "server/weights/catalog/committed_versions.h"
+#include "server/weights/catalog/ledger.h"
+#include "server/weights/catalog/ledger_store.h"
 #include "server/weights/common/version_layout.h"
 #include "server/weights/disk/stored_manifest.h"
 #include "server/weights/transfer/parcel.h"
@@ -134,6 +137,26 @@ std::vector<std::string> ManifestSeeds() {
   return {"B" + stored.SerializeAsString(), *server::PrintManifest(stored)};
 }
 
+// What --join gives, and what etcd holds.
+bool EtcdValues(const std::string& input) {
+  const absl::StatusOr<server::EtcdAddress> address = server::EtcdAddress::Parse(input);
+  if (address.ok()) {
+    const auto again = server::EtcdAddress::Parse(address->ToString());
+    Expect(again.ok() && again->ToString() == address->ToString(), "an address reads back");
+  }
+  const absl::StatusOr<v1::Term> term = server::ParseTerm(input);
+  if (term.ok()) Expect(server::ParseTerm(server::PrintTerm(*term)).ok(), "a term reads back");
+  const absl::StatusOr<v1::LedgerEntry> entry = server::ParseLedgerEntry(input);
+  if (entry.ok()) {
+    const server::Ledger ledger({*entry}, 0);
+    Expect(server::Ledger(ledger.Entries(), 0).Hello({}).last_serial() >=
+                   ledger.Hello({}).last_serial() ||
+               !server::IsSerial(ledger.Entries()[0].reserved_serial()),
+           "serials rise");
+  }
+  return address.ok() || term.ok() || entry.ok();
+}
+
 // The header's length is put right unless the input starts with "R", for raw.
 bool Safetensors(const std::string& input) {
   const uint64_t length = input.rfind('}') + 1;
@@ -162,6 +185,12 @@ std::vector<Target> FormatTargets() {
       {"layouts", Layouts, LayoutSeeds()},
       {"deltas", Deltas, {"\1ab\x81\1cd", std::string(399, '\1')}},
       {"manifests", Manifests, ManifestSeeds()},
+      {"etcd",
+       EtcdValues,
+       {"etcd://a:1,[::1]:2/c", R"({"number":"2","leader_address":"a:1","lease_id":"3"})",
+        R"({"reserved_serial":"2000000000000000"})",
+        R"({"drop":{"model":"m","version_ids":["4"]}})", R"({"mark":{"tag":"t","serial":"3"}})",
+        R"({"user":{"id":"1","is_gone":true}})"}},
       {"safetensors",
        Safetensors,
        {R"({"__metadata__":{"format":"pt"},"a":{"dtype":"F16","shape":[2,1],"data_offsets":[0,4]},)"

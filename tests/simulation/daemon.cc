@@ -50,7 +50,7 @@ void Daemon::Start() {
     folders_.insert(version_id);
     UseDisk([this, version_id = version_id] { Verify(version_id); });
   }
-  if (node_ == 0) StartCatalog();
+  if (node_ == 0 && !cluster_.etcd) StartCatalog();
   Heartbeat();
 }
 
@@ -59,7 +59,7 @@ void Daemon::Kill() {
   is_alive_ = false;
   cluster_.oracle.OnDaemonEnded(id());
   const std::shared_ptr<Daemon> self = std::exchange(cluster_.daemons[node_], nullptr);
-  if (catalog_) UpdateCatalog([&](server::Catalog::Step step) { catalog_->Stop(step); });
+  if (catalog_) StepDown();
 }
 
 void Daemon::Drain() {
@@ -73,30 +73,15 @@ void Daemon::After(Period delay, absl::AnyInvocable<void()> event) {
   });
 }
 
-// What Cluster and Liveness do: join, notice lost members, and exit once drained.
+// What Cluster does: join, notice lost members, and exit once drained.
 void Daemon::Heartbeat() {
-  const Daemon* const coordinator = cluster_.daemons[0].get();
-  if (coordinator != nullptr && world_.CanReach(node_, 0) && admitted_by_ != coordinator->id()) {
-    admitted_by_ = coordinator->id();
-    inventory_.Rejoin();
-    SendNews();
+  if (cluster_.etcd) catalog_ ? Renew() : Observe();
+  Follow();
+  if (catalog_) {
+    WatchMembers();
+    CommitChecked();
   }
-  for (auto next = watched_.begin(); next != watched_.end();) {
-    const auto watched = next++;
-    const MemberId member_id = watched->first;
-    auto& [node, heard] = watched->second;
-    Daemon* const member = cluster_.daemons[node].get();
-    const bool is_there = member != nullptr && member->id() == member_id;
-    const bool is_reached = world_.CanReach(0, node);
-    if (is_reached && is_there) heard = world_.now();
-    if (is_reached ? is_there : world_.now() < heard + kPeerTimeout) continue;
-    world_.Trace("node %d is lost", node);
-    if (is_there) member->admitted_by_ = {};
-    watched_.erase(watched);
-    UpdateCatalog([&](server::Catalog::Step step) {
-      catalog_->OnMemberLost(member_id, "simulated", !is_reached, step);
-    });
-  }
+  const Daemon* const coordinator = cluster_.daemons[leader_node_].get();
   const bool is_busy =
       disk_job_count_ > 0 || check_count_ > 0 || (catalog_ && catalog_->has_undelivered());
   if (is_draining_ && !is_busy && (pending_.empty() || coordinator == nullptr)) return Kill();
@@ -116,22 +101,17 @@ uint64_t Daemon::HighestSerialSeen() const {
 void Daemon::AskCoordinator(v1::CatalogRequest request, server::WeightsReply reply) {
   const uint64_t seen = request.has_hello() ? HighestSerialSeen() : 0;
   world_.Call(
-      node_, 0,
-      [&cluster = cluster_, request = std::move(request), seen](server::WeightsReply answer) {
-        const std::shared_ptr<Daemon> coordinator = cluster.daemons[0];
+      node_, leader_node_,
+      [&cluster = cluster_, node = leader_node_, term = term_, request = std::move(request),
+       seen](server::WeightsReply answer) {
+        const std::shared_ptr<Daemon> coordinator = cluster.daemons[node];
         if (coordinator == nullptr) return answer(absl::UnavailableError("connection refused"));
-        coordinator->UpdateCatalog([&](server::Catalog::Step step) {
-          coordinator->catalog_->Serve(
-              request,
-              [&cluster, id = coordinator->id(), seen,
-               answer = std::move(answer)](Answer given) mutable {
-                if (given.ok()) cluster.oracle.OnGreeted(id, seen);
-                // Simulated daemons have no use for an address, so it says who answered.
-                if (given.ok()) given->set_address(absl::StrCat(Raw(id)));
-                answer(std::move(given));
-              },
-              step);
-        });
+        coordinator->ServeAsCoordinator(request, term,
+                                        [&cluster, id = coordinator->coordinator_id_, seen,
+                                         answer = std::move(answer)](Answer given) mutable {
+                                          if (given.ok()) cluster.oracle.OnGreeted(id, seen);
+                                          answer(std::move(given));
+                                        });
       },
       [weak = weak_from_this(), reply = std::move(reply)](Answer answer) mutable {
         if (const auto self = weak.lock(); self && self->is_alive_) reply(std::move(answer));
@@ -353,8 +333,8 @@ absl::Status Daemon::CachedCopy(const v1::Found& found) {
   cache_.push_back(std::make_shared<v1::Manifest>(manifest));
   cached_since_[version_id] = world_.now();
   const Disk& coordinators = cluster_.disks[0];
-  if (manifest.needs_coordinator() &&
-      (found.absent_holders().empty() || (coordinators.exists && !coordinators.was_ever_full))) {
+  const bool has_record = !cluster_.etcd && coordinators.exists && !coordinators.was_ever_full;
+  if (manifest.needs_coordinator() && (found.absent_holders().empty() || has_record)) {
     world_.Violate(5, "the copy of %x needs a coordinator, though it could be noted", version_id);
   }
   inventory_.OnCached(kModel, manifest.info());

@@ -3,7 +3,9 @@
 #include <deque>
 #include <memory>
 
+#include "server/cluster/mandate.h"
 #include "server/weights/catalog/catalog.h"
+#include "server/weights/catalog/ledger.h"
 #include "server/weights/store/inventory.h"
 #include "tests/simulation/oracle.h"
 
@@ -11,13 +13,31 @@ namespace ferry::simulation {
 
 class Daemon;
 
+// etcd as the election and the ledger use it. Its calls take no time.
+struct Etcd {
+  bool is_down = false;
+  std::array<bool, kNodeCount> is_unreachable_from = {};
+  uint64_t term = 0;
+  int leader_node = 0;
+  MemberId leader_id = {};
+  Instant renewed_at = Instant::min();
+  std::map<int, Instant> stranded_at;  // By node.
+  std::vector<v1::LedgerEntry> ledger;
+};
+
 // All that the daemons of one simulation share.
 struct Cluster {
   Cluster(uint64_t seed, bool is_verbose)
       : world(seed, is_verbose), keep(1 + world.Below(3)), oracle(world, disks, keep) {}
 
+  bool ReachesEtcd(int node) const {
+    return etcd && !etcd->is_down && !etcd->is_unreachable_from[node];
+  }
+  int coordinator_node() const { return etcd ? etcd->leader_node : 0; }
+
   World world;
   const int keep;
+  std::optional<Etcd> etcd;  // Without it, the first node coordinates.
   std::array<Disk, kNodeCount> disks;
   Oracle oracle;
   std::array<std::shared_ptr<Daemon>, kNodeCount> daemons;  // Null while a node is down.
@@ -40,6 +60,8 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   void Drain();
 
   MemberId id() const { return IdOf(self_); }
+  // Its Catalog's, or 0 unless it coordinates.
+  MemberId coordinator_id() const { return coordinator_id_; }
   bool Has(VersionId version_id, int holder) const;
 
   void Publish(v1::ShardOffer offer, Done on_outcome);
@@ -69,9 +91,25 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   absl::Status CachedCopy(const v1::Found& found);
   void Conclude(Fetching& fetching, const absl::StatusOr<v1::VersionInfo>& result);
 
+  // election.cc
+  void Follow();
+  void Observe();
+  void Renew();
+  void StepDown();
+  bool HasMandate() const;
+
   void StartCatalog();
+  void WatchMembers();
+  // Like After(), but not once this term as coordinator has ended.
+  void AfterInTerm(Period delay, absl::AnyInvocable<void()> event);
+  void ServeAsCoordinator(const v1::CatalogRequest& request, uint64_t term,
+                          server::WeightsReply reply);
+  bool SaveLedger();
+  void OnSent(const v1::Member& member, const v1::CatalogUpdate& update,
+              const absl::StatusOr<v1::WeightsResponse>& answer);
+  void CommitChecked();
   void UpdateCatalog(absl::FunctionRef<void(server::Catalog::Step)> change);
-  void Send(const v1::Member& member, const v1::CatalogUpdate& update);
+  void Send(const v1::Member& member, v1::CatalogUpdate update);
   void Check(const v1::Manifest& manifest);
   absl::Status CallRoll(const v1::Manifest& manifest, Instant completed) const;
   void TellOracle();
@@ -88,6 +126,12 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   bool has_recorded_marks_ = false;
   bool is_sending_ = false;
   MemberId admitted_by_ = {};
+  uint64_t term_ = 0;  // The one that it follows or leads.
+  int leader_node_ = 0;
+  Instant heard_at_;
+  bool is_refused_ = false;
+  Instant abstains_until_;
+  MemberId promised_to_ = {};
 
   std::map<ShardId, Done> pending_;
   std::set<ShardId> shards_;                   // In memory.
@@ -97,13 +141,21 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   int disk_job_count_ = 0;
   Instant disk_free_at_;
 
+  MemberId coordinator_id_ = {};
   std::optional<server::Catalog> catalog_;
+  std::optional<server::Ledger> ledger_;
+  std::optional<server::Mandate> mandate_;
+  bool is_ledger_saved_ = true;
+  // A leader cannot know of a successor that was never its member.
+  bool was_deposed_by_member_ = false;
+  Instant elected_at_;
   std::map<MemberId, std::pair<int, Instant>>
       watched_;  // Each member's node, and when it was heard.
   Instant next_tick_ = server::kNever;
   uint64_t last_drop_serial_ = 0;
   uint64_t last_commit_serial_ = 0;
   int check_count_ = 0;
+  std::deque<std::pair<VersionId, absl::StatusOr<server::ModelVersions::Contents>>> checked_;
   Instant checks_end_at_;
 };
 

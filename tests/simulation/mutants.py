@@ -50,6 +50,21 @@ MUTANTS = {
         "fill.ticket < own.ticket &&",
         "",
     ),
+    "a deposed leader goes on": (
+        "../cluster/mandate.cc",
+        "return silent_count == 0 && !has_stranded_",
+        "return !has_stranded_",
+    ),
+    "a new leader reuses serials": (
+        "catalog/ledger.cc",
+        "IsSerial(entry.reserved_serial())",
+        "false",
+    ),
+    "a new leader does not hear of the drops": (
+        "catalog/ledger.cc",
+        "if (entry.has_drop()) drops_.Add(entry.drop());",
+        "",
+    ),
     "replicas do not serve": (
         "catalog/committed_version.cc",
         "return std::ranges::any_of(replicas,",

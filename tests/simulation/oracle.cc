@@ -30,6 +30,13 @@ bool Oracle::MayBeDropped(const Version& version) const {
          });
 }
 
+void Oracle::OnElected(MemberId coordinator_id) {
+  OnDaemonStarted(coordinator_id);
+  uint64_t highest = 0;
+  for (const auto& [id, floor] : floors_) highest = std::max(highest, floor);
+  floors_[coordinator_id] = highest;
+}
+
 void Oracle::OnPublished(ShardId shard_id, int launch, int64_t label) {
   shards_[shard_id] = {launch, label};
 }

@@ -5,6 +5,7 @@
 //   3. A stored version is erased last, and a tagged one never.
 //   4. A drop, a tag and a rollback are durable.
 //   5. A version is available while its bytes are.
+//   6. A deposed leader changes nothing.
 //
 // It is told of every event as it happens, and uses none of the product's logic.
 #pragma once
@@ -77,6 +78,8 @@ class Oracle {
 
   void OnDaemonStarted(MemberId id) { lives_[id] = {world_.now(), server::kNever}; }
   void OnDaemonEnded(MemberId id) { lives_.at(id).second = world_.now(); }
+  // The id is the term's own. Its serials must exceed all those of the earlier terms.
+  void OnElected(MemberId coordinator_id);
   void OnPublished(ShardId shard_id, int launch, int64_t label);
   // The coordinator has answered the Hello of a daemon that had seen this serial.
   void OnGreeted(MemberId coordinator_id, uint64_t serial);

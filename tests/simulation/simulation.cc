@@ -11,6 +11,7 @@ namespace {
 class Simulation {
  public:
   Simulation(uint64_t seed, bool is_verbose) : cluster_(seed, is_verbose) {
+    if (seed % 2 == 0) cluster_.etcd.emplace();
     for (int node = 0; node < kNodeCount; ++node) {
       cluster_.disks[node].exists = world_.Chance(node == 0 ? 60 : 90);
       Start(node);
@@ -21,7 +22,9 @@ class Simulation {
 
   Report Run() && {
     for (int i = 1; i <= kFaultsPerSeed && world_.violation().empty(); ++i) {
-      const Fault& fault = kFaults[world_.Below(static_cast<int>(kFaults.size()))];
+      const int kind_count =
+          static_cast<int>(kFaults.size()) - (cluster_.etcd ? 0 : kEtcdFaultCount);
+      const Fault& fault = kFaults[world_.Below(kind_count)];
       world_.Trace("FAULT: %s", fault.name);
       ++counts_[fault.name];
       (this->*fault.inject)();
@@ -30,6 +33,7 @@ class Simulation {
       if (!jobs_.back()->is_whole() && world_.Chance(70)) Relaunch();
       if (i % 10 == 0) CheckAtRest();
     }
+    if (cluster_.etcd) counts_["elections"] = static_cast<int64_t>(cluster_.etcd->term);
     counts_["marks"] = cluster_.mark_count;
     counts_["commits"] = std::ssize(oracle_.versions());
     Report report = {world_.violation(), world_.fingerprint(), counts_};
@@ -42,8 +46,11 @@ class Simulation {
     const char* name;
     void (Simulation::*inject)();
   };
-  static const std::array<Fault, 15> kFaults;
+  static const std::array<Fault, 18> kFaults;
+  static constexpr int kEtcdFaultCount = 3;  // The last ones.
 
+  // Requires a cluster at rest.
+  Daemon& coordinator() const { return *cluster_.daemons[cluster_.coordinator_node()]; }
   int AnyNode() { return world_.Below(kNodeCount); }
 
   void Start(int node) {
@@ -93,19 +100,34 @@ class Simulation {
   }
 
   void KillOne() { Restart(AnyNode()); }
-  void KillCoordinator() { Restart(0); }
+  void KillCoordinator() { Restart(cluster_.coordinator_node()); }
   void KillAll() {
     for (int node = 0; node < kNodeCount; ++node) Restart(node);
   }
   void JumpClock() {
     cluster_.clock_error = std::chrono::hours(world_.Below(49) - 24);
-    Restart(0);
+    KillCoordinator();
     if (world_.Chance(50)) Restart(AnyNode());
   }
-  void CutOff() {
-    const int node = AnyNode();
+  // From the other daemons, and mostly from etcd too.
+  void Isolate(int node, int most_ms) {
     world_.is_cut_off[node] = true;
-    Later(4000, [this, node] { world_.is_cut_off[node] = false; });
+    if (cluster_.etcd && world_.Chance(70)) cluster_.etcd->is_unreachable_from[node] = true;
+    Later(most_ms, [this, node] {
+      world_.is_cut_off[node] = false;
+      if (cluster_.etcd) cluster_.etcd->is_unreachable_from[node] = false;
+    });
+  }
+  void CutOff() { Isolate(AnyNode(), 4000); }
+  void CutOffLeader() { Isolate(cluster_.coordinator_node(), 8000); }
+  void StopEtcd() {
+    cluster_.etcd->is_down = true;
+    Later(5000, [this] { cluster_.etcd->is_down = false; });
+  }
+  void HideEtcd() {
+    const int node = world_.Chance(60) ? cluster_.coordinator_node() : AnyNode();
+    cluster_.etcd->is_unreachable_from[node] = true;
+    Later(5000, [this, node] { cluster_.etcd->is_unreachable_from[node] = false; });
   }
   void LoseMessages() {
     world_.is_flaky = true;
@@ -137,10 +159,10 @@ class Simulation {
     const auto lists_it = [&](const v1::Drop& drop) {
       return std::ranges::count(drop.version_ids(), Raw(key.first)) > 0;
     };
-    if (oracle_.MayBeDropped(oracle_.versions().at(key.first)) &&
-        std::ranges::none_of(cluster_.disks[0].drops.drops(), lists_it)) {
-      return;
-    }
+    const bool is_recorded =
+        cluster_.etcd ? std::ranges::any_of(cluster_.etcd->ledger, lists_it, &v1::LedgerEntry::drop)
+                      : std::ranges::any_of(cluster_.disks[0].drops.drops(), lists_it);
+    if (oracle_.MayBeDropped(oracle_.versions().at(key.first)) && !is_recorded) return;
     Restart(node);
     cluster_.oracle.OnRestored(key.first);
     world_.Trace("%x is restored on node %d", key.first, node);
@@ -188,7 +210,8 @@ class Simulation {
   void DrainAll() {
     Heal();
     for (int node = 0; node < kNodeCount; ++node) Start(node);
-    world_.RunFor(3 * kPeerTimeout);
+    world_.RunFor((cluster_.etcd ? 6 : 3) * kPeerTimeout);
+    if (!world_.violation().empty()) return;
     Relaunch();
     world_.RunFor(world_.UpTo(1500));
     std::vector<VersionId> due;
@@ -209,6 +232,10 @@ class Simulation {
     ++era_;
     world_.is_flaky = false;
     world_.is_cut_off = {};
+    if (cluster_.etcd) {
+      cluster_.etcd->is_down = false;
+      cluster_.etcd->is_unreachable_from = {};
+    }
     for (Disk& disk : cluster_.disks) disk.is_full = false;
   }
 
@@ -233,7 +260,7 @@ class Simulation {
   std::vector<VersionId> Newest(size_t count) const {
     std::map<int, VersionId, std::greater<>> by_order;
     for (const auto& [id, version] : oracle_.versions()) {
-      if (CoordinatorOf(version.manifest) == cluster_.daemons[0]->id() &&
+      if (CoordinatorOf(version.manifest) == coordinator().coordinator_id() &&
           !oracle_.MayBeDropped(version) && IsHeld(id)) {
         by_order[version.order] = id;
       }
@@ -255,6 +282,7 @@ class Simulation {
     for (const std::shared_ptr<Job>& job : jobs_) job->End(/*has_died=*/false);
     is_at_rest_ = true;
     world_.RunFor(15 * kPeerTimeout);
+    if (!world_.violation().empty()) return;
 
     for (const auto& [id, version] : oracle_.versions()) {
       if (oracle_.MayBeDropped(version) || !IsHeld(id)) continue;
@@ -277,17 +305,17 @@ class Simulation {
   }
 
   void CheckMarks() {
-    Daemon& coordinator = *cluster_.daemons[0];
     for (const auto& [tag, id] : oracle_.Tags()) {
       if (!IsHeld(id)) continue;
       v1::VersionSelector selector;
       selector.set_tag(tag);
-      coordinator.Fetch(selector, {}, [this, id = id](const absl::StatusOr<v1::VersionInfo>& got) {
-        if (got.ok() && IdOf(*got) == id) return;
-        world_.Violate(4, "version %x has lost its tag: %s", id, got.status().ToString());
-      });
+      coordinator().Fetch(
+          selector, {}, [this, id = id](const absl::StatusOr<v1::VersionInfo>& got) {
+            if (got.ok() && IdOf(*got) == id) return;
+            world_.Violate(4, "version %x has lost its tag: %s", id, got.status().ToString());
+          });
     }
-    coordinator.Fetch({}, {}, [this](const absl::StatusOr<v1::VersionInfo>& got) {
+    coordinator().Fetch({}, {}, [this](const absl::StatusOr<v1::VersionInfo>& got) {
       for (const auto& [id, version] : oracle_.versions()) {
         if (got.ok() && version.is_rolled_back && IsHeld(id) && !oracle_.MayBeDropped(version) &&
             version.sure_order == version.order &&
@@ -308,8 +336,8 @@ class Simulation {
   // That version, or a later one that is only in some cache.
   void ExpectToFetch(const v1::VersionSelector& selector, VersionId id) {
     const int node = AnyNode();
-    cluster_.daemons[cluster_.daemons[node] != nullptr ? node : 0]->Fetch(
-        selector, {}, [this, id](const absl::StatusOr<v1::VersionInfo>& got) {
+    (cluster_.daemons[node] != nullptr ? *cluster_.daemons[node] : coordinator())
+        .Fetch(selector, {}, [this, id](const absl::StatusOr<v1::VersionInfo>& got) {
           const auto& versions = oracle_.versions();
           if (got.ok() && versions.at(IdOf(*got)).order >= versions.at(id).order) return;
           world_.Violate(5, "the bytes of version %x are there, and a fetch gives %s", id,
@@ -328,7 +356,7 @@ class Simulation {
   std::map<std::string, int64_t> counts_;
 };
 
-const std::array<Simulation::Fault, 15> Simulation::kFaults = {{
+const std::array<Simulation::Fault, 18> Simulation::kFaults = {{
     {"daemon killed", &Simulation::KillOne},
     {"coordinator killed", &Simulation::KillCoordinator},
     {"all killed", &Simulation::KillAll},
@@ -344,6 +372,9 @@ const std::array<Simulation::Fault, 15> Simulation::kFaults = {{
     {"rollback", &Simulation::RollBack},
     {"rival run", &Simulation::LaunchRival},
     {"rank killed", &Simulation::KillRank},
+    {"leader cut off", &Simulation::CutOffLeader},
+    {"etcd down", &Simulation::StopEtcd},
+    {"node without etcd", &Simulation::HideEtcd},
 }};
 
 }  // namespace

@@ -15,6 +15,7 @@ TEST(SimulationTest, FiveThousandFaultsBreakNoRule) {
   // A cluster that did nothing would break no rule either.
   EXPECT_GT(counts["commits"], 5000);
   EXPECT_GT(counts["fetches"], 5000);
+  EXPECT_GT(counts["elections"], 300);
 }
 
 TEST(SimulationTest, RelaysNeverWaitInACircleAndAllFinish) {

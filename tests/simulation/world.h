@@ -16,7 +16,7 @@ using server::Instant;
 using server::Period;
 using std::chrono::milliseconds;
 
-inline constexpr int kNodeCount = 4;  // The first coordinates.
+inline constexpr int kNodeCount = 4;
 inline constexpr milliseconds kPeerTimeout(1000);
 inline constexpr milliseconds kRetryPause(100);
 

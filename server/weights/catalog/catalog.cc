@@ -1,6 +1,7 @@
 #include "server/weights/catalog/catalog.h"
 
 #include "core/limits.h"
+#include "server/cluster/fan_out.h"
 
 namespace ferry::server {
 namespace {
@@ -10,6 +11,8 @@ using Request = v1::CatalogRequest;
 // A daemon that holds no version knows only the serial from its last Hello. If that serial is ahead
 // of ours, skip this many more: the previous coordinator may have gone on to use them.
 constexpr uint64_t kUnseenCommits = uint64_t{1} << 24;
+
+constexpr std::chrono::milliseconds kManifestPatience(100);
 
 absl::Status StoppedError() { return absl::UnavailableError("the coordinator has shut down"); }
 
@@ -79,8 +82,10 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
     if (const uint64_t seen = find.selector().newer_than(); seen < kHighestSerial / 2) {
       NoteSerial(seen);
     }
-    ModelOf(name).lookups.push_back({find, std::move(reply), step.now + PeriodOf(find.hold()),
-                                     step.now + PeriodOf(find.selector().wait())});
+    Lookup lookup = {find, std::move(reply), step.now + PeriodOf(find.hold()),
+                     step.now + PeriodOf(find.selector().wait())};
+    Model& model = ModelOf(name);
+    if (!Answer(name, lookup, model, step)) model.lookups.push_back(std::move(lookup));
   } else {
     absl::StatusOr<v1::WeightsResponse> response = Record(request, step);
     // A holder serves the versions on its disk as soon as we reply. So reply only once our own
@@ -192,7 +197,7 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
   ModelVersions& versions = ModelOf(name).versions;
   const bool is_holder = request.has_offer() ||
                          (request.report().has_manifest() && !drops_.Lists(IdOf(request.report())));
-  if (is_holder) users_.AddKeeper(name, IdOf(session.member));
+  if (is_holder) users_.AddHolder(name, IdOf(session.member));
   if (is_holder ||
       (request.has_cached() && !drops_.Lists(VersionId{request.cached().version_id()}))) {
     users_.Add(name, session.member);
@@ -209,18 +214,40 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Record(const Request& request, Step
     versions.OnPublisherEnded(request.publisher_ended(), step.now);
   } else if (request.has_cached()) {
     versions.OnCached(VersionId{request.cached().version_id()}, session.member);
-  } else if (const Request::Report& report = request.report(); !drops_.Lists(IdOf(report))) {
-    const v1::Manifest& manifest = report.manifest();
-    NoteSerial(manifest.info().serial());
-    response.set_set_aside(
-        report.has_manifest() && CoordinatorOf(manifest) != options_.member_id &&
-        drops_.Covers(name, manifest.info().version(), manifest.info().serial()));
-    if (!response.set_aside()) {
-      FERRY_RETURN_IF_ERROR(versions.OnReport(report, session.member, step.now));
-      if (report.disk() >= v1::DISK_STATE_UNVERIFIED && versions.committed().Has(IdOf(report))) {
-        users_.NoteFiles(name, IdOf(session.member), last_serial_);
+  } else if (!drops_.Lists(IdOf(request.report()))) {
+    return Report(name, request.report(), session, step);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::WeightsResponse> Catalog::Report(const ModelName& name, Request::Report report,
+                                                    const Session& session, Step step) {
+  v1::WeightsResponse response;
+  ModelVersions& versions = ModelOf(name).versions;
+  const v1::VersionInfo& info = report.manifest().info();
+  NoteSerial(info.serial());
+  if (report.has_manifest() && CoordinatorOf(report.manifest()) != options_.member_id &&
+      drops_.Covers(name, info.version(), info.serial())) {
+    response.set_set_aside(true);
+    return response;
+  }
+  if (IsBrief(report.manifest()) && !versions.committed().Has(IdOf(report))) {
+    // All the holders report at once to a new coordinator, which needs the manifest from only one.
+    if (manifests_asked_at_.size() == kFanOut) {
+      if (step.now < manifests_asked_at_.front() + kManifestPatience) {
+        return absl::UnavailableError("other holders are sending their manifests");
       }
+      manifests_asked_at_.pop_front();
     }
+    manifests_asked_at_.push_back(step.now);
+    response.set_needs_manifest(true);
+    return response;
+  }
+  if (IsBrief(report.manifest())) report.clear_manifest();
+  if (!versions.committed().Has(IdOf(report))) manifests_asked_at_.clear();
+  FERRY_RETURN_IF_ERROR(versions.OnReport(report, session.member, step.now));
+  if (report.disk() >= v1::DISK_STATE_UNVERIFIED && versions.committed().Has(IdOf(report))) {
+    users_.NoteFiles(name, IdOf(session.member), last_serial_);
   }
   return response;
 }
@@ -325,6 +352,13 @@ void Catalog::OnDelivered(MemberId member_id, uint64_t sequence,
                           const absl::StatusOr<v1::WeightsResponse>& answer, Step step) {
   if (!IsDue(member_id, sequence)) return;
   Session& session = sessions_.at(member_id);
+  if (Outgoing& sent = session.outbox.front();
+      answer.ok() && answer->needs_manifest() && sent.whole_manifest) {
+    *sent.update.mutable_committed() = *std::exchange(sent.whole_manifest, nullptr);
+    session.is_sending = false;
+    have_news_.insert(member_id);
+    return Flush(step);
+  }
   if (const std::shared_ptr<Dropping>& dropping = session.outbox.front().dropping) {
     if (member_id == options_.member_id && answer.ok()) {
       dropping->is_on_own_disk = answer->has_recorded_drops();
@@ -353,7 +387,10 @@ void Catalog::OnDelivered(MemberId member_id, uint64_t sequence,
   session.outbox.pop_front();
   session.is_sending = false;
   have_news_.insert(member_id);
-  for (const ModelName& name : have_new_users) Review(name, step);
+  for (const ModelName& name : have_new_users) {
+    ModelOf(name).lookups_due = step.now;
+    Review(name, step);
+  }
   Flush(step);
 }
 
@@ -395,8 +432,13 @@ void Catalog::OnMemberLost(MemberId member_id, const std::string& cause, bool ma
 
 Catalog::Model& Catalog::ModelOf(const ModelName& name) {
   if (const auto known = models_.find(name); known != models_.end()) return known->second;
-  const auto tell = [this](MemberId member_id, v1::CatalogUpdate update) {
-    Tell(member_id, {std::move(update)});
+  const auto tell = [this, name](MemberId member_id, v1::CatalogUpdate update) {
+    Outgoing outgoing = {std::move(update)};
+    if (const v1::Manifest& told = outgoing.update.committed(); IsBrief(told)) {
+      outgoing.whole_manifest =
+          models_.at(name).versions.committed().Get(IdOf(told))->shared_first_manifest();
+    }
+    Tell(member_id, std::move(outgoing));
   };
   Model& model =
       models_.try_emplace(name, ModelVersions(name, options_.member_id, tell)).first->second;
@@ -410,7 +452,13 @@ void Catalog::Review(ModelName name, Step step) {
   for (const v1::Manifest& complete : model.versions.TakeUnchecked()) hooks_.check(name, complete);
   alarms_.erase({model.alarm, name});
   model.alarm = model.versions.Tick(step.now);
-  model.lookups.remove_if([&](Lookup& lookup) { return Answer(name, lookup, model, step); });
+  const uint64_t revision = model.versions.revision();
+  if (std::exchange(model.reviewed_revision, revision) != revision ||
+      step.now >= model.lookups_due) {
+    model.lookups_due = kNever;
+    model.lookups.remove_if([&](Lookup& lookup) { return Answer(name, lookup, model, step); });
+  }
+  model.alarm = std::min(model.alarm, model.lookups_due);
   model.watches.remove_if([&](Watch& watch) { return Answer(name, watch, model, step); });
   if (model.lookups.empty() && model.watches.empty() && model.versions.is_blank()) {
     models_.erase(name);
@@ -433,7 +481,7 @@ bool Catalog::Answer(const ModelName& name, Lookup& lookup, Model& model, Step s
   const bool may_improve = (finding.found ? is_premature : may_come) && now < lookup.waits_until;
   if ((finding.is_imminent || may_improve) && now < lookup.held_until) {
     for (const Instant time : {lookup.held_until, lookup.waits_until, settled_at_, rebuilt_at_}) {
-      if (time > now) model.alarm = std::min(model.alarm, time);
+      if (time > now) model.lookups_due = std::min(model.lookups_due, time);
     }
     return false;
   }
@@ -446,16 +494,16 @@ bool Catalog::Answer(const ModelName& name, Lookup& lookup, Model& model, Step s
     users_.Add(name, asker);
     const Users::Memory memory = users_.MemoryOf(name, IdOf(asker), *finding.found);
     if (memory == Users::Memory::kSoon && now < lookup.held_until) {
-      model.alarm = std::min(model.alarm, lookup.held_until);
+      model.lookups_due = std::min(model.lookups_due, lookup.held_until);
       return false;
     }
     finding.found->mutable_manifest()->set_needs_coordinator(memory == Users::Memory::kWillNot);
     if (memory != Users::Memory::kSoon) *answer.mutable_found() = *std::move(finding.found);
   } else if (!asks_again) {
+    const absl::Status otherwise = finding.explain();
     const std::optional<std::string> unheard =
-        absl::IsNotFound(finding.otherwise) ? UnheardHolderOf(name) : std::nullopt;
-    *answer.mutable_refusal() =
-        ToProto(unheard ? UnheardHolderError(name, *unheard) : finding.otherwise);
+        absl::IsNotFound(otherwise) ? UnheardHolderOf(name) : std::nullopt;
+    *answer.mutable_refusal() = ToProto(unheard ? UnheardHolderError(name, *unheard) : otherwise);
   }
   step.after.Reply(std::move(lookup.reply), std::move(answer));
   return true;

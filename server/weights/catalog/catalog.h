@@ -29,7 +29,7 @@ namespace ferry::server {
 class Catalog {
  public:
   struct Options {
-    MemberId member_id = {};  // The id of the coordinator's own daemon.
+    MemberId member_id = {};  // The id of the coordinator's own daemon, or of the Ledger.
     // New serials exceed this one, and every serial that a daemon reports.
     uint64_t last_serial = 0;
     // Both start at the Hello of the coordinator's own daemon. During `settling`, offers, drops
@@ -37,6 +37,7 @@ class Catalog {
     // readers wait for holders that are known to be missing.
     Period settling = {};
     Period rebuilding = {};
+    bool has_ledger = false;  // Only errors differ.
   };
   struct Hooks {
     // Asks for a call of OnMemberLost() if the member is lost.
@@ -73,6 +74,7 @@ class Catalog {
   void Describe(google::protobuf::RepeatedPtrField<v1::ModelStatus>& models) const;
   // Null if the model has no version.
   const CommittedVersion* NewestOf(const ModelName& name) const;
+  uint64_t last_serial() const { return last_serial_; }
   const DropLog& drops() const { return drops_; }
   const MarkLog& marks() const { return marks_; }
   // The number of models that have any state here.
@@ -114,6 +116,7 @@ class Catalog {
     std::shared_ptr<Marking> marking;
     // Replies to send once `update` has been delivered.
     std::vector<std::pair<WeightsReply, absl::StatusOr<v1::WeightsResponse>>> held_replies;
+    ManifestPointer whole_manifest;  // If `update` has a brief one.
   };
   struct Session {
     v1::Member member;
@@ -145,6 +148,9 @@ class Catalog {
     std::list<Lookup> lookups;
     std::list<Watch> watches;
     Instant alarm = kNever;
+    // The lookups are looked at again only at this time, or once `versions` has another revision.
+    Instant lookups_due = kNever;
+    uint64_t reviewed_revision = 0;
   };
 
   absl::StatusOr<v1::WeightsResponse> Greet(const v1::CatalogRequest& request, Step step);
@@ -153,6 +159,9 @@ class Catalog {
   // If no version is listed: a node that has saved some.
   std::optional<std::string> UnheardHolderOf(const ModelName& name) const;
   absl::StatusOr<v1::WeightsResponse> Record(const v1::CatalogRequest& request, Step step);
+  absl::StatusOr<v1::WeightsResponse> Report(const ModelName& name,
+                                             v1::CatalogRequest::Report report,
+                                             const Session& session, Step step);
   absl::Status Offer(const ModelName& name, const v1::ShardOffer& offer, Session& session,
                      Step step);
   absl::StatusOr<v1::WeightsResponse> List(const ModelName& name,
@@ -161,6 +170,11 @@ class Catalog {
             Step step);
   void Settle(Dropping& dropping, const Session& session, bool may_have_it, Step step);
   absl::Status MissedHoldersError(const ModelName& name) const;
+  // For errors: where the next coordinator would look for a record, and what to do about its lack.
+  const char* own_store() const { return options_.has_ledger ? "in etcd" : "on a disk"; }
+  const char* store_remedy() const {
+    return options_.has_ledger ? "bring etcd back" : "give the coordinator a --state_dir";
+  }
 
   // catalog_marks.cc
   void AddMark(const ModelName& name, const v1::CatalogRequest::AddMark& request,
@@ -212,6 +226,7 @@ class Catalog {
   RelayTable relays_;
   // Nodes that missed a drop which the coordinator could not record on disk, until they reconnect.
   std::map<ModelName, std::set<std::string>> missed_nodes_;
+  std::deque<Instant> manifests_asked_at_;  // The last few times.
 };
 
 }  // namespace ferry::server

@@ -94,9 +94,9 @@ void Catalog::Settle(Dropping& dropping, const Session& session, bool may_have_i
 absl::Status Catalog::MissedHoldersError(const ModelName& name) const {
   return absl::UnavailableError(absl::StrFormat(
       "the drop of %s is not durable: it is no longer served, but node %s did not remove it, and "
-      "the coordinator could not record that on a disk; bring that node back before the "
-      "coordinator restarts, or give the coordinator a --state_dir",
-      name.ToString(), Quote(*missed_nodes_.at(name).begin())));
+      "the coordinator could not record that %s; bring that node back before the "
+      "coordinator restarts, or %s",
+      name.ToString(), Quote(*missed_nodes_.at(name).begin()), own_store(), store_remedy()));
 }
 
 }  // namespace ferry::server

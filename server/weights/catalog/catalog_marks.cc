@@ -111,8 +111,8 @@ void Catalog::Settle(Marking& marking, const Session& session, bool is_on_disk, 
   if (!marking.missed_nodes.empty() && !marking.is_on_own_disk) {
     response = absl::UnavailableError(absl::StrFormat(
         "%s holds now, but is not durable: node %s did not record it, and the coordinator could "
-        "not on a disk; see that node's log and repeat it, or give the coordinator a --state_dir",
-        marking.subject, Quote(*marking.missed_nodes.begin())));
+        "not %s; see that node's log and repeat it, or %s",
+        marking.subject, Quote(*marking.missed_nodes.begin()), own_store(), store_remedy()));
   }
   step.after.Reply(std::exchange(marking.reply, nullptr), std::move(response));
 }

@@ -34,6 +34,7 @@ class CommittedVersion {
   const v1::Manifest& manifest() const { return *manifest_; }
   // As it first committed, and as its holders keep it.
   const v1::Manifest& first_manifest() const { return *first_manifest_; }
+  const ManifestPointer& shared_first_manifest() const { return first_manifest_; }
   // As in a manifest, at its commit or its latest rollback.
   using Runs = google::protobuf::RepeatedPtrField<std::string>;
   const Runs& runs() const { return runs_; }

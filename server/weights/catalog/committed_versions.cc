@@ -5,6 +5,7 @@
 
 #include "core/limits.h"
 #include "core/text.h"
+#include "server/cluster/fan_out.h"
 #include "server/runtime/log.h"
 #include "server/weights/common/mark_log.h"
 
@@ -130,8 +131,9 @@ void CommittedVersions::Commit(v1::Manifest manifest, std::shared_ptr<const void
   version.layout = std::move(layout);
   Updates updates;
   for (int part = 0; const v1::Member& holder : version.manifest().holders()) {
+    *updates[IdOf(holder)].mutable_committed() =
+        HearsFromCoordinator(part) ? version.manifest() : BriefOf(version.manifest());
     version.Hold(part++, holder, v1::DISK_STATE_NONE);
-    *updates[IdOf(holder)].mutable_committed() = version.manifest();
   }
   Review(std::move(updates), now);
 }

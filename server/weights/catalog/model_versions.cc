@@ -1,6 +1,7 @@
 #include "server/weights/catalog/model_versions.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "kernels/checksum/checksum.h"
 #include "server/runtime/log.h"
@@ -54,11 +55,19 @@ Coming ModelVersions::Pending::LastComing() const {
   return last;
 }
 
+void ModelVersions::Pending::Add(Arrival arrival) {
+  may_have_ended_publisher |= arrival.ended != kNever || arrival.offer.publisher_died();
+  if (arrival.offer.has_worker_age())
+    first_worker_start = std::min(first_worker_start, WorkerStartOf(arrival));
+  const int rank = arrival.offer.rank();
+  shards[rank] = std::move(arrival);
+}
+
 void ModelVersions::Offer(Arrival arrival, Instant now) {
   const v1::ShardOffer offer = arrival.offer;
   if (offer.has_ended_ago())
     arrival.ended = std::min(arrival.ended, arrival.time - PeriodOf(offer.ended_ago()));
-  if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return;
+  if (committed_.ConfirmIfCommitted(offer, arrival.holder, now)) return void(++revision_);
   if (arrival.was_dropped) return Fail(arrival, absl::AbortedError("it was dropped"));
   if (const auto out = out_of_step_.find({PublisherOf(offer), offer.rank(), offer.version()});
       out != out_of_step_.end()) {
@@ -83,13 +92,14 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
     return other.run_key == *run_key && other.version == offer.version() && !other.is_complete();
   });
   if (pending == pending_.end()) {
+    ++revision_;
     pending = pending_.insert(
         pending, {*run_key, offer.version(), offer.rank_count(), deadline, must_agree});
   } else if (const absl::Status status = CheckFits(offer, *pending); !status.ok()) {
     return Fail(arrival, status);
   }
   pending->deadline = std::min(pending->deadline, deadline);
-  pending->shards[offer.rank()] = std::move(arrival);
+  pending->Add(std::move(arrival));
   if (std::ssize(pending->shards) < pending->rank_count) return;
 
   // Derive the id from the shards: if holders miss a commit and offer the same shards again, the
@@ -98,6 +108,7 @@ void ModelVersions::Offer(Arrival arrival, Instant now) {
   for (const auto& [rank, shard] : pending->shards) shard_ids.push_back(shard.offer.shard_id());
   pending->manifest = ManifestOf(*pending, VersionId{ChecksumOfValues<uint64_t>(shard_ids)}, now);
   unchecked_.push_back(*pending->manifest);
+  ++revision_;
 }
 
 // Fences torchrun workers that started long before the newest. An agent is cut off, torchrun
@@ -114,9 +125,12 @@ absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
                                 WorkerStartOf(one) + kMostStartSkew < last_worker_.second;
     return is_left_behind ? FencedError(one.offer.rank()) : absl::OkStatus();
   };
-  FailWhere([&](const Pending& pending, const Arrival& other) {
-    return pending.must_agree && !pending.is_complete() ? check(other) : absl::OkStatus();
-  });
+  FailWhere(
+      [&](const Pending& pending) {
+        return pending.must_agree && !pending.is_complete() &&
+               pending.first_worker_start < last_worker_.second - kMostStartSkew;
+      },
+      [&](const Pending&, const Arrival& other) { return check(other); });
   return check(arrival);
 }
 
@@ -124,8 +138,11 @@ absl::Status ModelVersions::CheckMayAgree(const Arrival& arrival) {
 // never alive at the same time, fails the shard of the earlier one.
 absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::string& run_key) {
   bool is_earlier = false;
-  FailWhere([&](const Pending& pending, const Arrival& other) {
-    if (pending.is_complete() || pending.run_key != run_key) return absl::OkStatus();
+  const auto is_suspect = [&](const Pending& pending) {
+    return !pending.is_complete() && pending.run_key == run_key &&
+           (pending.may_have_ended_publisher || arrival.ended != kNever);
+  };
+  FailWhere(is_suspect, [&](const Pending&, const Arrival& other) {
     is_earlier |= HadLeft(arrival, other);
     return HadLeft(other, arrival) ? LeftBeforeAgreeingError(other.offer.rank()) : absl::OkStatus();
   });
@@ -187,8 +204,10 @@ absl::StatusOr<std::string> ModelVersions::AdmitRun(const Arrival& arrival) {
 }
 
 void ModelVersions::FailFenced() {
-  FailWhere([&](const Pending& pending, const Arrival& arrival) {
-    if (pending.is_complete() || !fencing_.HasEnded(pending.run_key)) return absl::OkStatus();
+  const auto is_fenced = [&](const Pending& pending) {
+    return !pending.is_complete() && fencing_.HasEnded(pending.run_key);
+  };
+  FailWhere(is_fenced, [&](const Pending&, const Arrival& arrival) {
     return MismatchError(
         "a newer run has taken over; stop this process, or if the ranks are of "
         "one job, give them the same run",
@@ -199,13 +218,15 @@ void ModelVersions::FailFenced() {
 // A new process has replaced a rank within a run. Fails its predecessor's pending shards, and those
 // of other dead processes, in case the whole job was restarted under the same name.
 void ModelVersions::FailStale(const v1::ShardOffer& newcomer) {
-  FailWhere([&](const Pending& pending, const Arrival& other) {
+  const auto is_suspect = [&](const Pending& pending) {
+    return !pending.is_complete() && pending.run_key == fencing_.current() &&
+           (pending.may_have_ended_publisher || pending.shards.contains(newcomer.rank()));
+  };
+  FailWhere(is_suspect, [&](const Pending&, const Arrival& other) {
     const bool is_replaced =
         PublisherOf(other.offer) != PublisherOf(newcomer) &&
         (other.offer.rank() == newcomer.rank() || other.offer.publisher_died());
-    if (pending.is_complete() || pending.run_key != fencing_.current() || !is_replaced) {
-      return absl::OkStatus();
-    }
+    if (!is_replaced) return absl::OkStatus();
     return MismatchError(absl::StrFormat("rank %d has restarted since rank %d published",
                                          newcomer.rank(), other.offer.rank()),
                          {other.offer.rank()});
@@ -229,9 +250,7 @@ absl::Status ModelVersions::CheckFits(const v1::ShardOffer& offer, const Pending
         {offer.rank()});
     out_of_step_[{PublisherOf(offer), offer.rank(), offer.version()}] = error;
   }
-  FailWhere([&](const Pending& other, const Arrival&) {
-    return &other == &pending ? error : absl::OkStatus();
-  });
+  FailVersions([&](const Pending& other) { return &other == &pending ? error : absl::OkStatus(); });
   return error;
 }
 
@@ -276,9 +295,8 @@ void ModelVersions::Conclude(VersionId version_id, const absl::StatusOr<Contents
   const absl::Status status =
       contents.ok() && pending->must_agree ? Agree(*pending) : contents.status();
   if (!status.ok()) {
-    return FailWhere([&](const Pending& other, const Arrival&) {
-      return &other == &*pending ? status : absl::OkStatus();
-    });
+    return FailVersions(
+        [&](const Pending& other) { return &other == &*pending ? status : absl::OkStatus(); });
   }
   v1::Manifest manifest = *std::move(pending->manifest);
   std::set<const Pending*> overtaken;
@@ -288,7 +306,7 @@ void ModelVersions::Conclude(VersionId version_id, const absl::StatusOr<Contents
   }
   pending_.erase(pending);
   v1::VersionInfo& info = *manifest.mutable_info();
-  FailWhere([&](const Pending& other, const Arrival&) {
+  FailVersions([&](const Pending& other) {
     if (!overtaken.contains(&other)) return absl::OkStatus();
     const std::vector<int> missing = other.MissingRanks();
     return PeerLostError(absl::StrFormat("%s went on to version %d without publishing it",
@@ -299,6 +317,7 @@ void ModelVersions::Conclude(VersionId version_id, const absl::StatusOr<Contents
   info.set_serial(serial);
   info.set_tensor_count(contents->tensor_count);
   info.set_size_bytes(contents->size_bytes);
+  ++revision_;
   last_failure_.clear();
   out_of_step_.clear();
   committed_.Commit(std::move(manifest), contents->layout, now);
@@ -306,7 +325,7 @@ void ModelVersions::Conclude(VersionId version_id, const absl::StatusOr<Contents
 }
 
 Instant ModelVersions::Tick(Instant now) {
-  FailWhere([&](const Pending& pending, const Arrival&) {
+  FailVersions([&](const Pending& pending) {
     if (pending.is_complete() || pending.deadline > now) return absl::OkStatus();
     const std::vector<int> missing = pending.MissingRanks();
     return TimeoutError(FormatRanks(missing) + " did not publish it in time; check their logs",
@@ -320,15 +339,16 @@ Instant ModelVersions::Tick(Instant now) {
 }
 
 void ModelVersions::Withdraw(ShardId shard_id) {
-  FailWhere([&](const Pending& pending, const Arrival& arrival) {
-    if (IdOf(arrival.offer) != shard_id || pending.is_complete()) return absl::OkStatus();
-    const std::vector<int> missing = pending.MissingRanks();
-    return PeerLostError(
-        absl::StrFormat(
-            "it was superseded by later publishes before %s published it; check their logs",
-            FormatRanks(missing)),
-        missing);
-  });
+  FailWhere(
+      std::not_fn(&Pending::is_complete), [&](const Pending& pending, const Arrival& arrival) {
+        if (IdOf(arrival.offer) != shard_id) return absl::OkStatus();
+        const std::vector<int> missing = pending.MissingRanks();
+        return PeerLostError(
+            absl::StrFormat(
+                "it was superseded by later publishes before %s published it; check their logs",
+                FormatRanks(missing)),
+            missing);
+      });
 }
 
 void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& ended, Instant now) {
@@ -340,11 +360,12 @@ void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& e
     for (auto& [rank, arrival] : pending.shards) {
       if (PublisherOf(arrival.offer) != ClientId{ended.publisher_id()}) continue;
       arrival.ended = now - PeriodOf(ended.ago());
+      pending.may_have_ended_publisher = true;
       arrival.offer.mutable_ended_ago();
       arrival.offer.set_publisher_died(has_died);
     }
   }
-  FailWhere([&](const Pending& pending, const Arrival&) {
+  FailVersions([&](const Pending& pending) {
     if (!has_died || pending.run_key != run_key) return absl::OkStatus();
     for (const int rank : ranks) {
       if (rank >= pending.rank_count || pending.shards.contains(rank)) continue;
@@ -359,6 +380,7 @@ void ModelVersions::OnPublisherEnded(const v1::CatalogRequest::PublisherEnded& e
 }
 
 void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant now) {
+  ++revision_;
   committed_.OnMemberLost(loss, now);
   fencing_.OnHolderLost(loss.member_id);
   ForgetRunsIfDropped();
@@ -368,7 +390,7 @@ void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant no
       if (IdOf(arrival.holder) == loss.member_id) lost_ranks[&pending].push_back(rank);
     }
   }
-  FailWhere([&](const Pending& pending, const Arrival&) {
+  FailVersions([&](const Pending& pending) {
     const auto lost = lost_ranks.find(&pending);
     return lost == lost_ranks.end() ? absl::OkStatus() : PeerLostError(loss.reason, lost->second);
   });
@@ -377,6 +399,10 @@ void ModelVersions::OnMemberLost(const CommittedVersions::Loss& loss, Instant no
 absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
                                      const v1::Member& holder, Instant now) {
   const bool was_known = committed_.Has(IdOf(report));
+  if (!was_known || report.is_gone() ||
+      !committed_.Get(IdOf(report))->holdings().contains(IdOf(holder))) {
+    ++revision_;
+  }
   FERRY_RETURN_IF_ERROR(committed_.OnReport(report, holder, now));
   if (was_known || !committed_.Has(IdOf(report))) {
     fencing_.RestoreAttempt(report.manifest());
@@ -402,9 +428,15 @@ absl::Status ModelVersions::OnReport(const v1::CatalogRequest::Report& report,
   return absl::OkStatus();
 }
 
+void ModelVersions::OnCached(VersionId version_id, const v1::Member& member) {
+  if (committed_.Has(version_id) && !committed_.Get(version_id)->IsWhole()) ++revision_;
+  committed_.OnCached(version_id, member);
+}
+
 std::vector<CommittedVersion> ModelVersions::Drop(std::optional<int64_t> label, Instant now) {
+  ++revision_;
   const auto is_meant = [&](int64_t other) { return label.value_or(other) == other; };
-  FailWhere([&](const Pending& pending, const Arrival&) {
+  FailVersions([&](const Pending& pending) {
     return is_meant(pending.version) ? absl::AbortedError("it was dropped") : absl::OkStatus();
   });
   if (!label) {
@@ -417,6 +449,7 @@ std::vector<CommittedVersion> ModelVersions::Drop(std::optional<int64_t> label, 
 }
 
 std::vector<CommittedVersion> ModelVersions::Drop(VersionId version_id, Instant now) {
+  ++revision_;
   return committed_.Remove([&](const v1::Manifest& one) { return IdOf(one) == version_id; }, now);
 }
 
@@ -426,6 +459,7 @@ void ModelVersions::ForgetRunsIfDropped() {
 }
 
 void ModelVersions::Apply(const v1::Drop& drop, Instant now) {
+  ++revision_;
   committed_.Remove(
       [&](const v1::Manifest& manifest) {
         return std::ranges::count(drop.version_ids(), manifest.info().id()) > 0 ||
@@ -435,93 +469,11 @@ void ModelVersions::Apply(const v1::Drop& drop, Instant now) {
       now);
 }
 
-ModelVersions::Finding ModelVersions::FindTagged(v1::CatalogRequest::Find request,
-                                                 const DropLog& drops) const {
-  v1::VersionSelector& selector = *request.mutable_selector();
-  const std::string tag = std::exchange(*selector.mutable_tag(), {});
-  // If a crash has cut a move short, the tag still means the version that it was to leave.
-  const std::vector<const v1::Mark*> marks = committed_.MarksOfTag(tag);
-  const auto whole = std::ranges::find_if(marks, [&](const v1::Mark* one) {
-    return committed_.Has(IdOf(*one)) && committed_.Get(IdOf(*one))->IsWhole();
-  });
-  const v1::Mark* mark = marks.empty() ? nullptr : marks.front();
-  if (whole != marks.end()) mark = *whole;
-  Finding finding;
-  if (mark != nullptr && (selector.id() == 0 || selector.id() == mark->version_id())) {
-    selector.set_id(mark->version_id());
-    finding = {committed_.Find({request, drops})};
-    finding.newer_may_return |= mark != marks.front();
-  }
-  finding.is_worth_waiting = selector.has_newer_than();
-  const std::string what = absl::StrFormat("the tag %s of %s", Quote(tag), name_.ToString());
-  if (!finding.unavailable.ok()) {
-    finding.otherwise = finding.unavailable;
-  } else if (mark != nullptr && !committed_.Has(IdOf(*mark))) {
-    finding.otherwise = absl::UnavailableError(
-        what + " names a version that no daemon has; bring its nodes back, or untag it");
-  } else if (finding.is_worth_waiting) {
-    finding.otherwise = TimeoutError(what + " has not come to a later version; wait again", {});
-  } else if (mark != nullptr) {
-    finding.otherwise = absl::UnavailableError(what + " names a version that cannot be had now");
-  } else {
-    finding.otherwise =
-        absl::NotFoundError(what + " is not there; list the versions to see theirs");
-  }
-  return finding;
-}
-
-ModelVersions::Finding ModelVersions::Find(const v1::CatalogRequest::Find& request,
-                                           const DropLog& drops) const {
-  const v1::VersionSelector& selector = request.selector();
-  if (!selector.tag().empty()) return FindTagged(request, drops);
-  std::string message = name_.ToString() + " has no version";
-  if (selector.has_version()) absl::StrAppend(&message, " ", selector.version());
-  if (selector.newer_than() > 0) absl::StrAppend(&message, " after serial ", selector.newer_than());
-  if (selector.id() != 0) absl::StrAppend(&message, " with that id any more");
-  if (WaitsForLabel(selector)) absl::StrAppend(&message, " of its current run");
-  if (const CommittedVersion* const newest = committed_.newest()) {
-    absl::StrAppend(&message, "; its newest is ", newest->info().version(), ", with serial ",
-                    newest->info().serial());
-  }
-  if (!last_failure_.empty()) absl::StrAppend(&message, "; ", last_failure_);
-
-  bool is_imminent = false;
-  bool is_label_pending = false;
-  absl::string_view current_run = fencing_.current();
-  std::vector<int> missing;
-  for (const Pending& pending : pending_) {
-    if (selector.id() != 0 || selector.older_than() != 0 ||
-        (selector.has_version() && selector.version() != pending.version)) {
-      continue;
-    }
-    is_imminent |= pending.is_complete();
-    is_label_pending |= selector.has_version();
-    if (pending.must_agree) current_run = pending.run_key;
-    if (!missing.empty() || pending.is_complete()) continue;
-    missing = pending.MissingRanks();
-    absl::StrAppend(&message, "; version ", pending.version, " waits for ", FormatRanks(missing));
-  }
-
-  CommittedVersions::Query query = {request, drops};
-  if (WaitsForLabel(selector) || is_label_pending) query.current_run = current_run;
-  Finding finding = {committed_.Find(query), is_imminent,
-                     selector.has_newer_than() || is_label_pending};
-  if (!finding.unavailable.ok()) {
-    finding.otherwise = finding.unavailable;
-  } else if (selector.id() != 0) {
-    finding.otherwise = absl::UnavailableError(message);
-  } else if (finding.is_worth_waiting) {
-    finding.otherwise = TimeoutError(message + "; wait again, or check the trainer", missing);
-  } else {
-    finding.otherwise = absl::NotFoundError(
-        message + "; list the versions, or for a fetch to wait, give newer_than");
-  }
-  return finding;
-}
-
 void ModelVersions::FailWhere(
+    absl::FunctionRef<bool(const Pending&)> is_suspect,
     absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge) {
   for (Pending& pending : pending_) {
+    if (!is_suspect(pending)) continue;
     std::vector<int> failed;
     for (const auto& [rank, arrival] : pending.shards) {
       const absl::Status error = judge(pending, arrival);
@@ -534,7 +486,17 @@ void ModelVersions::FailWhere(
   pending_.remove_if([](const Pending& pending) { return pending.shards.empty(); });
 }
 
+void ModelVersions::FailVersions(absl::FunctionRef<absl::Status(const Pending&)> judge) {
+  absl::Status error;
+  FailWhere(
+      [&](const Pending& pending) {
+        return !pending.shards.empty() && !(error = judge(pending)).ok();
+      },
+      [&](const Pending&, const Arrival&) { return error; });
+}
+
 void ModelVersions::Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced) {
+  ++revision_;
   const absl::Status named = DidNotCommitError(name_, arrival.offer.version(), error);
   if (last_failure_ != named.message()) LogWarning("%s", named.message());
   last_failure_ = std::string(named.message());

@@ -27,6 +27,8 @@ class ModelVersions {
   }
   bool has_pending() const { return !pending_.empty(); }
   const CommittedVersions& committed() const { return committed_; }
+  // Changes whenever a Find() that has to wait may have its answer, and so not with most shards.
+  uint64_t revision() const { return revision_; }
 
   struct Arrival {
     v1::ShardOffer offer;
@@ -61,11 +63,10 @@ class ModelVersions {
   void OnMemberLost(const CommittedVersions::Loss& loss, Instant now);
   absl::Status OnReport(const v1::CatalogRequest::Report& report, const v1::Member& holder,
                         Instant now);
-  void OnCached(VersionId version_id, const v1::Member& member) {
-    committed_.OnCached(version_id, member);
-  }
+  void OnCached(VersionId version_id, const v1::Member& member);
 
   void SetMarks(std::vector<v1::Mark> marks, Instant now) {
+    ++revision_;
     committed_.SetMarks(std::move(marks), now);
   }
   void AwaitDisk(VersionId version_id, Instant until, Instant now) {
@@ -82,8 +83,8 @@ class ModelVersions {
     // A matching version has all its ranks, and is about to commit or fail.
     bool is_imminent = false;
     bool is_worth_waiting = false;
-    // The error to return if no version is found.
-    absl::Status otherwise;
+    // The error to return if no version is found. Call it before anything changes.
+    std::function<absl::Status()> explain;
   };
   Finding Find(const v1::CatalogRequest::Find& request, const DropLog& drops) const;
 
@@ -93,6 +94,7 @@ class ModelVersions {
     std::vector<int> MissingRanks() const;
     bool HasSeveralProcesses() const;
     Coming LastComing() const;
+    void Add(Arrival arrival);
 
     std::string run_key;
     int64_t version = 0;
@@ -101,9 +103,13 @@ class ModelVersions {
     bool must_agree = false;               // Its processes belong to no attempt yet.
     std::map<int, Arrival> shards;         // By rank.
     std::optional<v1::Manifest> manifest;  // Set once every rank has offered.
+    // Bounds on `shards`, so that most offers need no pass over them.
+    bool may_have_ended_publisher = false;
+    Instant first_worker_start = kNever;
   };
 
   Finding FindTagged(v1::CatalogRequest::Find request, const DropLog& drops) const;
+  absl::Status ExplainNoMatch(const v1::VersionSelector& selector, bool is_worth_waiting) const;
   absl::StatusOr<std::string> AdmitRun(const Arrival& arrival);
   absl::Status CheckMayAgree(const Arrival& arrival);
   absl::Status FailEarlier(const Arrival& arrival, const std::string& run_key);
@@ -115,14 +121,18 @@ class ModelVersions {
   absl::Status CheckFits(const v1::ShardOffer& offer, const Pending& pending);
   v1::Manifest ManifestOf(const Pending& pending, VersionId id, Instant now) const;
 
-  // Fails the pending shards for which `judge` gives an error.
-  void FailWhere(absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge);
+  // In the versions that are suspect, fails the shards for which `judge` gives an error.
+  void FailWhere(absl::FunctionRef<bool(const Pending&)> is_suspect,
+                 absl::FunctionRef<absl::Status(const Pending&, const Arrival&)> judge);
+  // Fails all the shards of the versions for which `judge` gives an error.
+  void FailVersions(absl::FunctionRef<absl::Status(const Pending&)> judge);
   void Fail(const Arrival& arrival, const absl::Status& error, bool is_fenced = false);
 
   const ModelName name_;
   const MemberId coordinator_id_;
   const CommittedVersions::Tell tell_;
   Fencing fencing_;
+  uint64_t revision_ = 0;
   bool is_dropped_ = false;     // The whole model was dropped, and no run has published since.
   std::list<Pending> pending_;  // Oldest first.
   std::vector<v1::Manifest> unchecked_;

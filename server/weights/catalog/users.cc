@@ -1,6 +1,9 @@
 #include "server/weights/catalog/users.h"
+
 #include <algorithm>
 #include <utility>
+
+#include "server/cluster/fan_out.h"
 
 namespace ferry::server {
 
@@ -66,8 +69,25 @@ void Users::ForgetFiles(const ModelName& name) {
 
 void Users::AddKeeper(const ModelName& name, MemberId keeper_id) {
   // Add() makes our own daemon a keeper when the model gets its first user.
-  if (keeper_id == own_id_) return;
+  if (keeper_id != own_id_) AddKeeper(models_[name], keeper_id);
+}
+
+void Users::AddHolder(const ModelName& name, MemberId holder_id) {
+  if (holder_id == own_id_) return;
   Model& model = models_[name];
+  if (!model.keeper_ids.contains(holder_id)) model.spare_ids.insert(holder_id);
+  FillKeepers(model);
+}
+
+void Users::FillKeepers(Model& model) {
+  while (!model.spare_ids.empty() &&
+         model.keeper_ids.size() - model.keeper_ids.count(own_id_) < kFanOut) {
+    AddKeeper(model, *model.spare_ids.begin());
+  }
+}
+
+void Users::AddKeeper(Model& model, MemberId keeper_id) {
+  model.spare_ids.erase(keeper_id);
   if (!model.keeper_ids.insert(keeper_id).second) return;
   for (const auto& [id, entry] : model.entries) tell_(keeper_id, entry.user);
 }
@@ -131,6 +151,8 @@ void Users::OnMemberLost(MemberId member_id, uint64_t silent_after,
                          absl::FunctionRef<int64_t(const ModelName&)> highest_label) {
   for (auto& [name, model] : models_) {
     model.keeper_ids.erase(member_id);
+    model.spare_ids.erase(member_id);
+    FillKeepers(model);
     const auto lost = model.entries.find(member_id);
     if (lost == model.entries.end()) continue;
     v1::ModelUser& user = lost->second.user;

@@ -1,6 +1,6 @@
 // The coordinator's record of each model's *users*: the daemons that have published or fetched it,
 // all of which a drop must reach. A user that is cut off cannot report to the next coordinator, so
-// *keepers* remember the users: the coordinator's own daemon, and the model's holders.
+// *keepers* remember the users: the coordinator's own daemon, and a few of the model's holders.
 #pragma once
 
 #include <functional>
@@ -37,7 +37,10 @@ class Users {
   // whose nodes are down from one that was never saved.
   void NoteFiles(const ModelName& name, MemberId member_id, uint64_t serial);
   void ForgetFiles(const ModelName& name);
+  // For a daemon that has records from an earlier coordinator, which must not go stale.
   void AddKeeper(const ModelName& name, MemberId keeper_id);
+  // Makes the holder a keeper if there are too few, now or when a keeper is lost.
+  void AddHolder(const ModelName& name, MemberId holder_id);
   std::vector<v1::ModelUser> Of(const ModelName& name) const;
   // Call when the member has dropped everything that it had of the model.
   void Forget(const ModelName& name, MemberId member_id);
@@ -64,8 +67,11 @@ class Users {
   struct Model {
     std::map<MemberId, Entry> entries;
     std::set<MemberId> keeper_ids;
+    std::set<MemberId> spare_ids;  // Holders that are not keepers.
   };
 
+  void AddKeeper(Model& model, MemberId keeper_id);
+  void FillKeepers(Model& model);
   void Announce(Model& model, const v1::ModelUser& user);
   void BoundSilent(Model& model);
   void OnExited(Model& model, MemberId member_id);

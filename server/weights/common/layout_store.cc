@@ -24,10 +24,18 @@ absl::StatusOr<std::shared_ptr<const VersionLayout>> LayoutStore::Of(const v1::F
   }
   const uint64_t id = ChecksumOfValues<uint64_t>(ids, ChecksumOfValues<int>(nodes));
   return versions_.Get(id, [&]() -> absl::StatusOr<VersionLayout> {
+    const std::set<int> absent(found.absent_holders().begin(), found.absent_holders().end());
+    std::map<uint64_t, std::set<int>> holders_by_layout;
+    for (const v1::Manifest::Shard& shard : manifest.shards()) {
+      if (!absent.contains(shard.holder()))
+        holders_by_layout[shard.layout_id()].insert(shard.holder());
+    }
     std::vector<std::shared_ptr<const ShardLayout>> shards;
     for (const v1::Manifest::Shard& shard : manifest.shards()) {
       if (shards.emplace_back(shards_.Find(shard.layout_id())) != nullptr) continue;
-      FERRY_ASSIGN_OR_RETURN(shards.back(), Obtain(shard.layout_id(), found, stop));
+      FERRY_ASSIGN_OR_RETURN(
+          shards.back(),
+          Obtain(shard.layout_id(), holders_by_layout[shard.layout_id()], found, stop));
     }
     return VersionLayout::Merge(id, std::move(shards), nodes);
   });
@@ -35,16 +43,11 @@ absl::StatusOr<std::shared_ptr<const VersionLayout>> LayoutStore::Of(const v1::F
 
 // If a shard's holders have died, the coordinator and daemons with cached copies have its layout.
 absl::StatusOr<std::shared_ptr<const ShardLayout>> LayoutStore::Obtain(
-    uint64_t id, const v1::Found& found, const std::stop_token& stop) {
+    uint64_t id, const std::set<int>& holders, const v1::Found& found,
+    const std::stop_token& stop) {
   std::vector<const v1::Member*> daemons;
-  for (const v1::Manifest::Shard& shard : found.manifest().shards()) {
-    const v1::Member* const holder = &found.manifest().holders(shard.holder());
-    if (shard.layout_id() != id || std::ranges::count(found.absent_holders(), shard.holder()) > 0 ||
-        std::ranges::count(daemons, holder) > 0) {
-      continue;
-    }
-    daemons.push_back(holder);
-  }
+  daemons.reserve(holders.size() + 1 + found.caches_size());
+  for (const int holder : holders) daemons.push_back(&found.manifest().holders(holder));
   daemons.push_back(nullptr);
   for (const v1::Member& cache : found.caches()) daemons.push_back(&cache);
 

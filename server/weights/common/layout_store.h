@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "server/runtime/lru_cache.h"
 #include "server/weights/common/peers.h"
 #include "server/weights/common/version_layout.h"
@@ -26,7 +28,9 @@ class LayoutStore {
   absl::StatusOr<v1::WeightsResponse> Serve(uint64_t id);
 
  private:
-  absl::StatusOr<std::shared_ptr<const ShardLayout>> Obtain(uint64_t id, const v1::Found& found,
+  absl::StatusOr<std::shared_ptr<const ShardLayout>> Obtain(uint64_t id,
+                                                            const std::set<int>& holders,
+                                                            const v1::Found& found,
                                                             const std::stop_token& stop);
 
   const Peers& peers_;

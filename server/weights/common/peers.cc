@@ -29,7 +29,7 @@ void Peers::Call(const v1::Member& member, v1::WeightsRequest request, absl::Dur
 
 void Peers::CallCoordinator(v1::WeightsRequest request, absl::Duration timeout,
                             WeightsReply reply) const {
-  if (cluster_.is_coordinator()) return own_(request, std::move(reply));
+  if (cluster_.coordinator() != nullptr) return own_(request, std::move(reply));
   cluster_.AskCoordinator(Wrap(std::move(request)), timeout, Unwrapping(std::move(reply)));
 }
 

@@ -31,11 +31,11 @@ absl::Status VersionSearch::Check(const v1::VersionSelector& selector) {
 }
 
 VersionSearch::VersionSearch(ModelName name, v1::VersionSelector selector, Period peer_timeout,
-                             Instant now)
+                             Instant now, Period election)
     : name_(std::move(name)),
       selector_(std::move(selector)),
       peer_timeout_(peer_timeout),
-      start_(now),
+      gives_up_at_(now + peer_timeout + election),
       deadline_(now + PeriodOf(selector_.wait())) {}
 
 v1::CatalogRequest VersionSearch::NextRequest(const Local& local, Instant now) const {
@@ -80,8 +80,7 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
 
   if (!absl::IsUnavailable(answer.status())) return answer.status();
   if (std::optional<v1::Found> found = FindHere(local)) return found;
-  const Instant limit =
-      selector_.has_newer_than() ? deadline_ : std::min(deadline_, start_ + peer_timeout_);
+  const Instant limit = selector_.has_newer_than() ? deadline_ : std::min(deadline_, gives_up_at_);
   if (now < limit) return std::nullopt;
   FERRY_RETURN_IF_ERROR(first_failure_);
   if (!selector_.tag().empty()) {

@@ -18,7 +18,10 @@ class VersionSearch {
   // InvalidArgument if `newer_than` is no serial, or there is both a label and a tag.
   static absl::Status Check(const v1::VersionSelector& selector);
 
-  VersionSearch(ModelName name, v1::VersionSelector selector, Period peer_timeout, Instant now);
+  // With nothing on this node to serve, it waits for the coordinator for the peer timeout, and for
+  // the time of an `election` more.
+  VersionSearch(ModelName name, v1::VersionSelector selector, Period peer_timeout, Instant now,
+                Period election = {});
 
   // The model's versions on this node, with none that has been dropped.
   struct Local {
@@ -44,7 +47,7 @@ class VersionSearch {
   const ModelName name_;
   const v1::VersionSelector selector_;
   const Period peer_timeout_;
-  const Instant start_;
+  const Instant gives_up_at_;
   Instant deadline_;
   std::vector<uint64_t> failed_attempt_ids_;
   absl::Status first_failure_;

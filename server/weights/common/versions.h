@@ -38,6 +38,19 @@ inline MemberId CoordinatorOf(const v1::Manifest& manifest) {
   return MemberId{manifest.coordinator_id()};
 }
 
+// A *brief* manifest names a commit, and leaves out what grows with the cluster.
+inline bool IsBrief(const v1::Manifest& manifest) {
+  return manifest.has_info() && manifest.holders().empty() && manifest.shards().empty();
+}
+inline v1::Manifest BriefOf(const v1::Manifest& manifest) {
+  v1::Manifest brief;
+  brief.mutable_info()->set_id(manifest.info().id());
+  brief.mutable_info()->set_version(manifest.info().version());
+  brief.mutable_info()->set_serial(manifest.info().serial());
+  brief.set_coordinator_id(manifest.coordinator_id());
+  return brief;
+}
+
 inline bool Selects(const v1::VersionSelector& selector, VersionId id, int64_t label,
                     uint64_t serial) {
   return (!selector.has_version() || label == selector.version()) &&

@@ -10,6 +10,9 @@ constexpr int kMostPlansAtOnce = 8;
 constexpr int kMostFillsAtOnce = 8;
 constexpr int kMostRelayFillsAtOnce = 16;
 
+// Twice what a failover may add to the peer timeout.
+constexpr Period kElectionTime = std::chrono::seconds(4);
+
 // Versions that one fetch may lose midway, because their holders had no room to spill them.
 constexpr int kMostLostVersions = 3;
 
@@ -25,7 +28,8 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
         name_(name),
         stop_(std::move(stop)),
         search_(name, selector, absl::ToChronoNanoseconds(peers_.cluster().peer_timeout()),
-                EventLoop::Clock::now()) {}
+                EventLoop::Clock::now(),
+                peers_.cluster().etcd() != nullptr ? kElectionTime : Period()) {}
 
   // Finds the next version to try. `failure` is the error from `tried`, the previous result.
   void Next(Reply<v1::Found> reply, v1::Found tried = {}, absl::Status failure = {}) {
@@ -57,6 +61,10 @@ class Fetcher::Lookup : public std::enable_shared_from_this<Lookup> {
   }
 
   void Ask() {
+    // Or a frozen coordinator would add the peer timeout to every fetch of a cached version.
+    if (const absl::Status heard = peers_.cluster().CheckCoordinatorNotSilent(); !heard.ok()) {
+      return OnAnswer(heard);
+    }
     const auto answer = std::make_shared<absl::StatusOr<v1::WeightsResponse>>();
     peers_.CallCoordinator(ForCatalog(search_.NextRequest(Local(), EventLoop::Clock::now())),
                            peers_.cluster().peer_timeout(),

@@ -1,6 +1,7 @@
 #include "server/weights/store/inventory.h"
 
 #include <algorithm>
+#include "server/cluster/fan_out.h"
 
 namespace ferry::server {
 namespace {
@@ -288,7 +289,10 @@ bool Inventory::FillIn(News& news, Instant now) {
     report.set_disk(version.disk);
     report.clear_error();
     if (!version.save_error.ok()) *report.mutable_error() = ToProto(version.save_error);
-    if (!version.is_known) *report.mutable_manifest() = *version.part.manifest;
+    const v1::Manifest& manifest = *version.part.manifest;
+    const bool is_brief =
+        manifest.holders_size() > kFanOut && !std::exchange(version.is_manifest_wanted, false);
+    if (!version.is_known) *report.mutable_manifest() = is_brief ? BriefOf(manifest) : manifest;
     version.was_announced |= !version.is_known;
   }
   return true;
@@ -344,6 +348,11 @@ Inventory::Actions Inventory::OnAnswer(const absl::StatusOr<v1::WeightsResponse>
     if (!answer.ok()) Fail(IdOf(sent.offer()), answer.status(), actions);
   } else if (const auto version = versions_.find(IdOf(sent.report()));
              version != versions_.end() && sent.report().has_manifest() && answer.ok()) {
+    if (answer->needs_manifest()) {
+      version->second.is_manifest_wanted = true;
+      outbox_.push_front(std::move(in_flight_));
+      return actions;
+    }
     version->second.is_known = version->second.is_confirmed = true;
     if (answer->set_aside()) Remove(version->first, Files::kSetAside, true, actions);
   }

@@ -142,6 +142,7 @@ class Inventory {
     bool is_known = false;       // To the session's coordinator, so a report needs no manifest.
     bool was_announced = false;  // With its manifest, in this session.
     bool is_saved_unasked = false;
+    bool is_manifest_wanted = false;  // The coordinator has answered a brief one.
   };
   // Offers and most reports are filled in only as they are sent, so that they are not stale.
   using News = v1::CatalogRequest;

@@ -19,6 +19,12 @@ def test_a_short_run_of_chaos():
     assert "no wrong byte" in output and "1 blackout" in output and "partition" in output
 
 
+def test_a_short_run_of_chaos_with_elections():
+    with started([sys.executable, "tests/chaos/chaos.py", "--faults=12", "--etcd"]) as process:
+        output = output_of(process, quiet=False)
+    assert "no wrong byte" in output and "_leader" in output and "_etcd" in output
+
+
 def test_a_partition_is_named_on_both_sides_and_only_one_goes_on():
     with Network(3) as network:
         with Fleet(3, "--peer_timeout=1s", hosts=network.fleet_hosts) as fleet:

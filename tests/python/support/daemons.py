@@ -13,11 +13,15 @@ from harness import DAEMON, PATIENCE, SANITIZED, eventually
 _HOSTS = itertools.count()
 
 
+def own_loopback_address():
+    """So that no one else is given a server's port while it is down."""
+    pid = os.getpid()
+    return f"127.{2 + pid // 250 % 250}.{pid % 250}.{1 + next(_HOSTS) % 250}"
+
+
 class Daemon:
     def __init__(self, folder, name, flags, host=None, launch=subprocess.Popen):
-        # An address of its own, so that no one else is given its port while it is down.
-        pid = os.getpid()
-        host = host or f"127.{2 + pid // 250 % 250}.{pid % 250}.{1 + next(_HOSTS) % 250}"
+        host = host or own_loopback_address()
         self.socket, self.state_dir = folder / f"{name}.sock", folder / name
         self.address, self.tcp_address = f"unix:{self.socket}", f"{host}:0"
         self.flags = [f"--socket={self.socket}", f"--node_name={name}", "--exit_with_stdin", *flags]
@@ -85,14 +89,17 @@ class Fleet(list):
 
     token = "the-fleets-own-token"
 
-    def __init__(self, count, *flags, saves=False, hosts=None):
-        """`hosts` gives each one's address, and a function to start it with."""
+    def __init__(self, count, *flags, saves=False, hosts=None, etcd=None):
+        """`hosts` gives each one's address, and a function to start it with.
+
+        With `etcd`, an address for --join, the first is only the leader of the first term.
+        """
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")
         self.folder = Path(self._folder.name)
         (self.folder / "token").write_text(self.token)
         for node in range(count):
             own = [f"--token_file={self.folder}/token", *flags]
-            own += [f"--join={self[0].tcp_address}"] if node else []
+            own += [f"--join={etcd or self[0].tcp_address}"] if node or etcd else []
             own += [f"--state_dir={self.folder}/node{node}"] if saves else []
             self.append(Daemon(self.folder, f"node{node}", own, *(hosts[node] if hosts else ())))
             self[-1].start()
@@ -110,6 +117,17 @@ class Fleet(list):
             daemon.kill()
         for daemon in self:
             daemon.start()
+
+    def leader(self, among=None):
+        """Waits until these daemons, and no others, are members under one leader, and gives it."""
+        among, lists = among or self, []
+
+        def agree():
+            lists[:] = [[m["address"] for m in d.status()["members"]] for d in among]
+            return all(sorted(one) == sorted(d.tcp_address for d in among) for one in lists)
+
+        eventually(agree)
+        return next(daemon for daemon in among if daemon.tcp_address == lists[0][0])
 
     def await_members(self):
         eventually(lambda: len(self[0].status()["members"]) == len(self))

@@ -58,9 +58,10 @@ test_deployment() {
   local tools venv
   tools=$(conda_environment deploy-tools kubernetes-client=1.34 kubernetes-server=1.34 etcd docker-compose)
   install_packages bubblewrap systemd
+  fetch_etcd
   venv=$(environment test)
   build_with_buildah
   as_root env PATH="$tools/bin:$PATH" PYTHONPATH="$root/tests/chaos" PYTHONDONTWRITEBYTECODE=1 \
-    FERRY_TEST_IMAGES="$cache/containers" \
+    FERRY_TEST_IMAGES="$cache/containers" FERRY_TEST_ETCD="$FERRY_TEST_ETCD" \
     "$venv/bin/python" -m pytest -p no:cacheprovider --timeout=300 -v "$root/tests/deploy" "$@"
 }

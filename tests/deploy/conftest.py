@@ -29,8 +29,9 @@ def images():
 
 
 @pytest.fixture
-def network():
-    with Network(3) as made:
+def network(request):
+    """Three hosts, unless the test gives another count as an indirect parameter."""
+    with Network(getattr(request, "param", 3)) as made:
         yield made
 
 
@@ -71,9 +72,10 @@ def kubectl(tmp_path_factory):
     ]
     access = ["--server=https://127.0.0.1:6443", "--token=secret", "--insecure-skip-tls-verify"]
 
-    def call(*words, check=True):
+    def call(*words, check=True, cwd=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        process = host.launch(["kubectl", *access, f"--cache-dir={at}/cache", *words], **pipes)
+        command = ["kubectl", *access, f"--cache-dir={at}/cache", *words]
+        process = host.launch(command, cwd=cwd, **pipes)
         printed, errors = process.communicate(timeout=PATIENCE)
         assert process.returncode == 0 or not check, errors
         return printed if process.returncode == 0 else errors

@@ -9,6 +9,8 @@ secretGenerator:
 configMapGenerator:
   - name: ferry-flags
     literals:
+      # The nodes' --join. Not FERRY_JOIN, which the coordinator would read too.
+      - JOIN=coordinator:7070
       - FERRY_TOKEN_FILE=/run/secrets/ferry/token
       - FERRY_LOG_FORMAT=json
       # The token encrypts all traffic but NCCL's. True gives that up, and allows RDMA.

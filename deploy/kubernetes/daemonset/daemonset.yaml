@@ -41,7 +41,7 @@ spec:
             - --node_name=$(NODE_NAME)
             - --listen=[$(POD_IP)]:7070
             - --metrics=[$(POD_IP)]:7071
-            - --join=coordinator:7070
+            - --join=$(JOIN)
             - --state_dir=/var/lib/ferry
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}

@@ -3,6 +3,8 @@ kind: Job
 metadata:
   name: cluster-check
   namespace: tensorferry
+  # etcd/component finds the Jobs that have a daemon by this label.
+  labels: {app.kubernetes.io/component: sidecar}
 spec:
   template:
     metadata:
@@ -20,7 +22,7 @@ spec:
             - ferryd
             - --listen=[$(POD_IP)]:7070
             - --metrics=[$(POD_IP)]:7071
-            - --join=coordinator:7070
+            - --join=$(JOIN)
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           envFrom:

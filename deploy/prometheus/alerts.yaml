@@ -13,6 +13,17 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has no coordinator. Run ferry doctor there."
+      - alert: FerryEtcdUnreachable
+        expr: ferry_etcd_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use etcd, which a failover needs. Its log says why."
+      - alert: FerryCoordinatorKeepsChanging
+        expr: changes(ferry_election_term[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps getting a new coordinator. Check etcd and the network."
       - alert: FerryGpuFailed
         expr: ferry_gpu_failed == 1
         labels: {severity: critical}

@@ -9,6 +9,11 @@ tests:
       - {series: 'up{job="tensorferry", instance="finished"}', values: 1x36 0 stale}
       - {series: 'ferry_coordinator_up{instance="bad"}', values: 0x40}
       - {series: 'ferry_coordinator_up{instance="good"}', values: 1x39 0}
+      - {series: 'ferry_etcd_up{instance="bad"}', values: 1x34 0x5}
+      - {series: 'ferry_etcd_up{instance="good"}', values: 1x35 0x4}
+      # In the last 15 minutes, "bad" sees four elections and "good" three.
+      - {series: 'ferry_election_term{instance="bad"}', values: 1x27 2x2 3x2 4x2 5x3}
+      - {series: 'ferry_election_term{instance="good"}', values: 1x20 2x9 3x2 4x2 5x3}
       - {series: 'ferry_gpu_failed{instance="bad"}', values: 1x40}
       - {series: 'ferry_gpu_failed{instance="good"}', values: 0x40}
       - {series: 'ferry_errors_total{instance="bad", error="DataLoss"}', values: 0x35 1x4}
@@ -28,5 +33,5 @@ tests:
       - expr: count by (instance, group) (ALERTS{alertstate="firing"})
         eval_time: 40m
         exp_samples:
-          - {labels: '{instance="bad"}', value: 8}
+          - {labels: '{instance="bad"}', value: 10}
           - {labels: '{group="bad"}', value: 1}

@@ -143,7 +143,7 @@ InProcessCluster::~InProcessCluster() {
 void InProcessCluster::CutOff(int node) { switchboard_->Plug(node, nullptr); }
 
 InProcessClient::InProcessClient(NodeParts& node)
-    : caller_{node.node(), *node.node().clients.Connect({})} {}
+    : caller_{node.node(), *node.node().clients.Connect({.idle_limit = absl::Hours(1)})} {}
 
 std::future<v1::Result> InProcessClient::Start(v1::Call call) {
   std::promise<v1::Result> promise;

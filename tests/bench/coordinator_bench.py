@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -94,6 +95,8 @@ def print_table(title, measure, sizes):
 
 
 if __name__ == "__main__":
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print(f"# the coordinator's processor time in ms, by members of {RANKS_PER_MEMBER} ranks each")
     print_table("real daemons", on_real_daemons, (20, 200))
     print_table("in one process", in_one_process, (102, 1024))

@@ -1,5 +1,7 @@
 // What a coordinator's work costs in a cluster too large for one host's processes. The daemons are
 // objects in this process, and node 0's threads are timed. Prints one line of JSON.
+#include <malloc.h>
+
 #include <deque>
 #include <filesystem>
 #include <fstream>
@@ -139,8 +141,9 @@ int main(int argc, char** argv) try {
   if (argc != 2 || !absl::SimpleAtoi(argv[1], &member_count) || member_count < 1) {
     throw std::invalid_argument("usage: large_cluster MEMBER_COUNT");
   }
-  ferry::server::ConfigureLog(ferry::server::Severity::kWarning, ferry::server::LogFormat::kText,
-                              "");
+  ferry::server::ConfigureLog(ferry::server::Severity::kError, ferry::server::LogFormat::kText, "");
+  // Or the coordinator's threads would pay for merging the small blocks that all the others free.
+  mallopt(M_MXFAST, 0);
   ferry::server::Measure(member_count);
   return 0;
 } catch (const std::exception& error) {

@@ -100,6 +100,17 @@ void Daemon::TellOracle() {
   const server::CommittedVersion* const newest = catalog_->NewestOf(kModel);
   if (newest == nullptr || CoordinatorOf(newest->manifest()) != coordinator_id_) return;
   const auto& known = cluster_.oracle.versions();
+  // Rollbacks that were held until the coordinator had settled all happen in one step.
+  for (const v1::Mark& mark : catalog_->marks().Of(kModel)) {
+    if (!server::IsRollback(mark) || mark.serial() <= last_commit_serial_ ||
+        mark.serial() >= newest->info().serial() ||
+        MemberId{mark.coordinator_id()} != coordinator_id_) {
+      continue;
+    }
+    const auto first = std::make_shared<v1::Manifest>(known.at(IdOf(mark)).manifest);
+    first->mutable_info()->clear_serial();
+    cluster_.oracle.OnCommitted(*server::WithRollback(first, {mark}), /*is_rollback=*/true);
+  }
   const auto same = known.find(IdOf(newest->info()));
   if (same != known.end() && newest->info().serial() <= last_commit_serial_) return;
   last_commit_serial_ = newest->info().serial();
@@ -176,12 +187,13 @@ absl::Status Daemon::CallRoll(const v1::Manifest& manifest, Instant completed) c
   for (int rank = 0; manifest.has_roll_call() && rank < manifest.shards_size(); ++rank) {
     const v1::Member& member = manifest.holders(manifest.shards(rank).holder());
     const int node = std::stoi(member.name());
-    const Daemon* const holder = cluster_.daemons[node].get();
+    Daemon* const holder = cluster_.daemons[node].get();
     if (holder == nullptr || holder->id() != IdOf(member) || !world_.CanReach(node_, node)) {
       return PeerLostError("it did not answer the roll call", {rank});
     }
     FERRY_RETURN_IF_ERROR(holder->inventory_.AnswerRollCall(
-        IdOf(manifest.shards(rank)), server::Coming::Of(manifest.roll_call(), completed)));
+        IdOf(manifest.shards(rank)), server::Coming::Of(manifest.roll_call(), completed),
+        manifest.roll_call().process_set()));
   }
   return absl::OkStatus();
 }

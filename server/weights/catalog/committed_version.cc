@@ -29,6 +29,16 @@ CommittedVersion::CommittedVersion(ManifestPointer manifest)
         {.absence = "node " + Quote(holder.name()) + " has not come back with it",
          .disk = manifest_->wants_saving() ? v1::DISK_STATE_UNKNOWN : v1::DISK_STATE_NONE});
   }
+  PrepareFound();
+}
+
+void CommittedVersion::PrepareFound() {
+  v1::Manifest manifest = *manifest_;
+  v1::Manifest only_shards;
+  only_shards.mutable_shards()->Swap(manifest.mutable_shards());
+  manifest.clear_follows();
+  *found_.mutable_manifest() = std::move(manifest);
+  found_.set_packed_shards(only_shards.SerializeAsString());
 }
 
 bool CommittedVersion::Follows(const CommittedVersion& other) const {
@@ -36,7 +46,8 @@ bool CommittedVersion::Follows(const CommittedVersion& other) const {
 }
 
 void CommittedVersion::ApplyMarks(const std::vector<v1::Mark>& marks) {
-  manifest_ = WithRollback(manifest_, marks);
+  const ManifestPointer before = std::exchange(manifest_, WithRollback(manifest_, marks));
+  if (manifest_ != before) PrepareFound();
   tags_.clear();
   for (const v1::Mark& mark : marks) {
     if (IdOf(mark) != IdOf(info())) continue;
@@ -159,15 +170,14 @@ uint64_t CommittedVersion::AttemptId() const {
 }
 
 v1::Found CommittedVersion::ToFound() const {
-  v1::Found found;
-  v1::Manifest& manifest = *found.mutable_manifest() = *manifest_;
+  v1::Found found = found_;
+  v1::Manifest& manifest = *found.mutable_manifest();
   *manifest.mutable_info() = Describe();
-  manifest.clear_follows();
   for (int index = 0; const Part& part : parts_) {
     if (part.member_ids.empty()) {
       found.add_absent_holders(index);
       if (part.may_return) found.set_awaits_a_holder(true);
-    } else {
+    } else if (IdOf(manifest.holders(index)) != part.member_ids.back()) {
       *manifest.mutable_holders(index) = holdings_.at(part.member_ids.back()).member;
     }
     ++index;

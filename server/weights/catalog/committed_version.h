@@ -98,11 +98,13 @@ class CommittedVersion {
     bool may_return = true;
   };
 
+  void PrepareFound();
   v1::DiskState DiskOf(const Part& part) const;
   bool IsCoveredBy(absl::FunctionRef<bool(const Part&)> counts) const;
 
   ManifestPointer manifest_;
   ManifestPointer first_manifest_;
+  v1::Found found_;  // The part of ToFound() that only a rollback changes.
   Runs runs_;
   std::set<std::string> tags_;
   std::vector<std::vector<int>> replica_sets_;  // For each layout, the parts that have it.

@@ -55,6 +55,12 @@ Coming ModelVersions::Pending::LastComing() const {
   return last;
 }
 
+uint64_t ModelVersions::Pending::ProcessSet() const {
+  std::vector<uint64_t> ids;
+  for (const auto& [rank, arrival] : shards) ids.push_back(arrival.offer.process_id());
+  return ChecksumOfValues<uint64_t>(ids);
+}
+
 void ModelVersions::Pending::Add(Arrival arrival) {
   may_have_ended_publisher |= arrival.ended != kNever || arrival.offer.publisher_died();
   if (arrival.offer.has_worker_age())
@@ -154,11 +160,16 @@ absl::Status ModelVersions::FailEarlier(const Arrival& arrival, const std::strin
 absl::Status ModelVersions::Agree(Pending& pending) {
   std::set<std::string> keys;
   std::vector<ClientId> publisher_ids;
+  const uint64_t process_set = pending.ProcessSet();
+  bool is_bound_to_others = false;
   for (const auto& [rank, arrival] : pending.shards) {
+    const uint64_t bound_to = arrival.offer.bound_to_process_set();
+    is_bound_to_others |= bound_to != 0 && bound_to != process_set;
     keys.insert(fencing_.KeyOf(arrival.offer));
     publisher_ids.push_back(PublisherOf(arrival.offer));
   }
-  if (keys.size() > 1 || fencing_.HasEnded(pending.run_key) || fencing_.HasEnded(*keys.begin())) {
+  if (keys.size() > 1 || is_bound_to_others || fencing_.HasEnded(pending.run_key) ||
+      fencing_.HasEnded(*keys.begin())) {
     return MismatchError("a newer run has taken over from some of its ranks; stop this process",
                          {});
   }
@@ -264,6 +275,7 @@ v1::Manifest ModelVersions::ManifestOf(const Pending& pending, VersionId id, Ins
   for (const std::string& run : fencing_.Recent()) manifest.add_runs(run);
   if (pending.must_agree && pending.HasSeveralProcesses()) {
     *manifest.mutable_roll_call() = pending.LastComing().ToRollCall(now);
+    manifest.mutable_roll_call()->set_process_set(pending.ProcessSet());
   }
   v1::VersionInfo& info = *manifest.mutable_info();
   info.set_model(name_.model);

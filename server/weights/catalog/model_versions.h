@@ -94,6 +94,7 @@ class ModelVersions {
     std::vector<int> MissingRanks() const;
     bool HasSeveralProcesses() const;
     Coming LastComing() const;
+    uint64_t ProcessSet() const;
     void Add(Arrival arrival);
 
     std::string run_key;

@@ -26,8 +26,9 @@ absl::StatusOr<ModelVersions::Contents> VersionChecker::Check(const v1::Manifest
     return Ask(manifest, requests, stop);
   }));
   if (manifest.has_roll_call()) {
-    const v1::RollCall call =
+    v1::RollCall call =
         Coming::Of(manifest.roll_call(), completed).ToRollCall(EventLoop::Clock::now());
+    call.set_process_set(manifest.roll_call().process_set());
     ReplicaCheck::Requests requests;
     for (int rank = 0; rank < manifest.shards_size(); ++rank) {
       *requests[rank].mutable_roll_call() = call;

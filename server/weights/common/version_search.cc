@@ -67,6 +67,10 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
   if (answer.ok() && !answer->has_found()) return std::nullopt;
   if (answer.ok()) {
     v1::Found& found = *answer->mutable_found();
+    if (!found.mutable_manifest()->MergeFromString(
+            std::exchange(*found.mutable_packed_shards(), {}))) {
+      return absl::DataLossError("the coordinator sent a malformed manifest");
+    }
     if (!found.is_only_cached()) return std::move(found);
     for (const ManifestPointer& manifest : local.cached) {
       if (manifest->info().id() != found.manifest().info().id()) continue;

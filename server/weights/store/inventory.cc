@@ -102,13 +102,16 @@ void Inventory::OnPublisherEnded(ClientId publisher_id, const std::string& cause
   for (const ModelName& name : ended.mapped()->models) Enqueue(name, news);
 }
 
-absl::Status Inventory::AnswerRollCall(ShardId shard_id, const Coming& others) const {
+absl::Status Inventory::AnswerRollCall(ShardId shard_id, const Coming& others,
+                                       uint64_t process_set) {
   const auto pending = pending_.find(shard_id);
   if (pending == pending_.end()) return absl::AbortedError("one of its shards has been given up");
   const Publisher& publisher = *pending->second.publisher;
-  if (!others.IsAfter(publisher.ended.value_or(kNever), !publisher.cause_of_death.empty()))
-    return absl::OkStatus();
-  return LeftBeforeAgreeingError(pending->second.offer.rank());
+  if (others.IsAfter(publisher.ended.value_or(kNever), !publisher.cause_of_death.empty())) {
+    return LeftBeforeAgreeingError(pending->second.offer.rank());
+  }
+  pending->second.answered_process_set = process_set;
+  return absl::OkStatus();
 }
 
 std::vector<const Inventory::Pending*> Inventory::PendingInOrder() const {
@@ -271,6 +274,9 @@ bool Inventory::FillIn(News& news, Instant now) {
     v1::ShardOffer& offer = *news.mutable_offer() = pending.offer;
     if (pending.first_session_id != session_id_)
       offer.set_first_offered_after(pending.first_serial);
+    if (publisher.bound_to_process_set.contains(pending.name)) {
+      offer.set_bound_to_process_set(publisher.bound_to_process_set.at(pending.name));
+    }
     const Period age = now - pending.published;
     *offer.mutable_timeout() = ToDurationProto(PeriodOf(offer.timeout()) - age);
     if (offer.has_worker_age()) {
@@ -382,6 +388,10 @@ void Inventory::BeginSession(uint64_t session_id) {
   }
   for (const auto& [serial, version] : newest_first) EnqueueReport(*version);
   for (const Pending* const pending : PendingInOrder()) {
+    if (pending->answered_process_set != 0) {
+      pending->publisher->bound_to_process_set.emplace(pending->name,
+                                                       pending->answered_process_set);
+    }
     if (pending->is_ready) EnqueueOffer(*pending);
     News news;
     news.mutable_withdraw()->set_shard_id(pending->offer.shard_id());
@@ -455,6 +465,7 @@ void Inventory::Commit(const ModelName& name, const v1::Manifest& manifest, Acti
     const auto pending = pending_.extract(IdOf(shard));
     if (!pending) continue;
     actions.outcomes.emplace_back(IdOf(shard), shared);
+    pending.mapped().publisher->bound_to_process_set.erase(name);
     failures_.erase(name);
     if (versions_.contains(IdOf(manifest))) continue;
     versions_[IdOf(manifest)] = {.part = {name, shared, shard.holder()},

@@ -64,7 +64,7 @@ class Inventory {
   absl::Status CheckNotFenced(const ModelName& name, const v1::ShardOffer& offer) const;
   void OnPublisherEnded(ClientId publisher_id, const std::string& cause_of_death);
   // OK unless the shard's publisher had ended before the other ranks' publishers appeared.
-  absl::Status AnswerRollCall(ShardId shard_id, const Coming& others) const;
+  absl::Status AnswerRollCall(ShardId shard_id, const Coming& others, uint64_t process_set);
 
   struct Backlog {
     int count = 0;
@@ -115,6 +115,7 @@ class Inventory {
     bool is_only_guest = true;
     // By model, launch and run.
     std::map<std::tuple<ModelName, std::string, std::string>, absl::Status> fenced;
+    std::map<ModelName, uint64_t> bound_to_process_set;  // As in v1::ShardOffer.
     Instant last_publish;
     // Set to `last_publish`, since a daemon that was frozen learns of the end only much later.
     std::optional<Instant> ended;
@@ -129,6 +130,7 @@ class Inventory {
     bool is_ready = false;
     bool was_sent = false;  // If so, only a coordinator knows whether it committed.
     bool is_withdrawn = false;
+    uint64_t answered_process_set = 0;  // Of its roll call.
     // The session and the last known serial when the offer was first sent.
     uint64_t first_session_id = 0;
     uint64_t first_serial = 0;

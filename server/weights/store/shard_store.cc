@@ -501,7 +501,7 @@ absl::Status ShardStore::AnswerRollCall(ShardId shard_id, const v1::RollCall& ca
     FERRY_RETURN_IF_ERROR(Pause(kPatienceForEnd, stopping_.get_token()));
     lock.lock();
   }
-  return inventory().AnswerRollCall(shard_id, others);
+  return inventory().AnswerRollCall(shard_id, others, call.process_set());
 }
 
 absl::StatusOr<v1::WeightsResponse> ShardStore::Digest(const v1::DigestRequest& request) {

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/os/unique_fd.h"
 #include "server/process/advertised.h"
@@ -98,6 +99,8 @@ absl::Status Run(int argc, const char* const* argv, LogFormat& log_format) {
   std::signal(SIGXFSZ, SIG_IGN);  // Exceeding the file size limit then fails the write.
   umask(S_IRWXG | S_IRWXO);       // The sockets are private from the moment they exist.
   RaiseDescriptorLimit();
+  // Debian builds Abseil with this check on, which costs gRPC more with each open call.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // NCCL's RAS service listens on a fixed port, which a trainer's own NCCL may need.
   setenv("NCCL_RAS_ENABLE", "0", /*overwrite=*/0);
   // Before 2.23, NCCL would write to the tensors of this process's other GPUs, with no access to

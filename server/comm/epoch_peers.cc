@@ -115,9 +115,11 @@ void EpochPeers::FindLateRanks(uint64_t sequence, absl::AnyInvocable<void(std::v
   v1::PeerRequest request;
   request.mutable_find_late_ranks()->set_epoch_id(epoch_.id());
   request.mutable_find_late_ranks()->set_sequence(sequence);
+  // In a large group all nodes ask at once, and most must first connect.
+  const absl::Duration patience = absl::Seconds(1) + absl::Milliseconds(10) * epoch_.nodes_size();
   for (const v1::Epoch::Node* node : Others()) {
     cluster_.peers().Call(
-        node->member().address(), request, absl::Seconds(1),
+        node->member().address(), request, patience,
         [late, all = node->ranks()](const absl::StatusOr<v1::PeerResponse>& response) {
           const auto& ranks = response.ok() ? response->late_ranks() : all;
           const MutexLock lock(late->mutex);

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -35,12 +36,13 @@ def thread_times(daemon):
 
 
 def cost_of(daemon, work, repeats=1):
-    cost = 0
+    """The median."""
+    costs = []
     for _ in range(repeats):
         before = thread_times(daemon)
         work()
-        cost += sum(now - before.get(thread, 0) for thread, now in thread_times(daemon).items())
-    return cost / repeats
+        costs.append(sum(now - before.get(task, 0) for task, now in thread_times(daemon).items()))
+    return statistics.median(costs)
 
 
 def on_real_daemons(member_count):
@@ -64,17 +66,19 @@ def on_real_daemons(member_count):
 
         def look_up():
             for _ in range(200):
-                clients[0].fetch("m").release()
+                clients[0].fetch("m").close()
 
-        def form_a_group():
-            return list(threads.map(lambda r: clients[r].group("g", r, size, 900), range(size)))
+        def join(rank, name):
+            return clients[rank].group(name, rank, size, timeout=900)
 
-        costs["first commit"] = cost_of(fleet[0], commit)
-        costs["commit"] = cost_of(fleet[0], commit, 5)
-        look_up()
-        costs["lookup"] = cost_of(fleet[0], look_up) / 200
+        def form():
+            groups.extend(threads.map(join, range(size), itertools.repeat(f"g{next(steps)}")))
+
         groups = []
-        costs["group"] = cost_of(fleet[0], lambda: groups.extend(form_a_group()))
+        costs["first commit"] = cost_of(fleet[0], commit)
+        costs["commit"] = cost_of(fleet[0], commit, 9)
+        costs["lookup"] = cost_of(fleet[0], look_up, 3) / 200
+        costs["group"] = cost_of(fleet[0], form, 3)
         for daemon in fleet:
             daemon.process.kill()
         return costs

@@ -2,6 +2,7 @@
 // objects in this process, and node 0's threads are timed. Prints one line of JSON.
 #include <malloc.h>
 
+#include <algorithm>
 #include <deque>
 #include <filesystem>
 #include <fstream>
@@ -33,14 +34,16 @@ std::map<std::string, double> CoordinatorTimes() {
   return times;
 }
 
+// The median.
 double CostOf(int repeats, absl::FunctionRef<void()> work) {
-  double cost = 0;
-  for (int i = 0; i < repeats; ++i) {
+  std::vector<double> costs(repeats);
+  for (double& cost : costs) {
     std::map<std::string, double> before = CoordinatorTimes();
     work();
     for (const auto& [thread, time] : CoordinatorTimes()) cost += time - before[thread];
   }
-  return cost / repeats;
+  std::ranges::sort(costs);
+  return costs[repeats / 2];
 }
 
 class Job {
@@ -76,9 +79,10 @@ class Job {
   void LookUp() { Checked(ranks_[0].Start(FromText<v1::Call>("find_version {model: 'm'}")).get()); }
 
   void FormGroup() {
+    ++group_count_;
     OnAll([&](int rank) {
-      return absl::Substitute("join_group {name: 'g' rank: $0 size: $1 timeout {seconds: 900}}",
-                              rank, size_);
+      return absl::Substitute("join_group {name: 'g$2' rank: $0 size: $1 timeout {seconds: 900}}",
+                              rank, size_, group_count_);
     });
   }
 
@@ -100,6 +104,7 @@ class Job {
   const int size_;
   std::deque<InProcessClient> ranks_;
   int version_ = 0;
+  int group_count_ = 0;
 };
 
 ServerOptions Options(absl::Duration peer_timeout) {
@@ -118,14 +123,14 @@ void Measure(int member_count) {
   InProcessCluster cluster(1 + member_count, Options(absl::Minutes(30)));
   Job job(cluster, member_count);
   const double first_commit = CostOf(1, [&] { job.Commit(); });
-  const double commit = CostOf(3, [&] { job.Commit(); });
+  const double commit = CostOf(5, [&] { job.Commit(); });
   job.LookUp();
   const double lookup = CostOf(1,
                                [&] {
                                  for (int i = 0; i < 50; ++i) job.LookUp();
                                }) /
                         50;
-  const double group = CostOf(1, [&] { job.FormGroup(); });
+  const double group = CostOf(3, [&] { job.FormGroup(); });
   absl::PrintF(R"({"idle": %g, "first commit": %g, "commit": %g, "lookup": %g, "group": %g})"
                "\n",
                idle, first_commit, commit, lookup, group);

@@ -492,7 +492,11 @@ bool Catalog::Answer(const ModelName& name, Lookup& lookup, Model& model, Step s
     const v1::Member& asker = lookup.request.asker();
     SessionOf(asker, step);
     users_.Add(name, asker);
-    const Users::Memory memory = users_.MemoryOf(name, IdOf(asker), *finding.found);
+    const CommittedVersion* const version =
+        model.versions.committed().Get(IdOf(finding.found->manifest()));
+    const Users::Memory memory = users_.MemoryOf(
+        name, IdOf(asker), *finding.found,
+        [&](MemberId id) { return version != nullptr && version->NamesHolder(id); });
     if (memory == Users::Memory::kSoon && now < lookup.held_until) {
       model.lookups_due = std::min(model.lookups_due, lookup.held_until);
       return false;

@@ -29,16 +29,9 @@ CommittedVersion::CommittedVersion(ManifestPointer manifest)
         {.absence = "node " + Quote(holder.name()) + " has not come back with it",
          .disk = manifest_->wants_saving() ? v1::DISK_STATE_UNKNOWN : v1::DISK_STATE_NONE});
   }
-  PrepareFound();
-}
-
-void CommittedVersion::PrepareFound() {
-  v1::Manifest manifest = *manifest_;
   v1::Manifest only_shards;
-  only_shards.mutable_shards()->Swap(manifest.mutable_shards());
-  manifest.clear_follows();
-  *found_.mutable_manifest() = std::move(manifest);
-  found_.set_packed_shards(only_shards.SerializeAsString());
+  *only_shards.mutable_shards() = manifest_->shards();
+  packed_shards_ = only_shards.SerializeAsString();
 }
 
 bool CommittedVersion::Follows(const CommittedVersion& other) const {
@@ -46,8 +39,8 @@ bool CommittedVersion::Follows(const CommittedVersion& other) const {
 }
 
 void CommittedVersion::ApplyMarks(const std::vector<v1::Mark>& marks) {
-  const ManifestPointer before = std::exchange(manifest_, WithRollback(manifest_, marks));
-  if (manifest_ != before) PrepareFound();
+  found_.reset();
+  manifest_ = WithRollback(manifest_, marks);
   tags_.clear();
   for (const v1::Mark& mark : marks) {
     if (IdOf(mark) != IdOf(info())) continue;
@@ -58,6 +51,7 @@ void CommittedVersion::ApplyMarks(const std::vector<v1::Mark>& marks) {
 
 void CommittedVersion::Hold(int part, const v1::Member& member, v1::DiskState disk) {
   const auto [holding, is_new] = holdings_.try_emplace(IdOf(member), part, member);
+  found_.reset();
   holding->second.disk = disk;
   if (is_new) parts_[part].member_ids.push_back(IdOf(member));
   parts_[part].is_unheard = false;
@@ -67,6 +61,7 @@ void CommittedVersion::Release(MemberId member_id, const std::string& reason, v1
                                bool may_return) {
   const auto holding = holdings_.extract(member_id);
   if (!holding) return;
+  found_.reset();
   Part& part = parts_[holding.mapped().part];
   std::erase(part.member_ids, member_id);
   part.absence = reason;
@@ -75,7 +70,11 @@ void CommittedVersion::Release(MemberId member_id, const std::string& reason, v1
 }
 
 void CommittedVersion::NoteCache(const v1::Member& member) {
-  if (caches_.size() < kMostCaches) caches_.emplace(IdOf(member), member);
+  if (caches_.size() < kMostCaches && caches_.emplace(IdOf(member), member).second) found_.reset();
+}
+
+void CommittedVersion::ForgetCache(MemberId member_id) {
+  if (caches_.erase(member_id) > 0) found_.reset();
 }
 
 v1::DiskState CommittedVersion::DiskOf(const Part& part) const {
@@ -169,22 +168,39 @@ uint64_t CommittedVersion::AttemptId() const {
   return ChecksumOfValues<uint64_t>(ids);
 }
 
-v1::Found CommittedVersion::ToFound() const {
-  v1::Found found = found_;
+const v1::Found& CommittedVersion::ToFound() const {
+  return found_ ? *found_ : found_.emplace(MakeFound());
+}
+
+v1::Found CommittedVersion::MakeFound() const {
+  v1::Found found;
   v1::Manifest& manifest = *found.mutable_manifest();
   *manifest.mutable_info() = Describe();
+  manifest.set_keep(manifest_->keep());
+  manifest.set_coordinator_id(manifest_->coordinator_id());
+  manifest.set_wants_saving(manifest_->wants_saving());
+  *manifest.mutable_runs() = manifest_->runs();
+  v1::Manifest only_holders;
   for (int index = 0; const Part& part : parts_) {
     if (part.member_ids.empty()) {
       found.add_absent_holders(index);
       if (part.may_return) found.set_awaits_a_holder(true);
-    } else if (IdOf(manifest.holders(index)) != part.member_ids.back()) {
-      *manifest.mutable_holders(index) = holdings_.at(part.member_ids.back()).member;
     }
+    *only_holders.add_holders() = part.member_ids.empty()
+                                      ? manifest_->holders(index)
+                                      : holdings_.at(part.member_ids.back()).member;
     ++index;
   }
+  found.set_packed_placement(only_holders.SerializeAsString() + packed_shards_);
   for (const auto& [id, member] : caches_) *found.add_caches() = member;
   found.set_attempt_id(AttemptId());
   return found;
+}
+
+bool CommittedVersion::NamesHolder(MemberId member_id) const {
+  return holdings_.contains(member_id) ||
+         std::ranges::any_of(ToFound().absent_holders(),
+                             [&](int part) { return IdOf(manifest_->holders(part)) == member_id; });
 }
 
 }  // namespace ferry::server

@@ -54,7 +54,7 @@ class CommittedVersion {
   // `may_return` is whether it can come back with the part.
   void Release(MemberId member_id, const std::string& reason, v1::DiskState disk, bool may_return);
   void NoteCache(const v1::Member& member);
-  void ForgetCache(MemberId member_id) { caches_.erase(member_id); }
+  void ForgetCache(MemberId member_id);
 
   // Whether the connected daemons together have every byte.
   bool IsWhole() const;
@@ -77,8 +77,10 @@ class CommittedVersion {
   // Empty while IsWhole().
   std::string UnavailableReason() const;
   v1::VersionInfo Describe() const;
-  uint64_t AttemptId() const;
-  v1::Found ToFound() const;
+  // The answer to readers. It is kept until the next change.
+  const v1::Found& ToFound() const;
+  // Whether ToFound() names this daemon as a holder, present or absent.
+  bool NamesHolder(MemberId member_id) const;
 
   // A later run has resumed from a label at or before this version's.
   bool is_abandoned = false;
@@ -98,19 +100,21 @@ class CommittedVersion {
     bool may_return = true;
   };
 
-  void PrepareFound();
+  uint64_t AttemptId() const;
+  v1::Found MakeFound() const;
   v1::DiskState DiskOf(const Part& part) const;
   bool IsCoveredBy(absl::FunctionRef<bool(const Part&)> counts) const;
 
   ManifestPointer manifest_;
   ManifestPointer first_manifest_;
-  v1::Found found_;  // The part of ToFound() that only a rollback changes.
   Runs runs_;
   std::set<std::string> tags_;
   std::vector<std::vector<int>> replica_sets_;  // For each layout, the parts that have it.
   std::vector<Part> parts_;
   std::map<MemberId, Holding> holdings_;
   std::map<MemberId, v1::Member> caches_;
+  std::string packed_shards_;
+  mutable std::optional<v1::Found> found_;
 };
 
 }  // namespace ferry::server

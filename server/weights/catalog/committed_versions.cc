@@ -357,12 +357,13 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
   for (const auto& [position, version] : versions_ | std::views::reverse) {
     if (only_cached > position || seen > position) break;
     if (!Selects(selector, version.info()) || (query.current_run && version.is_abandoned)) continue;
-    const bool is_whole = version.IsWhole();
+    const v1::Found& found = version.ToFound();
+    const bool is_whole = found.manifest().info().unavailable_reason().empty();
     const bool is_cached = std::ranges::count(query.request.cached(), Raw(position.id),
                                               &v1::CatalogRequest::Find::CachedVersion::id) > 0;
     if ((is_whole || (!selector.whole() && (is_cached || version.HasAnySource()))) &&
-        std::ranges::count(query.request.failed_attempt_ids(), version.AttemptId()) == 0) {
-      match.found = version.ToFound();
+        std::ranges::count(query.request.failed_attempt_ids(), found.attempt_id()) == 0) {
+      match.found = found;
       // A daemon that has yet to reconnect may have a later run's version that abandons this one.
       match.newer_may_return |= WaitsForLabel(selector) && !position.is_of_this_coordinator;
       match.newer_may_return |= std::ranges::any_of(marks_, [&](const v1::Mark& mark) {
@@ -372,7 +373,7 @@ CommittedVersions::Match CommittedVersions::Find(const Query& query) const {
     }
     if (is_whole) continue;
     match.newer_may_return |= version.MayBecomeWhole();
-    match.unavailable.Update(LacksShardError(name_, version.Describe()));
+    match.unavailable.Update(LacksShardError(name_, found.manifest().info()));
   }
   if (!only_cached) return match;
   v1::Found& found = match.found.emplace();

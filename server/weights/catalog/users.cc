@@ -107,21 +107,18 @@ void Users::Forget(const ModelName& name, MemberId member_id) {
   if (model->second.entries.empty()) models_.erase(model);
 }
 
-Users::Memory Users::MemoryOf(const ModelName& name, MemberId member_id,
-                              const v1::Found& version) const {
+Users::Memory Users::MemoryOf(const ModelName& name, MemberId member_id, const v1::Found& version,
+                              absl::FunctionRef<bool(MemberId)> is_holder) const {
   if (member_id == own_id_) return Memory::kWill;
   const Model& model = models_.at(name);
   const Entry& entry = model.entries.at(member_id);
   // No holder can report a version that is only cached, so the next coordinator will not list it.
   if (entry.is_on_own_disk || version.is_only_cached()) return Memory::kWill;
   if (!entry.told.contains(own_id_)) return Memory::kSoon;
-  Memory memory = version.awaits_a_holder() ? Memory::kWillNot : Memory::kWill;
-  for (const v1::Member& holder : version.manifest().holders()) {
-    if (IdOf(holder) == own_id_) continue;
-    if (entry.told.contains(IdOf(holder))) return Memory::kWill;
-    if (model.keeper_ids.contains(IdOf(holder))) memory = Memory::kSoon;
-  }
-  return memory;
+  const auto is_other_holder = [&](MemberId id) { return id != own_id_ && is_holder(id); };
+  if (std::ranges::any_of(entry.told, is_other_holder)) return Memory::kWill;
+  if (std::ranges::any_of(model.keeper_ids, is_other_holder)) return Memory::kSoon;
+  return version.awaits_a_holder() ? Memory::kWillNot : Memory::kWill;
 }
 
 bool Users::OnTold(MemberId keeper_id, const v1::ModelUser& user, bool is_on_disk) {

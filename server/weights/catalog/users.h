@@ -48,7 +48,8 @@ class Users {
   // Whether a restarted coordinator that learns of `version` will also learn of this user, from its
   // own disk or from a holder. kSoon: it will once a keeper acknowledges an update in flight.
   enum class Memory { kWill, kSoon, kWillNot };
-  Memory MemoryOf(const ModelName& name, MemberId member_id, const v1::Found& version) const;
+  Memory MemoryOf(const ModelName& name, MemberId member_id, const v1::Found& version,
+                  absl::FunctionRef<bool(MemberId)> is_holder) const;
   // A keeper has acknowledged `user`. Returns whether MemoryOf() may have changed.
   bool OnTold(MemberId keeper_id, const v1::ModelUser& user, bool is_on_disk);
 

@@ -68,7 +68,7 @@ absl::StatusOr<std::optional<v1::Found>> VersionSearch::OnAnswer(
   if (answer.ok()) {
     v1::Found& found = *answer->mutable_found();
     if (!found.mutable_manifest()->MergeFromString(
-            std::exchange(*found.mutable_packed_shards(), {}))) {
+            std::exchange(*found.mutable_packed_placement(), {}))) {
       return absl::DataLossError("the coordinator sent a malformed manifest");
     }
     if (!found.is_only_cached()) return std::move(found);

@@ -60,9 +60,9 @@ void Cluster::Join(Done first_try) {
   options_.join.empty() ? void(Lead(term, {})) : link_.Follow(term);
 }
 
-std::shared_ptr<Coordinator> Cluster::Lead(const v1::Term& term, MemberId predecessor_id) {
+std::shared_ptr<Coordinator> Cluster::Lead(const v1::Term& term, const v1::Term& previous) {
   const auto own = std::make_shared<Coordinator>(
-      Coordinator::Options{term, self_, origin_, options_.peer_timeout, predecessor_id}, peers_,
+      Coordinator::Options{term, self_, origin_, options_.peer_timeout, previous}, peers_,
       liveness_, loop_);
   {
     const MutexLock lock(mutex_);
@@ -176,6 +176,7 @@ void Cluster::Serve(const v1::PeerRequest& request, PeerReply reply) {
   // A daemon whose --join points at itself coordinates, so all daemons can share the same flags.
   if (options_.etcd == nullptr && IdOf(request.join().member()) == IdOf(self_)) Lead({}, {});
   const absl::StatusOr<std::shared_ptr<Coordinator>> own = CoordinatorFor(request);
+  if (!own.ok() && request.has_join() && request.term() != 0) return reply(TermEndedResponse());
   own.ok() ? (*own)->Serve(request, std::move(reply)) : reply(own.status());
 }
 

@@ -87,7 +87,7 @@ class Cluster {
   void Stop();
 
  private:
-  std::shared_ptr<Coordinator> Lead(const v1::Term& term, MemberId predecessor_id);
+  std::shared_ptr<Coordinator> Lead(const v1::Term& term, const v1::Term& previous);
   void StepDown(const absl::Status& why);
   void OnEtcdError(const absl::Status& error);
   void ReportAdmission();

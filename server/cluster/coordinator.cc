@@ -14,7 +14,9 @@ namespace {
 
 using Clock = EventLoop::Clock;
 
-absl::Status TermEndedError() { return absl::UnavailableError("it no longer coordinates"); }
+constexpr size_t kMostLost = 16;
+constexpr size_t kMostToInvite = 1024;
+constexpr size_t kInvitedAtOnce = 16;
 
 absl::Status LoopbackError(const v1::Member& offender, const v1::Member& elsewhere) {
   return InvalidArgument(
@@ -26,15 +28,25 @@ absl::Status LoopbackError(const v1::Member& offender, const v1::Member& elsewhe
 
 }  // namespace
 
+v1::PeerResponse TermEndedResponse() {
+  v1::PeerResponse response;
+  response.set_has_term_ended(true);
+  return response;
+}
+
 Coordinator::Coordinator(Options options, PeerControl& peers, Liveness& liveness, EventLoop& loop)
     : options_(std::move(options)),
       peers_(peers),
       liveness_(liveness),
       loop_(loop),
       watcher_id_(RandomId()),
-      directory_(std::make_shared<Directory>(loop, options_.peer_timeout, options_.predecessor_id)),
+      directory_(std::make_shared<Directory>(loop, options_.peer_timeout,
+                                             MemberId{options_.previous_term.leader_id()})),
       has_predecessor_(options_.term.number() > 1),
-      mandate_(absl::ToChronoNanoseconds(options_.peer_timeout)) {}
+      mandate_(absl::ToChronoNanoseconds(options_.peer_timeout)) {
+  const std::string& previous = options_.previous_term.leader_address();
+  if (!previous.empty() && previous != options_.self.address()) to_invite_.push_back(previous);
+}
 
 int64_t Coordinator::member_count() {
   const MutexLock lock(mutex_);
@@ -43,7 +55,7 @@ int64_t Coordinator::member_count() {
 
 absl::Status Coordinator::CheckMandate() {
   const MutexLock lock(mutex_);
-  if (stopped_) return TermEndedError();
+  if (stopped_) return absl::UnavailableError("it no longer coordinates");
   if (!is_elected() || mandate_.Holds(Clock::now())) return absl::OkStatus();
   return absl::UnavailableError(absl::StrFormat(
       "node %s has stopped coordinating, since a daemon that it cannot reach may have taken over; "
@@ -89,7 +101,7 @@ void Coordinator::Join(const v1::PeerRequest& request, PeerReply reply) {
           if (!outcome.ok()) return reply(outcome);
           Deferred after;
           const MutexLock lock(mutex_);
-          if (stopped_) return after.Reply(std::move(reply), TermEndedError());
+          if (stopped_) return after.Reply(std::move(reply), TermEndedResponse());
           const auto admitted = members_.find(id);
           if (admitted == members_.end() || admitted->second.admission_id != admission_id) {
             return after.Reply(std::move(reply), AdmissionOf(id));
@@ -115,6 +127,8 @@ void Coordinator::AnswerHeldJoin(MemberId member_id, absl::StatusOr<v1::PeerResp
 v1::PeerResponse Coordinator::AdmissionOf(MemberId member_id) {
   v1::PeerResponse response;
   *response.add_members() = options_.self;
+  response.set_peer_timeout_ms(
+      absl::ToInt64Milliseconds(absl::Ceil(options_.peer_timeout, absl::Milliseconds(1))));
   const auto admitted = members_.find(member_id);
   if (admitted != members_.end()) response.set_admission_id(admitted->second.admission_id);
   return response;
@@ -168,6 +182,7 @@ void Coordinator::Admit(const v1::Member& member, const Origin& origin, Done don
 void Coordinator::Enrol(const v1::Member& member, const Origin& origin) {
   MutexLock lock(mutex_);
   if (stopped_ || !members_.try_emplace(IdOf(member), member, origin, RandomId()).second) return;
+  std::erase(to_invite_, member.address());
   lock.unlock();
   Log(Severity::kInfo,
       absl::StrCat("node ", Quote(member.name()), " joined from ", Quote(member.address())),
@@ -191,7 +206,9 @@ void Coordinator::Remove(const v1::Member& member, const Liveness::Loss& loss) {
   const MutexLock lock(mutex_);
   AnswerHeldJoin(IdOf(member), AdmissionOf(MemberId{}), after);
   members_.erase(IdOf(member));
-  constexpr size_t kMostLost = 16;
+  std::erase(to_invite_, member.address());
+  to_invite_.push_front(member.address());
+  if (to_invite_.size() > kMostToInvite) to_invite_.pop_back();
   std::erase_if(lost_, [&](const Lost& lost) { return lost.member.name() == member.name(); });
   lost_.push_back({member, loss.cause, Clock::now()});
   if (lost_.size() > kMostLost) lost_.pop_front();
@@ -218,9 +235,13 @@ v1::PeerResponse Coordinator::ListMembers() {
 void Coordinator::InviteLostMembers() {
   v1::PeerRequest request;
   *request.mutable_invite() = term();
-  const v1::PeerResponse listed = ListMembers();
-  for (const v1::LostMember& lost : listed.lost_members()) {
-    peers_.Call(lost.member().address(), request, absl::Seconds(1), [](const auto&) {});
+  Deferred after;
+  const MutexLock lock(mutex_);
+  for (size_t i = 0; i < std::min(to_invite_.size(), kInvitedAtOnce); ++i) {
+    after.Add([&, address = to_invite_.front()] {
+      peers_.Call(address, request, absl::Seconds(1), [](const auto&) {});
+    });
+    std::ranges::rotate(to_invite_, to_invite_.begin() + 1);
   }
 }
 
@@ -231,7 +252,7 @@ void Coordinator::Stop() {
     stopped_ = true;
     for (const auto& [id, admitted] : members_) {
       after.Add([this, member_id = id] { liveness_.Unwatch(member_id, watcher_id_); });
-      AnswerHeldJoin(id, TermEndedError(), after);
+      AnswerHeldJoin(id, TermEndedResponse(), after);
     }
     members_.clear();
   }

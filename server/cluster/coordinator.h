@@ -16,6 +16,9 @@ namespace ferry::server {
 // How long a new coordinator waits for members to rejoin: five of their retries.
 inline constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);
 
+// The answer to a Join for a term that this daemon does not lead.
+v1::PeerResponse TermEndedResponse();
+
 // The coordinator for one term: its members and its directory of groups. It starts empty, and the
 // members tell it what they have. Without etcd, a term lasts as long as the daemon. Thread-safe.
 class Coordinator : public std::enable_shared_from_this<Coordinator> {
@@ -26,7 +29,7 @@ class Coordinator : public std::enable_shared_from_this<Coordinator> {
     v1::Member self;
     Origin origin;
     absl::Duration peer_timeout;
-    MemberId predecessor_id = {};  // The leader of the term before, which was lost or resigned.
+    v1::Term previous_term;  // Its leader was lost, or has resigned.
   };
 
   Coordinator(Options options, PeerControl& peers, Liveness& liveness, EventLoop& loop);
@@ -54,7 +57,7 @@ class Coordinator : public std::enable_shared_from_this<Coordinator> {
     };
   }
 
-  // Tells the daemons at lost members' addresses of this term.
+  // Tells a few of the daemons at lost members' addresses of this term, and others the next time.
   void InviteLostMembers();
 
   // Ends the term, and fails every call that waits.
@@ -100,6 +103,7 @@ class Coordinator : public std::enable_shared_from_this<Coordinator> {
   Mandate mandate_ ABSL_GUARDED_BY(mutex_);
   std::map<MemberId, Admitted> members_ ABSL_GUARDED_BY(mutex_);  // Without this daemon.
   std::deque<Lost> lost_ ABSL_GUARDED_BY(mutex_);                 // The last few.
+  std::deque<std::string> to_invite_ ABSL_GUARDED_BY(mutex_);     // Addresses, in turn.
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -41,7 +41,7 @@ void CoordinatorLink::Switch(std::optional<v1::Term> term, const absl::Status& o
   joined_ = outcome;
   has_logged_outcome_ = false;
   ++ticket_;
-  refusal_count_ = 0;
+  has_term_ended_ = false;
   silent_from_.reset();
   heard_at_ = Clock::now();
   for (auto& [id, reply] : std::exchange(open_calls_, {})) after.Reply(std::move(reply), outcome);
@@ -99,8 +99,7 @@ void CoordinatorLink::Join(uint64_t ticket) {
       });
 }
 
-void CoordinatorLink::OnJoinAnswered(uint64_t ticket,
-                                     const absl::StatusOr<v1::PeerResponse>& response) {
+void CoordinatorLink::OnJoinAnswered(uint64_t ticket, absl::StatusOr<v1::PeerResponse> response) {
   Deferred after;
   const MutexLock lock(mutex_);
   if (ticket != ticket_ || !term_) return;
@@ -108,12 +107,15 @@ void CoordinatorLink::OnJoinAnswered(uint64_t ticket,
   const bool has_timed_out =
       !response.ok() && !joined_.ok() && absl::FromChrono(now - join_began_) > peer_timeout_ * 0.75;
   silent_from_ = has_timed_out ? std::optional(now) : std::nullopt;
-  refusal_count_ =
-      absl::IsUnavailable(response.status()) && !has_timed_out ? refusal_count_ + 1 : 0;
-  // A coordinator that rejects this daemon's token or release is alive, and must not be replaced.
-  if (!absl::IsUnavailable(response.status())) heard_at_ = now;
+  if (response.ok()) has_term_ended_ = response->has_term_ended();
+  if (response.ok() && has_term_ended_) {
+    response = absl::UnavailableError("the daemon at " + term_->leader_address() +
+                                      " no longer coordinates");
+  }
   NoteOutcome(response.status());
   if (response.ok() && !response->members().empty()) {
+    heard_at_ = now;
+    term_->set_peer_timeout_ms(response->peer_timeout_ms());
     term_->set_leader_id(response->members(0).id());
     if (first_coordinator_id_ == MemberId{}) first_coordinator_id_ = IdOf(response->members(0));
     const uint64_t admission_id = response->admission_id();
@@ -121,7 +123,7 @@ void CoordinatorLink::OnJoinAnswered(uint64_t ticket,
       after.Add(hooks_.on_admitted);
     }
     loop_.Cancel(heartbeat_due_);
-    heartbeat_due_ = loop_.After(peer_timeout_, [this] { CheckHeartbeat(); });
+    heartbeat_due_ = loop_.After(Patience(), [this] { CheckHeartbeat(); });
   }
   after.Reply(hooks_.on_tried, response.status());
   ScheduleJoin(response.ok() ? absl::ZeroDuration() : kRejoinDelay);
@@ -141,13 +143,18 @@ void CoordinatorLink::NoteOutcome(const absl::Status& outcome) {
 void CoordinatorLink::CheckHeartbeat() {
   const MutexLock lock(mutex_);
   if (!term_ || !joined_.ok()) return;
-  if (const absl::Duration left = peer_timeout_ - Silence(); left > absl::ZeroDuration()) {
+  if (const absl::Duration left = Patience() - Silence(); left > absl::ZeroDuration()) {
     heartbeat_due_ = loop_.After(left, [this] { CheckHeartbeat(); });
     return;
   }
   NoteOutcome(SilenceError());
   silent_from_ = Clock::now() + kLastChance;
   ScheduleJoin(absl::ZeroDuration());
+}
+
+absl::Duration CoordinatorLink::Patience() const {
+  const int64_t told_ms = term_.value().peer_timeout_ms();
+  return told_ms > 0 ? absl::Milliseconds(told_ms) : peer_timeout_;
 }
 
 absl::Duration CoordinatorLink::Silence() const {
@@ -157,13 +164,12 @@ absl::Duration CoordinatorLink::Silence() const {
 absl::Status CoordinatorLink::SilenceError() const {
   return absl::UnavailableError(
       absl::StrFormat("the coordinator at %s: it did not answer within %s",
-                      term_.value().leader_address(), absl::FormatDuration(peer_timeout_)));
+                      term_.value().leader_address(), absl::FormatDuration(Patience())));
 }
 
 absl::Status CoordinatorLink::CheckNotSilent() {
   const MutexLock lock(mutex_);
-  const bool is_silent =
-      silent_from_ && Clock::now() >= *silent_from_ && Silence() >= peer_timeout_;
+  const bool is_silent = silent_from_ && Clock::now() >= *silent_from_ && Silence() >= Patience();
   return is_silent ? SilenceError() : absl::OkStatus();
 }
 
@@ -174,9 +180,8 @@ uint64_t CoordinatorLink::OnAsked(MemberId asker_id) {
   return is_campaigning_ || IsLost() ? 0 : term_->number();
 }
 
-// One failed call may be a connection that something in between has reset.
 bool CoordinatorLink::IsLost() const {
-  return !term_ || refusal_count_ >= 2 || Silence() >= peer_timeout_;
+  return !term_ || has_term_ended_ || Silence() >= Patience();
 }
 
 bool CoordinatorLink::HasLostCoordinator() {

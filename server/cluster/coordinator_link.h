@@ -47,7 +47,9 @@ class CoordinatorLink {
 
   // Another daemon's liveness call has arrived. Returns the term to promise it, or 0.
   uint64_t OnAsked(MemberId asker_id);
-  // Whether this daemon is free of its promise: the coordinator is unknown, silent or refusing.
+  // Whether this daemon is free of its promise: the coordinator is unknown, has said that its
+  // term has ended, or has been unheard for its peer timeout. A refused connection is not enough:
+  // that may be a firewall's doing, while the coordinator lives and counts on the promise.
   bool HasLostCoordinator();
   // Runs `campaign` if HasLostCoordinator(), and promises nothing until that returns.
   absl::Status CampaignIfLost(absl::FunctionRef<absl::Status()> campaign);
@@ -56,12 +58,13 @@ class CoordinatorLink {
   using Clock = EventLoop::Clock;
 
   void Join(uint64_t ticket);
-  void OnJoinAnswered(uint64_t ticket, const absl::StatusOr<v1::PeerResponse>& response);
+  void OnJoinAnswered(uint64_t ticket, absl::StatusOr<v1::PeerResponse> response);
   void CheckHeartbeat();
   void Switch(std::optional<v1::Term> term, const absl::Status& outcome, Deferred& after)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NoteOutcome(const absl::Status& outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ScheduleJoin(absl::Duration delay) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Duration Patience() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Duration Silence() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status SilenceError() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsLost() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -79,8 +82,7 @@ class CoordinatorLink {
   bool has_logged_outcome_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t ticket_ ABSL_GUARDED_BY(mutex_) = 0;  // Only the latest Join's answer counts.
   Clock::time_point join_began_ ABSL_GUARDED_BY(mutex_);
-  int refusal_count_ ABSL_GUARDED_BY(mutex_) =
-      0;  // Joins in a row that failed before their timeout.
+  bool has_term_ended_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<Clock::time_point> silent_from_ ABSL_GUARDED_BY(mutex_);
   uint64_t admission_id_ ABSL_GUARDED_BY(mutex_) = 0;
   MemberId first_coordinator_id_ ABSL_GUARDED_BY(mutex_) = {};

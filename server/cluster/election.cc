@@ -120,6 +120,8 @@ absl::Status Election::Campaign(const Etcd::Entry& record, const v1::Term& last)
   term.set_leader_name(self_.name());
   term.set_leader_address(self_.address());
   term.set_lease_id(NewLeaseId());
+  term.set_peer_timeout_ms(
+      absl::ToInt64Milliseconds(absl::Ceil(peer_timeout_, absl::Milliseconds(1))));
   term.set_cluster(etcd_.address().cluster);
   const Clock::time_point began = Clock::now();
   FERRY_RETURN_IF_ERROR(etcd_.Grant(term.lease_id()));
@@ -131,7 +133,7 @@ absl::Status Election::Campaign(const Etcd::Entry& record, const v1::Term& last)
   highest_term_ = term.number();
   elected_at_ = began;
   renewed_until_ = began + kRenewalPeriod;
-  coordinator_ = hooks_.lead(term, MemberId{last.leader_id()});
+  coordinator_ = hooks_.lead(term, last);
   coordinator_->UpdateMandate(
       [&](Mandate& mandate) { mandate.OnRenewed(began, renewed_until_, /*has_stranded=*/false); });
   return absl::OkStatus();

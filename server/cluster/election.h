@@ -5,7 +5,7 @@
 //   stranded/TERM/ID     a daemon that cannot reach that term's leader, though its lease is fresh
 //   ledger/...           see server/weights/catalog/ledger.h
 //
-// One failover: the leader dies, and each member's CoordinatorLink loses it. The members read
+// One failover: the leader dies, and its heartbeats stop for the peer timeout. The members read
 // `leader`, see its lease lapse, and try to replace the key by compare-and-swap. One succeeds, and
 // the others read the new term and join. A leader that reaches etcd but not its members would hold
 // on for ever, so it resigns when more daemons are stranded than are with it.
@@ -31,7 +31,7 @@ absl::StatusOr<v1::Term> ParseTerm(const std::string& text);
 class Election {
  public:
   struct Hooks {
-    std::function<std::shared_ptr<Coordinator>(const v1::Term&, MemberId predecessor_id)> lead;
+    std::function<std::shared_ptr<Coordinator>(const v1::Term&, const v1::Term& previous)> lead;
     std::function<void(const absl::Status& why)> step_down;
     // A call to etcd has failed.
     std::function<void(const absl::Status&)> on_error;

@@ -7,6 +7,8 @@ namespace {
 
 // For a member that has lost the leader to say so in etcd.
 constexpr std::chrono::seconds kTimeToReport(1);
+// After this a silent member counts as removed, or nodes that have gone for good would pile up.
+constexpr std::chrono::hours kLongestAbsence(1);
 // Longer than two renewals that time out.
 constexpr std::chrono::seconds kShortestAwakePeriod(3);
 
@@ -29,6 +31,7 @@ void Mandate::OnExited(const std::string& address) {
 }
 
 void Mandate::Forget(const std::string& address) {
+  silent_since_.erase(address);
   if (const auto promise = promised_until_.extract(address)) {
     by_end_.erase({promise.mapped(), address});
   }
@@ -42,8 +45,12 @@ void Mandate::OnRenewed(Instant began, Instant until, bool has_stranded) {
   // The member may have heard one more heartbeat, a quarter of the timeout after the last that it
   // answered. Once its wait for the next is over too, `has_stranded` speaks for it.
   while (!by_end_.empty() && by_end_.begin()->first + peer_timeout_ / 4 + kTimeToReport < began) {
-    Forget(std::string(by_end_.begin()->second));
+    const auto [end, address] = *by_end_.begin();
+    Forget(address);
+    silent_since_[address] = end;
   }
+  std::erase_if(silent_since_,
+                [&](const auto& entry) { return entry.second + kLongestAbsence < began; });
 }
 
 void Mandate::OnRenewalFailed(Instant began) { NoteAwake(began); }
@@ -63,8 +70,10 @@ bool Mandate::Holds(Instant now) const {
   // A leader that is cut off from most members will resign. Until then it must not shrink a group
   // that the other side shrinks too.
   if (now < renewed_until_) return silent_count <= own_side;
-  // A firewall that refuses connections looks like the death of all the daemons behind it.
-  return silent_count == 0 && !has_stranded_ && exited_.size() < own_side && now < awake_until_;
+  // A firewall that refuses connections looks like the death of all the daemons behind it, and a
+  // member that was cut off from etcd too could not report itself. So they must be the minority.
+  return silent_count == 0 && !has_stranded_ && exited_.size() + silent_since_.size() < own_side &&
+         now < awake_until_;
 }
 
 }  // namespace ferry::server

@@ -44,6 +44,7 @@ class Mandate {
   bool has_stranded_ = false;
   std::map<std::string, Instant> promised_until_;
   std::set<std::pair<Instant, std::string>> by_end_;  // The same promises.
+  std::map<std::string, Instant> silent_since_;       // Those whose promises have been forgotten.
   std::set<std::string> exited_;                      // Since the last renewal.
 };
 

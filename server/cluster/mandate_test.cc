@@ -62,6 +62,13 @@ TEST_F(MandateTest, WithEtcdWaitsUntilASilentMajorityCouldHaveReported) {
   EXPECT_TRUE(mandate_.Holds(At(12)));
 }
 
+TEST_F(MandateTest, WithoutEtcdRemembersASilentMajorityForAnHour) {
+  Renew(12);
+  EXPECT_FALSE(HoldsWithoutEtcd(14));
+  Renew(4000);
+  EXPECT_TRUE(HoldsWithoutEtcd(4002));
+}
+
 TEST_F(MandateTest, ALoneLeaderThatWakesMustFirstTryEtcd) {
   for (const char* member : {"a", "b"}) mandate_.OnExited(member);
   Renew(1);

@@ -129,7 +129,7 @@ class Daemon : public std::enable_shared_from_this<Daemon> {
   uint64_t term_ = 0;  // The one that it follows or leads.
   int leader_node_ = 0;
   Instant heard_at_;
-  bool is_refused_ = false;
+  bool has_term_ended_ = false;
   Instant abstains_until_;
   MemberId promised_to_ = {};
 

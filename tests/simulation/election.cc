@@ -13,9 +13,9 @@ constexpr std::chrono::seconds kLease(1);
 
 void Daemon::Follow() {
   Daemon* const leader = cluster_.daemons[leader_node_].get();
-  if (!world_.CanReach(node_, leader_node_)) return;
-  is_refused_ = leader == nullptr || !leader->catalog_ || leader->term_ != term_;
-  if (is_refused_) return;
+  if (leader == nullptr || !world_.CanReach(node_, leader_node_)) return;
+  has_term_ended_ = !leader->catalog_ || leader->term_ != term_;
+  if (has_term_ended_) return;
   heard_at_ = world_.now();
   if (leader->mandate_ && leader != this) {
     leader->mandate_->OnPromise(self_.name(), world_.now());
@@ -28,14 +28,14 @@ void Daemon::Follow() {
 
 void Daemon::Observe() {
   const Instant now = world_.now();
-  const bool has_lost_leader = term_ == 0 || is_refused_ || now >= heard_at_ + kPeerTimeout;
+  const bool has_lost_leader = term_ == 0 || has_term_ended_ || now >= heard_at_ + kPeerTimeout;
   if (!has_lost_leader || !cluster_.ReachesEtcd(node_)) return;
   Etcd& etcd = *cluster_.etcd;
   if (etcd.term != term_ && etcd.leader_id != id()) {
     term_ = etcd.term;
     leader_node_ = etcd.leader_node;
     heard_at_ = now;
-    is_refused_ = false;
+    has_term_ended_ = false;
   } else if (now <= etcd.renewed_at + kLease) {
     etcd.stranded_at[node_] = now;
   } else if (now >= abstains_until_) {

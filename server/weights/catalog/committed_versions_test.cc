@@ -87,7 +87,7 @@ TEST_F(CommittedVersionsTest, AReaderOfARetiredVersionIsNotGivenAnEarlierCoordin
   committed_.OnMemberLost({.member_id = MemberId{2}}, {});
   ReportBoth(ManifestOf(60, 60, kEarlierCoordinator));
   v1::CatalogRequest::Find request;
-  request.add_failed_attempt_ids(committed_.newest()->AttemptId());
+  request.add_failed_attempt_ids(committed_.newest()->ToFound().attempt_id());
   EXPECT_EQ(Found(request), 60);
   request.mutable_selector()->set_newer_than(1);
   EXPECT_EQ(Found(request), 0);

@@ -50,7 +50,7 @@ def refusal(folder, *flags):
 def test_a_failover_over_tls(etcd, login):
     by_password = [*tls_flags(etcd, "anyone"), *login_flags(etcd, "ferry")]
     flags = by_password if login == "by password" else tls_flags(etcd, "ferry")
-    with Fleet(2, *flags, etcd=etcd.join) as fleet:
+    with Fleet(2, *flags, "--peer_timeout=2s", etcd=etcd.join) as fleet:
         leader = fleet.leader()
         etcd.kill()  # Which ends all logins.
         etcd.start()

@@ -195,7 +195,7 @@ def test_serials_start_above_what_etcd_has_reserved():
 
 
 def test_losing_etcd_stops_only_elections():
-    with elected(4, peer_timeout=10) as (etcd, fleet):
+    with elected(4, peer_timeout=4) as (etcd, fleet):
         serial = publish(fleet[1], 1).serial
         etcd.kill()
         eventually(lambda: all(metrics(daemon)["etcd_up"] == 0 for daemon in fleet))
@@ -218,6 +218,16 @@ def test_losing_etcd_stops_only_elections():
             assert fetch(fleet[2]) == 2 and not task.done()
             etcd.start()
             assert task.wait(PATIENCE).serial > serial
+
+
+def test_a_former_leader_that_restarts_is_invited_back_without_etcd():
+    with elected() as (etcd, fleet):
+        fleet[0].kill()
+        publish(fleet[1], 1)
+        leader = fleet.leader(fleet[1:])
+        etcd.kill()
+        fleet[0].start()
+        assert fleet.leader() is leader
 
 
 def test_one_of_three_etcd_members_may_be_down():

@@ -20,7 +20,8 @@ def test_a_short_run_of_chaos():
 
 
 def test_a_short_run_of_chaos_with_elections():
-    with started([sys.executable, "tests/chaos/chaos.py", "--faults=12", "--etcd"]) as process:
+    command = [sys.executable, "tests/chaos/chaos.py", "--faults=12", "--etcd"]
+    with started(command, FERRY_TEST_ETCD=os.environ["FERRY_TEST_ETCD"]) as process:
         output = output_of(process, quiet=False)
     assert "no wrong byte" in output and "_leader" in output and "_etcd" in output
 

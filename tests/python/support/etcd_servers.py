@@ -10,7 +10,9 @@ from pathlib import Path
 from daemons import own_loopback_address
 from harness import PATIENCE, eventually
 
-PROGRAMS = Path(os.environ["FERRY_TEST_ETCD"])
+
+def _program(name):
+    return Path(os.environ["FERRY_TEST_ETCD"], name)
 
 
 def _free_ports(host):
@@ -30,7 +32,7 @@ class Member:
 
     def start(self):
         with self.data.with_suffix(".log").open("ab") as log:
-            command = [PROGRAMS / "etcd", f"--name={self.name}", f"--data-dir={self.data}"]
+            command = [_program("etcd"), f"--name={self.name}", f"--data-dir={self.data}"]
             self.process = self.launch([*command, *self.flags], stdout=log, stderr=log, env={})
 
     def kill(self):
@@ -90,7 +92,7 @@ class Etcd(list):
     def ctl(self, *words, check=True):
         """What etcdctl prints, or None if it fails."""
         endpoint = f"--endpoints={self._scheme}://{self[0].endpoint}"
-        command = [PROGRAMS / "etcdctl", endpoint, *self.ctl_flags, *words]
+        command = [_program("etcdctl"), endpoint, *self.ctl_flags, *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with self[0].launch(command, env={}, **pipes) as process:
             output, errors = process.communicate(timeout=PATIENCE)

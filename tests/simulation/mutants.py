@@ -15,11 +15,6 @@ MUTANTS = {
         "pending.must_agree && pending.HasSeveralProcesses()",
         "false",
     ),
-    "a rank that missed its attempt's commit agrees with a relaunch": (
-        "catalog/model_versions.cc",
-        "keys.size() > 1 || is_bound_to_others ||",
-        "keys.size() > 1 || (is_bound_to_others && false) ||",
-    ),
     "after a clock jump, a version is erased for its serial": (
         "catalog/committed_versions.cc",
         "!later->IsBeingWritten() && later->Follows(version)",

@@ -55,6 +55,24 @@ TEST_F(InventoryTest, AShardThatTheCoordinatorMayHaveCommittedIsNotGivenUp) {
   EXPECT_THAT(Ended(*inventory_.Hear(CommitOf(1, 1, 1))), ElementsAre(1));
 }
 
+TEST_F(InventoryTest, ARollCallWhoseOutcomeWasLostBindsThePublisherUntilItsNextCommit) {
+  const auto next_binding = [&] {
+    std::optional<v1::CatalogRequest> request;
+    while (!(request = inventory_.NextRequest({}))->has_offer())
+      inventory_.OnAnswer(v1::WeightsResponse());
+    inventory_.OnAnswer(v1::WeightsResponse());
+    return request->offer().bound_to_process_set();
+  };
+  Publish(1);
+  EXPECT_EQ(next_binding(), 0);
+  ASSERT_TRUE(inventory_.AnswerRollCall(ShardId{1}, {}, /*process_set=*/7).ok());
+  Join(/*session_id=*/2);
+  EXPECT_EQ(next_binding(), 7);
+  ASSERT_TRUE(inventory_.Hear(CommitOf(1, 2, 1)).ok());
+  Publish(2);
+  EXPECT_EQ(next_binding(), 0);
+}
+
 TEST_F(InventoryTest, UpdatesThatAreLateOrOfAnEarlierSessionAreNotApplied) {
   Publish(1);
   Publish(2);

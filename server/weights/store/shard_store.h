@@ -87,6 +87,8 @@ class ShardStore {
   void Stop();
 
  private:
+  static constexpr absl::Duration kPollingPause = absl::Milliseconds(5);
+
   struct Publisher {
     Strand intake;  // Keeps offers in order, though copying from a GPU takes a while.
     std::map<std::pair<ModelName, int>, std::shared_ptr<ShardSlots>> slots_by_rank;

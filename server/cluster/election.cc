@@ -7,8 +7,8 @@
 #include "core/os/secret.h"
 #include "core/text.h"
 #include "core/wire.h"
-#include "google/protobuf/util/json_util.h"
 #include "server/runtime/log.h"
+#include "server/runtime/stored_json.h"
 #include "server/runtime/waiting.h"
 
 namespace ferry::server {
@@ -44,11 +44,8 @@ absl::Status CheckTerm(const v1::Term& term) {
 std::string PrintTerm(const v1::Term& term) { return ToJson(term).value_or(""); }
 
 absl::StatusOr<v1::Term> ParseTerm(const std::string& text) {
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
   v1::Term term;
-  if (google::protobuf::util::JsonStringToMessage(text, &term, options).ok() &&
-      CheckTerm(term).ok()) {
+  if (ParseStoredJson(text, term) && CheckTerm(term).ok()) {
     return term;
   }
   return absl::FailedPreconditionError(

@@ -2,9 +2,9 @@
 
 #include "core/text.h"
 #include "core/wire.h"
-#include "google/protobuf/util/json_util.h"
 #include "kernels/checksum/checksum.h"
 #include "server/cluster/election.h"
+#include "server/runtime/stored_json.h"
 
 namespace ferry::server {
 namespace {
@@ -14,10 +14,8 @@ constexpr char kLedgerFolder[] = "ledger/";
 }  // namespace
 
 absl::StatusOr<v1::LedgerEntry> ParseLedgerEntry(const std::string& text) {
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
   v1::LedgerEntry entry;
-  if (google::protobuf::util::JsonStringToMessage(text, &entry, options).ok()) return entry;
+  if (ParseStoredJson(text, entry)) return entry;
   return absl::DataLossError("no ferryd wrote it; restore it from a backup of etcd, or remove it");
 }
 

@@ -5,8 +5,8 @@
 #include "absl/strings/strip.h"
 #include "core/limits.h"
 #include "core/wire.h"
-#include "google/protobuf/util/json_util.h"
 #include "kernels/checksum/checksum.h"
+#include "server/runtime/stored_json.h"
 
 namespace ferry::server {
 namespace {
@@ -32,12 +32,9 @@ absl::StatusOr<std::string> Print(Stored stored) {
 
 template <typename Stored>
 absl::StatusOr<Stored> Parse(absl::string_view text, absl::string_view what) {
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
   Stored stored;
-  const bool is_json = google::protobuf::util::JsonStringToMessage(
-                           std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")), &stored, options)
-                           .ok();
+  const bool is_json =
+      ParseStoredJson(std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")), stored);
   if (is_json && stored.format() > kStoredFormat) {
     return absl::UnimplementedError(
         absl::StrFormat("it is of format %d, and this release reads up to %d; upgrade ferryd",

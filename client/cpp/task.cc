@@ -51,6 +51,12 @@ void Task::Cancel() const {
   if (!done()) running_->cancel(*running_->connection);
 }
 
+void Task::IgnoreError() const {
+  if (running_ != nullptr && running_->connection->CheckProcess().ok()) {
+    running_->connection->publishes().Ignore(running_->publish_id);
+  }
+}
+
 int Task::source_rank() const {
   if (running_ == nullptr || source_rank_ >= 0) return source_rank_;
   return Wait(absl::ZeroDuration()).ok() ? running_->end->future().get().source_rank : -1;

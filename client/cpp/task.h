@@ -41,6 +41,10 @@ class Task {
   // back.
   void Cancel() const;
 
+  // For a publish whose failure the program learns of in another way: only a wait reports it, and
+  // neither a later publish nor Close() does.
+  void IgnoreError() const;
+
   // Who sent, once a Recv has succeeded.
   int source_rank() const;
 

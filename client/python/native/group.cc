@@ -54,6 +54,7 @@ void BindGroup(nb::module_& module) {
            })
       .def("done", &Task::done)
       .def("cancel", [](const Task& self) { WithoutGil([&] { self.Cancel(); }); })
+      .def("ignore_error", &Task::IgnoreError)
       .def("source_rank", &Task::source_rank);
 
   // These have overloads for an empty list.

@@ -52,6 +52,9 @@ class Task(Generic[Result]):
         """Cancels a running task, which ends its group, if any. A publish is not taken back."""
         self._task.cancel()
 
+    def _ignore_error(self) -> None:
+        self._task.ignore_error()
+
     def _when_done(self, callback: Callable[[], None]) -> None:
         _notifier.call_when_done(self._task, callback)
 

@@ -122,15 +122,20 @@ class FailingPlanner(dcp.DefaultSavePlanner):
 
 
 def fail_and_save_again(model):
-    with pytest.raises(CheckpointException, match="rank 2 fails"):
-        dcp.save(
-            whole_state(5), storage_writer=CheckpointWriter(model, 1), planner=FailingPlanner()
-        )
-    assert CheckpointReader(model).find() is None
-    for step in 1, 2, 3:
-        dcp.save(whole_state(step), storage_writer=CheckpointWriter(model, step))
-        dcp.load(state := whole_state(9), storage_reader=CheckpointReader(model))
-        assert_is_state(state, step)
+    with ferry.connect() as client:
+
+        def save(step, **options):
+            writer = CheckpointWriter(model, step, client=client)
+            dcp.save(whole_state(step), storage_writer=writer, **options)
+
+        with pytest.raises(CheckpointException, match="rank 2 fails"):
+            save(1, planner=FailingPlanner())
+        assert CheckpointReader(model).find() is None
+        for step in 1, 2, 3:
+            save(step)
+            client.publish(f"{model}-{dist.get_rank()}", {"w": torch.ones(1)}, step).wait()
+            dcp.load(state := whole_state(9), storage_reader=CheckpointReader(model))
+            assert_is_state(state, step)
 
 
 def test_a_save_that_fails_on_one_rank_fails_on_all_and_spoils_no_later_one(

@@ -93,7 +93,8 @@ void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
       earlier.is_overtaken |= earlier_id < id && earlier.model == entry.model;
     }
   }
-  if (outcome.ok() || absl::IsCancelled(outcome) || (is_closing_ && absl::IsUnavailable(outcome))) {
+  if (outcome.ok() || entry.is_ignored || absl::IsCancelled(outcome) ||
+      (is_closing_ && absl::IsUnavailable(outcome))) {
     entries_.erase(found);
   } else {
     entry.failure = outcome;
@@ -101,6 +102,14 @@ void PublishWatch::Settle(uint64_t id, const absl::Status& outcome) {
   std::erase_if(entries_, [](const auto& other) {
     return other.second.is_overtaken && other.second.MayHaveBeenSkipped();
   });
+}
+
+void PublishWatch::Ignore(uint64_t id) {
+  const MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  found->second.is_ignored = true;
+  if (found->second.failure) entries_.erase(found);
 }
 
 bool PublishWatch::HasCommitted(const std::string& model) {

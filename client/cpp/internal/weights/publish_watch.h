@@ -31,6 +31,9 @@ class PublishWatch {
   uint64_t Add(const std::string& model, int64_t version, int rank, int rank_count);
   void Settle(uint64_t id, const absl::Status& outcome);
 
+  // The publish's failure, past or future, is never reported.
+  void Ignore(uint64_t id);
+
   bool HasCommitted(const std::string& model);
 
   // Call around a wait for the task. In between, only that wait may report the outcome.
@@ -64,6 +67,7 @@ class PublishWatch {
     Clock::time_point prompt_until;
     bool is_catching_up = false;  // Another rank may have skipped it to report a failure.
     bool is_overtaken = false;    // A later version of the model has committed.
+    bool is_ignored = false;
     int wait_count = 0;
     std::optional<absl::Status> failure;
 

@@ -38,6 +38,18 @@ TEST(PublishWatchTest, AFailureIsLeftForAWaitUntilThatGivesUp) {
   }
 }
 
+TEST(PublishWatchTest, AnIgnoredFailureIsNotReportedWheneverItComes) {
+  PublishWatch watch;
+  const uint64_t early = watch.Add("m", 1, /*rank=*/0, 1);
+  const uint64_t late = watch.Add("m", 2, /*rank=*/0, 1);
+  watch.Settle(early, absl::DataLossError("bad"));
+  watch.Ignore(early);
+  watch.Ignore(late);
+  watch.Settle(late, absl::DataLossError("bad"));
+  EXPECT_EQ(watch.CheckBeforePublish("m", 3), absl::OkStatus());
+  EXPECT_EQ(watch.Take(), absl::OkStatus());
+}
+
 TEST(PublishWatchTest, ARankThatStaysAwayIsReportedAgain) {
   PublishWatch watch;
   int report_count = 0;

@@ -6,7 +6,6 @@ reshard it; one *bundle* for each rank, with that rank's objects and small tenso
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import io
@@ -37,7 +36,7 @@ from tensorferry import _arguments
 from tensorferry._arguments import Seconds
 from tensorferry._state_dict import Shards
 from tensorferry.client import Client, connect
-from tensorferry.errors import Error, InvalidArgument, Mismatch, NotFound, Unavailable
+from tensorferry.errors import InvalidArgument, Mismatch, NotFound, Unavailable
 from tensorferry.task import Task
 from tensorferry.tensor import Shard
 from tensorferry.versions import Version
@@ -53,9 +52,6 @@ _CAST_BY_FETCH = {torch.float32, torch.float16, torch.bfloat16}
 
 # A tensor's global shape and dtype, or None for any other object.
 _Spec = tuple[torch.Size, torch.dtype] | None
-
-# The saves of this process that may not have ended.
-_tasks: list[Task[Any]] = []
 
 
 @dataclasses.dataclass
@@ -152,12 +148,12 @@ class CheckpointWriter(StorageWriter):
         state[_bundle_name(rank)] = _pickled(bundle)
         if index is not None:
             state[_INDEX] = _pickled(index)
-        _forget_ended_tasks()
         client = self._client or _own_client()
         self._task = client.publish(
             self._name, state, self._version, rank, size, run=run, **self._options
         )
-        _tasks.append(self._task)
+        # DCP reports a failed save on all ranks. The next publish must not raise it again.
+        self._task._ignore_error()
         return _finished([])
 
     def finish(self, metadata: dcp_metadata.Metadata, results: list[list[WriteResult]]) -> None:
@@ -326,14 +322,6 @@ def _own_client() -> Client:
     except Unavailable:  # The daemon may have restarted.
         _client_of.cache_clear()
     return _client_of(*key)
-
-
-def _forget_ended_tasks() -> None:
-    """DCP has reported a save that failed, and the next publish would raise its error again."""
-    for task in [task for task in _tasks if task.done()]:
-        _tasks.remove(task)
-        with contextlib.suppress(Error):
-            task.wait()
 
 
 def _refuse_id(checkpoint_id: object) -> None:

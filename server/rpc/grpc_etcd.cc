@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "core/limits.h"
+#include "core/channel_arguments.h"
 #include "core/mutex.h"
 #include "core/text.h"
 #include "grpcpp/create_channel.h"
@@ -281,10 +281,7 @@ class GrpcEtcd : public Etcd {
     const MutexLock lock(mutex_);
     Channel& channel = channels_[endpoint];
     if (channel != nullptr) return channel;
-    grpc::ChannelArguments arguments;
-    arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    const grpc::ChannelArguments arguments = CommonChannelArguments();
     const std::optional<TlsKeys>& tls = credentials_.tls;
     return channel =
                grpc::CreateCustomChannel("dns:///" + address_.endpoints[endpoint].ToString(),

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "core/address.h"
-#include "core/limits.h"
+#include "core/channel_arguments.h"
 #include "core/mutex.h"
 #include "core/os/secret.h"
 #include "core/os/token_keys.h"
@@ -31,10 +31,7 @@ struct OpenCall {
 absl::StatusOr<std::shared_ptr<v1::Peer::Stub>> NewStub(const HostPort& address,
                                                         const std::optional<std::string>& token,
                                                         const std::optional<TlsKeys>& tls) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  grpc::ChannelArguments arguments = CommonChannelArguments();
   std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
   if (tls) {
     credentials =

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "core/address.h"
-#include "core/limits.h"
+#include "core/channel_arguments.h"
 #include "core/os/secret.h"
 #include "core/os/token_keys.h"
 #include "core/text.h"
@@ -20,12 +20,8 @@ namespace ferry::internal {
 namespace {
 
 grpc::ChannelArguments ChannelArguments() {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  grpc::ChannelArguments arguments = CommonChannelArguments();
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // A shared connection would pass one client's failure, and its back-off, on to the next.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kSilenceLimit.count() / 3);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kSilenceLimit.count() * 2 / 3);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);

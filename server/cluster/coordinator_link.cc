@@ -111,9 +111,12 @@ void CoordinatorLink::OnJoinAnswered(uint64_t ticket, absl::StatusOr<v1::PeerRes
   if (response.ok() && has_term_ended_) {
     response = absl::UnavailableError("the daemon at " + term_->leader_address() +
                                       " no longer coordinates");
+  } else if (response.ok() && response->members().empty()) {
+    response = absl::InternalError("the answer from " + term_->leader_address() +
+                                   " names no coordinator; check that a ferryd listens there");
   }
   NoteOutcome(response.status());
-  if (response.ok() && !response->members().empty()) {
+  if (response.ok()) {
     heard_at_ = now;
     term_->set_peer_timeout_ms(response->peer_timeout_ms());
     term_->set_leader_id(response->members(0).id());

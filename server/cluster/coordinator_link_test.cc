@@ -26,6 +26,8 @@ class CoordinatorLinkTest : public testing::Test, public PeerControl {
     return link_.HasLostCoordinator();
   }
 
+  absl::Status join_outcome() { return link_.join_outcome(); }
+
  private:
   absl::StatusOr<v1::PeerResponse> answer_;
   int join_count_ = 0;
@@ -45,6 +47,11 @@ TEST_F(CoordinatorLinkTest, IsFreeOnceTheLeaderSaysThatItsTermHasEnded) {
   v1::PeerResponse ended;
   ended.set_has_term_ended(true);
   EXPECT_TRUE(IsFreeAfter(ended, absl::Hours(1)));
+}
+
+TEST_F(CoordinatorLinkTest, HasNotJoinedOnAnAnswerThatNamesNoCoordinator) {
+  EXPECT_FALSE(IsFreeAfter(v1::PeerResponse(), absl::Hours(1)));
+  EXPECT_TRUE(absl::IsInternal(join_outcome()));
 }
 
 TEST_F(CoordinatorLinkTest, IsFreeOfALeaderThatKeepsRejectingItsToken) {

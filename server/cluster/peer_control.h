@@ -9,7 +9,7 @@
 namespace ferry::server {
 
 // Raised whenever peer.proto, or what travels over a group's links, changes incompatibly.
-inline constexpr int kPeerProtocolVersion = 11;
+inline constexpr int kPeerProtocolVersion = 12;
 
 using PeerReply = Reply<v1::PeerResponse>;
 

@@ -23,6 +23,22 @@ struct LateRanks {
   std::vector<int> ranks ABSL_GUARDED_BY(mutex);
 };
 
+// The relay may outlive the epoch, so this copies the addresses.
+LeaveRelay::Send SenderOfLeaves(Cluster& cluster, const v1::Epoch& epoch) {
+  std::vector<std::string> addresses;
+  for (const v1::Epoch::Node& node : epoch.nodes()) addresses.push_back(node.member().address());
+  return [&cluster, id = epoch.id(), addresses = std::move(addresses)](
+             int node, LeaveRelay::Leaves leaves, std::function<void(bool)> done) {
+    v1::PeerRequest request;
+    leaves.set_epoch_id(id);
+    *request.mutable_pass_leaves() = std::move(leaves);
+    cluster.peers().Call(addresses[node], std::move(request), cluster.peer_timeout(),
+                         [done = std::move(done)](const absl::StatusOr<v1::PeerResponse>& answer) {
+                           done(answer.ok());
+                         });
+  };
+}
+
 }  // namespace
 
 Ending Ending::FromProto(const v1::PeerRequest::EndEpoch& proto) {
@@ -31,6 +47,12 @@ Ending Ending::FromProto(const v1::PeerRequest::EndEpoch& proto) {
   if (proto.has_from_sequence()) ending.from_sequence = proto.from_sequence();
   return ending;
 }
+
+EpochPeers::EpochPeers(Cluster& cluster, v1::Epoch epoch)
+    : cluster_(cluster),
+      epoch_(std::move(epoch)),
+      leave_relay_(std::make_shared<LeaveRelay>(OwnIndex(), epoch_.nodes_size(),
+                                                SenderOfLeaves(cluster, epoch_))) {}
 
 absl::Status EpochPeers::BlameLink(const absl::Status& symptom) const {
   const std::vector<int> nodes = RanksAtFault(symptom);
@@ -71,7 +93,8 @@ void EpochPeers::Watch(const std::function<void(absl::Status)>& on_lost) {
   }
 }
 
-void EpochPeers::Unwatch() {
+void EpochPeers::Close() {
+  leave_relay_->Stop();
   for (const v1::Epoch::Node* node : Watched()) {
     cluster_.liveness().Unwatch(IdOf(node->member()), epoch_.id());
   }
@@ -83,11 +106,18 @@ void EpochPeers::Announce(const Ending& ending) {
   *message.mutable_error() = ToProto(ending.error);
   if (ending.from_sequence) message.set_from_sequence(*ending.from_sequence);
 
-  // Best effort: a daemon that misses this call detects the loss through its liveness watch.
-  v1::PeerRequest request;
-  *request.mutable_end_epoch() = message;
-  for (const v1::Epoch::Node* node : Others()) {
-    cluster_.peers().Call(node->member().address(), request, cluster_.peer_timeout(), Ignore);
+  if (ending.from_sequence && IsLarge()) {
+    LeaveRelay::Leaves leaves;
+    leaves.set_from_node(OwnIndex());
+    *leaves.add_leaves() = std::move(message);
+    PassLeavesOn(leaves);
+  } else {
+    // Best effort: a daemon that misses this call detects the loss through its liveness watch.
+    v1::PeerRequest request;
+    *request.mutable_end_epoch() = std::move(message);
+    for (const v1::Epoch::Node* node : Others()) {
+      cluster_.peers().Call(node->member().address(), request, cluster_.peer_timeout(), Ignore);
+    }
   }
   Retire(ending.error);
 }
@@ -140,6 +170,8 @@ void EpochPeers::Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> r
       });
 }
 
+bool EpochPeers::IsLarge() const { return epoch_.nodes_size() > 2 * kFanOut; }
+
 int EpochPeers::OwnIndex() const {
   const auto id_of = [](const v1::Epoch::Node& node) { return node.member().id(); };
   return static_cast<int>(std::ranges::find(epoch_.nodes(), cluster_.self().id(), id_of) -
@@ -148,8 +180,8 @@ int EpochPeers::OwnIndex() const {
 
 // The nodes that an AddressExchange calls, so that the two share their connections.
 std::vector<const v1::Epoch::Node*> EpochPeers::Watched() const {
+  if (!IsLarge()) return Others();
   const int count = epoch_.nodes_size();
-  if (count <= 2 * kFanOut) return Others();
   std::vector<const v1::Epoch::Node*> watched;
   for (int step = 1; step < count; step *= 2)
     watched.push_back(&epoch_.nodes((OwnIndex() + step) % count));

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "server/cluster/cluster.h"
 #include "server/cluster/group_errors.h"
 #include "server/comm/address_exchange.h"
+#include "server/comm/leave_relay.h"
 
 namespace ferry::server {
 
@@ -32,7 +34,7 @@ inline constexpr std::chrono::seconds kCauseDelay(1);
 // what is stuck. Nothing here blocks, and callbacks may run before the call returns.
 class EpochPeers {
  public:
-  EpochPeers(Cluster& cluster, v1::Epoch epoch) : cluster_(cluster), epoch_(std::move(epoch)) {}
+  EpochPeers(Cluster& cluster, v1::Epoch epoch);
 
   const v1::Epoch& epoch() const { return epoch_; }
   std::string GroupName() const { return DescribeGroup(epoch_.namespace_(), epoch_.group()); }
@@ -49,10 +51,12 @@ class EpochPeers {
   // Reports each lost node as a PeerLost error. In a large group a node watches only log2(n)
   // others, and hears of the rest through their watchers' Announce().
   void Watch(const std::function<void(absl::Status)>& on_lost);
-  void Unwatch();
+  // Ends the watches, and the passing on of leaves.
+  void Close();
 
   // Tells the other nodes and the coordinator.
   void Announce(const Ending& ending);
+  void PassLeavesOn(const LeaveRelay::Leaves& leaves) { leave_relay_->PassOn(leaves); }
   // Tells only the coordinator. `error` is OK if another node has noticed the cause.
   void Retire(const absl::Status& error);
 
@@ -64,12 +68,15 @@ class EpochPeers {
   void Offer(int node, v1::PeerRequest::Offer offer, Reply<uint64_t> reply);
 
  private:
+  // Whether it is too large for each node to call all the others.
+  bool IsLarge() const;
   int OwnIndex() const;
   std::vector<const v1::Epoch::Node*> Others() const;
   std::vector<const v1::Epoch::Node*> Watched() const;
 
   Cluster& cluster_;
   const v1::Epoch epoch_;
+  const std::shared_ptr<LeaveRelay> leave_relay_;
 };
 
 }  // namespace ferry::server

@@ -333,7 +333,7 @@ void Group::Close() {
   services_.loop.Cancel(watchdog_);
   std::shared_ptr<Transport> transport = std::move(transport_);
   lock.unlock();
-  peers_.Unwatch();
+  peers_.Close();
   matcher_->Close();
   shared_results_.Close();
   communicators_.clear();
@@ -442,6 +442,11 @@ void Group::HearEnd(const Ending& ending) {
   Deferred after;
   const MutexLock lock(mutex_);
   Adopt(ending, after);
+}
+
+void Group::HearLeaves(const LeaveRelay::Leaves& leaves) {
+  peers_.PassLeavesOn(leaves);
+  for (const v1::PeerRequest::EndEpoch& leave : leaves.leaves()) HearEnd(Ending::FromProto(leave));
 }
 
 void Group::RepeatEnd() {

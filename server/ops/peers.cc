@@ -69,6 +69,10 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
     if (const auto group = node.groups.FindEpoch(EpochId{request.end_epoch().epoch_id()})) {
       group->HearEnd(Ending::FromProto(request.end_epoch()));
     }
+  } else if (request.has_pass_leaves()) {
+    if (const auto group = node.groups.FindEpoch(EpochId{request.pass_leaves().epoch_id()})) {
+      group->HearLeaves(request.pass_leaves());
+    }
   } else if (request.has_find_late_ranks()) {
     if (const auto group = node.groups.FindEpoch(EpochId{request.find_late_ranks().epoch_id()})) {
       for (const int rank : group->LateRanks(request.find_late_ranks().sequence())) {

@@ -204,6 +204,7 @@ std::vector<std::string> PeerSeeds() {
        "end_epoch {epoch_id: 3}", "offer {epoch_id: 3}", "watch {member_id: 1 hold {seconds: 5}}"},
       {"start_epoch {id: 3 group: 'g' nodes {member {id: 1} ranks: 0 seat_ids: 6 claim_ids: 5}}",
        "pass_addresses {epoch_id: 3 addresses: 'a'}", "invite {number: 2 leader_address: 'a:1'}",
+       "pass_leaves {epoch_id: 3 from_node: 1 leaves {from_sequence: 0}}",
        "weights {" + manifest + "}", "join {member {id: 1} admission_id: 4}"},
       {"weights {catalog {hello {member {id: 1} marks {model: 'm' serial: 3 version_id: 8} readers "
        "{client_id: 2 reader {model: 'm' serial: 3}}}}}",

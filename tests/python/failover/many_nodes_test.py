@@ -62,3 +62,15 @@ def test_all_ranks_hear_of_a_lost_node_though_few_watch_it(fleet):
             job.groups = in_threads(lambda group: group.shrink(timeout=PATIENCE), job.groups)
             job.size -= 1
             job.assert_usable()
+
+
+def test_all_ranks_hear_of_a_leave_though_its_node_calls_few(fleet):
+    with Job(fleet, range(1, 1 + COUNT)) as job:
+        job.assert_usable()
+        descriptors = fleet[COUNT].descriptor_count()
+        # The last rank's leave passes through the nodes of ranks 2 and 0, which have left before.
+        for rank in 2, 0, -1:
+            job.groups.pop(rank).close()
+        for error in job.errors(lambda group: group.recv(np.zeros(1), COUNT - 1)):
+            assert_error(error, ferry.PeerLost, f"rank {COUNT - 1} has left", ranks=[COUNT - 1])
+        assert fleet[COUNT].descriptor_count() < descriptors + 4

@@ -27,7 +27,7 @@ sanitize() {
   prepare_build
   prepare_tests
   run_bazel test "${options[@]}" --test_env=FERRY_TEST_DAEMON="$root/.dev/sanitized/ferryd" \
-    //tests/python:{operating,ops,reliability,weights}_test || status=1
+    //tests/python:{failover,operating,ops,reliability,versions,weights}_test || status=1
   # Debian's gRPC and Gloo are not instrumented, so TSan would miss their locks.
   run_instrumented test --config=tsan "${options[@]}" --build_tests_only --test_tag_filters=tsan \
     --test_arg=--gtest_filter=-*Gloo*:LinksTest.* //server/... || status=1

@@ -134,6 +134,17 @@ TEST(InProcessTest, RanksShrinkWhenANodeIsCutOff) {
   });
 }
 
+TEST(InProcessTest, ANodeRefusesLeavesThatItWillNotPassOn) {
+  InProcessCluster cluster(1, Options());
+  v1::PeerRequest request;
+  request.mutable_pass_leaves()->set_epoch_id(7);
+  Cluster& own = cluster[0].node().cluster;
+  std::promise<absl::Status> answer;
+  own.peers().Call(own.self().address(), request, absl::Minutes(1),
+                   [&](const auto& response) { answer.set_value(response.status()); });
+  EXPECT_TRUE(absl::IsNotFound(answer.get_future().get()));
+}
+
 TEST(InProcessTest, ReadersFollowWhileVersionsAreSavedAndFindTheLastAfterARestart) {
   constexpr int kLast = 30;
   const ScratchFolder folder;

@@ -1,4 +1,4 @@
-// The arguments and results of weight sync. Its methods are Client's; docs/weights.md has the
+// The arguments and results of weight sync. Its methods are Client's; docs/weight-rules.md has the
 // rules.
 #pragma once
 

@@ -12,6 +12,10 @@
 namespace ferry::server {
 namespace {
 
+// When all ranks have left, the nodes close at about the same time, and calls to the first ones
+// fail. This is time for the others to close too, instead of each going around all that have.
+constexpr absl::Duration kDetourDelay = absl::Milliseconds(500);
+
 void Ignore(const absl::StatusOr<v1::PeerResponse>&) {}
 
 // Collects the nodes' answers, and calls `done` when the last callback drops its reference.
@@ -24,18 +28,20 @@ struct LateRanks {
 };
 
 // The relay may outlive the epoch, so this copies the addresses.
-LeaveRelay::Send SenderOfLeaves(Cluster& cluster, const v1::Epoch& epoch) {
+LeaveRelay::Send SenderOfLeaves(Cluster& cluster, EventLoop& loop, const v1::Epoch& epoch) {
   std::vector<std::string> addresses;
   for (const v1::Epoch::Node& node : epoch.nodes()) addresses.push_back(node.member().address());
-  return [&cluster, id = epoch.id(), addresses = std::move(addresses)](
+  return [&cluster, &loop, id = epoch.id(), addresses = std::move(addresses)](
              int node, LeaveRelay::Leaves leaves, std::function<void(bool)> done) {
     v1::PeerRequest request;
     leaves.set_epoch_id(id);
     *request.mutable_pass_leaves() = std::move(leaves);
-    cluster.peers().Call(addresses[node], std::move(request), cluster.peer_timeout(),
-                         [done = std::move(done)](const absl::StatusOr<v1::PeerResponse>& answer) {
-                           done(answer.ok());
-                         });
+    cluster.peers().Call(
+        addresses[node], std::move(request), cluster.peer_timeout(),
+        [&loop, done = std::move(done)](const absl::StatusOr<v1::PeerResponse>& answer) {
+          if (answer.ok()) return done(true);
+          loop.After(kDetourDelay, [done] { done(false); });
+        });
   };
 }
 
@@ -48,11 +54,12 @@ Ending Ending::FromProto(const v1::PeerRequest::EndEpoch& proto) {
   return ending;
 }
 
-EpochPeers::EpochPeers(Cluster& cluster, v1::Epoch epoch)
+EpochPeers::EpochPeers(Cluster& cluster, EventLoop& loop, v1::Epoch epoch)
     : cluster_(cluster),
+      loop_(loop),
       epoch_(std::move(epoch)),
       leave_relay_(std::make_shared<LeaveRelay>(OwnIndex(), epoch_.nodes_size(),
-                                                SenderOfLeaves(cluster, epoch_))) {}
+                                                SenderOfLeaves(cluster, loop, epoch_))) {}
 
 absl::Status EpochPeers::BlameLink(const absl::Status& symptom) const {
   const std::vector<int> nodes = RanksAtFault(symptom);
@@ -69,9 +76,9 @@ void EpochPeers::PassEpochOn() {
   }
 }
 
-void EpochPeers::PassAddresses(EventLoop& loop, int to, AddressExchange::Pass pass, int from,
+void EpochPeers::PassAddresses(int to, AddressExchange::Pass pass, int from,
                                const AddressExchange::Inbox& inbox) {
-  loop.After(cluster_.peer_timeout(), [inbox, name = epoch_.nodes(from).member().name()] {
+  loop_.After(cluster_.peer_timeout(), [inbox, name = epoch_.nodes(from).member().name()] {
     inbox.Set(absl::UnavailableError("no addresses came from node " + Quote(name)));
   });
   v1::PeerRequest request;

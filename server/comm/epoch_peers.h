@@ -34,7 +34,7 @@ inline constexpr std::chrono::seconds kCauseDelay(1);
 // what is stuck. Nothing here blocks, and callbacks may run before the call returns.
 class EpochPeers {
  public:
-  EpochPeers(Cluster& cluster, v1::Epoch epoch);
+  EpochPeers(Cluster& cluster, EventLoop& loop, v1::Epoch epoch);
 
   const v1::Epoch& epoch() const { return epoch_; }
   std::string GroupName() const { return DescribeGroup(epoch_.namespace_(), epoch_.group()); }
@@ -45,7 +45,7 @@ class EpochPeers {
   // Sends the epoch to the nodes that do not get it from the coordinator.
   void PassEpochOn();
   // An AddressExchange::Send.
-  void PassAddresses(EventLoop& loop, int to, AddressExchange::Pass pass, int from,
+  void PassAddresses(int to, AddressExchange::Pass pass, int from,
                      const AddressExchange::Inbox& inbox);
 
   // Reports each lost node as a PeerLost error. In a large group a node watches only log2(n)
@@ -56,7 +56,8 @@ class EpochPeers {
 
   // Tells the other nodes and the coordinator.
   void Announce(const Ending& ending);
-  void PassLeavesOn(const LeaveRelay::Leaves& leaves) { leave_relay_->PassOn(leaves); }
+  // Returns false after Close().
+  bool PassLeavesOn(const LeaveRelay::Leaves& leaves) { return leave_relay_->PassOn(leaves); }
   // Tells only the coordinator. `error` is OK if another node has noticed the cause.
   void Retire(const absl::Status& error);
 
@@ -75,6 +76,7 @@ class EpochPeers {
   std::vector<const v1::Epoch::Node*> Watched() const;
 
   Cluster& cluster_;
+  EventLoop& loop_;
   const v1::Epoch epoch_;
   const std::shared_ptr<LeaveRelay> leave_relay_;
 };

@@ -47,9 +47,9 @@ Group::Group(const GroupServices& services, v1::Epoch epoch, Placement placement
              absl::AnyInvocable<void()> on_closed)
     : services_(services),
       placement_(std::move(placement)),
-      peers_(services.cluster, std::move(epoch)),
+      peers_(services.cluster, services.loop, std::move(epoch)),
       addresses_(placement_.self, placement_.node_count(),
-                 std::bind_front(&EpochPeers::PassAddresses, &peers_, std::ref(services.loop))),
+                 std::bind_front(&EpochPeers::PassAddresses, &peers_)),
       name_(peers_.GroupName()),
       matcher_(std::make_shared<P2pMatcher>(placement_, peers_, services)),
       shared_results_(services.memory),
@@ -444,9 +444,10 @@ void Group::HearEnd(const Ending& ending) {
   Adopt(ending, after);
 }
 
-void Group::HearLeaves(const LeaveRelay::Leaves& leaves) {
-  peers_.PassLeavesOn(leaves);
+bool Group::HearLeaves(const LeaveRelay::Leaves& leaves) {
+  if (!peers_.PassLeavesOn(leaves)) return false;
   for (const v1::PeerRequest::EndEpoch& leave : leaves.leaves()) HearEnd(Ending::FromProto(leave));
+  return true;
 }
 
 void Group::RepeatEnd() {

@@ -71,8 +71,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // Ends the epoch because another node announced its end.
   void HearEnd(const Ending& ending);
-  // HearEnd() for each, and passes them on.
-  void HearLeaves(const LeaveRelay::Leaves& leaves);
+  // HearEnd() for each, and passes them on. Returns false if the epoch has closed on this node.
+  bool HearLeaves(const LeaveRelay::Leaves& leaves);
   // If the epoch has ended, reports that again, for a coordinator that has lost its state.
   void RepeatEnd();
 

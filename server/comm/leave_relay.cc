@@ -17,6 +17,16 @@ std::vector<int> NeighborsOf(int node, int node_count) {
 
 }  // namespace
 
+bool LeaveRelay::PassOn(const Leaves& leaves) {
+  PassOnFor(own_node_, leaves);
+  return !IsStopped();
+}
+
+bool LeaveRelay::IsStopped() {
+  const MutexLock lock(mutex_);
+  return is_stopped_;
+}
+
 void LeaveRelay::Stop() {
   const MutexLock lock(mutex_);
   is_stopped_ = true;
@@ -43,8 +53,9 @@ void LeaveRelay::SendNext(Edge edge) {
   lock.unlock();
   batch.set_from_node(edge.first);
   send_(edge.second, batch, [self = shared_from_this(), edge, batch](bool has_arrived) {
-    if (!has_arrived) self->PassOnFor(edge.second, batch);
-    self->SendNext(edge);
+    if (has_arrived || self->IsStopped()) return self->SendNext(edge);
+    self->PassOnFor(edge.second, batch);
+    self->send_(edge.second, batch, [self, edge](bool) { self->SendNext(edge); });
   });
 }
 

@@ -14,9 +14,9 @@ namespace ferry::server {
 // group of 1,024 nodes and 8,192 ranks would take 8 million calls over a million connections.
 //
 // The nodes form a tree, with node 0 at the root. A node passes what it hears to its other
-// neighbors, and whatever comes in during a call to a neighbor goes in one batch after it. Every
-// node is there to do so, since a node keeps the epoch until the ranks of all nodes have left. If a
-// call fails, the caller passes the batch to that neighbor's other neighbors itself.
+// neighbors, and whatever comes in during a call to a neighbor goes in one batch after it. A call
+// fails if the neighbor is out of reach, or has closed the epoch. The caller then passes the batch
+// to that neighbor's other neighbors itself, and tries the neighbor once more.
 //
 // Any thread may call any method. None blocks.
 class LeaveRelay : public std::enable_shared_from_this<LeaveRelay> {
@@ -28,8 +28,8 @@ class LeaveRelay : public std::enable_shared_from_this<LeaveRelay> {
   LeaveRelay(int own_node, int node_count, Send send)
       : own_node_(own_node), node_count_(node_count), send_(std::move(send)) {}
 
-  // For this node's own ranks, `from_node` is this node.
-  void PassOn(const Leaves& leaves) { PassOnFor(own_node_, leaves); }
+  // For this node's own ranks, `from_node` is this node. Returns false after Stop().
+  bool PassOn(const Leaves& leaves);
 
   // Starts no more calls.
   void Stop();
@@ -37,6 +37,7 @@ class LeaveRelay : public std::enable_shared_from_this<LeaveRelay> {
  private:
   using Edge = std::pair<int, int>;  // From, and to.
 
+  bool IsStopped();
   // Sends what `node` would send on hearing `leaves`.
   void PassOnFor(int node, const Leaves& leaves);
   void SendNext(Edge edge);

@@ -38,7 +38,7 @@ class Network {
       std::swap(calls_[random_() % calls_.size()], calls_.back());
       const Call call = std::move(calls_.back());
       calls_.pop_back();
-      const bool has_arrived = !unreachable_.contains(call.to);
+      const bool has_arrived = !unreachable_.contains(call.to) && failing_once.erase(call.to) == 0;
       if (has_arrived) Hear(call.to, call.leaves);
       call.done(has_arrived);
     }
@@ -48,6 +48,7 @@ class Network {
   std::vector<std::shared_ptr<LeaveRelay>> relays;
   std::vector<std::multiset<uint64_t>> heard;
   std::set<std::pair<int, int>> connections;
+  std::set<int> failing_once;
 
  private:
   struct Call {
@@ -92,12 +93,21 @@ TEST(LeaveRelayTest, NodesThatCannotBeReachedHideNoOthers) {
   }
 }
 
+TEST(LeaveRelayTest, ANodeThatMissesOneCallStillHears) {
+  Network network(20, {});
+  network.failing_once = {2, 9};
+  network.Leave(19, 7);
+  network.Deliver();
+  EXPECT_THAT(network.heard, testing::Each(testing::Contains(7)));
+}
+
 TEST(LeaveRelayTest, StartsNoCallOnceStopped) {
   Network network(20, {2});
   network.Leave(19, 1);
   network.Leave(19, 2);
   network.relays[19]->Stop();
   EXPECT_EQ(network.Deliver(), 1);
+  EXPECT_FALSE(network.relays[19]->PassOn({}));
 }
 
 }  // namespace

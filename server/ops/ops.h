@@ -47,10 +47,8 @@ absl::StatusOr<Op> SliceIntervals(const Caller&, v1::SliceIntervalsRequest&,
                                   v1::SliceIntervalsResponse&);
 absl::StatusOr<Op> SetIntervals(const Caller&, v1::SetIntervalsRequest&, v1::SetIntervalsResponse&);
 
-// convert_fp8.cc
+// fp8.cc
 absl::StatusOr<Op> ConvertFp8(const Caller&, v1::ConvertFp8Request&, v1::ConvertFp8Response&);
-
-// scaled_fp8.cc
 absl::StatusOr<Op> QuantizeFp8(const Caller&, v1::QuantizeFp8Request&, v1::QuantizeFp8Response&);
 absl::StatusOr<Op> DequantizeFp8(const Caller&, v1::DequantizeFp8Request&,
                                  v1::DequantizeFp8Response&);

@@ -70,8 +70,9 @@ void ServePeer(Node& node, const v1::PeerRequest& request, PeerReply reply) {
       group->HearEnd(Ending::FromProto(request.end_epoch()));
     }
   } else if (request.has_pass_leaves()) {
-    if (const auto group = node.groups.FindEpoch(EpochId{request.pass_leaves().epoch_id()})) {
-      group->HearLeaves(request.pass_leaves());
+    const auto group = node.groups.FindEpoch(EpochId{request.pass_leaves().epoch_id()});
+    if (group == nullptr || !group->HearLeaves(request.pass_leaves())) {
+      return reply(absl::NotFoundError("the epoch has closed on this node"));
     }
   } else if (request.has_find_late_ranks()) {
     if (const auto group = node.groups.FindEpoch(EpochId{request.find_late_ranks().epoch_id()})) {

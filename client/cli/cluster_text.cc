@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/cli/counted.h"
 #include "core/limits.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -81,10 +82,11 @@ void PrintWait(const v1::ClusterStatus::Group& group) {
 }
 
 void PrintGroup(const v1::ClusterStatus::Group& group) {
-  absl::PrintF("group    %s: %d ranks, %s\n", Name(group.namespace_(), group.name()), group.size(),
+  absl::PrintF("group    %s: %s, %s\n", Name(group.namespace_(), group.name()),
+               Counted(group.size(), "rank"),
                group.is_forming()
                    ? "forming"
-                   : absl::StrCat(group.finished_collective_count(), " collectives finished"));
+                   : Counted(group.finished_collective_count(), "collective") + " finished");
   if (!group.end_cause().empty())
     absl::PrintF("         ended: %s\n", Printable(group.end_cause(), 2000));
   if (group.has_wait()) PrintWait(group);

@@ -6,6 +6,7 @@
 
 #include "client/cli/any_daemon.h"
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "core/address.h"
 #include "core/os/unix_socket.h"
 #include "core/text.h"
@@ -110,8 +111,7 @@ absl::Status RunDoctor(const ConnectOptions& connect, bool json) {
   const auto problem_count = std::ranges::count(diagnosis.findings(), v1::Diagnosis::LEVEL_PROBLEM,
                                                 &v1::Diagnosis::Finding::level);
   if (problem_count == 0) return absl::OkStatus();
-  return absl::UnavailableError(
-      absl::StrFormat("found %d problem%s", problem_count, problem_count == 1 ? "" : "s"));
+  return absl::UnavailableError("found " + Counted(problem_count, "problem"));
 }
 
 }  // namespace ferry::cli

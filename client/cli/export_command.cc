@@ -2,6 +2,7 @@
 #include <ranges>
 
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "client/cli/export_files.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/stop_signals.h"
@@ -247,8 +248,8 @@ absl::Status ExportVersion(const Client& client, const ExportCommand& command,
     FERRY_RETURN_IF_ERROR(NameAsAdapter(folder));
   }
   FERRY_RETURN_IF_ERROR(folder.Commit());
-  absl::PrintF("exported version %d of %s: %s in %d %s\n", info.version(), Quote(command.model),
-               FormatSize(written), rank_count, rank_count == 1 ? "file" : "files");
+  absl::PrintF("exported version %d of %s: %s in %s\n", info.version(), Quote(command.model),
+               FormatSize(written), Counted(rank_count, "file"));
   for (const std::string& note : output.notes) absl::PrintF("%s\n", note);
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "client/cli/dtype_name.h"
 #include "core/os/secret.h"
 #include "core/text.h"
@@ -126,8 +127,8 @@ absl::Status RunPublish(ConnectOptions connect, const PublishCommand& command) {
                            client.Publish(command.model, loaded.ranks[options.rank], options));
   }
   FERRY_ASSIGN_OR_RETURN(const v1::VersionInfo own, commit.WaitForVersion());
-  absl::PrintF("published version %d of %s: %d tensors, %s\n", own.version(), Quote(command.model),
-               own.tensor_count(), FormatSize(own.size_bytes()));
+  absl::PrintF("published version %d of %s: %s, %s\n", own.version(), Quote(command.model),
+               Counted(own.tensor_count(), "tensor"), FormatSize(own.size_bytes()));
   if (!loaded.derived.empty()) {
     absl::PrintF("left out, since they are no weights: %s\n", ListNames(loaded.derived));
   }

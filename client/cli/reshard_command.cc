@@ -1,5 +1,6 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/stop_signals.h"
 #include "core/text.h"
@@ -34,10 +35,9 @@ absl::Status RunReshard(const ReshardCommand& command) {
   const absl::StatusOr<ReshardResult> result = ReshardWithBar(options);
   if (!result.ok()) ObeyStopSignals();
   FERRY_RETURN_IF_ERROR(result.status());
-  absl::PrintF("%s -> %s: %s in %d %s, in %.2f s\n", Printable(result->from.ToString(), 200),
-               Printable(options.to.ToString(), 200), FormatSize(result->bytes), result->file_count,
-               result->file_count == 1 ? "file" : "files",
-               absl::ToDoubleSeconds(absl::Now() - start));
+  absl::PrintF("%s -> %s: %s in %s, in %.2f s\n", Printable(result->from.ToString(), 200),
+               Printable(options.to.ToString(), 200), FormatSize(result->bytes),
+               Counted(result->file_count, "file"), absl::ToDoubleSeconds(absl::Now() - start));
   if (!result->derived_tensors.empty()) {
     absl::PrintF("left out, since they are no weights: %s\n", ListNames(result->derived_tensors));
   }

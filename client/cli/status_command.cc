@@ -1,5 +1,6 @@
 #include "client/cli/cluster_text.h"
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "core/text.h"
 #include "core/wire.h"
 
@@ -13,23 +14,24 @@ absl::Status PrintJson(const v1::NodeStatus& status) {
 }
 
 void PrintNode(const v1::NodeStatus& status) {
-  absl::PrintF("node     %s, ferryd %s, %d threads, %s resident\n", Quote(status.name()),
-               status.version(), status.thread_count(), FormatSize(status.resident_bytes()));
-  absl::PrintF("clients  %d, with %d tensors and %d open tasks\n", status.client_count(),
-               status.tensor_count(), status.open_task_count());
+  absl::PrintF("node     %s, ferryd %s, %s, %s resident\n", Quote(status.name()), status.version(),
+               Counted(status.thread_count(), "thread"), FormatSize(status.resident_bytes()));
+  absl::PrintF("clients  %d, with %s and %s\n", status.client_count(),
+               Counted(status.tensor_count(), "tensor"),
+               Counted(status.open_task_count(), "open task"));
   for (const v1::NodeStatus::Memory& memory : status.memory()) {
     absl::PrintF("memory   %s: %s used, %s reserved, limit %s\n", memory.device(),
                  FormatSize(memory.used_bytes()), FormatSize(memory.reserved_bytes()),
                  FormatSize(memory.limit_bytes()));
   }
   if (const auto& weights = status.weights(); weights.shard_count() + weights.copy_count() > 0) {
-    absl::PrintF("weights  %s in %d shards, %s in %d fetched copies, %s sent\n",
-                 FormatSize(weights.shard_bytes()), weights.shard_count(),
-                 FormatSize(weights.copy_bytes()), weights.copy_count(),
+    absl::PrintF("weights  %s in %s, %s in %s, %s sent\n", FormatSize(weights.shard_bytes()),
+                 Counted(weights.shard_count(), "shard"), FormatSize(weights.copy_bytes()),
+                 Counted(weights.copy_count(), "fetched copy", "fetched copies"),
                  FormatSize(weights.sent_bytes()));
   }
   if (status.weights().stored_count() > 0) {
-    absl::PrintF("disk     %d versions\n", status.weights().stored_count());
+    absl::PrintF("disk     %s\n", Counted(status.weights().stored_count(), "version"));
   }
   for (const std::string& problem : status.weights().storage_problems()) {
     absl::PrintF("disk     PROBLEM: %s\n", Printable(problem, 2000));
@@ -45,11 +47,11 @@ void PrintNode(const v1::NodeStatus& status) {
 
 void PrintGroupsAndMembers(const v1::NodeStatus& status) {
   for (const v1::NodeStatus::Group& group : status.groups()) {
-    absl::PrintF("group    %s%s: %d ranks on %d nodes, %s here, %d collectives finished\n",
-                 Quote(group.name()),
-                 group.namespace_().empty() ? "" : " of " + Quote(group.namespace_()), group.size(),
-                 group.node_count(), FormatRanks(group.local_ranks()),
-                 group.finished_collective_count());
+    absl::PrintF("group    %s%s: %s on %s, %s here, %s finished\n", Quote(group.name()),
+                 group.namespace_().empty() ? "" : " of " + Quote(group.namespace_()),
+                 Counted(group.size(), "rank"), Counted(group.node_count(), "node"),
+                 FormatRanks(group.local_ranks()),
+                 Counted(group.finished_collective_count(), "collective"));
   }
   for (const v1::Member& member : status.members()) {
     absl::PrintF("member   %s%s%s\n", Quote(member.name()),

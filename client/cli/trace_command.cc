@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
+#include "client/cli/counted.h"
 #include "client/cli/timeline.h"
 #include "core/text.h"
 
@@ -63,7 +64,8 @@ absl::Status RunTrace(const ConnectOptions& connect, const std::string& path) {
 
   std::FILE* const summary = path == "-" ? stderr : stdout;
   if (path != "-") {
-    absl::PrintF("wrote %s, with %d nodes; open it in Perfetto\n", Quote(path), nodes.size());
+    absl::PrintF("wrote %s, with %s; open it in Perfetto\n", Quote(path),
+                 Counted(std::ssize(nodes), "node"));
   }
   constexpr size_t kMostShown = 5;
   for (const Straggler& late : absl::MakeConstSpan(lateness.stragglers).subspan(0, kMostShown)) {

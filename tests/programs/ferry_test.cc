@@ -27,7 +27,7 @@ TEST(FerryTest, ShowsStatusAsTextAndAsJson) {
   const Tensor tensor = Must(Connect(*cluster).Zeros({512}, DType::kFloat32));
   const std::string address = "--address=" + cluster->addresses()[0];
   EXPECT_THAT(RunFerry({address, "status"}).output,
-              testing::AllOf(HasSubstr("'a\"b\\x0a'"), HasSubstr("clients  1, with 1 tensors"),
+              testing::AllOf(HasSubstr("'a\"b\\x0a'"), HasSubstr("clients  1, with 1 tensor and"),
                              HasSubstr("cpu: 2 KiB used, 1 MiB reserved, limit 1 GiB")));
   EXPECT_THAT(RunFerry({address, "status", "--json"}).output, HasSubstr(R"("name":"a\"b\n")"));
 

@@ -153,7 +153,7 @@ def test_status_says_who_has_arrived_and_who_has_not(fleet):
         for daemon in fleet:
             shown = command(daemon, "status")
             assert re.search(r"node0 +\S+ +serving, coordinator +2 ", shown), shown
-            assert "'g': 4 ranks, 1 collectives finished\n         in all_reduce for" in shown
+            assert "'g': 4 ranks, 1 collective finished\n         in all_reduce for" in shown
             assert "NOT ARRIVED: rank 2 on 'node1'" in shown
         waiting = metrics(fleet[0])
         assert waiting['group_wait_seconds{group="g",job_namespace=""}'] > 0

@@ -18,6 +18,7 @@ sanitize() {
   reporting=log_path=$reports/report:print_stacktrace=1:external_symbolizer_path=/usr/bin/llvm-symbolizer-19
   options=(--test_env={A,UB}SAN_OPTIONS="$reporting"
     --test_env=TSAN_OPTIONS="$reporting:suppressions=$root/tests/tsan_suppressions.txt"
+    --test_env=UCX_MEM_EVENTS=no # UCX would patch the sanitizers' own mmap, and crash in it.
     --test_env=FERRY_TEST_SANITIZED=1 --keep_going --nocache_test_results)
 
   run_instrumented test --config=asan "${options[@]}" --build_tests_only --test_tag_filters=-python \

@@ -135,7 +135,7 @@ TEST(InProcessTest, RanksShrinkWhenANodeIsCutOff) {
 }
 
 TEST(InProcessTest, ANodeRefusesLeavesThatItWillNotPassOn) {
-  InProcessCluster cluster(1, Options());
+  InProcessCluster cluster(2, Options());
   v1::PeerRequest request;
   request.mutable_pass_leaves()->set_epoch_id(7);
   Cluster& own = cluster[0].node().cluster;

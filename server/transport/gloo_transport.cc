@@ -56,9 +56,16 @@ absl::Status OnLink(int node, Work work) {
 class GuardedPair : public gloo_listening::Pair {
  public:
   using gloo_listening::Pair::Pair;
-  ~GuardedPair() override { close(); }  // So that no event comes to half of an object.
+
+  // close() keeps later events from a half-destroyed object. It does not wait for the current
+  // event if that event has closed the pair, and has so woken the thread that now frees it.
+  ~GuardedPair() override {
+    close();
+    const std::lock_guard lock(handling_);
+  }
 
   void handleEvents(int events) override {
+    const std::lock_guard handling(handling_);
     // Gloo returns at once while another thread has the lock, and the event comes straight back.
     if (!failure_ && !std::unique_lock(m_, std::try_to_lock)) return std::this_thread::yield();
     try {
@@ -96,6 +103,7 @@ class GuardedPair : public gloo_listening::Pair {
   }
 
  private:
+  std::mutex handling_;                 // Held during handleEvents().
   std::optional<std::string> failure_;  // Only Gloo's thread uses this.
 };
 

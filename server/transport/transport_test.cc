@@ -1,6 +1,7 @@
 #include "server/transport/transport.h"
 
 #include <netinet/in.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -205,6 +206,30 @@ TEST(GlooTransportTest, AnAbortDuringARefusedConnectionLeavesTheThreadWorking) {
     transport->Abort();
     EXPECT_FALSE(connecting.get().ok());
   }
+}
+
+// Under ASan, this fails if Gloo's thread touches a link after it has woken the link's owner. On
+// one core, the owner runs as soon as it is woken.
+TEST(GlooTransportTest, ALinkMayBeFreedAsSoonAsItHasBroken) {
+  std::async(std::launch::async, [] {
+    cpu_set_t core = {};
+    CPU_SET(sched_getcpu(), &core);
+    ASSERT_EQ(sched_setaffinity(0, sizeof(core), &core), 0);
+    const TransportFactory factory = GlooTransportFactory("127.0.0.1", Traffic::kBulk);
+    for (int i = 0; i < 100; ++i) {
+      std::shared_ptr<Transport> own = Must(factory(0, 2));
+      const std::shared_ptr<Transport> peer = Must(factory(1, 2));
+      auto connected = std::async(std::launch::async, &Transport::Connect, peer,
+                                  std::vector<std::string>{own->Addresses()[1], ""});
+      Must(own->Connect({"", peer->Addresses()[0]}));
+      Must(connected.get());
+      std::byte into;
+      std::future<void> aborted;
+      const auto abort = [&] { aborted = std::async(std::launch::async, &Transport::Abort, peer); };
+      EXPECT_FALSE(own->TransferWhile(7, {}, {{1, &into, 1}}, kPatience, abort).ok());
+      own.reset();
+    }
+  }).get();
 }
 
 TEST(GlooTransportTest, NamesTheFlagWhenItCannotListen) {

@@ -68,8 +68,16 @@ bool Pack(const std::string& input) {
   return true;
 }
 
+// What a daemon tells a client to copy.
+bool Steps(const std::string& input) {
+  const absl::StatusOr<ReadPlan> plan = ReadPlan::Parse(input);
+  if (plan.ok()) Expect(ReadPlan::Parse(plan->Serialize()).ok(), "a read plan reads back");
+  return plan.ok();
+}
+
 bool Layouts(const std::string& input) {
   if (input.empty()) return false;
+  if (input[0] == 'S') return Steps(input.substr(1));
   return (input[0] == 'P' ? Plan : input[0] == 'M' ? Merge : Pack)(input.substr(1));
 }
 
@@ -85,6 +93,9 @@ std::vector<std::string> LayoutSeeds() {
                                                   "} target {" + tensor + transposed + flat + "}")
                     .SerializeAsString(),
           "M" + FromText<v1::PackedLayout>("layout {" + tensor + flat + "} offsets_bytes: 64")
+                    .SerializeAsString(),
+          "S" + FromText<v1::TileList>(R"(tiles {row_stride: 8 column_stride: 2 rows: 3 columns: 4
+              to_row_stride: 16 to_column_stride: 4 stored: DTYPE_FLOAT16 sent: DTYPE_FLOAT32})")
                     .SerializeAsString(),
           "O" + FromText<v1::TileList>(R"(parcel_bytes: 512
               tiles {offset: 8 row_stride: 64 column_stride: 4 rows: 5 columns: 7 stored: DTYPE_FLOAT32 sent: DTYPE_BFLOAT16}

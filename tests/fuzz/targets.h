@@ -16,10 +16,14 @@ struct Target {
 
 std::vector<Target> DaemonTargets();
 std::vector<Target> FormatTargets();
+std::vector<Target> LinkTargets();
+std::vector<Target> TextTargets();
 
 inline std::vector<Target> AllTargets() {
-  std::vector<Target> all = DaemonTargets();
-  for (Target& target : FormatTargets()) all.push_back(std::move(target));
+  std::vector<Target> all;
+  for (const auto& some : {DaemonTargets(), FormatTargets(), LinkTargets(), TextTargets()}) {
+    all.insert(all.end(), some.begin(), some.end());
+  }
   return all;
 }
 

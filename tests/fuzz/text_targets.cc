@@ -46,8 +46,8 @@ std::vector<std::string> ConfigSeeds() {
           "architectures": ["Qwen3ForSequenceClassification"], "num_labels": 2)"),
           "hf" + config(R"("model_type": "qwen2", "quantization_config": {"quant_method": "fp8",
           "weight_block_size": [16, 16], "modules_to_not_convert": ["lm_head"]})"),
-          "zero3:dp=3\n"
-          R"({"model_type": "gpt2", "vocab_size": 9, "n_positions": 4, "n_layer": 1,
+          std::string("zero3:dp=3\n") +
+              R"({"model_type": "gpt2", "vocab_size": 9, "n_positions": 4, "n_layer": 1,
           "n_embd": 8, "n_head": 2})"};
 }
 

@@ -13,7 +13,7 @@ import pytest
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import MIB, PATIENCE, SANITIZED, Job, eventually
+from harness import MIB, PATIENCE, SANITIZED, WITH_OWN_MOUNTS, Job, eventually
 from wire import UINT8, Stub, message, refusal
 
 ASYNC = {"sync_op": False}
@@ -284,7 +284,7 @@ def test_the_default_budget_is_half_of_the_cgroups_limit():
                 echo 1073741824 | tee "$at/memory.max" >"$at/memory.limit_in_bytes"
             done && exec "$@"
         """
-        return subprocess.Popen(["unshare", "-Urm", "sh", "-ec", script, "-", *command], **options)
+        return subprocess.Popen([*WITH_OWN_MOUNTS, "sh", "-ec", script, "-", *command], **options)
 
     with Fleet(1, hosts=[(None, in_a_container)]) as (daemon,):
         assert daemon.status()["memory"][0]["limit_bytes"] == str(512 * MIB)

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import tensorferry as ferry
 from daemons import Fleet
-from harness import DAEMON, MIB, PATIENCE, eventually
+from harness import DAEMON, MIB, PATIENCE, WITH_OWN_MOUNTS, eventually
 from stored_versions import fetched, flip, folders, on_disk, problems, publish, publish_and_save
 
 FIXTURE = Path("tests/python/testdata/state_format_1")
@@ -108,9 +108,7 @@ def test_a_version_stays_on_disk_until_every_holder_has_written_a_newer_one():
 def test_a_full_disk_costs_only_durability_and_says_so(folder):
     def with_small_disk(command, **options):
         script = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
-        return subprocess.Popen(
-            ["unshare", "-Urm", "sh", "-c", script, folder, *command], **options
-        )
+        return subprocess.Popen([*WITH_OWN_MOUNTS, "sh", "-c", script, folder, *command], **options)
 
     with Fleet(1, f"--state_dir={folder}", hosts=[(None, with_small_disk)]) as (daemon,):
         client, ballast = daemon.connect(), Path(f"/proc/{daemon.pid}/root{folder}/ballast")

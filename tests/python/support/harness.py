@@ -19,6 +19,8 @@ if "FERRY_TEST_DAEMON" in os.environ:
 DAEMON = os.fsdecode(ferry._programs.DAEMON)
 FULL_SIZE = "FERRY_TEST_FULL" in os.environ
 SANITIZED = "FERRY_TEST_SANITIZED" in os.environ
+# Runs a command that may mount. Root needs no user namespace, which a chroot cannot make.
+WITH_OWN_MOUNTS = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
 MIB = 1 << 20
 PATIENCE = 60

@@ -21,6 +21,13 @@ bool HasApplied(const v1::Reader& reader, const v1::WaitForReadersRequest& reque
 
 absl::Status TooFewReadersError(const ModelName& name, const v1::WaitForReadersRequest& request,
                                 const v1::WeightsResponse& answer) {
+  if (answer.readers().empty()) {
+    return TimeoutError(
+        absl::StrFormat(
+            "%s has no readers; wait again, or check that they give fetch a reader name",
+            name.ToString()),
+        {});
+  }
   constexpr int kMostNamed = 4;
   int behind_count = 0;
   std::string behind;

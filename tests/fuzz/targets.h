@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "model/layout_spec.h"
+
 // What ./dev fuzz runs under libFuzzer, and the tests run on the seeds and on what it has found.
 namespace ferry::fuzz {
 
@@ -17,11 +19,14 @@ struct Target {
 std::vector<Target> DaemonTargets();
 std::vector<Target> FormatTargets();
 std::vector<Target> LinkTargets();
+std::vector<Target> ModelTargets();
+std::vector<Target> RingTargets();
 std::vector<Target> TextTargets();
 
 inline std::vector<Target> AllTargets() {
   std::vector<Target> all;
-  for (const auto& some : {DaemonTargets(), FormatTargets(), LinkTargets(), TextTargets()}) {
+  for (const auto& some : {DaemonTargets(), FormatTargets(), LinkTargets(), ModelTargets(),
+                           RingTargets(), TextTargets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;
@@ -29,6 +34,13 @@ inline std::vector<Target> AllTargets() {
 
 inline void Expect(bool condition, const char* expectation) {
   if (!condition) throw std::logic_error(std::string("expected that ") + expectation);
+}
+
+// A layout of more ranks is valid too, but would take the fuzzer's time.
+inline bool HasFewRanks(const LayoutSpec& spec) {
+  double rank_count = 1;
+  for (const auto& [name, degree] : spec.options) rank_count *= degree;
+  return rank_count <= 32;
 }
 
 }  // namespace ferry::fuzz

@@ -17,9 +17,7 @@ namespace {
 
 // A larger model is valid too, but would take the fuzzer's time.
 bool IsSmall(const ModelConfig& config, const LayoutSpec& spec) {
-  double rank_count = 1;
-  for (const auto& [name, degree] : spec.options) rank_count *= degree;
-  return config.layers <= 4 && config.experts <= 8 && config.heads <= 64 && rank_count <= 32;
+  return config.layers <= 4 && config.experts <= 8 && config.heads <= 64 && HasFewRanks(spec);
 }
 
 // A layout's spec on the first line, and then a config.json.

@@ -78,7 +78,7 @@ def test_a_reader_of_a_version_that_was_dropped_or_rolled_back_from_lags(trainer
 def test_a_wait_ends_when_enough_readers_have_the_serial(cluster, trainer, reader, model):
     old = publish(trainer, model, 1)
     with connect(cluster, 2, remote=True) as other, ThreadPoolExecutor() as threads:
-        with pytest.raises(ferry.Timeout, match="0 of the 0 readers"):
+        with pytest.raises(ferry.Timeout, match="has no readers.*reader name"):
             trainer.wait_for_readers(model, old.serial, timeout=0)
         reader.fetch(model, reader="a")
         other.fetch(model, reader="b")

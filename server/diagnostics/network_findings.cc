@@ -89,7 +89,12 @@ void ExamineNetwork(Node& node, const v1::NodeStatus& status, Findings& findings
   ExamineTcp(node.setup, self.address(), findings);
   ExamineLinks(node.setup.transport, findings);
   if (status.members().empty()) {
-    findings.Problem("cluster", status.coordinator_error() + "; check that daemon, and --join");
+    findings.Problem(
+        "cluster",
+        status.coordinator_error() +
+            (status.has_election()
+                 ? "; wait --peer_timeout for another daemon to take over, and then check etcd"
+                 : "; check that daemon, and --join"));
   } else {
     findings.Ok("cluster",
                 absl::StrCat(status.members_size(), " nodes, coordinated by ",

@@ -229,6 +229,9 @@ absl::StatusOr<v1::WeightsResponse> Catalog::Report(const ModelName& name, Reque
   if (report.has_manifest() && CoordinatorOf(report.manifest()) != options_.member_id &&
       drops_.Covers(name, info.version(), info.serial())) {
     response.set_set_aside(true);
+    // The drop did not know this version, so it could not remove the version's marks.
+    Spread(RemovalsOf(name, [&](const v1::Mark& mark) { return IdOf(mark) == IdOf(report); }),
+           nullptr, step);
     return response;
   }
   if (IsBrief(report.manifest()) && !versions.committed().Has(IdOf(report))) {

@@ -51,7 +51,10 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   if (unheard && drop.version_ids().empty()) dropping->missed_nodes.insert(*unheard);
   const bool drops_any = unheard || !drop.version_ids().empty();
   if (drops_any && NewestOf(name) == nullptr) users_.ForgetFiles(name);
+  bool has_absent_user = false;
   for (const v1::ModelUser& user : users_.Of(name)) {
+    const auto session = sessions_.find(IdOf(user));
+    has_absent_user |= session == sessions_.end() || !session->second.has_greeted;
     if (user.has_exited()) continue;
     // A silent user may have cached a version that the catalog no longer lists.
     const bool may_have_it = !label || user.silent_after() == 0 ||
@@ -63,10 +66,13 @@ void Catalog::Drop(const ModelName& name, const v1::DropVersionsRequest& request
   drop.set_missed_a_holder(!dropping->missed_nodes.empty());
 
   v1::CatalogUpdate update;
-  if (drops_any) {
+  // Record even a drop that finds nothing, if an absent user could come back with the version.
+  if (drops_any || has_absent_user) {
     drops_.Add(*update.add_drops() = drop);
   } else {
     *update.mutable_uncache() = drop;
+  }
+  if (!drops_any) {
     dropping->response = absl::NotFoundError((label ? name.ToString(*label) : name.ToString()) +
                                              " is not there; list the versions to see what is");
     if (missed_nodes_.contains(name)) dropping->response = MissedHoldersError(name);

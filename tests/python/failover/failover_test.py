@@ -13,6 +13,7 @@ from etcd_servers import Etcd
 from harness import PATIENCE, Job, eventually, frozen, in_threads
 from network import Network
 from operator_tools import command, findings, metrics
+from stored_versions import problems
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make namespaces")
 
@@ -182,6 +183,28 @@ def test_a_drop_names_the_old_leader_while_it_may_serve_its_copy():
             publish(fleet[1], 2)
             with pytest.raises(ferry.Unavailable, match="has not reached node 'node0'"):
                 client.drop("m", 1)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_drop_holds_for_a_version_that_only_the_lost_leader_knew(is_killed):
+    with elected(saves=True) as (_, fleet), fleet[1].connect() as client:
+        for version in 7, 8:
+            client.wait_for_disk("m", publish(fleet[0], version).version)
+        client.tag("m", "best", 8)
+        with contextlib.ExitStack() as while_lost:
+            if is_killed:
+                fleet[0].kill()
+                while_lost.callback(fleet[0].start)
+            else:
+                while_lost.enter_context(frozen(fleet[0].pid))
+            fleet.leader(fleet[1:])
+            with pytest.raises(ferry.NotFound if is_killed else ferry.Unavailable):
+                client.drop("m", 8)
+        eventually(lambda: "older than a drop" in problems(fleet[0]))
+        eventually(lambda: listed(fleet[1]) == [7])
+        assert [fetch(daemon) for daemon in fleet] == [7] * 3
+        with pytest.raises(ferry.NotFound):
+            client.untag("m", "best")
 
 
 def test_serials_start_above_what_etcd_has_reserved():

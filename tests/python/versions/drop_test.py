@@ -51,6 +51,19 @@ def test_a_dropped_folder_that_is_put_back_is_not_served(folder):
         assert fetched(fleet[1]) == 1
 
 
+def test_a_drop_that_finds_nothing_holds_for_a_holder_that_is_down():
+    with Fleet(2, "--peer_timeout=1s", saves=True) as (hub, holder):
+        publish_and_save([holder.connect()], 1, 2)
+        holder.kill()
+        hub.restart()
+        with pytest.raises(ferry.NotFound):
+            hub.connect().drop("m", 2)
+        holder.start()
+        eventually(lambda: folders(holder)[2].name in problems(holder))
+        eventually(lambda: hub.connect().versions("m"))
+        assert fetched(hub) == 1
+
+
 def test_a_version_that_the_drop_of_its_model_did_not_know_is_left_on_disk_and_not_served():
     with Fleet(2, "--peer_timeout=1s", saves=True) as (hub, holder):
         publish_and_save([holder.connect()], 1)

@@ -24,8 +24,6 @@ using server::FromText;
 using server::InProcessClient;
 using server::InProcessCluster;
 
-constexpr char kSeparator[] = "\xFF||\xFF";  // Between the messages of an input.
-
 server::ServerOptions Options() {
   return {.memory_limit = 8 * kMiB,
           .threads = 1,

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "client/cpp/internal/weights/state_dict.h"
 #include "kernels/delta/delta.h"
 #include "model/safetensors.h"
 #include "plan/transfer_wire.h"
@@ -45,7 +46,9 @@ bool Plan(const std::string& input) {
   return plan.ok();
 }
 
+// A shard's layout, as a client and as a daemon read it.
 bool Merge(const std::string& input) {
+  internal::Contents::Parse(input, 4096).IgnoreError();
   absl::StatusOr<server::ShardLayout> parsed = server::ShardLayout::Parse(input);
   if (!parsed.ok()) return false;
   const auto shard = std::make_shared<const server::ShardLayout>(*std::move(parsed));

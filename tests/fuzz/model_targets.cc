@@ -2,8 +2,11 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "client/cpp/internal/weights/state_dict.h"
+#include "model/layout_file.h"
 #include "model/stored_model.h"
 #include "plan/transfer_wire.h"
 #include "server/in_process_cluster.h"
@@ -13,8 +16,6 @@
 
 namespace ferry::fuzz {
 namespace {
-
-constexpr char kSeparator[] = "\xFF||\xFF";  // Between the parts of an input.
 
 ModelConfig TinyConfig() {
   return *ParseModelConfig(R"({"model_type": "llama", "vocab_size": 2, "hidden_size": 4,
@@ -30,11 +31,12 @@ std::string FileWithHeader(const std::string& header) {
          std::string(size, '\0');
 }
 
-// An index, which may be empty, and then the header of each file.
+// An index or a layout file, which may be empty, and then the header of each file.
 bool Checkpoints(const std::string& input) {
   const std::vector<std::string> parts = absl::StrSplit(input, absl::MaxSplits(kSeparator, 3));
   const ScratchFolder folder;
-  if (!parts[0].empty()) folder.Write("model.safetensors.index.json", parts[0]);
+  const bool is_index = absl::StrContains(parts[0], "weight_map");
+  folder.Write(is_index ? "model.safetensors.index.json" : kLayoutFileName, parts[0]);
   for (size_t i = 1; i < parts.size(); ++i) {
     folder.Write(absl::StrCat("f", i, ".safetensors"), FileWithHeader(parts[i]));
   }
@@ -47,14 +49,16 @@ bool Checkpoints(const std::string& input) {
     for (size_t rank = 0; stored.ok() && rank < stored->layout.ranks.size(); ++rank) {
       for (size_t i = 0; const TensorSpec& buffer : stored->layout.ranks[rank].buffers) {
         const auto [file, offset] = stored->buffers.at(rank).at(i++);
-        Expect(offset + buffer.bytes() <= stored->files.at(file).size,
+        Expect(offset >= 0 && offset + buffer.bytes() <= stored->files.at(file).size,
                "each buffer lies within its file");
       }
     }
     return stored.ok();
   };
-  return std::max(keeps_within_files(StoredModel::Match(path, *files, TinyConfig(), *spec)),
-                  keeps_within_files(StoredModel::MatchWithoutFamily(path, *files, {"hf"})));
+  const LayoutSpec without_family = spec->file.empty() ? LayoutSpec{"hf"} : *spec;
+  return std::max(
+      keeps_within_files(StoredModel::Match(path, *files, TinyConfig(), *spec)),
+      keeps_within_files(StoredModel::MatchWithoutFamily(path, *files, without_family)));
 }
 
 std::string HeaderOf(const std::vector<TensorSpec>& tensors, const Metadata& metadata) {
@@ -74,6 +78,8 @@ std::vector<std::string> CheckpointSeeds() {
   };
   return {join({R"({"weight_map": {"a": "f1.safetensors", "b": "./f2.safetensors"}})",
                 HeaderOf({a}, {}), HeaderOf({b}, {{"format", "pt"}})}),
+          join({*ToLayoutJson(WholeTensors({a})),
+                HeaderOf({a}, {{kLayoutKey, kLayoutFileName}, {kRankKey, "0"}})}),
           join({"", HeaderOf(whole, {})}),
           join({"", HeaderOf(TinyLayout("vllm:tp=1").ranks[0].buffers,
                              {{kLayoutKey, "vllm:tp=1"}, {kRankKey, "0"}, {kExtrasKey, "{}"}})})};
@@ -104,10 +110,11 @@ bool Wants(const std::string& input) {
   if (!spec.ok()) return false;
   for (size_t i = 0; const server::ResolvedSpec::Buffer& buffer : spec->buffers) {
     const int64_t count = ElementCount(spec->layout.ranks.at(0).buffers.at(i++).shape);
-    Expect(buffer.offset + count * SizeOf(buffer.dtype) <= spec->size_bytes &&
+    Expect(buffer.offset >= 0 && buffer.offset + count * SizeOf(buffer.dtype) <= spec->size_bytes &&
                buffer.scales_offset + 4 * buffer.scale_count <= spec->size_bytes,
            "each buffer and its scales lie within the copy");
   }
+  Expect(internal::Contents::Parse(spec->contents, spec->size_bytes).ok(), "a client can read it");
   return true;
 }
 

@@ -9,6 +9,8 @@
 // What ./dev fuzz runs under libFuzzer, and the tests run on the seeds and on what it has found.
 namespace ferry::fuzz {
 
+inline constexpr char kSeparator[] = "\xFF||\xFF";  // Between the parts of an input.
+
 struct Target {
   std::string name;
   // Returns whether the input was accepted. Throws, or crashes, if the product is at fault.
@@ -16,17 +18,18 @@ struct Target {
   std::vector<std::string> seeds;  // All are accepted.
 };
 
+std::vector<Target> AgreementTargets();
 std::vector<Target> DaemonTargets();
 std::vector<Target> FormatTargets();
 std::vector<Target> LinkTargets();
 std::vector<Target> ModelTargets();
-std::vector<Target> RingTargets();
+std::vector<Target> PortTargets();
 std::vector<Target> TextTargets();
 
 inline std::vector<Target> AllTargets() {
   std::vector<Target> all;
-  for (const auto& some : {DaemonTargets(), FormatTargets(), LinkTargets(), ModelTargets(),
-                           RingTargets(), TextTargets()}) {
+  for (const auto& some : {AgreementTargets(), DaemonTargets(), FormatTargets(), LinkTargets(),
+                           ModelTargets(), PortTargets(), TextTargets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;

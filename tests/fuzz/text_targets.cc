@@ -1,6 +1,7 @@
-// What people write: config.json, layouts, and the values of flags.
+// What people write: config.json, layouts, and flags.
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "core/address.h"
 #include "core/name_patterns.h"
@@ -10,6 +11,7 @@
 #include "model/presets.h"
 #include "plan/reshape.h"
 #include "server/device/device_id.h"
+#include "server/process/flags.h"
 #include "tests/fuzz/targets.h"
 
 namespace ferry::fuzz {
@@ -66,6 +68,15 @@ bool LayoutFile(const std::string& input) {
   return true;
 }
 
+// ferryd's arguments, one on each line.
+bool CommandLine(const std::string& input) {
+  if (absl::StrContains(input, "file")) return false;  // Such a flag would open any path.
+  const std::vector<std::string> words = absl::StrSplit(input, '\n');
+  std::vector<const char*> arguments = {"ferryd"};
+  for (const std::string& word : words) arguments.push_back(word.c_str());
+  return server::ParseFlags(static_cast<int>(arguments.size()), arguments.data()).ok();
+}
+
 // Each input goes to every parser.
 bool Texts(const std::string& input) {
   Expect(IsUtf8(DecodeText(input).value_or("")), "decoded text is UTF-8");
@@ -78,7 +89,7 @@ bool Texts(const std::string& input) {
   Expect(!time.ok() || *time > absl::ZeroDuration(), "a time is positive");
   return std::max({size.ok(), time.ok(), ReadsBack<HostPort>(input), ReadsBack<Topology>(input),
                    ReadsBack<LayoutSpec>(input), ReadsBack<server::DeviceId>(input),
-                   LayoutFile(input)});
+                   LayoutFile(input), CommandLine(input)});
 }
 
 }  // namespace
@@ -89,6 +100,7 @@ std::vector<Target> TextTargets() {
           {"texts",
            Texts,
            {"1.5GiB", "500ms", "[::1]:7070", "pp=2,tp=4", "megatron:pp=2,layers=1+3", "cuda:1",
+            "--listen=127.0.0.1:1\n--peer_timeout\n2s\n--memory_limit=1G\n--insecure",
             *ToLayoutJson(layout)}}};
 }
 

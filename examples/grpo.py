@@ -186,7 +186,7 @@ def main(checkpoint: str, steps: int, folder: Path, daemons: list[str]) -> None:
         wait_until_up(url, engine.enter_context(started(serve, daemons[1], folder / "third.log")))
         loaded = first_load(folder / "third.log")
         print(f"the engine came back from its own node: {loaded}")
-        if "of which 0 came" not in loaded:
+        if "other nodes sent 0 bytes" not in loaded:
             sys.exit("that took bytes from another node")
         if ask(url, "/v1/completions", request)["choices"][0]["text"] != text:
             sys.exit("it now gives another text")

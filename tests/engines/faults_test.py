@@ -289,7 +289,7 @@ def test_a_killed_worker_ends_the_server_which_comes_back_from_its_own_node(job)
     earlier = len(job.server.log)
     job.server.start()
     job.server.wait().assert_serves(job.model)
-    assert job.server.log[earlier:].count("of which 0 came from other nodes") == 2
+    assert job.server.log[earlier:].count("other nodes sent 0 bytes") == 2
 
 
 def test_a_server_without_the_flags_never_connects_and_says_what_it_lacks(tmp_path):

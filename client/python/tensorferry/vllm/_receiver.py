@@ -334,7 +334,7 @@ class Receiver:
         self._base_has_adapters = staged.has_merged_adapters
         self._hold(key, staged.version)
         logger.info(
-            "Loaded version %d of %r: %d bytes, of which %d came from other nodes",
+            "Loaded version %d of %r: %d bytes; other nodes sent %d bytes",
             staged.version.version,
             request.model,
             sum(buffer.nbytes for buffer in staged.buffers.values()),

@@ -31,6 +31,8 @@ build_with_buildah() {
   # The OCI format has no health checks.
   build_images run_buildah build --layers --isolation chroot --format docker \
     --volume "$kept:/root/.cache/tensorferry" --build-arg "BASE=$base"
+  # An interrupted build leaves a working container, whose image could then never be pruned.
+  run_buildah rm --all >/dev/null
   run_buildah rmi --prune >/dev/null
 }
 

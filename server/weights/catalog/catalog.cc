@@ -43,6 +43,12 @@ void Catalog::Serve(const Request& request, WeightsReply reply, Step step) {
   if (is_stopped_) return step.after.Reply(std::move(reply), StoppedError());
   // Serve nothing before our own daemon's Hello, which brings the drops recorded on its disk.
   if (settled_at_ == kNever && IdOf(request.hello().member()) != options_.member_id) {
+    // A daemon asks again, but a client would get the error, so a client's request waits instead.
+    if (request.has_list() || request.has_list_readers() || request.has_drop() ||
+        request.has_add_mark() || request.has_untag()) {
+      held_until_settled_.emplace_back(request, std::move(reply));
+      return;
+    }
     return step.after.Reply(std::move(reply),
                             absl::UnavailableError("the coordinator is still starting"));
   }
